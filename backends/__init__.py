@@ -1,0 +1,1 @@
+"""The built-in backends. Each is a plugin, found through its entry point like any other."""

@@ -1,0 +1,5 @@
+import sys
+
+from hal._cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The contract between engines and backends. `hal` exports its public names."""

@@ -1,0 +1,19 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import hal
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _clean_settings(monkeypatch):
+    for variable in ("HAL_BACKEND", "HAL_KV_CACHE_LAYOUT"):
+        monkeypatch.delenv(variable, raising=False)
+    torch.manual_seed(0)
+    yield
+    hal.set_kv_cache_layout(None)
