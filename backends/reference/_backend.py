@@ -1,0 +1,58 @@
+"""What the reference backend declares, and its write and read."""
+
+import torch
+
+import hal
+from hal_backends.reference._attention import ReferencePlan
+from hal_backends.reference._rows import gather, scatter
+
+
+class ReferenceBackend(hal.Backend):
+    """Serves everything. Subclass it, and override one method at a time."""
+
+    name = "reference"
+    priority = 0
+    plan_class = ReferencePlan
+    capabilities = hal.Capabilities(
+        dtypes=("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "int8", "int4"),
+        mla=True,
+        value_head_dim=True,
+        per_head=True,
+        strided=True,
+        non_causal=True,
+        window=True,
+        softcap=True,
+        sinks=True,
+        alibi=True,
+        lse=True,
+        scores=True,
+    )
+
+    def describe(self) -> dict[str, str]:
+        return {"kernels": "plain torch", **super().describe()}
+
+    @torch.inference_mode()
+    def store(self, layer: hal.LayerCache, key: torch.Tensor, value: torch.Tensor | None, slots: torch.Tensor) -> None:
+        tokens, heads, where = self._locate(layer, slots)
+        # Of two writes to a slot the last wins throughout, so that its key, value and scales stay together.
+        places = where if layer.spec.per_head else where * layer.spec.num_kv_heads + heads
+        ordered, order = places.sort(stable=True)
+        last = order[ordered.diff(append=ordered[-1:] + 1) != 0]
+        tokens, heads, where = tokens[last], heads[last], where[last]
+        scatter(layer, layer.key, layer.k_scale, where, heads, key[tokens, heads])
+        if value is not None and layer.value is not None:
+            scatter(layer, layer.value, layer.v_scale, where, heads, value[tokens, heads])
+
+    @torch.inference_mode()
+    def load(self, layer: hal.LayerCache, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor | None) -> None:
+        tokens, heads, where = self._locate(layer, slots)
+        key.zero_()[tokens, heads] = gather(layer, layer.key, layer.k_scale, where, heads)
+        if value is not None and layer.value is not None:
+            value.zero_()[tokens, heads] = gather(layer, layer.value, layer.v_scale, where, heads)
+
+    @staticmethod
+    def _locate(layer: hal.LayerCache, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The token, head and slot, each [rows], of every row that is not padding."""
+        by_head = slots.long().reshape(len(slots), -1).expand(-1, layer.spec.num_kv_heads)
+        tokens, heads = (by_head >= 0).nonzero(as_tuple=True)
+        return tokens, heads, by_head[tokens, heads]
