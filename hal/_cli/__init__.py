@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Sequence
 
 from hal import __version__
-from hal._cli import backends
+from hal._cli import backends, generate, plan
 from hal._contract.errors import HalError, summarise
 
-_COMMANDS = {"backends": backends}
+_COMMANDS = {"backends": backends, "generate": generate, "plan": plan}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

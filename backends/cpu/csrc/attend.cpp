@@ -1,0 +1,103 @@
+// Runs a schedule's tasks on threads.
+#include <atomic>
+#include <memory>
+
+#include "operations.h"
+#include "threads.h"
+
+namespace hal {
+namespace {
+
+constexpr i64 kLineFloats = 16;
+constexpr i64 kScoreKeys = 1024;
+
+// Memory that the calling thread keeps between calls, since fresh pages would fault on every layer.
+float* workspace(i64 floats) {
+  thread_local std::vector<float> memory;
+  if (i64(memory.size()) < floats + kLineFloats) {
+    memory = std::vector<float>();
+    memory.resize(floats + kLineFloats);
+  }
+  return reinterpret_cast<float*>(round_up(reinterpret_cast<std::intptr_t>(memory.data()), kLineFloats * 4));
+}
+
+}  // namespace
+
+void attend(const Attention& kernel, const Call& call, const Schedule& schedule) {
+  const Cache& cache = call.cache;
+  const i64 state_floats = kernel.state_floats(cache, schedule.most_rows);
+  const i64 thread_floats = 2 * state_floats + kernel.scratch_floats(cache, schedule.most_rows);
+
+  // Units that several tasks share keep each split's state until the last task folds them.
+  struct Shared {
+    i64 offset = -1;
+    std::atomic<i64> splits_done{0};
+  };
+  std::vector<Shared> shared(schedule.units.size());
+  i64 floats = thread_floats * schedule.useful_threads;
+  for (const Task& task : schedule.tasks) {
+    const Unit& unit = schedule.units[task.unit];
+    if (task.split_begin == 0 && task.split_end < unit.splits) {
+      shared[task.unit].offset = floats;
+      floats += unit.splits * kernel.state_floats(cache, unit.rows * unit.heads);
+    }
+  }
+  float* const memory = workspace(floats);
+
+  std::atomic<std::size_t> next{0};
+  on_threads(schedule.threads, schedule.useful_threads, true, [&](int thread, int) {
+    const State total = memory + thread * thread_floats, part = total + state_floats;
+    float* const scratch = part + state_floats;
+    for (std::size_t index; (index = next.fetch_add(1, std::memory_order_relaxed)) < schedule.tasks.size();) {
+      const Task& task = schedule.tasks[index];
+      const Unit& unit = schedule.units[task.unit];
+      const i64 rows = unit.rows * unit.heads;
+      Shared& held = shared[task.unit];
+      kernel.prepare(call, unit, scratch);
+      if (held.offset < 0) {
+        for (i64 split = 0; split < unit.splits; ++split) {
+          kernel.attend(call, unit, split, split ? part : total, scratch);
+          if (split) kernel.fold(cache, rows, total, part);
+        }
+        kernel.finish(call, unit, total);
+        continue;
+      }
+      const State first = memory + held.offset;
+      const i64 size = kernel.state_floats(cache, rows), count = task.split_end - task.split_begin;
+      for (i64 split = task.split_begin; split < task.split_end; ++split) {
+        kernel.attend(call, unit, split, first + split * size, scratch);
+      }
+      if (held.splits_done.fetch_add(count, std::memory_order_acq_rel) + count < unit.splits) continue;
+      for (i64 split = 1; split < unit.splits; ++split) kernel.fold(cache, rows, first, first + split * size);
+      kernel.finish(call, unit, first);
+    }
+  });
+}
+
+void add_scores(const Attention& kernel, const Call& call, const Scores& scores, int threads) {
+  struct Span {
+    i64 seq, head, begin, end;
+  };
+  const Batch& batch = call.batch;
+  std::vector<Span> spans;
+  for (i64 seq = 0; seq < batch.seqs; ++seq) {
+    for (i64 head = 0; head < batch.options.kv_heads && batch.q_len(seq); ++head) {
+      const i64 length = batch.kv_len(seq, head);
+      for (i64 key = batch.first_key(batch.position(seq, head, 0)); key < length; key += kScoreKeys) {
+        spans.push_back({seq, head, key, std::min(key + kScoreKeys, length)});
+      }
+    }
+  }
+  const int useful = int(std::clamp<i64>(spans.size(), 1, threads));
+  const i64 thread_floats = kernel.scratch_floats(call.cache, kernel.panel_rows);
+  float* const memory = workspace(thread_floats * useful);
+  std::atomic<std::size_t> next{0};
+  on_threads(threads, useful, true, [&](int thread, int) {
+    for (std::size_t index; (index = next.fetch_add(1, std::memory_order_relaxed)) < spans.size();) {
+      const Span& span = spans[index];
+      kernel.score(call, scores, span.seq, span.head, span.begin, span.end, memory + thread * thread_floats);
+    }
+  });
+}
+
+}  // namespace hal

@@ -1,0 +1,191 @@
+// Vectors of HAL_LANES floats: the compiler's generic operators, and the few that need an instruction by name.
+// Kernel headers are compiled once for each instruction set, so all that they define has internal linkage.
+#pragma once
+
+#include "../types.h"
+
+#define HAL_INLINE inline __attribute__((always_inline))
+#define HAL_UNROLL _Pragma("GCC unroll 16")
+
+namespace hal {
+namespace {
+
+constexpr int kLanes = HAL_LANES;
+constexpr int kVectorBytes = 4 * kLanes;
+
+using Vec = float __attribute__((vector_size(kVectorBytes)));
+using Ints = std::int32_t __attribute__((vector_size(kVectorBytes)));
+using Words = std::uint32_t __attribute__((vector_size(kVectorBytes)));
+using Shorts = std::int16_t __attribute__((vector_size(kVectorBytes)));
+using Halves = std::uint16_t __attribute__((vector_size(kVectorBytes)));
+using HalfVec = std::uint16_t __attribute__((vector_size(kVectorBytes / 2)));
+
+template <class V = Vec>
+HAL_INLINE V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+HAL_INLINE void store(float* to, Vec v) {
+  using Unaligned = float __attribute__((vector_size(kVectorBytes), aligned(4)));
+  *reinterpret_cast<Unaligned*>(to) = v;
+}
+
+HAL_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// Lane i of the result is lane Pick::lane(i) of a and b laid end to end.
+template <class Pick, std::size_t... I>
+HAL_INLINE Vec shuffle(Vec a, Vec b, std::index_sequence<I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pick::lane(I)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Pick::lane(I)...});
+#endif
+}
+template <class Pick>
+HAL_INLINE Vec shuffle(Vec a, Vec b) {
+  return shuffle<Pick>(a, b, std::make_index_sequence<kLanes>());
+}
+
+// Interleaves runs of Run lanes, from the low or the high half of each Span lanes of a and b.
+template <int Run, int Span, int High>
+struct Zip {
+  static constexpr int lane(int i) {
+    return i / Span * Span + High * Span / 2 + i % Span / (2 * Run) * Run + i % Run + i / Run % 2 * kLanes;
+  }
+};
+template <int Distance>
+struct Swap {
+  static constexpr int lane(int i) { return i ^ Distance; }
+};
+
+#if HAL_LANES == 16
+
+HAL_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+HAL_INLINE Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+HAL_INLINE Vec from_float16(HalfVec h) { return _mm512_cvtph_ps((__m256i)h); }
+HAL_INLINE HalfVec to_float16(Vec v) { return (HalfVec)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+HAL_INLINE Words load_bytes(const char* from, int bytes) { return (Words)_mm512_maskz_loadu_epi32((1u << bytes / 4) - 1, from); }
+template <int High>
+HAL_INLINE HalfVec half_of(Halves h) {
+  return (HalfVec)(High ? _mm512_extracti64x4_epi64((__m512i)h, 1) : _mm512_castsi512_si256((__m512i)h));
+}
+
+#elif HAL_LANES == 8
+
+HAL_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+HAL_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+HAL_INLINE Vec from_float16(HalfVec h) { return _mm256_cvtph_ps((__m128i)h); }
+HAL_INLINE HalfVec to_float16(Vec v) { return (HalfVec)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+HAL_INLINE Words load_bytes(const char* from, int bytes) {
+  return (Words)_mm256_maskload_epi32(reinterpret_cast<const int*>(from), (__m256i)(Ints{0, 4, 8, 12, 16, 20, 24, 28} < bytes));
+}
+template <int High>
+HAL_INLINE HalfVec half_of(Halves h) {
+  return (HalfVec)(High ? _mm256_extracti128_si256((__m256i)h, 1) : _mm256_castsi256_si128((__m256i)h));
+}
+
+#else
+
+HAL_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#ifdef __FP_FAST_FMAF
+  return Vec{__builtin_fmaf(a[0], b[0], c[0]), __builtin_fmaf(a[1], b[1], c[1]), __builtin_fmaf(a[2], b[2], c[2]),
+             __builtin_fmaf(a[3], b[3], c[3])};
+#else
+  return a * b + c;
+#endif
+}
+HAL_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+HAL_INLINE Vec from_float16(HalfVec h) {
+  const Words bits = __builtin_convertvector(h, Words), shifted = (bits & 0x7FFF) << 13;
+  const Words tiny = (Words)((Vec)(shifted + (113 << 23)) - 0x1p-14f), normal = shifted + (112 << 23);
+  const Words magnitude = shifted < (1 << 23) ? tiny : shifted >= (31 << 23) ? shifted | 0x7F800000 : normal;
+  return (Vec)(magnitude | (bits & 0x8000) << 16);
+}
+HAL_INLINE HalfVec to_float16(Vec v) {
+  const Words bits = (Words)v & 0x7FFFFFFF;
+  const Words tiny = (Words)((Vec)bits + 0.5f) - 0x3F000000;
+  const Words normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
+  const Words huge = bits > 0x7F800000 ? Words{} + 0x7E00 : Words{} + 0x7C00;
+  const Words magnitude = bits < (113 << 23) ? tiny : bits >= (143 << 23) ? huge : normal;
+  return __builtin_convertvector(magnitude | ((Words)v >> 16 & 0x8000), HalfVec);
+}
+HAL_INLINE Words load_bytes(const char* from, int bytes) {
+  Words words{};
+  std::memcpy(&words, from, bytes);
+  return words;
+}
+template <int High>
+HAL_INLINE HalfVec half_of(Halves h) {
+  return HalfVec{h[4 * High], h[4 * High + 1], h[4 * High + 2], h[4 * High + 3]};
+}
+
+#endif
+
+HAL_INLINE HalfVec to_bfloat16(Vec v) {
+  const Words bits = (Words)v, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return __builtin_convertvector(v == v ? rounded : Words{} + 0x7FC0, HalfVec);
+}
+
+template <int Distance = kLanes / 2>
+HAL_INLINE float max_of_lanes(Vec v) {
+  v = max(v, shuffle<Swap<Distance>>(v, v));
+  if constexpr (Distance > 1) return max_of_lanes<Distance / 2>(v);
+  return v[0];
+}
+
+template <int Distance = kLanes / 2>
+HAL_INLINE float sum_of_lanes(Vec v) {
+  v += shuffle<Swap<Distance>>(v, v);
+  if constexpr (Distance > 1) return sum_of_lanes<Distance / 2>(v);
+  return v[0];
+}
+
+template <int Run, int Span>
+HAL_INLINE Vec zip_add(Vec a, Vec b) {
+  return shuffle<Zip<Run, Span, 0>>(a, b) + shuffle<Zip<Run, Span, 1>>(a, b);
+}
+
+// to[r * stride + k] = the sum of v[r][k]'s lanes.
+template <int R>
+HAL_INLINE void store_sums(const Vec (&v)[R][4], float* to, int stride) {
+  constexpr int kRowsPerVec = kLanes / 4;
+  Vec quads[round_up(R, kRowsPerVec)] = {};
+  HAL_UNROLL
+  for (int r = 0; r < R; ++r) quads[r] = zip_add<2, 4>(zip_add<1, 4>(v[r][0], v[r][1]), zip_add<1, 4>(v[r][2], v[r][3]));
+#if HAL_LANES == 16
+  const Vec sums = zip_add<8, 16>(zip_add<4, 16>(quads[0], quads[1]), zip_add<4, 16>(quads[2], quads[3]));
+  _mm_storeu_ps(to, _mm512_castps512_ps128(sums));
+  if (R > 1) _mm_storeu_ps(to + stride, _mm512_extractf32x4_ps(sums, 1));
+  if (R > 2) _mm_storeu_ps(to + 2 * stride, _mm512_extractf32x4_ps(sums, 2));
+  if (R > 3) _mm_storeu_ps(to + 3 * stride, _mm512_extractf32x4_ps(sums, 3));
+#elif HAL_LANES == 8
+  HAL_UNROLL
+  for (int r = 0; r < R; r += 2) {
+    const Vec sums = zip_add<4, 8>(quads[r], quads[r + 1]);
+    _mm_storeu_ps(to + r * stride, _mm256_castps256_ps128(sums));
+    if (r + 1 < R) _mm_storeu_ps(to + (r + 1) * stride, _mm256_extractf128_ps(sums, 1));
+  }
+#else
+  HAL_UNROLL
+  for (int r = 0; r < R; ++r) store(to + r * stride, quads[r]);
+#endif
+}
+
+HAL_INLINE void transpose(Vec (&m)[kLanes]) {
+  HAL_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vec next[kLanes];
+    HAL_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = shuffle<Zip<1, kLanes, 0>>(m[i], m[i + kLanes / 2]);
+      next[2 * i + 1] = shuffle<Zip<1, kLanes, 1>>(m[i], m[i + kLanes / 2]);
+    }
+    HAL_UNROLL
+    for (int i = 0; i < kLanes; ++i) m[i] = next[i];
+  }
+}
+
+}  // namespace
+}  // namespace hal

@@ -1,0 +1,173 @@
+// The Python module. Tensors arrive as addresses and element strides; their shapes and dtypes are checked in
+// Python, and the indices in them here.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <stdexcept>
+
+#include "operations.h"
+
+namespace nb = nanobind;
+
+namespace hal {
+namespace {
+
+using Address = std::uintptr_t;
+using Strides = std::array<i64, 3>;
+using LayerAddresses = std::array<Address, 4>;  // key, value, k_scale, v_scale; 0 for what it lacks
+
+struct Refusal : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+char* memory_at(Address address) {
+  if (!address) throw Refusal("A tensor has no memory: its storage was freed, or it is fake. Pass a real tensor.");
+  return reinterpret_cast<char*>(address);
+}
+
+Rows rows_at(Address address, const Strides& strides, Format dtype) {
+  const i64 size = bits_of(dtype) / 8;
+  return {memory_at(address), strides[0] * size, strides[1] * size};
+}
+
+// A layer's geometry. Addresses come with each call, because a tensor moves when it is put in shared memory.
+struct Layer {
+  const Isa* isa;
+  Cache geometry;
+  bool has_value;
+
+  Layer(int isa_index, Format format, Scales scales, bool per_head, bool has_value, const std::array<i64, 5>& sizes,
+        const std::array<Strides, 4>& byte_strides)
+      : isa(supported_isas().at(isa_index)), has_value(has_value) {
+    const auto [num_blocks, block_size, heads, key_dim, value_dim] = sizes;
+    if (std::max(key_dim, value_dim) > kMaxDim || key_dim % 8 || value_dim % 8) {
+      throw Refusal("The cpu kernels take head sizes in multiples of 8 up to 576. Use another backend.");
+    }
+    const auto paged = [&](int i) { return Paged{nullptr, byte_strides[i][0], byte_strides[i][1], byte_strides[i][2]}; };
+    geometry = {format, scales, per_head, num_blocks, block_size, heads, int(key_dim), int(value_dim),
+                paged(0), paged(1), paged(2), paged(3)};
+  }
+
+  Cache at(const LayerAddresses& addresses) const {
+    Cache cache = geometry;
+    cache.key.data = memory_at(addresses[0]);
+    if (has_value) cache.value.data = memory_at(addresses[1]);
+    if (cache.scales != Scales::none) cache.k_scale.data = memory_at(addresses[2]);
+    if (cache.scales != Scales::none && has_value) cache.v_scale.data = memory_at(addresses[3]);
+    if (!has_value) cache.value = cache.key, cache.v_scale = cache.k_scale;
+    return cache;
+  }
+
+  // A checked copy, which another thread cannot change once the GIL is released.
+  std::vector<i64> slots_at(Address address, bool is_int64, i64 count) const {
+    const char* data = memory_at(address);
+    const i64 limit = geometry.num_blocks * geometry.block_size;
+    std::vector<i64> slots(count);
+    for (i64 i = 0; i < count; ++i) {
+      slots[i] = is_int64 ? reinterpret_cast<const i64*>(data)[i] : reinterpret_cast<const std::int32_t*>(data)[i];
+      if (slots[i] < -1 || slots[i] >= limit) {
+        throw Refusal("slot_mapping holds slot " + std::to_string(slots[i]) + ", but the layer has " +
+                      std::to_string(limit) + " slots. Slots must be from 0 to " + std::to_string(limit - 1) +
+                      ", or -1 for padding.");
+      }
+    }
+    return slots;
+  }
+
+  void write(const LayerAddresses& addresses, Address slots, bool is_int64, i64 count, Format dtype, Address key,
+             const Strides& key_strides, Address value, const Strides& value_strides, int threads) const {
+    const Cache cache = at(addresses);
+    const Rows keys = rows_at(key, key_strides, dtype), values = has_value ? rows_at(value, value_strides, dtype) : Rows{};
+    const std::vector<i64> checked = slots_at(slots, is_int64, count);
+    const nb::gil_scoped_release unlocked;
+    write_rows(*isa, cache, checked, dtype, keys, values, threads);
+  }
+
+  void read(const LayerAddresses& addresses, Address slots, bool is_int64, i64 count, Format dtype, Address key,
+            const Strides& key_strides, Address value, const Strides& value_strides, int threads) const {
+    const Cache cache = at(addresses);
+    const Rows keys = rows_at(key, key_strides, dtype), values = has_value ? rows_at(value, value_strides, dtype) : Rows{};
+    const std::vector<i64> checked = slots_at(slots, is_int64, count);
+    const nb::gil_scoped_release unlocked;
+    read_rows(*isa, cache, checked, keys, values, threads);
+  }
+};
+
+// A step's tables and lengths, and its schedule for the last thread count that it ran with.
+struct Step {
+  Batch batch;
+  std::shared_ptr<const Schedule> schedule;
+
+  Step(i64 kv_heads, i64 group, float scale, bool causal, i64 window, float softcap, i64 block_size, i64 blocks_needed,
+       const Strides& shape, Address tables, Address kv_lens, Address q_lens) {
+    const auto [seqs, lists, width] = shape;
+    const auto copy = [](Address address, i64 count) {
+      const auto* data = reinterpret_cast<const std::int32_t*>(address);
+      return count ? std::vector<std::int32_t>(data, data + count) : std::vector<std::int32_t>();
+    };
+    batch = {{kv_heads, group, scale, causal, window, softcap}, seqs, lists, width, block_size, blocks_needed,
+             copy(tables, seqs * lists * width), copy(kv_lens, seqs * lists), {0}};
+    for (const i64 q_len : copy(q_lens, seqs)) batch.q_starts.push_back(batch.q_starts.back() + q_len);
+  }
+
+  void run(const Layer& layer, const LayerAddresses& addresses, Format dtype, Address q, const Strides& q_strides,
+           Address out, const Strides& out_strides, Address lse, Address sinks, Address slopes, Address scores,
+           const Strides& score_strides, Address chosen, int threads) {
+    const Call call{batch, layer.at(addresses), dtype, rows_at(q, q_strides, dtype), rows_at(out, out_strides, dtype),
+                    reinterpret_cast<float*>(lse), reinterpret_cast<float*>(sinks), reinterpret_cast<float*>(slopes)};
+    if (batch.blocks_needed > call.cache.num_blocks) throw Refusal("A block id is outside the layer. Correct it.");
+    const Attention& kernel = *layer.isa->attention(call.cache.format, dtype);
+    if (!schedule || schedule->threads != threads || schedule->panel_rows != kernel.panel_rows) {
+      schedule = std::make_shared<Schedule>(batch, call.cache.key_dim + call.cache.value_dim, threads, kernel.panel_rows);
+    }
+    const std::shared_ptr<const Schedule> held = schedule;
+    const nb::gil_scoped_release unlocked;
+    attend(kernel, call, *held);
+    if (!scores) return;
+    const auto [seq, head, key] = score_strides;
+    add_scores(kernel, call, {reinterpret_cast<float*>(scores), seq, head, key, reinterpret_cast<std::uint8_t*>(chosen)},
+               threads);
+  }
+};
+
+}  // namespace
+}  // namespace hal
+
+NB_MODULE(_native, m) {
+  using namespace hal;
+  nb::set_leak_warnings(false);  // an engine may well hold a plan until the process ends
+  static const nb::handle hal_error = nb::object(nb::module_::import_("hal").attr("HalError")).release();
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Refusal& refusal) {
+      PyErr_SetString(hal_error.ptr(), refusal.what());
+    }
+  });
+
+  m.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (const Isa* isa : supported_isas()) names.push_back(isa->name);
+    return names;
+  });
+  nb::enum_<Format>(m, "Format")
+      .value("float32", Format::float32)
+      .value("float16", Format::float16)
+      .value("bfloat16", Format::bfloat16)
+      .value("float8_e4m3fn", Format::float8_e4m3fn)
+      .value("float8_e5m2", Format::float8_e5m2)
+      .value("float8_e4m3fnuz", Format::float8_e4m3fnuz)
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
+  nb::enum_<Scales>(m, "Scales").value("none", Scales::none).value("layer", Scales::layer).value("token", Scales::token);
+  nb::class_<Layer>(m, "Layer")
+      .def(nb::init<int, Format, Scales, bool, bool, const std::array<i64, 5>&, const std::array<Strides, 4>&>())
+      .def("write", &Layer::write)
+      .def("read", &Layer::read);
+  nb::class_<Step>(m, "Step")
+      .def(nb::init<i64, i64, float, bool, i64, float, i64, i64, const Strides&, Address, Address, Address>())
+      .def("run", &Step::run);
+}

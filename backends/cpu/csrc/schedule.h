@@ -1,0 +1,25 @@
+// Cuts a batch into tasks for threads.
+//
+// A sequence's splits depend on that sequence alone, and are always folded in order. So its output has the
+// same bits whether one thread folds them as it goes, or several threads compute them and the last one folds.
+#pragma once
+
+#include "types.h"
+
+namespace hal {
+
+struct Task {
+  i64 unit, split_begin, split_end;
+};
+
+struct Schedule {
+  int threads, panel_rows;  // what it was made for
+  int useful_threads = 1;
+  i64 most_rows = 0;  // of any unit, over its heads
+  std::vector<Unit> units;
+  std::vector<Task> tasks;  // longest first
+
+  Schedule(const Batch& batch, i64 row_elements, int threads, int panel_rows);
+};
+
+}  // namespace hal

@@ -1,0 +1,51 @@
+// Runs work on torch's threads: torch has loaded the OpenMP runtime that this module links to.
+#pragma once
+
+#include <omp.h>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace hal {
+
+// Gives every thread one floating-point mode, so that no bit depends on which thread ran a task.
+class FloatMode {
+ public:
+#ifdef __x86_64__
+  explicit FloatMode(bool flush_tiny) : saved_(_mm_getcsr()) {
+    _mm_setcsr(_MM_MASK_MASK | (flush_tiny ? _MM_FLUSH_ZERO_ON : 0));
+  }
+  ~FloatMode() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_;
+#elif defined(__aarch64__)
+  explicit FloatMode(bool) {
+    asm volatile("mrs %0, fpcr\n\tmsr fpcr, xzr" : "=r"(saved_) : : "memory");
+  }
+  ~FloatMode() { asm volatile("msr fpcr, %0" : : "r"(saved_) : "memory"); }
+
+ private:
+  unsigned long saved_;
+#else
+  explicit FloatMode(bool) {}
+#endif
+};
+
+// Calls body(thread, team) on up to `useful` of torch's `threads`. The body must not throw.
+template <class Body>
+void on_threads(int threads, int useful, bool flush_tiny, const Body& body) {
+  if (useful <= 1) {
+    const FloatMode mode(flush_tiny);
+    return body(0, 1);
+  }
+  // A smaller team than torch's would make the runtime end the spare threads, and start them again for torch.
+#pragma omp parallel num_threads(threads)
+  if (omp_get_thread_num() < useful) {
+    const FloatMode mode(flush_tiny);
+    body(omp_get_thread_num(), omp_get_num_threads() < useful ? omp_get_num_threads() : useful);
+  }
+}
+
+}  // namespace hal

@@ -1,0 +1,7 @@
+"""generate."""
+
+
+def add_arguments(parser): ...
+
+
+def run(args): ...

@@ -1,0 +1,7 @@
+"""plan."""
+
+
+def add_arguments(parser): ...
+
+
+def run(args): ...

@@ -1,0 +1,99 @@
+"""Checks what is offered against the receiving rank's layers, and picks one source for each of its heads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hal._contract import values
+from hal._contract.errors import HalError
+from hal.transfer._manifest import Manifest
+from hal.transfer._side import Side
+
+
+class Piece(NamedTuple):
+    """Neighbouring heads of one layer: their places among those of a source, and among the receiver's."""
+
+    source: int
+    theirs: range
+    ours: range
+
+
+@dataclass(frozen=True)
+class LayerMatch:
+    pieces: list[Piece]
+    lengths: tuple[int, ...]
+    """Of the receiver's heads."""
+    first_position: int
+
+
+def match(side: Side, manifests: Sequence[Manifest], model: str | None) -> list[LayerMatch]:
+    """Raises, naming the field, unless the manifests are of one sequence and hold every head that `side` owns."""
+    if model is not None:
+        values.instance("model", model, str)
+    for manifest in manifests:
+        if model is not None and manifest.model != model:
+            raise HalError(
+                f"model differs: the source has {manifest.model!r}, but this side has {model!r}. "
+                "Load the same model on both sides, and name it alike."
+            )
+        if len(manifest.layers) != len(side.layers):
+            raise HalError(
+                f"The number of layers differs: the source has {len(manifest.layers)}, but this side has "
+                f"{len(side.layers)}. Use the same model on both sides."
+            )
+    for field in ("model", "num_tokens", "token_ids", "adapter", "salt"):
+        _require_alike(field, [getattr(manifest, field) for manifest in manifests])
+    return [_match_layer(side, manifests, index) for index in range(len(side.layers))]
+
+
+def _require_alike(field: str, found: list[object]) -> None:
+    for other in found:
+        if other != found[0]:
+            raise HalError(
+                f"The sources differ in {field}: {values.show(found[0])} and {values.show(other)}. "
+                "They must be parts of one sequence, with the same tokens."
+            )
+
+
+def _match_layer(side: Side, manifests: Sequence[Manifest], index: int) -> LayerMatch:
+    spec, shard = side.layers[index].spec, side.shards[index]
+    offers = [manifest.layers[index] for manifest in manifests]
+    geometry = {
+        "latent_dim": spec.latent_dim,
+        "head_dim": spec.head_dim,
+        "value_dim": spec.value_dim,
+        "total_kv_heads": shard.total_kv_heads,
+    }
+    for offer in offers:
+        for field, ours in geometry.items():
+            if getattr(offer, field) != ours:
+                name = "value_head_dim" if field == "value_dim" else field
+                raise HalError(
+                    f"{name} differs in layer {index}: the source has {getattr(offer, field)}, but this side has "
+                    f"{ours}. Use the same model on both sides."
+                )
+
+    def preference(source: int) -> tuple[int, int, int]:
+        # Of a head's replicas, take the rank with this one's first query head. That spreads the load, and keeps
+        # each rank's own choice of what to evict. The rest makes the choice independent of the sources' order.
+        offer = offers[source]
+        return abs(offer.tp_rank - shard.tp_rank * offer.tp_size // shard.tp_size), offer.tp_size, offer.tp_rank
+
+    holders: dict[int, tuple[int, int]] = {}
+    for source in sorted(range(len(offers)), key=preference):
+        for place, head in enumerate(offers[source].heads):
+            holders.setdefault(head, (source, place))
+    if missing := [head for head in shard.heads if head not in holders]:
+        raise HalError(
+            f"Layer {index} is missing head {', '.join(map(str, missing))}: the sources hold heads "
+            f"{values.show(sorted(holders))}. Include every rank that holds one of this rank's heads."
+        )
+    pieces: list[Piece] = []
+    for ours, (source, theirs) in enumerate(holders[head] for head in shard.heads):
+        count = len(pieces.pop().ours) if pieces and pieces[-1].source == source else 0
+        pieces.append(Piece(source, range(theirs - count, theirs + 1), range(ours - count, ours + 1)))
+    firsts = [offers[piece.source].first_position for piece in pieces]
+    if manifests[0].num_tokens is not None:
+        _require_alike(f"layer {index}'s first_position", [*firsts])
+    lengths = tuple(offers[piece.source].lengths[place] for piece in pieces for place in piece.theirs)
+    return LayerMatch(pieces, lengths, min(firsts))

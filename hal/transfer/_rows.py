@@ -1,0 +1,140 @@
+"""Copies between a layer's tensors and packed rows: head after head, each head's entries in order.
+
+Rows move as opaque words, so every bit is kept, and any layout or strides reduce to one index a row.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from hal._contract import memory
+from hal.transfer._manifest import Column
+
+Rows = dict[str, torch.Tensor]
+"""By column name, contiguous tensors [entries, ...]."""
+
+_WORDS = {16: torch.complex128, 8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+_ALIGNMENT = 64
+CPU = torch.device("cpu")
+
+
+def packed_bytes(columns: dict[str, Column], entries: int) -> int:
+    return sum(-(-column.row_bytes * entries // _ALIGNMENT) * _ALIGNMENT for column in columns.values())
+
+
+def padding_bytes(columns: dict[str, Column]) -> int:
+    """The most that `packed_bytes` adds to the rows themselves."""
+    return _ALIGNMENT * len(columns)
+
+
+def carve(buffer: torch.Tensor, columns: dict[str, Column], entries: int) -> Rows:
+    """Lays the columns one after another in a uint8 buffer."""
+    rows, start = {}, 0
+    for name, column in columns.items():
+        size = column.row_bytes * entries
+        rows[name] = buffer[start : start + size].view(column.dtype).view(entries, *column.shape)
+        start += size + -size % _ALIGNMENT
+    return rows
+
+
+def allocate(layers: list[tuple[dict[str, Column], int]]) -> list[Rows]:
+    """Host rows for each (columns, entries), in one piece: faults on small pages would cost more than the copy."""
+    sizes = [packed_bytes(*layer) for layer in layers]
+    pieces = memory.zeros((sum(sizes),), torch.uint8, CPU).split(sizes)
+    return [carve(piece, *layer) for piece, layer in zip(pieces, layers, strict=True)]
+
+
+class Places:
+    """Where some heads' entries lie. Layers that share their slots share one, and so its indices.
+
+    slots: [heads, entries], or [1, entries] if the heads share them. Head i has the first `lengths[i]`.
+        A slot of -1 among those is not written.
+    first_head: the first head's number in the layer.
+    """
+
+    def __init__(self, slots: np.ndarray, lengths: tuple[int, ...], first_head: int) -> None:
+        self._slots, self._lengths, self._first_head = slots, lengths, first_head
+        self._indices: dict[object, tuple[torch.Tensor, torch.Tensor | None]] = {}
+        self._whole_blocks: dict[object, tuple[range, torch.Tensor]] = {}
+        self.entries = sum(lengths)
+
+    def gather(self, cache: torch.Tensor, out: torch.Tensor) -> None:
+        """Fills `out` from `cache` [blocks, block_size, kv_heads, ...], which may be on another device."""
+        words = _as_words(cache)
+        rows, index, _ = self._flatten(words, range(0))
+        out = self._packed(out, words)
+        if out.device == cache.device:
+            torch.index_select(rows, 0, index, out=out)
+        else:
+            out.copy_(rows.index_select(0, index))
+
+    def scatter(self, cache: torch.Tensor, packed: torch.Tensor) -> None:
+        """The inverse of `gather`. `packed` is on the cache's device."""
+        words = _as_words(cache)
+        packed = self._packed(packed, words)
+        span, blocks = self._blocks(words)
+        if span:
+            # A block at a time fills each cache line once, whichever axis is innermost.
+            heads = len(self._lengths)
+            source = packed.view(heads, -1, packed.shape[1])[:, span.start : span.stop]
+            source = source.unflatten(1, (len(blocks), -1)).permute(1, 2, 0, 3)
+            words.narrow(2, self._first_head, heads).index_put_((blocks,), source)
+        if len(span) < self._slots.shape[1]:
+            rows, index, chosen = self._flatten(words, span)
+            _put_rows(rows, index, packed if chosen is None else packed.index_select(0, chosen))
+
+    def _packed(self, rows: torch.Tensor, words: torch.Tensor) -> torch.Tensor:
+        return rows.view(-1).view(torch.uint8).view(words.dtype).view(self.entries, words.shape[3])
+
+    def _blocks(self, words: torch.Tensor) -> tuple[range, torch.Tensor]:
+        """The entries that fill whole blocks in order, for all heads alike, and those blocks."""
+        size = words.shape[1]
+        if (size, words.device) not in self._whole_blocks:
+            slots = self._slots[0]
+            start = int((slots % size == 0).argmax())
+            grid = slots[start : start + (len(slots) - start) // size * size].reshape(-1, size)
+            blocks = grid[:, 0] // size
+            whole = (grid == blocks[:, None] * size + np.arange(size)).all() and (blocks >= 0).all()
+            span = range(start, start + grid.size) if whole and len(self._slots) == 1 else range(0)
+            self._whole_blocks[size, words.device] = span, torch.from_numpy(blocks).to(words.device)
+        return self._whole_blocks[size, words.device]
+
+    def _flatten(self, words: torch.Tensor, done: range) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """`words` as rows, the row of each entry outside `done`, and which entries those are if not all."""
+        size, strides = words.shape[1], words.stride()[:3]
+        step = math.gcd(*strides) or 1
+        key = size, strides, words.device, done
+        if key not in self._indices:
+            slots, positions = self._slots, np.arange(self._slots.shape[1])
+            heads = np.arange(len(self._lengths))[:, None] + self._first_head
+            block_step, slot_step, head_step = (stride // step for stride in strides)
+            index = slots // size * block_step + slots % size * slot_step + heads * head_step
+            held = positions < np.array(self._lengths)[:, None]
+            wanted = held & (slots >= 0) & ((positions < done.start) | (positions >= done.stop))
+            chosen = np.flatnonzero(wanted[held])
+            self._indices[key] = (
+                torch.from_numpy(index[wanted]).to(words.device),
+                None if len(chosen) == self.entries else torch.from_numpy(chosen).to(words.device),
+            )
+        count = sum((extent - 1) * stride for extent, stride in zip(words.shape, strides, strict=False)) // step + 1
+        return words.as_strided((count, words.shape[3]), (step, 1)), *self._indices[key]
+
+
+def _as_words(cache: torch.Tensor) -> torch.Tensor:
+    """The same memory as [blocks, block_size, kv_heads, words], in the widest word that its strides allow."""
+    item, outer = cache.element_size(), cache.shape[:3]
+    row, offset = item * math.prod(cache.shape[3:]), item * int(cache.storage_offset())
+    strides = [item * stride if size > 1 else 0 for size, stride in zip(outer, cache.stride(), strict=False)]
+    word = math.gcd(16 if cache.is_cpu else 8, row, offset, cache.data_ptr(), *strides)
+    view = torch.empty(0, dtype=_WORDS[word], device=cache.device)
+    return view.set_(cache.untyped_storage(), offset // word, (*outer, row // word), (*(s // word for s in strides), 1))
+
+
+def _put_rows(rows: torch.Tensor, index: torch.Tensor, source: torch.Tensor) -> None:
+    if rows.is_cpu and torch.get_num_threads() <= 2:
+        # numpy moves a row with one memcpy and torch word by word, which takes it three threads to make up for.
+        row = f"V{rows.shape[1] * rows.element_size()}"
+        rows.numpy().view(row)[:, 0][index.numpy()] = source.numpy().view(row)[:, 0]
+    else:
+        rows.index_put_((index,), source)

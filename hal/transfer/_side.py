@@ -1,0 +1,154 @@
+"""One rank's end of a copy: its layers, their shards and a sequence's slots, all checked."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from hal._contract import values
+from hal._contract.backend import Backend
+from hal._contract.errors import HalError, UnsupportedError
+from hal._contract.layer import LayerCache, require_layer
+from hal._contract.specs import CacheSpec
+from hal._contract.tensors import Indices, index_tensor
+from hal.transfer._convert import layer_scales
+from hal.transfer._rows import Places
+from hal.transfer._shard import HeadShard
+
+Layers: TypeAlias = LayerCache | Sequence[LayerCache]
+SlotMapping: TypeAlias = "Indices | Sequence[Indices]"
+Shards: TypeAlias = HeadShard | Sequence[HeadShard] | None
+
+
+class Slots:
+    """A layer's slots, `table` [kv_heads, entries] or [1, entries] if heads share them, and each head's length."""
+
+    def __init__(self, table: np.ndarray, lengths: tuple[int, ...]) -> None:
+        self.table, self.lengths = table, lengths
+        self._places: dict[tuple[range, range], Places] = {}
+
+    def places(self, heads: range, entries: range | None = None) -> Places:
+        """Where some entries, by default all, of some of the layer's heads lie."""
+        entries = range(self.table.shape[1]) if entries is None else entries
+        if (heads, entries) not in self._places:
+            lengths = clip(self.lengths[heads.start : heads.stop], entries)
+            table = self.table if len(self.table) == 1 else self.table[heads.start : heads.stop]
+            table = table[:, entries.start : entries.start + max(lengths)]
+            self._places[heads, entries] = Places(table, lengths, heads.start)
+        return self._places[heads, entries]
+
+
+def clip(lengths: Sequence[int], entries: range) -> tuple[int, ...]:
+    """How many of `entries` each head has."""
+    return tuple(max(0, min(length, entries.stop) - entries.start) for length in lengths)
+
+
+def without_padding(table: np.ndarray, heads: int) -> Slots:
+    real = table >= 0
+    lengths = tuple(np.broadcast_to(real.sum(1), heads).tolist())
+    if not real.all():
+        table = np.take_along_axis(table, np.argsort(~real, axis=1, kind="stable"), 1)[:, : max(lengths)]
+    return Slots(table, lengths)
+
+
+def leading_padding(table: np.ndarray) -> int:
+    """The number of tokens before the first that has a slot."""
+    used = (table >= 0).any(0)
+    return int(used.argmax()) if used.any() else len(used)
+
+
+class Side:
+    """`scores` gives each layer's eviction scores, float32 [blocks, block_size], or None."""
+
+    def __init__(
+        self, backend: Backend, layers: Layers, shard: Shards, scores: Sequence[torch.Tensor | None] | None = None
+    ) -> None:
+        self.backend = values.instance("backend", backend, Backend)
+        self.layers = layer_list(layers)
+        for layer in self.layers:
+            require_layer(layer, backend.device)
+        for spec in dict.fromkeys(layer.spec for layer in self.layers):
+            if reasons := backend.unsupported(spec):
+                raise UnsupportedError(" ".join(reasons))
+        shards = self.each("shard", shard, isinstance(shard, list | tuple))
+        self.shards = [_shard(index, layer.spec, shards[index]) for index, layer in enumerate(self.layers)]
+        self.scores = scores or [None] * len(self.layers)
+        self.scales = [layer_scales(layer) for layer in self.layers]
+
+    def each(self, name: str, given: Any, is_list: bool) -> Sequence[Any]:
+        """An argument that may be one for all layers, as one a layer."""
+        if not is_list:
+            return [given] * len(self.layers)
+        if len(given) != len(self.layers):
+            raise HalError(
+                f"{name} lists {len(given)} layers, but there are {len(self.layers)} layers. "
+                "Pass one for all layers, or a list with one a layer."
+            )
+        return list(given)
+
+    def tensors(self, index: int) -> dict[str, torch.Tensor]:
+        """By column name, views [blocks, block_size, kv_heads, ...] of all that a layer keeps for an entry."""
+        layer, scores = self.layers[index], self.scores[index]
+        tensors = layer.block_tensors() | ({} if scores is None else {"scores": scores})
+        return {name: layer.as_nhd(tensor) for name, tensor in tensors.items()}
+
+    def tables(self, slot_mapping: SlotMapping) -> list[np.ndarray]:
+        """Each layer's slots [kv_heads or 1, tokens], copied to the host. Equal ones are the same object."""
+        mappings = self.each("slot_mapping", slot_mapping, _one_a_layer(slot_mapping, self.layers[0].spec))
+        tables: list[np.ndarray] = []
+        known: dict[object, np.ndarray] = {}
+        for index, (layer, mapping) in enumerate(zip(self.layers, mappings, strict=True)):
+            spec = layer.spec
+            key = id(mapping), spec.per_head, spec.num_kv_heads, layer.num_blocks * spec.block_size
+            if key not in known:
+                table = _table(index, layer, mapping)
+                known[key] = tables[-1] if tables and np.array_equal(table, tables[-1]) else table
+            tables.append(known[key])
+        return tables
+
+
+def layer_list(layers: Layers) -> list[LayerCache]:
+    listed = [layers] if isinstance(layers, LayerCache) else layers
+    if not isinstance(listed, Sequence) or not listed:
+        raise HalError(f"layers must be a list of one or more LayerCache, not {values.show(layers)}.")
+    return [values.instance("Each of layers", layer, LayerCache) for layer in listed]
+
+
+def _shard(index: int, spec: CacheSpec, shard: HeadShard | None) -> HeadShard:
+    if shard is None:
+        return HeadShard(spec.num_kv_heads)
+    if len(values.instance("shard", shard, HeadShard).heads) != spec.num_kv_heads:
+        raise HalError(
+            f"Layer {index} has num_kv_heads {spec.num_kv_heads}, but {shard} owns {len(shard.heads)} heads. "
+            "Check total_kv_heads (1 for MLA) and tp_size. Where layers differ, pass a list with one shard a layer."
+        )
+    if spec.latent_dim is not None and shard.total_kv_heads != 1:
+        raise HalError(f"Layer {index} is an MLA latent, whole on every rank. Give its shard total_kv_heads=1.")
+    return shard
+
+
+def _is_list(item: object) -> bool:
+    return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0
+
+
+def _one_a_layer(mapping: Any, first_layer: CacheSpec) -> bool:
+    """Whether `mapping` is a list that nests one level deeper than the first layer's slots do."""
+    if not isinstance(mapping, list | tuple) or not mapping or not _is_list(mapping[0]):
+        return False
+    return not first_layer.per_head or not len(mapping[0]) or _is_list(mapping[0][0])
+
+
+def _table(index: int, layer: LayerCache, mapping: Indices) -> np.ndarray:
+    spec, slots = layer.spec, index_tensor("slot_mapping", mapping).cpu().numpy()
+    columns = (spec.num_kv_heads,) if spec.per_head else ()
+    if slots.shape != (0,) and (not slots.ndim or slots.shape[1:] != columns):
+        wanted = f"[tokens, {spec.num_kv_heads}], as it is per_head" if spec.per_head else "[tokens]"
+        raise HalError(f"slot_mapping has shape {slots.shape}, but layer {index} needs {wanted}.")
+    count = layer.num_blocks * spec.block_size
+    if slots.size and not -1 <= slots.min() <= slots.max() < count:
+        raise HalError(
+            f"slot_mapping holds slot {slots.min() if slots.min() < -1 else slots.max()}, but layer {index} has "
+            f"{count} slots. Slots must be from 0 to {count - 1}, or -1 for padding."
+        )
+    return slots.reshape(len(slots), *columns or (1,)).T.astype(np.int64, order="C")

@@ -1,0 +1,70 @@
+"""The sending end: describes a sequence's slots, and reads them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hal._contract import values
+from hal.transfer._manifest import Manifest, SnapshotLayer
+from hal.transfer._rows import Rows
+from hal.transfer._side import Side, SlotMapping, Slots, leading_padding, without_padding
+
+
+class Source:
+    """`identity` is the manifest's model, token_ids, adapter and salt."""
+
+    def __init__(
+        self,
+        side: Side,
+        slot_mapping: SlotMapping,
+        num_tokens: int | None,
+        first_position: int | Sequence[int] | None,
+        **identity: Any,
+    ) -> None:
+        self.side = side
+        tables = side.tables(slot_mapping)
+        keys = [(id(table), layer.spec.num_kv_heads) for table, layer in zip(tables, side.layers, strict=True)]
+        known: dict[object, tuple[Slots, int]] = {
+            key: (without_padding(table, key[1]), leading_padding(table))
+            for key, table in dict(zip(keys, tables, strict=True)).items()
+        }
+        self._slots = [known[key][0] for key in keys]
+        given = side.each("first_position", first_position, isinstance(first_position, list | tuple))
+        firsts = [
+            known[key][1] if first is None else values.integer("first_position", first, least=0)
+            for key, first in zip(keys, given, strict=True)
+        ]
+        longest = [max(slots.lengths) for slots in self._slots]
+        if num_tokens is not None:
+            num_tokens = values.integer("num_tokens", num_tokens, least=0)
+        elif not any(layer.spec.per_head for layer in side.layers):  # after eviction, slots do not count the tokens
+            num_tokens = max(first + length for first, length in zip(firsts, longest, strict=True))
+        for index, layer in enumerate(side.layers):
+            if given[index] is None and num_tokens is not None and not layer.spec.per_head:
+                firsts[index] = max(0, num_tokens - longest[index])
+        layers = tuple(self._describe(index, first) for index, first in enumerate(firsts))
+        self.manifest = Manifest(num_tokens=num_tokens, layers=layers, **identity)
+
+    def _describe(self, index: int, first_position: int) -> SnapshotLayer:
+        spec, shard = self.side.layers[index].spec, self.side.shards[index]
+        return SnapshotLayer(
+            total_kv_heads=shard.total_kv_heads,
+            tp_size=shard.tp_size,
+            tp_rank=shard.tp_rank,
+            heads=tuple(shard.heads),
+            lengths=self._slots[index].lengths,
+            first_position=first_position,
+            dtype=str(spec.dtype),
+            head_dim=spec.head_dim,
+            value_dim=spec.value_dim,
+            latent_dim=spec.latent_dim,
+            scales=spec.scale_kind,
+            scores=self.side.scores[index] is not None,
+            **self.side.scales[index],
+        )
+
+    def read(self, index: int, heads: range, entries: range | None, out: Rows) -> None:
+        """Fills `out` with some entries of some of a layer's heads, which are numbered from 0 on this rank."""
+        places = self._slots[index].places(heads, entries)
+        if places.entries:
+            for name, tensor in self.side.tensors(index).items():
+                places.gather(tensor, out[name])

@@ -1,0 +1,66 @@
+"""The receiving end: pairs the offered entries with slots, and writes them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hal._contract.errors import HalError
+from hal.transfer._convert import convert
+from hal.transfer._manifest import Manifest
+from hal.transfer._match import LayerMatch, Piece
+from hal.transfer._rows import Rows
+from hal.transfer._side import Side, SlotMapping, Slots, leading_padding, without_padding
+
+
+class Target:
+    """Making one checks every layer's slots, so that no write can be refused afterwards."""
+
+    def __init__(
+        self, side: Side, manifests: Sequence[Manifest], matches: list[LayerMatch], slot_mapping: SlotMapping
+    ) -> None:
+        self.side, self.manifests, self.matches = side, manifests, matches
+        self._slots: list[Slots] = []
+        known: dict[object, Slots] = {}
+        for index, (table, found) in enumerate(zip(side.tables(slot_mapping), matches, strict=True)):
+            per_head = side.layers[index].spec.per_head
+            key = id(table), found.lengths, found.first_position, per_head
+            if key not in known:
+                known[key] = _pair(index, table, found, per_head)
+            self._slots.append(known[key])
+
+    def write(self, index: int, piece: Piece, entries: range | None, rows: Rows) -> None:
+        """Stores some entries of a piece, given in its source's format."""
+        places, layer = self._slots[index].places(piece.ours, entries), self.side.layers[index]
+        if not places.entries:
+            return
+        source = self.manifests[piece.source].layers[index]
+        rows = {name: tensor.to(layer.device) for name, tensor in rows.items()}
+        rows = convert(rows, source, layer.spec, self.side.scales[index])
+        for name, tensor in self.side.tensors(index).items():
+            # Only scores can be absent: a sequence that has none starts from zero.
+            places.scatter(tensor, rows[name] if name in rows else tensor.new_zeros(places.entries))
+
+
+def _pair(index: int, table: np.ndarray, found: LayerMatch, per_head: bool) -> Slots:
+    real = np.sort(table[table >= 0])
+    if len(twice := real[1:][real[1:] == real[:-1]]):
+        raise HalError(f"slot_mapping names slot {twice[0]} twice in layer {index}. Give each entry its own slot.")
+    slots = without_padding(table, len(found.lengths))
+    if slots.lengths == found.lengths:
+        return slots
+    # Else -1 may stand for a token that is not wanted, if there is a slot for each entry or for each position.
+    length, skipped = found.lengths[0], leading_padding(table)
+    extra = table.shape[1] - length
+    aligned = len(set(found.lengths)) == 1 and extra in (0, found.first_position) and skipped >= extra
+    if aligned and (not per_head or (table[:, skipped:] >= 0).all()):
+        return Slots(table[:, extra:], found.lengths)
+    if len(set(found.lengths)) > 1 and not per_head:
+        raise HalError(
+            f"The heads' lengths differ in layer {index}: the source has {list(found.lengths)} tokens. "
+            "Evicted heads need a cache with per_head=True."
+        )
+    theirs, ours = (list(each) if per_head else each[0] for each in (found.lengths, slots.lengths))
+    raise HalError(
+        f"The token count differs in layer {index}: the source has lengths of {theirs} tokens from first_position "
+        f"{found.first_position} on, but slot_mapping has {ours} slots. Pass one slot for each."
+    )
