@@ -1,9 +1,72 @@
-from setuptools import find_packages, setup
+"""Maps the folders to packages, and builds the cpu backend's native module."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import nanobind
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, CompileError, ExecError, PlatformError
 
 FOLDERS = {"hal": "hal", "hal_backends": "backends", "hal_conformance": "conformance"}
+SOURCES = Path("backends/cpu/csrc")
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    "-fopenmp",
+    "-fvisibility=hidden",
+    "-fno-strict-aliasing",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    # A fused multiply-add is used only where the source asks for one, so equal work gives equal bits.
+    "-ffp-contract=off",
+    "-Wno-psabi",
+]
+
+
+class BuildNative(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        compile_serially = self.compiler.compile
+
+        def compile_in_parallel(sources: list[str], **options: object) -> list[str]:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+                return list(pool.map(lambda source: compile_serially([source], **options)[0], sources))
+
+        self.compiler.compile = compile_in_parallel
+        try:
+            super().build_extension(ext)
+        except (CCompilerError, ExecError, PlatformError, OSError) as error:
+            raise CompileError(
+                f"kv-hal could not build its CPU kernels: {error}. "
+                "They need a C++17 compiler with OpenMP, such as g++ 11 or newer, and Python's headers."
+            ) from error
+
+
+native = Extension(
+    "hal_backends.cpu._native",
+    sources=[*sorted(map(str, SOURCES.glob("*.cpp")))],
+    depends=sorted(map(str, SOURCES.rglob("*.h"))),
+    include_dirs=[
+        nanobind.include_dir(),
+        nanobind.source_dir(),
+        str(Path(nanobind.include_dir()).parent / "ext/robin_map/include"),
+    ],
+    define_macros=[("NB_COMPACT_ASSERTIONS", None)],
+    extra_compile_args=FLAGS,
+    extra_link_args=["-fopenmp"],
+    language="c++",
+)
+
 setup(
     package_dir=FOLDERS,
     packages=[
         name for root, folder in FOLDERS.items() for name in (root, *(f"{root}.{p}" for p in find_packages(folder)))
     ],
+    include_package_data=False,
+    package_data={"": ["py.typed", "*.pyi", *(f"**/*.{kind}" for kind in ("cu", "cuh", "h", "cpp"))]},
+    exclude_package_data={"hal_backends": ["cpu/csrc/*"], "hal_backends.cpu": ["csrc/*"]},
+    ext_modules=[native],
+    cmdclass={"build_ext": BuildNative},
 )

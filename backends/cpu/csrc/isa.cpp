@@ -9,9 +9,12 @@ std::vector<const Isa*> supported_isas() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
-    isas.push_back(&kAvx512Bf16);
-  }
+#ifdef HAL_EMULATE_BF16
+  const bool bf16 = true;
+#else
+  const bool bf16 = __builtin_cpu_supports("avx512bf16");
+#endif
+  if (avx512 && bf16 && __builtin_cpu_supports("avx512vbmi")) isas.push_back(&kAvx512Bf16);
   if (avx512) isas.push_back(&kAvx512);
   if (avx2) isas.push_back(&kAvx2);
 #endif

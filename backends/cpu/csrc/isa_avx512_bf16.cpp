@@ -12,7 +12,8 @@ namespace hal {
 namespace {
 
 const Attention* bf16_attention(Format cache, Format dtype) {
-  return dtype == Format::bfloat16 ? attention_for<Bf16Reader, Format::bfloat16>(cache) : kAvx512.attention(cache, dtype);
+  if (dtype != Format::bfloat16) return kAvx512.attention(cache, dtype);
+  return with_format<Format::bfloat16>(cache, [](auto format) { return &kAttention<Bf16Reader<format>>; });
 }
 StoreRow store_row(Format cache) { return kAvx512.store_row(cache); }
 LoadRow load_row(Format cache) { return kAvx512.load_row(cache); }

@@ -77,21 +77,13 @@ struct Layer {
     return slots;
   }
 
-  void write(const LayerAddresses& addresses, Address slots, bool is_int64, i64 count, Format dtype, Address key,
+  void copy_rows(bool inward, const LayerAddresses& addresses, Address slots, bool is_int64, i64 count, Format dtype, Address key,
              const Strides& key_strides, Address value, const Strides& value_strides, int threads) const {
     const Cache cache = at(addresses);
     const Rows keys = rows_at(key, key_strides, dtype), values = has_value ? rows_at(value, value_strides, dtype) : Rows{};
     const std::vector<i64> checked = slots_at(slots, is_int64, count);
     const nb::gil_scoped_release unlocked;
-    write_rows(*isa, cache, checked, dtype, keys, values, threads);
-  }
-
-  void read(const LayerAddresses& addresses, Address slots, bool is_int64, i64 count, Format dtype, Address key,
-            const Strides& key_strides, Address value, const Strides& value_strides, int threads) const {
-    const Cache cache = at(addresses);
-    const Rows keys = rows_at(key, key_strides, dtype), values = has_value ? rows_at(value, value_strides, dtype) : Rows{};
-    const std::vector<i64> checked = slots_at(slots, is_int64, count);
-    const nb::gil_scoped_release unlocked;
+    if (inward) return write_rows(*isa, cache, checked, dtype, keys, values, threads);
     read_rows(*isa, cache, checked, keys, values, threads);
   }
 };
@@ -165,8 +157,7 @@ NB_MODULE(_native, m) {
   nb::enum_<Scales>(m, "Scales").value("none", Scales::none).value("layer", Scales::layer).value("token", Scales::token);
   nb::class_<Layer>(m, "Layer")
       .def(nb::init<int, Format, Scales, bool, bool, const std::array<i64, 5>&, const std::array<Strides, 4>&>())
-      .def("write", &Layer::write)
-      .def("read", &Layer::read);
+      .def("copy_rows", &Layer::copy_rows);
   nb::class_<Step>(m, "Step")
       .def(nb::init<i64, i64, float, bool, i64, float, i64, i64, const Strides&, Address, Address, Address>())
       .def("run", &Step::run);

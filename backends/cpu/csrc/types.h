@@ -25,8 +25,25 @@ constexpr int bits_of(Format f) {
   return f == Format::float32 ? 32 : f <= Format::bfloat16 ? 16 : f == Format::int4 ? 4 : 8;
 }
 constexpr bool is_quantised(Format f) { return f > Format::bfloat16; }
+constexpr int mantissa_bits_of(Format float8) { return float8 == Format::float8_e5m2 ? 2 : 3; }
+constexpr int exponent_bias_of(Format float8) {
+  return float8 == Format::float8_e5m2 ? 15 : float8 == Format::float8_e4m3fn ? 7 : 8;
+}
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
+
+// Walks a block list one key at a time. It reads an entry only when asked for its block.
+struct BlockCursor {
+  const std::int32_t* entry;
+  i64 block_size, offset;
+
+  BlockCursor(const std::int32_t* table, i64 block_size, i64 key)
+      : entry(table + key / block_size), block_size(block_size), offset(key % block_size) {}
+
+  void advance() {
+    if (++offset == block_size) offset = 0, ++entry;
+  }
+};
 
 // A cache or scale tensor. Strides are in bytes; a "layer" scale has all of them 0.
 struct Paged {
@@ -34,6 +51,8 @@ struct Paged {
   i64 block = 0, offset = 0, head = 0;
 
   char* at(i64 b, i64 o, i64 h) const { return data + b * block + o * offset + h * head; }
+  char* at(const BlockCursor& key, i64 h) const { return at(*key.entry, key.offset, h); }
+  i64 offset_of(const BlockCursor& key) const { return *key.entry * block + key.offset * offset; }
 };
 
 // For MLA, `value` and `v_scale` repeat `key` and `k_scale`.
@@ -108,7 +127,7 @@ struct Unit {
 };
 
 // The narrow kernel serves at most this many rows a head, and the wide kernel the rest.
-constexpr int kNarrowRows = 12;
+constexpr int kNarrowRows = 16;
 // Rows in a unit, over all its heads.
 constexpr int kUnitRows = 256;
 // Splits start at multiples of this, and so do both kernels' tiles within them.

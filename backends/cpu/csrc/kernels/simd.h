@@ -5,6 +5,7 @@
 #include "../types.h"
 
 #define HAL_INLINE inline __attribute__((always_inline))
+#define HAL_LAMBDA __attribute__((always_inline))
 #define HAL_UNROLL _Pragma("GCC unroll 16")
 
 namespace hal {
@@ -19,6 +20,8 @@ using Words = std::uint32_t __attribute__((vector_size(kVectorBytes)));
 using Shorts = std::int16_t __attribute__((vector_size(kVectorBytes)));
 using Halves = std::uint16_t __attribute__((vector_size(kVectorBytes)));
 using HalfVec = std::uint16_t __attribute__((vector_size(kVectorBytes / 2)));
+using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
+using BytePairs = std::int8_t __attribute__((vector_size(2 * kLanes)));
 
 template <class V = Vec>
 HAL_INLINE V load(const void* from) {
@@ -55,6 +58,11 @@ struct Zip {
     return i / Span * Span + High * Span / 2 + i % Span / (2 * Run) * Run + i % Run + i / Run % 2 * kLanes;
   }
 };
+// The even or the odd lanes of a and b.
+template <int Odd>
+struct Unzip {
+  static constexpr int lane(int i) { return 2 * i + Odd; }
+};
 template <int Distance>
 struct Swap {
   static constexpr int lane(int i) { return i ^ Distance; }
@@ -72,6 +80,12 @@ HAL_INLINE HalfVec half_of(Halves h) {
   return (HalfVec)(High ? _mm512_extracti64x4_epi64((__m512i)h, 1) : _mm512_castsi512_si256((__m512i)h));
 }
 
+HAL_INLINE Ints widen(Bytes b) { return (Ints)_mm512_cvtepi8_epi32((__m128i)b); }
+HAL_INLINE Halves widen(BytePairs b) { return (Halves)_mm512_cvtepi8_epi16((__m256i)b); }
+HAL_INLINE Words widen(HalfVec h) { return (Words)_mm512_cvtepu16_epi32((__m256i)h); }
+HAL_INLINE HalfVec low_halves(Words w) { return (HalfVec)_mm512_cvtepi32_epi16((__m512i)w); }
+HAL_INLINE Bytes low_bytes(Words w) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)w); }
+
 #elif HAL_LANES == 8
 
 HAL_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
@@ -84,6 +98,18 @@ HAL_INLINE Words load_bytes(const char* from, int bytes) {
 template <int High>
 HAL_INLINE HalfVec half_of(Halves h) {
   return (HalfVec)(High ? _mm256_extracti128_si256((__m256i)h, 1) : _mm256_castsi256_si128((__m256i)h));
+}
+
+HAL_INLINE Ints widen(Bytes b) { return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)b)); }
+HAL_INLINE Halves widen(BytePairs b) { return (Halves)_mm256_cvtepi8_epi16((__m128i)b); }
+HAL_INLINE Words widen(HalfVec h) { return (Words)_mm256_cvtepu16_epi32((__m128i)h); }
+HAL_INLINE HalfVec low_halves(Words w) {
+  const __m256i low = (__m256i)(w & 0xFFFF);
+  return (HalfVec)_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+}
+HAL_INLINE Bytes low_bytes(Words w) {
+  const __m128i halves = (__m128i)low_halves(w & 0xFF);
+  return (Bytes)_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves));
 }
 
 #else
@@ -121,11 +147,20 @@ HAL_INLINE HalfVec half_of(Halves h) {
   return HalfVec{h[4 * High], h[4 * High + 1], h[4 * High + 2], h[4 * High + 3]};
 }
 
+HAL_INLINE Ints widen(Bytes b) { return __builtin_convertvector(b, Ints); }
+HAL_INLINE Halves widen(BytePairs b) { return (Halves) __builtin_convertvector(b, Shorts); }
+HAL_INLINE Words widen(HalfVec h) { return __builtin_convertvector(h, Words); }
+HAL_INLINE HalfVec low_halves(Words w) { return __builtin_convertvector(w, HalfVec); }
+HAL_INLINE Bytes low_bytes(Words w) { return __builtin_convertvector(w, Bytes); }
+
 #endif
+
+HAL_INLINE Vec to_float(Ints i) { return __builtin_convertvector(i, Vec); }
+HAL_INLINE Vec abs(Vec v) { return (Vec)((Words)v & 0x7FFFFFFF); }
 
 HAL_INLINE HalfVec to_bfloat16(Vec v) {
   const Words bits = (Words)v, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  return __builtin_convertvector(v == v ? rounded : Words{} + 0x7FC0, HalfVec);
+  return low_halves(v == v ? rounded : Words{} + 0x7FC0);
 }
 
 template <int Distance = kLanes / 2>

@@ -1,0 +1,133 @@
+// Rows are read a chunk at a time: two vectors' worth of elements, of any format, as floats.
+#pragma once
+
+#include "simd.h"
+
+namespace hal {
+namespace {
+
+constexpr int kChunk = 2 * kLanes;
+
+constexpr int chunk_bytes(Format format) { return kChunk * bits_of(format) / 8; }
+constexpr int chunks_in(int dim) { return int(ceil_div(dim, kChunk)); }
+
+struct WholeChunk {
+  const char* data;
+
+  template <class V>
+  HAL_INLINE V part(int index = 0) const {
+    return load<V>(data + index * sizeof(V));
+  }
+};
+
+// A row's last chunk. What lies past the row is not touched, and reads as zeros.
+struct ShortChunk {
+  const char* data;
+  int bytes;
+
+  template <class V>
+  HAL_INLINE V part(int index = 0) const {
+    const int offset = std::min<int>(index * sizeof(V), bytes);
+    const Words words = load_bytes(data + offset, std::min<int>(bytes - offset, sizeof(V)));
+    return load<V>(&words);
+  }
+};
+
+// Calls body(index, chunk_of) for each chunk of a row of `dim` elements, where chunk_of(row) is that chunk.
+template <Format F, class Body>
+HAL_INLINE void for_chunks(int dim, const Body& body) {
+  const i64 whole = dim / kChunk;
+  for (i64 index = 0; index < whole; ++index) {
+    body(index, [&](const char* row) HAL_LAMBDA { return WholeChunk{row + index * chunk_bytes(F)}; });
+  }
+  if (const int bytes = dim % kChunk * bits_of(F) / 8; kChunk > 8 && bytes) {
+    body(whole, [&](const char* row) HAL_LAMBDA { return ShortChunk{row + whole * chunk_bytes(F), bytes}; });
+  }
+}
+
+// These formats decode fastest into a vector of the even elements and one of the odd.
+constexpr bool decodes_unzipped(Format f) { return f == Format::bfloat16 || f == Format::int4; }
+
+// A decoded number times this is the stored one: e4m3 goes through float16, whose exponent bias is larger.
+constexpr float decoded_unit(Format f) {
+  return f == Format::float8_e4m3fn ? 256 : f == Format::float8_e4m3fnuz ? 128 : 1;
+}
+
+template <Format F>
+HAL_INLINE Halves float8_as_float16(Halves sign_extended) {
+  if constexpr (F == Format::float8_e5m2) return sign_extended << 8;
+  // Bit 14 is now a copy of the sign. It must be 0, or 1 for a NaN.
+  const Halves shifted = sign_extended << 7;
+  if constexpr (F == Format::float8_e4m3fn) return shifted ^ ((shifted + 0x80) & 0x4000);
+  return shifted == 0xC000 ? Halves{} + 0x7E00 : shifted & 0xBFFF;
+}
+
+template <Format F, class Chunk>
+HAL_INLINE void decode(Chunk chunk, Vec (&out)[2]) {
+  if constexpr (F == Format::float32) {
+    out[0] = chunk.template part<Vec>(0), out[1] = chunk.template part<Vec>(1);
+  } else if constexpr (F == Format::float16) {
+    out[0] = from_float16(chunk.template part<HalfVec>(0)), out[1] = from_float16(chunk.template part<HalfVec>(1));
+  } else if constexpr (F == Format::bfloat16) {
+    const Words pairs = chunk.template part<Words>();
+    out[0] = (Vec)(pairs << 16), out[1] = (Vec)(pairs & 0xFFFF0000);
+  } else if constexpr (F == Format::int8) {
+    out[0] = to_float(widen(chunk.template part<Bytes>(0))), out[1] = to_float(widen(chunk.template part<Bytes>(1)));
+  } else if constexpr (F == Format::int4) {
+    const Ints pairs = widen(chunk.template part<Bytes>());
+#if HAL_LANES == 16
+    const Vec nibbles = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+    out[0] = _mm512_permutexvar_ps((__m512i)pairs, nibbles);
+#else
+    out[0] = to_float((Ints)((Words)pairs << 28) >> 28);
+#endif
+    out[1] = to_float(pairs >> 4);
+  } else {
+    const Halves halves = float8_as_float16<F>(widen(chunk.template part<BytePairs>()));
+    out[0] = from_float16(half_of<0>(halves)), out[1] = from_float16(half_of<1>(halves));
+  }
+}
+
+HAL_INLINE void zip(Vec (&v)[2]) {
+  const Vec low = shuffle<Zip<1, kLanes, 0>>(v[0], v[1]);
+  v[1] = shuffle<Zip<1, kLanes, 1>>(v[0], v[1]), v[0] = low;
+}
+
+HAL_INLINE void unzip(Vec (&v)[2]) {
+  const Vec even = shuffle<Unzip<0>>(v[0], v[1]);
+  v[1] = shuffle<Unzip<1>>(v[0], v[1]), v[0] = even;
+}
+
+// A row's stored numbers, in order, padded with zeros to whole chunks.
+template <Format F>
+HAL_INLINE void decode_row(const char* row, int dim, float* to) {
+  for_chunks<F>(dim, [&](i64 index, auto chunk_of) HAL_LAMBDA {
+    Vec v[2];
+    decode<F>(chunk_of(row), v);
+    if (decodes_unzipped(F)) zip(v);
+    if (decoded_unit(F) != 1) v[0] *= decoded_unit(F), v[1] *= decoded_unit(F);
+    store(to + index * kChunk, v[0]), store(to + index * kChunk + kLanes, v[1]);
+  });
+}
+
+inline void decode_float_row(Format dtype, const char* row, int dim, float* to) {
+  if (dtype == Format::bfloat16) return decode_row<Format::bfloat16>(row, dim, to);
+  if (dtype == Format::float16) return decode_row<Format::float16>(row, dim, to);
+  decode_row<Format::float32>(row, dim, to);
+}
+
+// Stores the first `count` lanes, where that is a multiple of 8 or at least the vector's length.
+template <class V>
+HAL_INLINE void store_lanes(char* to, V v, int count) {
+  if (count >= kLanes) return void(std::memcpy(to, &v, sizeof v));
+  if (count > 0) std::memcpy(to, &v, sizeof v / 2);
+}
+
+HAL_INLINE void encode_floats(Format dtype, char* row, int column, int dim, Vec v) {
+  if (column >= dim) return;
+  if (dtype == Format::float32) return store_lanes(row + 4 * column, v, dim - column);
+  store_lanes(row + 2 * column, dtype == Format::float16 ? to_float16(v) : to_bfloat16(v), dim - column);
+}
+
+}  // namespace
+}  // namespace hal

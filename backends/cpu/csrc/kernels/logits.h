@@ -1,0 +1,71 @@
+// From dot products to logits, and from logits to weights.
+#pragma once
+
+#include "simd.h"
+
+namespace hal {
+namespace {
+
+// A running maximum starts here and not at -inf, so that a masked logit minus it is never NaN.
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+
+// e^x for x up to about 0. The relative error is 1e-7 if Precise, and 4e-6 if not.
+template <bool Precise>
+HAL_INLINE Vec exp(Vec x) {
+  Vec power = x * 1.44269504f;
+#if HAL_LANES == 16
+  const Vec f = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+#else
+  power = max(splat(-127), power);
+  const Ints exponent = __builtin_convertvector(power + 127, Ints);
+  const Vec f = power - to_float(exponent - 127);
+#endif
+  Vec p;
+  if constexpr (Precise) {
+    p = fma(fma(splat(0.000216129243f), f, splat(0.0012467844f)), f, splat(0.00967545181f));
+    p = fma(fma(fma(p, f, splat(0.0554852805f)), f, splat(0.240229306f)), f, splat(0.693147044f));
+  } else {
+    p = fma(fma(fma(splat(0.0134266926f), f, splat(0.0522424607f)), f, splat(0.241280211f)), f, splat(0.693044844f));
+  }
+  p = fma(p, f, splat(1));
+#if HAL_LANES == 16
+  return _mm512_scalef_ps(p, power);
+#else
+  return p * (Vec)((Words)exponent << 23);
+#endif
+}
+
+HAL_INLINE Vec tanh(Vec x) {
+  // Near 0 the quotient cancels, so the series takes over.
+  const Vec x2 = x * x, e = exp<true>(abs(x) * -2);
+  Vec series = fma(fma(splat(62.f / 2835), x2, splat(-17.f / 315)), x2, splat(2.f / 15));
+  series = fma(fma(series, x2, splat(-1.f / 3)), x2 * x, x);
+  const Vec quotient = (Vec)((Words)((1 - e) / (1 + e)) | ((Words)x & 0x80000000));
+  return x2 < 0.0625f ? series : quotient;
+}
+
+// What follows the scale: softcap, ALiBi and the masks.
+struct LogitRule {
+  float softcap;
+  bool alibi;
+  std::int32_t nearest, farthest;  // of the distances from a query back to a key that it sees
+
+  explicit LogitRule(const Call& call) : softcap(call.batch.options.softcap), alibi(call.slopes) {
+    const Options& options = call.batch.options;
+    nearest = options.causal ? 0 : INT32_MIN;
+    farthest = options.window ? std::int32_t(options.window - 1) : INT32_MAX;
+  }
+
+  // Whether `apply` changes nothing for distances from `least` to `most`.
+  bool is_idle(i64 least, i64 most) const { return !softcap && !alibi && least >= nearest && most <= farthest; }
+
+  HAL_INLINE Vec apply(Vec logits, Ints distance, Vec slope) const {
+    if (softcap) logits = softcap * tanh(logits / softcap);
+    if (alibi) logits = fma(-slope, abs(to_float(distance)), logits);
+    logits = distance < nearest ? splat(-kInf) : logits;
+    return distance > farthest ? splat(-kInf) : logits;
+  }
+};
+
+}  // namespace
+}  // namespace hal

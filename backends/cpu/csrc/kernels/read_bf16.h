@@ -1,0 +1,128 @@
+// The reader for AVX-512's bf16 dot product, which multiplies a pair of elements in each lane.
+// Every quantised number is exact in bf16, so those formats decode through tables.
+#pragma once
+
+#include "chunks.h"
+
+namespace hal {
+namespace {
+
+#ifdef HAL_EMULATE_BF16
+// Lets processors without the two instructions test the rest of this path.
+HAL_INLINE Vec dot_pairs(Vec a, Vec b, Vec sum) {
+  sum = fma((Vec)((Words)a & 0xFFFF0000), (Vec)((Words)b & 0xFFFF0000), sum);
+  return fma((Vec)((Words)a << 16), (Vec)((Words)b << 16), sum);
+}
+HAL_INLINE __m512i round_to_bf16(Vec low, Vec high) {
+  return _mm512_inserti64x4(_mm512_castsi256_si512((__m256i)to_bfloat16(low)), (__m256i)to_bfloat16(high), 1);
+}
+#else
+HAL_INLINE Vec dot_pairs(Vec a, Vec b, Vec sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+HAL_INLINE __m512i round_to_bf16(Vec low, Vec high) { return (__m512i)_mm512_cvtne2ps_pbh(high, low); }
+#endif
+
+template <class T, int N>
+struct alignas(64) Table {
+  T entries[N] = {};
+
+  template <class Entry>
+  constexpr explicit Table(Entry entry) {
+    for (int i = 0; i < N; ++i) entries[i] = T(entry(i));
+  }
+  HAL_INLINE __m512i vector(int index = 0) const { return _mm512_load_si512(entries + index * 64 / sizeof(T)); }
+};
+
+// The bf16 bits of count * 2^exponent.
+constexpr int bf16_bits(int count, int exponent) {
+  if (count <= 0) return count ? 0x8000 | bf16_bits(-count, exponent) : 0;
+  for (; count < 128; count *= 2) --exponent;
+  return (exponent + 134) << 7 | (count - 128);
+}
+
+// The bf16 bits of a byte format's magnitude. Entry 0 serves byte 0x80, as `lookup` masks out byte 0 where they differ.
+constexpr int magnitude_bits(Format f, int code) {
+  if (f == Format::int8) return bf16_bits(code ? code : 128, 0);
+  if (f == Format::float8_e4m3fnuz ? code == 0 : f == Format::float8_e4m3fn ? code == 127 : code > 124) return 0x7FC0;
+  if (f == Format::float8_e5m2 && code == 124) return 0x7F80;
+  const int mantissa_bits = mantissa_bits_of(f), exponent = code >> mantissa_bits, one = 1 << mantissa_bits;
+  return bf16_bits(code % one + (exponent ? one : 0), std::max(exponent, 1) - exponent_bias_of(f) - mantissa_bits);
+}
+
+template <Format F>
+struct Bf16Reader {
+  static constexpr Format kFormat = F;
+  static constexpr int kSteps = 1;
+  static constexpr float kUnit = 1;
+  static constexpr bool kPrecise = false;
+
+  static HAL_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return dot_pairs(a, b, sum); }
+
+  template <class Chunk>
+  static HAL_INLINE void keys(Chunk first, Chunk second, Vec (&out)[2][kSteps]) {
+    if constexpr (bits_of(F) == 8) {
+      static constexpr Table<char, 128> by_key([](int i) { return i / 2 + i % 2 * 64; });
+      lookup(first, second, by_key, out[0][0], out[1][0]);
+    } else {
+      out[0][0] = (Vec)pairs(first), out[1][0] = (Vec)pairs(second);
+    }
+  }
+
+  template <class Chunk>
+  static HAL_INLINE void values(Chunk first, Chunk second, Vec (&out)[kSteps][2]) {
+    if constexpr (bits_of(F) == 8) {
+      static constexpr Table<char, 128> by_column([](int i) { return i / 4 + i / 2 % 2 * 32 + i % 2 * 64; });
+      lookup(first, second, by_column, out[0][0], out[0][1]);
+    } else {
+      const __m512i a = pairs(first), b = pairs(second);
+      out[0][0] = (Vec)_mm512_unpacklo_epi16(a, b), out[0][1] = (Vec)_mm512_unpackhi_epi16(a, b);
+    }
+  }
+
+  static void query(Format, const char* row, int dim, float* to) {
+    for_chunks<Format::bfloat16>(
+        dim, [&](i64 index, auto chunk_of) HAL_LAMBDA { store(to + index * kLanes, chunk_of(row).template part<Vec>()); });
+  }
+
+  static HAL_INLINE void restore(Vec (&sums)[2]) {
+    if (bits_of(F) == 8) return;
+    const Vec low = shuffle<Zip<4, kLanes, 0>>(sums[0], sums[1]);
+    sums[1] = shuffle<Zip<4, kLanes, 1>>(sums[0], sums[1]), sums[0] = low;
+  }
+
+  static HAL_INLINE void weights_along(Vec first, Vec second, Vec (&out)[kSteps]) {
+    out[0] = (Vec)round_to_bf16(first, second);
+  }
+  static HAL_INLINE void weights_across(Vec first, Vec second, Vec (&out)[kSteps]) {
+    static constexpr Table<short, 32> interleave([](int i) { return i / 2 + i % 2 * 16; });
+    out[0] = (Vec)_mm512_permutexvar_epi16(interleave.vector(), round_to_bf16(first, second));
+  }
+
+ private:
+  template <class Chunk>
+  static HAL_INLINE __m512i pairs(Chunk chunk) {
+    if constexpr (F == Format::bfloat16) return (__m512i)chunk.template part<Words>();
+    static constexpr Table<short, 32> nibbles([](int i) { return bf16_bits((i % 16 ^ 8) - 8, 0); });
+    const Words bytes = (Words)_mm512_cvtepu8_epi32((__m128i)chunk.template part<Bytes>());
+    return _mm512_permutexvar_epi16((__m512i)(bytes | bytes << 12), nibbles.vector());
+  }
+
+  // Looks up the low and the high byte of all 64 numbers, and joins them in the given order.
+  template <class Chunk>
+  static HAL_INLINE void lookup(Chunk first, Chunk second, const Table<char, 128>& order, Vec& out0, Vec& out1) {
+    static constexpr Table<unsigned char, 128> lows([](int code) { return magnitude_bits(F, code) & 0xFF; });
+    static constexpr Table<unsigned char, 128> highs([](int code) { return magnitude_bits(F, code) >> 8; });
+    const __m512i bytes = _mm512_inserti64x4(_mm512_castsi256_si512((__m256i)first.template part<BytePairs>()),
+                                             (__m256i)second.template part<BytePairs>(), 1);
+    const __m512i codes = F == Format::int8 ? _mm512_abs_epi8(bytes) : bytes;
+    constexpr bool kHasNegativeZero = F == Format::float8_e4m3fn || F == Format::float8_e5m2;
+    const __mmask64 used = kHasNegativeZero ? ~__mmask64() : _mm512_test_epi8_mask(bytes, bytes);
+    const __m512i low = _mm512_maskz_permutex2var_epi8(used, lows.vector(0), codes, lows.vector(1));
+    const __m512i high = _mm512_maskz_permutex2var_epi8(used, highs.vector(0), codes, highs.vector(1)) |
+                         (bytes & _mm512_set1_epi8(-128));
+    out0 = (Vec)_mm512_permutex2var_epi8(low, order.vector(0), high);
+    out1 = (Vec)_mm512_permutex2var_epi8(low, order.vector(1), high);
+  }
+};
+
+}  // namespace
+}  // namespace hal

@@ -1,0 +1,95 @@
+// Attention for many rows of one head, as in prefill, where arithmetic is the limit.
+// Rows lie across the lanes, so the softmax needs no sum or maximum within a vector.
+#pragma once
+
+#include "wide_panel.h"
+
+namespace hal {
+namespace {
+
+template <class Reader>
+class Wide {
+ public:
+  Wide(const Call& call, const Unit& unit, float* memory) : call(call), unit(unit), scratch(call.cache, memory) {}
+
+  void prepare() const {
+    for (i64 row = 0; row < unit.rows; row += kPanel) {
+      scratch.panel(row / kPanel).pack(call, unit.seq, unit.first_head, std::min<i64>(kPanel, unit.rows - row),
+                                       [&](i64 lane) { return unit.first_row + row + lane; });
+    }
+  }
+
+  void attend(i64 begin, i64 end, const Softmax& softmax) const {
+    WideTile<Reader> tile(call, unit.seq, unit.first_head, scratch.tile);
+    const i64 panels = ceil_div(unit.rows, kPanel);
+    const i64 blocks = panels * (kWideTile / (2 * kBlockHeight)) +
+                       chunks_in(call.cache.value_dim) * ceil_div(unit.rows, kBlockHeight);
+    for (i64 key = begin; key < end; key = tile.end) {
+      tile.template stage<true>(key, end);
+      TileFetcher fetcher(call.cache, tile.table, tile.head, tile.end, end, blocks);
+      for (i64 index = 0; index < panels; ++index) {
+        scratch.panel(index).rows > kLanes ? attend_panel<2>(tile, index, softmax, fetcher)
+                                           : attend_panel<1>(tile, index, softmax, fetcher);
+      }
+    }
+  }
+
+ private:
+  const Call& call;
+  const Unit& unit;
+  const WideScratch<Reader> scratch;
+
+  template <int N>
+  void attend_panel(const WideTile<Reader>& tile, i64 index, const Softmax& softmax, TileFetcher& fetcher) const {
+    const Panel<Reader>& panel = scratch.panel(index);
+    const auto [first, end] = panel.visible(call.batch, tile);
+    if (first >= end) return;
+    float *const old_peaks = softmax.peaks + index * kPanel, *const totals = softmax.totals + index * kPanel;
+    Vec peaks[N], added[N];
+    for (int n = 0; n < N; ++n) peaks[n] = load(old_peaks + n * kLanes);
+    panel.logits(call, tile, first, end, scratch.logits, peaks, [&] { fetcher.fetch_some(); });
+    const i64 pairs = ceil_div(end - first, 2);
+    if ((end - first) % 2) std::fill_n(scratch.logits + (end - first) * kPanel, kPanel, -kInf);
+    weigh(tile, first, pairs, peaks, added);
+
+    alignas(64) float keep[kPanel];
+    for (int n = 0; n < N; ++n) {
+      const Vec factor = exp<true>(load(old_peaks + n * kLanes) - peaks[n]);
+      store(keep + n * kLanes, factor), store(old_peaks + n * kLanes, peaks[n]);
+      store(totals + n * kLanes, fma(factor, load(totals + n * kLanes), added[n]));
+    }
+    for (int chunk = 0; chunk < chunks_in(call.cache.value_dim); ++chunk) {
+      const float* values = tile.values + chunk * kStagedChunk<Reader> + first * Reader::kSteps * kLanes;
+      for_even_groups<kBlockHeight>(panel.rows, [&](auto count, i64 row) {
+        sum_values<Reader, count>(scratch.logits + row, values, pairs * Reader::kSteps, keep + row,
+                                  softmax.sums + (index * kPanel + row) * softmax.stride + chunk * kChunk, softmax.stride);
+        fetcher.fetch_some();
+      });
+    }
+  }
+
+  // Turns logits into the weights' operands, in place, and gives each row's total.
+  template <int N>
+  HAL_INLINE void weigh(const WideTile<Reader>& tile, i64 first, i64 pairs, const Vec (&peaks)[N], Vec (&totals)[N]) const {
+    float* const logits = scratch.logits;
+    const bool has_scales = tile.has_scales();
+    for (int n = 0; n < N; ++n) totals[n] = Vec{};
+    for (i64 pair = 0; pair < pairs; ++pair) {
+      HAL_UNROLL
+      for (int n = 0; n < N; ++n) {
+        const float* at = logits + 2 * pair * kPanel + n * kLanes;
+        Vec a = exp<Reader::kPrecise>(load(at) - peaks[n]), b = exp<Reader::kPrecise>(load(at + kPanel) - peaks[n]);
+        totals[n] += a + b;
+        if (has_scales) a *= tile.v_scales[first + 2 * pair], b *= tile.v_scales[first + 2 * pair + 1];
+        Vec out[Reader::kSteps];
+        Reader::weights_across(a, b, out);
+        for (int step = 0; step < Reader::kSteps; ++step) {
+          store(logits + (pair * Reader::kSteps + step) * kPanel + n * kLanes, out[step]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace
+}  // namespace hal

@@ -1,0 +1,67 @@
+// The wide kernel's two matrix products, over staged keys and values and a panel of rows.
+#pragma once
+
+#include "chunks.h"
+
+namespace hal {
+namespace {
+
+constexpr int kPanel = 2 * kLanes;
+constexpr int kWideTile = 128;
+// Broadcast operands in a block of sums that fills the registers.
+constexpr int kBlockHeight = kLanes == 16 ? 8 : 6;
+
+// sums[m][n] += a[m * Across + k * Along] times b[k * kPanel + n * kLanes], for each k up to `depth`.
+template <class Reader, int Across, int Along, int M, int N>
+HAL_INLINE void multiply_block(const float* a, const float* b, i64 depth, Vec (&sums)[M][N]) {
+  _Pragma("GCC unroll 2")
+  for (const float* end = b + depth * kPanel; b != end; a += Along, b += kPanel) {
+    Vec right[N];
+    HAL_UNROLL
+    for (int n = 0; n < N; ++n) right[n] = load(b + n * kLanes);
+    HAL_UNROLL
+    for (int m = 0; m < M; ++m) {
+      const Vec left = splat(a[m * Across]);
+      HAL_UNROLL
+      for (int n = 0; n < N; ++n) sums[m][n] = Reader::multiply_add(left, right[n], sums[m][n]);
+    }
+  }
+}
+
+// Floats between two chunks of a staged tile. The spare line keeps the chunks of one key in different cache sets.
+template <class Reader>
+constexpr int kStagedChunk = (kWideTile + 2 * kBlockHeight) * Reader::kSteps * kLanes + 16;
+
+// dots[key][kPanel] for M keys and N vectors of rows. keys: [chunk][key][operands]. queries: [operand lane][kPanel].
+template <class Reader, int M, int N>
+__attribute__((noinline)) void multiply_keys(const float* keys, const float* queries, int chunks, float* dots) {
+  constexpr int kDepth = Reader::kSteps * kLanes;
+  Vec sums[M][N] = {};
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    multiply_block<Reader, kDepth, 1>(keys + chunk * kStagedChunk<Reader>, queries + chunk * kDepth * kPanel, kDepth, sums);
+  }
+  HAL_UNROLL
+  for (int m = 0; m < M; ++m) {
+    HAL_UNROLL
+    for (int n = 0; n < N; ++n) store(dots + m * kPanel + n * kLanes, sums[m][n]);
+  }
+}
+
+// One chunk of M rows of sums, scaled by keep[m], gains weights[step][kPanel] times values[step][kChunk].
+template <class Reader, int M>
+__attribute__((noinline)) void sum_values(const float* weights, const float* values, i64 steps, const float* keep,
+                                          float* rows, i64 stride) {
+  Vec sums[M][2] = {};
+  HAL_UNROLL
+  for (int m = 0; m < M; ++m) __builtin_prefetch(rows + m * stride), __builtin_prefetch(rows + m * stride + kLanes);
+  multiply_block<Reader, 1, kPanel>(weights, values, steps, sums);
+  HAL_UNROLL
+  for (int m = 0; m < M; ++m) {
+    float* const row = rows + m * stride;
+    store(row, fma(splat(keep[m]), load(row), sums[m][0]));
+    store(row + kLanes, fma(splat(keep[m]), load(row + kLanes), sums[m][1]));
+  }
+}
+
+}  // namespace
+}  // namespace hal
