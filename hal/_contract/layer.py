@@ -113,6 +113,11 @@ def require_layer(layer: LayerCache, device: torch.device) -> None:
     """Refuses a layer on another device, or one whose tensors were reshaped in place since it was checked."""
     if instance("layer", layer, LayerCache).device != device:
         raise HalError(f"The layer is on {layer.device}, but this backend is on {device}. Use the layer's backend.")
-    for tensor, shape, strides, dtype, _ in layer._made_with:
-        if tensor.shape != shape or tensor.stride() != strides or tensor.dtype is not dtype:
+    for tensor, shape, strides, dtype, size in layer._made_with:
+        if (
+            tensor.shape != shape
+            or tensor.stride() != strides
+            or tensor.dtype is not dtype
+            or tensor.untyped_storage().nbytes() < size + tensor.storage_offset() * dtype.itemsize
+        ):
             raise HalError("One of the layer's tensors was resized or replaced in place. Wrap the tensors again.")

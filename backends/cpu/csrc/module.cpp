@@ -46,9 +46,11 @@ struct Layer {
     if (std::max(key_dim, value_dim) > kMaxDim || key_dim % 8 || value_dim % 8) {
       throw Refusal("The cpu kernels take head sizes in multiples of 8 up to 576. Use another backend.");
     }
-    const auto paged = [&](int i) { return Paged{nullptr, byte_strides[i][0], byte_strides[i][1], byte_strides[i][2]}; };
-    geometry = {format, scales, per_head, num_blocks, block_size, heads, int(key_dim), int(value_dim),
-                paged(0), paged(1), paged(2), paged(3)};
+    const auto paged = [&](int i) {
+      return Paged{nullptr, byte_strides[i][0], byte_strides[i][1], byte_strides[i][2]};
+    };
+    geometry = {format,       scales,         per_head, num_blocks, block_size, heads,
+                int(key_dim), int(value_dim), paged(0), paged(1),   paged(2),   paged(3)};
   }
 
   Cache at(const LayerAddresses& addresses) const {
@@ -77,10 +79,12 @@ struct Layer {
     return slots;
   }
 
-  void copy_rows(bool inward, const LayerAddresses& addresses, Address slots, bool is_int64, i64 count, Format dtype, Address key,
-             const Strides& key_strides, Address value, const Strides& value_strides, int threads) const {
+  void copy_rows(bool inward, const LayerAddresses& addresses, Address slots, bool is_int64, i64 count, Format dtype,
+                 Address key, const Strides& key_strides, Address value, const Strides& value_strides,
+                 int threads) const {
     const Cache cache = at(addresses);
-    const Rows keys = rows_at(key, key_strides, dtype), values = has_value ? rows_at(value, value_strides, dtype) : Rows{};
+    const Rows keys = rows_at(key, key_strides, dtype),
+               values = has_value ? rows_at(value, value_strides, dtype) : Rows{};
     const std::vector<i64> checked = slots_at(slots, is_int64, count);
     const nb::gil_scoped_release unlocked;
     if (inward) return write_rows(*isa, cache, checked, dtype, keys, values, threads);
@@ -100,28 +104,42 @@ struct Step {
       const auto* data = reinterpret_cast<const std::int32_t*>(address);
       return count ? std::vector<std::int32_t>(data, data + count) : std::vector<std::int32_t>();
     };
-    batch = {{kv_heads, group, scale, causal, window, softcap}, seqs, lists, width, block_size, blocks_needed,
-             copy(tables, seqs * lists * width), copy(kv_lens, seqs * lists), {0}};
+    batch = {{kv_heads, group, scale, causal, window, softcap},
+             seqs,
+             lists,
+             width,
+             block_size,
+             blocks_needed,
+             copy(tables, seqs * lists * width),
+             copy(kv_lens, seqs * lists),
+             {0}};
     for (const i64 q_len : copy(q_lens, seqs)) batch.q_starts.push_back(batch.q_starts.back() + q_len);
   }
 
   void run(const Layer& layer, const LayerAddresses& addresses, Format dtype, Address q, const Strides& q_strides,
            Address out, const Strides& out_strides, Address lse, Address sinks, Address slopes, Address scores,
            const Strides& score_strides, Address chosen, int threads) {
-    const Call call{batch, layer.at(addresses), dtype, rows_at(q, q_strides, dtype), rows_at(out, out_strides, dtype),
-                    reinterpret_cast<float*>(lse), reinterpret_cast<float*>(sinks), reinterpret_cast<float*>(slopes)};
+    const Call call{batch,
+                    layer.at(addresses),
+                    dtype,
+                    rows_at(q, q_strides, dtype),
+                    rows_at(out, out_strides, dtype),
+                    reinterpret_cast<float*>(lse),
+                    reinterpret_cast<float*>(sinks),
+                    reinterpret_cast<float*>(slopes)};
     if (batch.blocks_needed > call.cache.num_blocks) throw Refusal("A block id is outside the layer. Correct it.");
     const Attention& kernel = *layer.isa->attention(call.cache.format, dtype);
     if (!schedule || schedule->threads != threads || schedule->panel_rows != kernel.panel_rows) {
-      schedule = std::make_shared<Schedule>(batch, call.cache.key_dim + call.cache.value_dim, threads, kernel.panel_rows);
+      schedule =
+          std::make_shared<Schedule>(batch, call.cache.key_dim + call.cache.value_dim, threads, kernel.panel_rows);
     }
     const std::shared_ptr<const Schedule> held = schedule;
     const nb::gil_scoped_release unlocked;
     attend(kernel, call, *held);
     if (!scores) return;
     const auto [seq, head, key] = score_strides;
-    add_scores(kernel, call, {reinterpret_cast<float*>(scores), seq, head, key, reinterpret_cast<std::uint8_t*>(chosen)},
-               threads);
+    add_scores(kernel, call,
+               {reinterpret_cast<float*>(scores), seq, head, key, reinterpret_cast<std::uint8_t*>(chosen)}, threads);
   }
 };
 
@@ -154,7 +172,10 @@ NB_MODULE(_native, m) {
       .value("float8_e4m3fnuz", Format::float8_e4m3fnuz)
       .value("int8", Format::int8)
       .value("int4", Format::int4);
-  nb::enum_<Scales>(m, "Scales").value("none", Scales::none).value("layer", Scales::layer).value("token", Scales::token);
+  nb::enum_<Scales>(m, "Scales")
+      .value("none", Scales::none)
+      .value("layer", Scales::layer)
+      .value("token", Scales::token);
   nb::class_<Layer>(m, "Layer")
       .def(nb::init<int, Format, Scales, bool, bool, const std::array<i64, 5>&, const std::array<Strides, 4>&>())
       .def("copy_rows", &Layer::copy_rows);

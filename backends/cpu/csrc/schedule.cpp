@@ -56,7 +56,9 @@ Schedule::Schedule(const Batch& batch, i64 row_elements, int threads, int panel_
 
   // Tasks shrink as the work runs out, so that threads finish together. Few units are ever shared out, which
   // bounds the partial results that are held.
-  const auto grain = [&] { return useful_threads > 1 ? std::max(left / (3 * useful_threads), kSmallestTask) : 2 * left; };
+  const auto grain = [&] {
+    return useful_threads > 1 ? std::max(left / (3 * useful_threads), kSmallestTask) : 2 * left;
+  };
   for (const Unit& all_heads : whole) {
     const i64 parts = i64(std::clamp<double>(cost(all_heads) / all_heads.splits / grain(), 1, all_heads.heads));
     for (i64 part = 0; part < parts; ++part) {

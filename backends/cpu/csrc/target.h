@@ -10,7 +10,8 @@
 
 #define HAL_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
-#define HAL_BEGIN_TARGET(features) HAL_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define HAL_BEGIN_TARGET(features) \
+  HAL_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define HAL_END_TARGET HAL_PRAGMA(clang attribute pop)
 #else
 #define HAL_BEGIN_TARGET(features) HAL_PRAGMA(GCC target(features))

@@ -21,9 +21,7 @@ class FloatMode {
  private:
   unsigned saved_;
 #elif defined(__aarch64__)
-  explicit FloatMode(bool) {
-    asm volatile("mrs %0, fpcr\n\tmsr fpcr, xzr" : "=r"(saved_) : : "memory");
-  }
+  explicit FloatMode(bool) { asm volatile("mrs %0, fpcr\n\tmsr fpcr, xzr" : "=r"(saved_) : : "memory"); }
   ~FloatMode() { asm volatile("msr fpcr, %0" : : "r"(saved_) : "memory"); }
 
  private:

@@ -29,8 +29,9 @@ void attend_split(const Call& call, const Unit& unit, i64 split, State state, fl
 }
 
 template <class Reader>
-constexpr Attention kAttention = {kPanel, Softmax::floats, scratch_floats<Reader>, prepare<Reader>, attend_split<Reader>,
-                                  fold,   finish<Reader>,  score<Reader>};
+constexpr Attention kAttention = {kPanel,          Softmax::floats,      scratch_floats<Reader>,
+                                  prepare<Reader>, attend_split<Reader>, fold,
+                                  finish<Reader>,  score<Reader>};
 
 }  // namespace
 }  // namespace hal

@@ -79,7 +79,8 @@ class Narrow {
         const Pass after{wraps && !last ? *next : *tile, wraps ? (last ? head : 0) : head + pass_heads, 0};
         for_even_groups<kMostRows>(unit.rows, [&](auto count, i64 row) { multiply_keys<count>(pass, row); });
         for (i64 h = 0; h < pass.heads; ++h) weigh(pass, after, h, softmax);
-        for_even_groups<kMostValueRows>(unit.rows, [&](auto count, i64 row) { sum_values<count>(pass, after, row, softmax); });
+        for_even_groups<kMostValueRows>(unit.rows,
+                                        [&](auto count, i64 row) { sum_values<count>(pass, after, row, softmax); });
       }
       if (last) return;
     }
@@ -122,7 +123,8 @@ class Narrow {
   }
 
   template <int R>
-  __attribute__((noinline)) void sum_values(const Pass& pass, const Pass& after, i64 row, const Softmax& softmax) const {
+  __attribute__((noinline)) void sum_values(const Pass& pass, const Pass& after, i64 row,
+                                            const Softmax& softmax) const {
     const NarrowTile& tile = pass.tile;
     for (int column = 0; column < tile.columns; column += kVisit) {
       const bool fetch = prefetches(column, row, R);
@@ -190,7 +192,8 @@ class Narrow {
         totals += a + b;
         if (token_scales) a *= load(v_scales + i * kLanes), b *= load(v_scales + (i + 1) * kLanes);
         Reader::weights_along(a, b, out);
-        for (int step = 0; step < Reader::kSteps; ++step) store(line + (i / 2 * Reader::kSteps + step) * kLanes, out[step]);
+        for (int step = 0; step < Reader::kSteps; ++step)
+          store(line + (i / 2 * Reader::kSteps + step) * kLanes, out[step]);
       }
       softmax.totals[index] += sum_of_lanes(totals);
     }

@@ -79,8 +79,9 @@ struct Bf16Reader {
   }
 
   static void query(Format, const char* row, int dim, float* to) {
-    for_chunks<Format::bfloat16>(
-        dim, [&](i64 index, auto chunk_of) HAL_LAMBDA { store(to + index * kLanes, chunk_of(row).template part<Vec>()); });
+    for_chunks<Format::bfloat16>(dim, [&](i64 index, auto chunk_of) HAL_LAMBDA {
+      store(to + index * kLanes, chunk_of(row).template part<Vec>());
+    });
   }
 
   static HAL_INLINE void restore(Vec (&sums)[2]) {

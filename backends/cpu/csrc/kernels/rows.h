@@ -21,7 +21,8 @@ HAL_INLINE Words encode(Vec x) {
     const Words bits = (Words)abs(x), sign = (Words)x >> 24 & 0x80;
     // Adding a number whose last bit is worth one subnormal step does the rounding.
     const Words step = Words{} + ((128 - kBias + kDropped) << 23), tiny = (Words)(abs(x) + (Vec)step) - step;
-    const Words normal = (bits - ((127 - kBias) << 23) + (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >> kDropped;
+    const Words normal =
+        (bits - ((127 - kBias) << 23) + (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >> kDropped;
     const Words code = bits < ((128 - kBias) << 23) ? tiny : normal;
     if (F == Format::float8_e4m3fnuz) return x == x ? (code == 0 ? code : code | sign) : Words{} + 0x80;
     return (x == x ? code : Words{} + 0x7F) | sign;

@@ -74,7 +74,9 @@ HAL_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 HAL_INLINE Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 HAL_INLINE Vec from_float16(HalfVec h) { return _mm512_cvtph_ps((__m256i)h); }
 HAL_INLINE HalfVec to_float16(Vec v) { return (HalfVec)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
-HAL_INLINE Words load_bytes(const char* from, int bytes) { return (Words)_mm512_maskz_loadu_epi32((1u << bytes / 4) - 1, from); }
+HAL_INLINE Words load_bytes(const char* from, int bytes) {
+  return (Words)_mm512_maskz_loadu_epi32((1u << bytes / 4) - 1, from);
+}
 template <int High>
 HAL_INLINE HalfVec half_of(Halves h) {
   return (HalfVec)(High ? _mm512_extracti64x4_epi64((__m512i)h, 1) : _mm512_castsi512_si256((__m512i)h));
@@ -93,7 +95,8 @@ HAL_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 HAL_INLINE Vec from_float16(HalfVec h) { return _mm256_cvtph_ps((__m128i)h); }
 HAL_INLINE HalfVec to_float16(Vec v) { return (HalfVec)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 HAL_INLINE Words load_bytes(const char* from, int bytes) {
-  return (Words)_mm256_maskload_epi32(reinterpret_cast<const int*>(from), (__m256i)(Ints{0, 4, 8, 12, 16, 20, 24, 28} < bytes));
+  return (Words)_mm256_maskload_epi32(reinterpret_cast<const int*>(from),
+                                      (__m256i)(Ints{0, 4, 8, 12, 16, 20, 24, 28} < bytes));
 }
 template <int High>
 HAL_INLINE HalfVec half_of(Halves h) {
@@ -188,7 +191,8 @@ HAL_INLINE void store_sums(const Vec (&v)[R][4], float* to, int stride) {
   constexpr int kRowsPerVec = kLanes / 4;
   Vec quads[round_up(R, kRowsPerVec)] = {};
   HAL_UNROLL
-  for (int r = 0; r < R; ++r) quads[r] = zip_add<2, 4>(zip_add<1, 4>(v[r][0], v[r][1]), zip_add<1, 4>(v[r][2], v[r][3]));
+  for (int r = 0; r < R; ++r)
+    quads[r] = zip_add<2, 4>(zip_add<1, 4>(v[r][0], v[r][1]), zip_add<1, 4>(v[r][2], v[r][3]));
 #if HAL_LANES == 16
   const Vec sums = zip_add<8, 16>(zip_add<4, 16>(quads[0], quads[1]), zip_add<4, 16>(quads[2], quads[3]));
   _mm_storeu_ps(to, _mm512_castps512_ps128(sums));

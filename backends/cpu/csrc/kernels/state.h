@@ -49,7 +49,8 @@ inline float layer_scale(const Cache& cache, const Paged& scales) {
 inline void fold(const Cache& cache, i64 rows, State into_state, State next_state) {
   const Softmax into(cache, rows, into_state), next(cache, rows, next_state);
   for (i64 first = 0; first < rows; first += kLanes) {
-    const Vec old_peak = load(into.peaks + first), next_peak = load(next.peaks + first), peak = max(old_peak, next_peak);
+    const Vec old_peak = load(into.peaks + first), next_peak = load(next.peaks + first),
+              peak = max(old_peak, next_peak);
     const Vec keep = exp<true>(old_peak - peak), take = exp<true>(next_peak - peak);
     store(into.peaks + first, peak);
     store(into.totals + first, fma(keep, load(into.totals + first), take * load(next.totals + first)));

@@ -14,16 +14,17 @@ class Wide {
 
   void prepare() const {
     for (i64 row = 0; row < unit.rows; row += kPanel) {
-      scratch.panel(row / kPanel).pack(call, unit.seq, unit.first_head, std::min<i64>(kPanel, unit.rows - row),
-                                       [&](i64 lane) { return unit.first_row + row + lane; });
+      scratch.panel(row / kPanel)
+          .pack(call, unit.seq, unit.first_head, std::min<i64>(kPanel, unit.rows - row),
+                [&](i64 lane) { return unit.first_row + row + lane; });
     }
   }
 
   void attend(i64 begin, i64 end, const Softmax& softmax) const {
     WideTile<Reader> tile(call, unit.seq, unit.first_head, scratch.tile);
     const i64 panels = ceil_div(unit.rows, kPanel);
-    const i64 blocks = panels * (kWideTile / (2 * kBlockHeight)) +
-                       chunks_in(call.cache.value_dim) * ceil_div(unit.rows, kBlockHeight);
+    const i64 blocks =
+        panels * (kWideTile / (2 * kBlockHeight)) + chunks_in(call.cache.value_dim) * ceil_div(unit.rows, kBlockHeight);
     for (i64 key = begin; key < end; key = tile.end) {
       tile.template stage<true>(key, end);
       TileFetcher fetcher(call.cache, tile.table, tile.head, tile.end, end, blocks);
@@ -62,7 +63,8 @@ class Wide {
       const float* values = tile.values + chunk * kStagedChunk<Reader> + first * Reader::kSteps * kLanes;
       for_even_groups<kBlockHeight>(panel.rows, [&](auto count, i64 row) {
         sum_values<Reader, count>(scratch.logits + row, values, pairs * Reader::kSteps, keep + row,
-                                  softmax.sums + (index * kPanel + row) * softmax.stride + chunk * kChunk, softmax.stride);
+                                  softmax.sums + (index * kPanel + row) * softmax.stride + chunk * kChunk,
+                                  softmax.stride);
         fetcher.fetch_some();
       });
     }
@@ -70,7 +72,8 @@ class Wide {
 
   // Turns logits into the weights' operands, in place, and gives each row's total.
   template <int N>
-  HAL_INLINE void weigh(const WideTile<Reader>& tile, i64 first, i64 pairs, const Vec (&peaks)[N], Vec (&totals)[N]) const {
+  HAL_INLINE void weigh(const WideTile<Reader>& tile, i64 first, i64 pairs, const Vec (&peaks)[N],
+                        Vec (&totals)[N]) const {
     float* const logits = scratch.logits;
     const bool has_scales = tile.has_scales();
     for (int n = 0; n < N; ++n) totals[n] = Vec{};

@@ -14,8 +14,7 @@ constexpr int kBlockHeight = kLanes == 16 ? 8 : 6;
 // sums[m][n] += a[m * Across + k * Along] times b[k * kPanel + n * kLanes], for each k up to `depth`.
 template <class Reader, int Across, int Along, int M, int N>
 HAL_INLINE void multiply_block(const float* a, const float* b, i64 depth, Vec (&sums)[M][N]) {
-  _Pragma("GCC unroll 2")
-  for (const float* end = b + depth * kPanel; b != end; a += Along, b += kPanel) {
+  _Pragma("GCC unroll 2") for (const float* end = b + depth * kPanel; b != end; a += Along, b += kPanel) {
     Vec right[N];
     HAL_UNROLL
     for (int n = 0; n < N; ++n) right[n] = load(b + n * kLanes);
@@ -38,7 +37,8 @@ __attribute__((noinline)) void multiply_keys(const float* keys, const float* que
   constexpr int kDepth = Reader::kSteps * kLanes;
   Vec sums[M][N] = {};
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    multiply_block<Reader, kDepth, 1>(keys + chunk * kStagedChunk<Reader>, queries + chunk * kDepth * kPanel, kDepth, sums);
+    multiply_block<Reader, kDepth, 1>(keys + chunk * kStagedChunk<Reader>, queries + chunk * kDepth * kPanel, kDepth,
+                                      sums);
   }
   HAL_UNROLL
   for (int m = 0; m < M; ++m) {

@@ -58,8 +58,10 @@ struct WideTile {
         });
       }
       if (has_scales()) {
-        k_scales[key] = load<float>(cache.k_scale.at(a, head)), k_scales[key + 1] = load<float>(cache.k_scale.at(at, head));
-        v_scales[key] = load<float>(cache.v_scale.at(a, head)), v_scales[key + 1] = load<float>(cache.v_scale.at(at, head));
+        k_scales[key] = load<float>(cache.k_scale.at(a, head)),
+        k_scales[key + 1] = load<float>(cache.k_scale.at(at, head));
+        v_scales[key] = load<float>(cache.v_scale.at(a, head)),
+        v_scales[key + 1] = load<float>(cache.v_scale.at(at, head));
       }
     }
   }
@@ -75,7 +77,8 @@ struct WideTile {
 // Fetches the next tile's rows a few at a time, between the blocks of this tile's products.
 class TileFetcher {
  public:
-  TileFetcher(const Cache& cache, const std::int32_t* table, i64 head, i64 begin, i64 end, i64 calls, bool values = true)
+  TileFetcher(const Cache& cache, const std::int32_t* table, i64 head, i64 begin, i64 end, i64 calls,
+              bool values = true)
       : cache(cache),
         head(head),
         values(values && cache.value.data != cache.key.data),

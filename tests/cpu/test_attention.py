@@ -1,0 +1,91 @@
+import threading
+
+import pytest
+import torch
+
+import hal
+from tests.cpu.batches import FLOATS, QUANTISED, REFERENCE, Batch, make_batch, random_batch
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
+
+
+@pytest.mark.parametrize("first_seed", range(0, 180, 30))
+def test_random_batches_match_the_reference(cpu, first_seed):
+    for seed in range(first_seed, first_seed + 30):
+        batch = random_batch(seed)
+        shape = len(batch.meta.q_lens), batch.spec.num_kv_heads, 700
+        scores, right_scores = torch.ones(shape), torch.ones(shape)
+        chosen = torch.rand(len(batch.q)) < 0.7 if seed % 2 else None
+        out, lse = batch.run(cpu, scores=scores, score_queries=chosen)
+        right, right_lse = batch.run(REFERENCE, scores=right_scores, score_queries=chosen)
+        note = {"msg": lambda text, batch=batch, seed=seed: f"seed {seed}: {batch.spec} {batch.attention}\n{text}"}
+        torch.testing.assert_close(out, right, atol=TOLERANCE[out.dtype], rtol=TOLERANCE[out.dtype], **note)
+        torch.testing.assert_close(lse, right_lse, atol=3e-5, rtol=1e-5, **note)
+        torch.testing.assert_close(scores, right_scores, atol=1e-5, rtol=1e-4, **note)
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+@pytest.mark.parametrize(
+    ("cache", "dtype"), [("float32", torch.float32), ("bfloat16", torch.bfloat16), ("int8", torch.bfloat16)]
+)
+def test_bits_do_not_depend_on_the_batch_or_the_threads(cpu, cache, dtype, layout):
+    spec = hal.CacheSpec(num_kv_heads=3, head_dim=64, dtype=cache, layout=layout)
+    kv_lens, q_lens = [5000, 40, 2300, 900, 3000], [1, 1, 20, 150, 3]
+    batch = make_batch(spec, hal.AttentionSpec(num_heads=12), kv_lens, q_lens, dtype)
+    torch.set_num_threads(1)
+    out, lse = batch.run(cpu)
+    for threads in (2, 7):
+        torch.set_num_threads(threads)
+        assert all(map(torch.equal, batch.run(cpu), (out, lse)))
+        for seq, (q, right) in enumerate(zip(batch.q.split(q_lens), out.split(q_lens), strict=True)):
+            meta = hal.ForwardMeta(batch.meta.block_tables[seq : seq + 1], [kv_lens[seq]], [q_lens[seq]])
+            assert torch.equal(Batch(spec, batch.attention, batch.layer, meta, q, {}).run(cpu)[0], right)
+
+
+@pytest.mark.parametrize("cache", QUANTISED)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("queries", [1, 40])
+def test_attention_decodes_every_byte(cpu, cache, dtype, queries):
+    spec = hal.CacheSpec(
+        num_kv_heads=1, head_dim=512 if cache == "int4" else 256, block_size=1, dtype=cache, scales="layer"
+    )
+    layer = cpu.allocate(spec, 1)
+    layer.value.view(torch.uint8).copy_(torch.arange(256))
+    plan = cpu.plan(spec, hal.AttentionSpec(num_heads=queries), hal.ForwardMeta([[0]], [1], [1]))
+    out = plan.run(torch.zeros(1, queries, spec.head_dim, dtype=dtype), layer)[0, -1].float()
+    right = REFERENCE.read(layer, [0])[1][0, 0]
+    assert torch.equal(out.isfinite(), right.isfinite())
+    assert torch.equal(out[right.isfinite()], right[right.isfinite()])
+
+
+@pytest.mark.parametrize("cache", FLOATS)
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_nan_in_a_live_key_reaches_the_output(cpu, cache, queries):
+    spec = hal.CacheSpec(num_kv_heads=1, head_dim=8, dtype=cache)
+    layer = cpu.allocate(spec, 1)
+    layer.key[0, 0, 2, 0] = torch.nan
+    plan = cpu.plan(spec, hal.AttentionSpec(num_heads=queries), hal.ForwardMeta([[0]], [5], [1]))
+    assert plan.run(torch.ones(1, queries, 8, dtype=layer.key.dtype), layer).isnan().all()
+
+
+def test_python_threads_can_share_a_plan(cpu):
+    spec = hal.CacheSpec(num_kv_heads=2, head_dim=64, dtype="float32")
+    batch = make_batch(spec, hal.AttentionSpec(num_heads=8), [3000, 200], [1, 50], torch.float32)
+    plan = cpu.plan(spec, batch.attention, batch.meta)
+    right, results = plan.run(batch.q, batch.layer), []
+    threads = [
+        threading.Thread(target=lambda: results.extend(plan.run(batch.q, batch.layer) for _ in range(5)))
+        for _ in range(4)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(results) == 20
+    assert all(torch.equal(result, right) for result in results)
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
+    monkeypatch.setenv("HAL_CPU_ISA", "sse9")
+    with pytest.raises(hal.HalError, match=r"HAL_CPU_ISA is 'sse9'.*portable"):
+        hal.get_backend("cpu")
