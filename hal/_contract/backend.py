@@ -51,8 +51,8 @@ class Backend:
     """The torch device type that it runs on. None is any, and the CPU by default."""
     archs: ClassVar[tuple[str, ...]] = ()
     """The chips that `arch` may name."""
-    emulated: ClassVar[bool] = False
-    """Its kernels run on the CPU in place of their device."""
+    emulated: bool = False
+    """Its kernels run on the CPU in place of their device. Such a backend is never chosen unless it is named."""
     capabilities: Capabilities = Capabilities()
     plan_class: type[BasePlan] = BasePlan
 

@@ -101,6 +101,8 @@ def _best(options: dict[str, object], spec: CacheSpec | None, attention: Attenti
             backend = construct(offer, options)
             if reason := why_unavailable(backend):
                 raise UnavailableError(reason)
+            if backend.emulated:
+                raise UnavailableError(f"It only emulates its device on {backend.device}.")
             any_available = True
             reasons = _reasons(backend, spec, attention) if backend.capabilities.dtypes else ["It declares no dtype."]
         except Exception as error:  # a plugin's fault must not hide the candidates after it

@@ -1,0 +1,216 @@
+"""The base of the backends that run the Triton kernels. A vendor adds its detection and its chips."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+import torch
+
+import hal
+from hal_backends._gpu.layouts import SCANNED_SLOTS, Flag, Format
+from hal_backends._gpu.operands import LARGEST, by_token, cache_operands
+from hal_backends._gpu.plan import TritonPlan
+from hal_backends._gpu.runtime import Runtime
+from hal_backends._gpu.tiles import Chip, Tile, power_of_two
+
+EMULATE_EXTRA = 'Install the extra: pip install ".[emulate]" in kv-hal\'s folder.'
+
+_FLAGGED = {
+    Flag.SLOT: "slot_mapping held a slot outside the layer, which was skipped. Use slots of the layer, or -1.",
+    Flag.BLOCK: (
+        "block_tables held a block id outside the layer at an entry that attention must read, so those outputs "
+        "are wrong. Give that entry a block of the cache, or correct kv_lens."
+    ),
+    Flag.REPLAY: (
+        "A graph was replayed for a step with more tokens, sequences or keys than its q or scores were captured "
+        "with, so those outputs are wrong. Capture it with the largest step."
+    ),
+}
+
+
+class TritonBackend(hal.Backend):
+    priority = 80
+    plan_class = TritonPlan
+    capabilities = hal.Capabilities(
+        dtypes=("float32", "float16", "bfloat16", "int8", "int4"),
+        mla=True,
+        value_head_dim=True,
+        per_head=True,
+        strided=True,
+        non_causal=True,
+        window=True,
+        softcap=True,
+        sinks=True,
+        alibi=True,
+        lse=True,
+        scores=True,
+    )
+    chips: ClassVar[Mapping[str, Chip]]
+    default_arch: ClassVar[str]
+    """What it answers for where there is no device."""
+    triton_fix: ClassVar[str]
+    """How to install Triton for this vendor."""
+
+    def __init__(self, device: str | torch.device | None = None, arch: str | None = None) -> None:
+        super().__init__(device, arch)
+        self._found = None if self.emulated or self.missing_device() else self.device_arch()
+        self.arch: str = arch or self._found or self.default_arch
+        self.chip = self.chip_of(self.arch) or self.chips[self.default_arch]
+        absent = [name for name in LARGEST if name.startswith("float8") and name not in self.chip.fp8]
+        instead = " or ".join((*self.chip.fp8, "int8"))
+        notes = {
+            name: f"{self.arch} has no {name}, and its bytes are not reinterpreted. Use {instead}." for name in absent
+        }
+        dtypes = (*self.capabilities.dtypes, *self.chip.fp8)
+        self.capabilities = dataclasses.replace(self.capabilities, dtypes=dtypes, notes=notes)
+        self.runtime = Runtime(self.device)
+        self._flags: torch.Tensor | None = None
+        self._too_large: set[tuple[object, ...]] = set()
+
+    # What a vendor supplies.
+
+    def missing_device(self) -> str | None:
+        """Why `self.device` is not one of this vendor's, and how to mend that; None if it is."""
+        raise NotImplementedError
+
+    def device_arch(self) -> str:
+        raise NotImplementedError
+
+    def chip_of(self, arch: str) -> Chip | None:
+        return self.chips.get(arch)
+
+    # Availability.
+
+    def unavailable(self) -> str | None:
+        if self.emulated:
+            return missing_triton(EMULATE_EXTRA)
+        if reason := self.missing_device():
+            return reason
+        if self._found != self.arch:
+            return f"{self.device} is a {self._found}, not a {self.arch}. Drop arch=, or pass require_device=False."
+        if self.chip_of(self.arch) is None:
+            return f"{self.device} is a {self.arch}, and the kernels need one of: {', '.join(self.archs)}."
+        return missing_triton(self.triton_fix)
+
+    def describe(self) -> dict[str, str]:
+        import triton
+
+        device = "emulated" if self.emulated else getattr(torch, self.device.type).get_device_name(self.device)
+        facts = {"kernels": "Triton", "device": device, "arch": self.arch, "triton": triton.__version__}
+        return facts | super().describe()
+
+    @classmethod
+    def emulator(cls, arch: str | None = None) -> Self:
+        if reason := missing_triton(EMULATE_EXTRA):
+            raise hal.UnavailableError(f"{cls.name} cannot be emulated. {reason}")
+        from hal_backends._gpu.interpreter import Interpreter
+
+        backend: Self = type(cls.__name__, (cls,), {"device_type": "cpu", "emulated": True})(arch=arch)
+        backend.runtime = Interpreter(backend.device)
+        return backend
+
+    # Indices on the device.
+
+    @property
+    def flags(self) -> torch.Tensor:
+        """int32, one for each `Flag`. Kernels set them, and `check_errors` clears them."""
+        if self._flags is None:
+            # A captured fill would clear them at every replay.
+            self.runtime.refuse_capture("A backend's first call", "Run the step once before capturing it.")
+            with torch.inference_mode(False):
+                self._flags = torch.zeros(len(Flag), dtype=torch.int32, device=self.device)
+        return self._flags
+
+    def check_errors(self) -> None:
+        if self._flags is None:
+            return
+        if self.runtime.capturing():
+            raise hal.HalError("check_errors waits for the device, which a graph cannot do. Call it after a replay.")
+        self.runtime.synchronize()
+        if raised := [_FLAGGED[flag] for flag, value in zip(Flag, self._flags.tolist(), strict=True) if value]:
+            self._flags.zero_()
+            self.runtime.synchronize()
+            raise hal.HalError(" ".join(raised))
+
+    def check_slots(self, layer: hal.LayerCache, slots: torch.Tensor) -> torch.Tensor:
+        if slots.device == self.device:
+            return slots
+        self.runtime.refuse_capture("A slot_mapping that is not on the device", "Pass a tensor on the device.")
+        staged = self.runtime.staging(slots.numel(), slots.dtype).view(slots.shape).copy_(slots)
+        count = layer.num_blocks * layer.spec.block_size
+        if len(wild := staged[(staged < -1) | (staged >= count)]):
+            raise hal.HalError(
+                f"slot_mapping holds slot {int(wild[0])}. Use slots 0 to {count - 1}, or -1 for padding."
+            )
+        return staged.to(self.device, non_blocking=True)
+
+    # Kernels.
+
+    def store(self, layer: hal.LayerCache, key: torch.Tensor, value: torch.Tensor | None, slots: torch.Tensor) -> None:
+        slots = slots.contiguous().view(-1)
+        if len(slots) > SCANNED_SLOTS:
+            self.write_rows(layer, key, value, _last_writes(slots), 0)
+        else:
+            self.write_rows(layer, key, value, slots, len(slots))
+
+    def write_rows(
+        self, layer: hal.LayerCache, key: torch.Tensor, value: torch.Tensor | None, slots: torch.Tensor, scanned: int
+    ) -> None:
+        """slots: flat. No two are equal, except among the first `scanned`."""
+        from hal_backends._gpu.kernels.copy import write
+
+        cache, (grid, rows, width) = Format.of(layer.spec), self._row_tiles(key)
+        tensors = by_token(key), None if value is None else by_token(value), *cache_operands(layer)
+        bounds = slots, len(slots), scanned, layer.num_blocks * cache.block_size, self.flags
+        self.runtime.launch(write, grid, (*tensors, *bounds, rows, width, LARGEST.get(cache.dtype), cache), {})
+
+    def load(self, layer: hal.LayerCache, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor | None) -> None:
+        from hal_backends._gpu.kernels.copy import read
+
+        cache, (grid, rows, width) = Format.of(layer.spec), self._row_tiles(key)
+        bounds = slots.contiguous(), slots.numel(), layer.num_blocks * cache.block_size, self.flags
+        self.runtime.launch(read, grid, (key, value, *cache_operands(layer), *bounds, rows, width, cache), {})
+
+    def launch_tiled(
+        self, kernel: Any, grid: Callable[[Tile], tuple[int, ...]], args: tuple[object, ...], tile: Tile
+    ) -> None:
+        """Launches with `tile`, or with a frugal one where this compiler finds no room for it on this chip."""
+        from triton.runtime.errors import OutOfResources
+
+        variant = kernel, tile, *args[-2:]
+        if variant not in self._too_large:
+            try:
+                return self._launch_tile(kernel, grid(tile), args, tile)
+            except OutOfResources:
+                self._too_large.add(variant)
+        return self._launch_tile(kernel, grid(tile.frugal()), args, tile.frugal())
+
+    def _launch_tile(self, kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], tile: Tile) -> None:
+        options = {"num_warps": tile.warps, "num_stages": tile.stages, **self.chip.options}
+        self.runtime.launch(kernel, grid, (*args, tile), options)
+
+    def _row_tiles(self, rows: torch.Tensor) -> tuple[tuple[int], int, int]:
+        """The grid, rows and columns of a program, for copying rows [tokens, heads, dim]."""
+        count, width = rows.shape[0] * rows.shape[1], min(power_of_two(rows.shape[2]), 128)
+        return (-(-count // self.runtime.copied_rows),), self.runtime.copied_rows, width
+
+
+def _last_writes(slots: torch.Tensor) -> torch.Tensor:
+    """Turns all but the last of equal slots into padding, without waiting for the device."""
+    ordered, order = slots.sort(stable=True)
+    kept = torch.cat([ordered[:-1].masked_fill(ordered[:-1] == ordered[1:], -1), ordered[-1:]])
+    return torch.empty_like(slots).scatter_(0, order, kept)
+
+
+def missing_triton(fix: str) -> str | None:
+    try:
+        import triton
+    except ImportError as error:
+        return f"It needs Triton 3.6 or newer ({error}). {fix}"
+    return f"It needs Triton 3.6 or newer, not {triton.__version__}. {fix}" if release(triton) < (3, 6) else None
+
+
+def release(module: Any) -> tuple[int, ...]:
+    """A library's major and minor version."""
+    return tuple(map(int, re.findall(r"\d+", module.__version__)[:2]))

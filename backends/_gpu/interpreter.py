@@ -1,0 +1,129 @@
+"""Runs Triton kernels on CPU tensors, in Triton's interpreter.
+
+The interpreter is patched in for the length of a launch, so TRITON_INTERPRET need not be set, and a process can still
+compile. Its own casts and dot products are wrong for bfloat16 and fp8; torch's take their place.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from hal_backends._gpu.runtime import Runtime
+
+_NARROW_FLOATS = {
+    "bf16": torch.bfloat16,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+}
+_one_at_a_time = threading.Lock()  # the interpreter's state is global
+
+
+class Interpreter(Runtime):
+    """A GPU so small that short sequences are split too."""
+
+    least_keys = 64
+    copied_rows = 256  # the interpreter's cost is in programs, not in elements
+    processors = 2
+
+    def selected(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def stream(self) -> None:
+        return None
+
+    def synchronize(self) -> None:
+        """Launches have finished when they return."""
+
+    def staging(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(size, dtype=dtype, device="cpu")
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], options: Mapping[str, int]) -> None:
+        program, builder = _rewritten(kernel.fn), interpreter.interpreter_builder
+        grid = (*grid, 1, 1)[:3]
+        with _one_at_a_time, _interpreting(), np.errstate(all="ignore"):
+            values = [arg if p.is_constexpr else _argument(arg) for p, arg in zip(kernel.params, args, strict=True)]
+            builder.set_grid_dim(*grid)
+            for index in np.ndindex(*grid):
+                builder.set_grid_idx(*index)
+                program(*values)
+
+
+def _argument(arg: object) -> Any:
+    if isinstance(arg, tuple):
+        return tuple(map(_argument, arg))
+    if isinstance(arg, float):
+        return tl.tensor(interpreter.TensorHandle(np.array([arg], np.float32), tl.float32), tl.float32)
+    if isinstance(arg, int):
+        dtype = tl.int32 if -(2**31) <= arg < 2**31 else tl.int64
+        return tl.tensor(interpreter.TensorHandle(np.array([arg], interpreter._get_np_dtype(dtype)), dtype), dtype)
+    return interpreter._implicit_cvt(arg)
+
+
+@functools.cache
+def _rewritten(function: Any) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def _call(function: Any, *args: object, **kwargs: object) -> Any:
+    return _rewritten(function.fn)(*args, **kwargs)
+
+
+def _numbers(handle: Any) -> np.ndarray:
+    data: np.ndarray = handle.data
+    if dtype := _NARROW_FLOATS.get(handle.dtype.scalar.name):
+        return torch.from_numpy(data.view(f"i{data.itemsize}").copy()).view(dtype).float().numpy()
+    return data
+
+
+def _cast(source: Any, target: Any, rounding: object = None) -> Any:
+    numbers, storage = _numbers(source), interpreter._get_np_dtype(target.scalar)
+    if dtype := _NARROW_FLOATS.get(target.scalar.name):
+        rounded = torch.from_numpy(numbers.astype(np.float32, order="C")).to(dtype)
+        numbers = rounded.view(torch.int16 if dtype.itemsize == 2 else torch.int8).numpy().view(storage)
+    return interpreter.TensorHandle(numbers.astype(storage), target.scalar)
+
+
+def _dot(left: Any, right: Any, addend: Any, *precision: object) -> Any:
+    product = _numbers(left).astype(np.float32) @ _numbers(right).astype(np.float32)
+    return interpreter.TensorHandle(product + addend.data, addend.dtype.scalar)
+
+
+def _splat(target: Any, scalar: Any) -> Any:
+    # The interpreter's own gives a comparison's result the type of what was compared.
+    return interpreter.TensorHandle(np.full(target.shape, scalar.data[0]), target.scalar)
+
+
+def _index(scalar: Any) -> int:
+    return int(scalar.handle.data.item())  # Triton 3.6's own fails under numpy 2.4
+
+
+def _to_ir(dtype: Any, builder: object) -> Any:
+    return dtype
+
+
+@contextlib.contextmanager
+def _interpreting() -> Iterator[None]:
+    builder = interpreter.interpreter_builder
+    formats = (*builder.options.supported_fp8_dtypes, "fp8e4b8")
+    options = dataclasses.replace(builder.options, sanitize_overflow=False, supported_fp8_dtypes=formats)
+    with contextlib.ExitStack() as patches:
+        # Kernels see `triton.language`, and Triton's own library of them sees its core.
+        patches.callback(interpreter._patch_lang(_argument).restore)
+        patches.callback(interpreter._patch_lang(tl.standard.cdiv.fn).restore)
+        mended = {"cast_impl": _cast, "create_fp_to_fp": _cast, "create_dot": _dot, "create_splat": _splat}
+        patches.enter_context(mock.patch.multiple(builder, options=options, **mended))
+        patches.enter_context(mock.patch.object(JITFunction, "__call__", _call))
+        patches.enter_context(mock.patch.object(tl.dtype, "to_ir", _to_ir))
+        patches.enter_context(mock.patch.object(tl.tensor, "__index__", _index))
+        yield

@@ -1,0 +1,6 @@
+"""Triton kernels. Importing any module here imports Triton.
+
+A tensor reaches a kernel as a tuple of its pointer and its outer strides. A cache or a table of "token" scales has
+strides by (block, slot, head); q, out and new rows have strides by (token, head). An index is widened to 64 bits
+before it meets a stride.
+"""

@@ -1,0 +1,99 @@
+"""Addressing of rows, and their number formats."""
+
+import triton
+import triton.language as tl
+
+from hal_backends._gpu.kernels.records import BAD_BLOCK
+
+
+@triton.jit
+def cache_rows(cache: tl.tuple, block: tl.tensor, offset: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return cache[0] + head.to(tl.int64) * cache[3] + (block.to(tl.int64) * cache[1] + offset.to(tl.int64) * cache[2])
+
+
+@triton.jit
+def token_rows(tensor: tl.tuple, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return tensor[0] + (token.to(tl.int64) * tensor[1] + head.to(tl.int64) * tensor[2])
+
+
+@triton.jit
+def blocks_exist(
+    table: tl.tensor, begin: tl.tensor, end: tl.tensor, num_blocks: tl.tensor, flags: tl.tensor, F: tl.constexpr
+) -> tl.tensor:
+    """Whether keys [begin, end) all lie in the cache. Checking ahead keeps bounds out of the inner loops."""
+    last = tl.where(begin < end, (end - 1) // F.block_size + 1, 0)
+    wild = tl.zeros([256], tl.int32)
+    for start in range(begin // F.block_size, last, 256):
+        entry = start + tl.arange(0, 256)
+        block = tl.load(table + entry, mask=entry < last, other=0)
+        wild |= ((block < 0) | (block >= num_blocks)).to(tl.int32)
+    found = tl.max(wild, 0)
+    tl.store(flags + BAD_BLOCK, 1, mask=found != 0)
+    return found == 0
+
+
+@triton.jit
+def load_columns(
+    rows: tl.tensor, live: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tensor:
+    """[rows, WIDTH] from column `first`, a multiple of WIDTH. Zero past LIMIT and in rows that are not `live`."""
+    column = first + tl.arange(0, WIDTH)
+    mask = live[:, None]
+    if LIMIT % WIDTH != 0:
+        mask = mask & (column < LIMIT)[None, :]
+    return tl.load(rows[:, None] + column[None, :], mask=mask, other=0.0)
+
+
+@triton.jit
+def load_stored(
+    rows: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    WIDTH: tl.constexpr,
+    LIMIT: tl.constexpr,
+    DTYPE: tl.constexpr,
+    F: tl.constexpr,
+) -> tl.tensor:
+    """As `load_columns`, for a cache: the stored numbers, unscaled. Every float DTYPE holds them exactly."""
+    if F.dtype == "int4":
+        pairs = load_columns(rows, live, first // 2, WIDTH // 2, LIMIT // 2).to(tl.int32)
+        stored = tl.interleave(((pairs << 28) >> 28).to(DTYPE), ((pairs << 24) >> 28).to(DTYPE))
+    elif F.dtype == "float8_e5m2":
+        # It is the upper byte of a float16 on every chip, infinities and NaN included.
+        byte = load_columns(rows, live, first, WIDTH, LIMIT).to(tl.uint8, bitcast=True)
+        stored = (byte.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(DTYPE)
+    else:
+        stored = load_columns(rows, live, first, WIDTH, LIMIT).to(DTYPE)
+    return stored
+
+
+@triton.jit
+def largest_magnitude(rows: tl.tensor) -> tl.tensor:
+    """Of each float32 row. Comparing bits lets a NaN through, which a float maximum drops."""
+    return tl.max(rows.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def encode(scaled: tl.tensor, LARGEST: tl.constexpr, F: tl.constexpr) -> tl.tensor:
+    """The int32 code of the nearest stored number, saturating.
+
+    Chips and compilers differ in how they round to fp8, so this rounds by a float32 addition, on which all agree.
+    """
+    bits = scaled.to(tl.int32, bitcast=True)
+    nan = (bits & 0x7FFFFFFF) > 0x7F800000
+    size = tl.where(nan, 0.0, tl.minimum(tl.abs(scaled), LARGEST))
+    if F.dtype == "int8" or F.dtype == "int4":
+        steps = (size + 8388608.0).to(tl.int32, bitcast=True) & 0xFF
+        code = tl.where(bits < 0, -steps, steps)
+    else:
+        MANTISSA: tl.constexpr = 2 if F.dtype == "float8_e5m2" else 3
+        LEAST_NORMAL: tl.constexpr = 113 if F.dtype == "float8_e5m2" else 121 if F.dtype == "float8_e4m3fn" else 120
+        exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, LEAST_NORMAL)
+        anchor = (exponent + (23 - MANTISSA)) << 23  # a float whose last place is the format's step
+        steps = (size + anchor.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - anchor
+        code = steps + ((exponent - LEAST_NORMAL) << MANTISSA)
+        if F.dtype == "float8_e4m3fnuz":
+            code = tl.where(nan, 0x80, tl.where((bits < 0) & (code != 0), code | 0x80, code))
+        else:
+            code = tl.where(nan, 0x7F, code) | tl.where(bits < 0, 0x80, 0)
+    return code

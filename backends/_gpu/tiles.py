@@ -1,0 +1,88 @@
+"""Tile sizes: a chip's settings for common heads, and how they shrink for wider ones."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from hal_backends._gpu.layouts import Format
+
+_LEAST = 16  # the smallest side of a matrix instruction
+
+
+class Setting(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chip:
+    """What the kernels need to know of an architecture."""
+
+    shared_bytes: int
+    """Shared memory that one program may take."""
+    fp8: tuple[str, ...] = ()
+    narrow: Setting
+    """For decode, with 16-bit heads of up to 128."""
+    wide: Setting
+    """For prefill, likewise."""
+    large: Setting
+    """For heads of up to 256."""
+    latent: Setting
+    """For a value of up to 512 that is part of its key."""
+    streams_latent: bool = False
+    """It has too few registers to hold a latent's queries."""
+    options: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """The vendor's own launch options for attention."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The shape of one program's work, as a kernel's compile-time constant."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    main: int
+    tail: int
+    """Keys are taken as `main` columns and `tail` more, so that 80, 192 and 576 are not padded to a power of two."""
+    values: int
+    """Columns of the output. Programs share a wider one."""
+    streamed: bool = False
+    """Queries are not held, but read again `main` columns at a time. It serves any width."""
+    unmasked: bool = False
+    """The keys that all rows see get a loop of their own."""
+
+    def frugal(self) -> "Tile":
+        """The tile of the same rows that takes the least shared memory."""
+        narrowed = replace(self, main=min(self.main, 64), tail=0, values=min(self.values, 128))
+        return replace(narrowed, keys=_LEAST, stages=1, streamed=True, unmasked=False)
+
+
+def power_of_two(size: int) -> int:
+    """The smallest tile side that holds `size`."""
+    return max(_LEAST, 1 << (size - 1).bit_length())
+
+
+def choose_tile(chip: Chip, cache: Format, group: int, *, wide: bool, single: bool) -> Tile:
+    """For prefill if `wide`, else for decode. `single` means float32 queries."""
+    values = power_of_two(cache.value_dim)
+    main = max(power_of_two(cache.key_dim + 1) // 2, _LEAST, values if cache.mla else 0)
+    tail = power_of_two(cache.key_dim - main) if cache.key_dim > main else 0
+    width = max(main + tail, values)
+    latent = cache.mla and values == main and 256 < width <= 576
+    setting = chip.latent if latent else chip.large if width > 128 else chip.wide
+    if not wide and power_of_two(group) < setting.rows:
+        rows = power_of_two(group)
+        if width <= 128 and rows <= 32:
+            setting = chip.narrow
+        setting = setting._replace(rows=rows)
+    tile = Tile(*setting, main, tail, values, unmasked=wide and width <= 256)
+    if single:
+        # Without matrix instructions for float32, large tiles only spill.
+        tile = replace(tile, rows=min(tile.rows, 32), keys=32, warps=4, stages=1, unmasked=False)
+    if chip.streams_latent if latent and not single else width > (128 if single else 256):
+        return replace(tile.frugal(), keys=32, values=min(values, 128 if single else 256))
+    return tile
