@@ -1,0 +1,202 @@
+"""What a plan and a backend remember from one call to the next, and what they must not."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+import hal
+from hal_conformance import _claims as claims
+from hal_conformance import _expect as expect
+from hal_conformance._batch import Batch, draw_lengths
+from hal_conformance._cache import Cache
+from hal_conformance._cases.attention import FEATURES
+from hal_conformance._cases.shapes import preferring
+from hal_conformance._clauses import Clause, Declined
+from hal_conformance._formats import FLOATS, QUANTISED
+from hal_conformance._rows import check_read, check_write
+from hal_conformance._scene import Scene
+from hal_conformance._trial import Recipe, Tier, Trial
+
+
+def owns_its_batch(trial: Trial) -> None:
+    scene = Scene(trial, trial.pick())
+    scene.check(clause=Clause.ATTENTION)
+    meta = scene.batch.meta()
+    plan = trial.backend.plan(scene.setup.spec, scene.setup.attention, meta)
+    meta.block_tables.zero_()
+    meta.kv_lens.fill_(1)
+    meta.q_lens.copy_(meta.q_lens.flip(0))
+    scene.check(plan)
+
+
+def runs_again(trial: Trial) -> None:
+    """Other queries, other contents and other layers, with another plan made in between."""
+    setup = trial.pick()
+    scene = Scene(trial, setup)
+    plan = scene.plan()
+    earlier = scene.check(plan, Clause.ATTENTION)
+    with expect.unchanged(trial.clause, **{f"an earlier result ({i})": x for i, x in enumerate(earlier)}):
+        scene.fill()
+        Scene(trial, setup, scene.batch, scene.cache).check(plan)
+        rival = Scene(trial, setup)
+        rival_plan = rival.plan()
+        Scene(trial, setup, scene.batch).check(plan)
+        rival.check(rival_plan)
+
+
+def many_layers(trial: Trial) -> None:
+    scene = Scene(trial, trial.pick(kv_heads=[1, 2]))
+    plan = scene.plan()
+    for _ in range(130):
+        Scene(trial, scene.setup, scene.batch, scene.cache).check(plan)
+
+
+def same_lengths(trial: Trial) -> None:
+    """Plans that a cache of plans could mistake for one another."""
+    setup = trial.pick()
+    lengths = draw_lengths(trial.rng, trial.want["mode"], setup.spec.block_size, trial.small)
+    scene = Scene(trial, setup, Batch(trial, setup, lengths))
+    scene.check(clause=Clause.ATTENTION)
+    Scene(trial, setup, Batch(trial, setup, lengths)).check()
+    other = dataclasses.replace(setup, attention=dataclasses.replace(setup.attention, scale=0.2))
+    if not claims.reasons(trial.backend, other.spec, other.attention):
+        Scene(trial, other, scene.batch, scene.cache).check()
+
+
+def updates(trial: Trial) -> None:
+    """Steps that grow, shrink and change their kind; and one that changes only its tables."""
+    setup = trial.pick()
+    modes = ("decode", "mixed") if trial.small else ("decode", "mixed", "decode", "chunked")
+    steps = [draw_lengths(trial.rng, mode, setup.spec.block_size, trial.small) for mode in modes]
+    steps = [steps[0][:1], *steps, steps[-1]]
+    capacity = hal.Capacity(
+        seqs=max(map(len, steps)),
+        tokens=max(sum(q for _, q in step) for step in steps),
+        kv_len=max(n for step in steps for n, _ in step),
+    )
+    plan = None
+    for lengths in steps:
+        scene = Scene(trial, setup, Batch(trial, setup, lengths))
+        if plan is None:
+            plan = scene.plan(**{"capacity": capacity} if trial.want["capacity"] else {})
+        else:
+            meta = scene.batch.meta()
+            with expect.unchanged(Clause.INPUTS, **vars(meta)):
+                plan.update(meta)
+            meta.block_tables.zero_()
+        scene.check(plan)
+
+
+def outgrows_capacity(trial: Trial) -> None:
+    setup = trial.pick()
+    scene = Scene(trial, setup, Batch(trial, setup, [(20, 1), (9, 3)]))
+    plan = scene.plan(capacity=hal.Capacity(seqs=2, tokens=4, kv_len=20))
+    for what, lengths in {"seqs": [(3, 1)] * 3, "tokens": [(9, 5)], "kv_len": [(2000, 1)]}.items():
+        meta = Batch(trial, setup, lengths).meta()
+        expect.refused(trial.clause, f"update beyond the capacity's {what}", lambda: plan.update(meta))  # noqa: B023
+    scene.check(plan, Clause.NO_HARM)
+
+
+def generates(trial: Trial) -> None:
+    """As an engine does: write, plan and run a prompt in two chunks, then decode over a block boundary."""
+    setup = trial.pick()
+    spec, prompt = setup.spec, 2 * setup.spec.block_size - 2
+    whole = Batch(trial, setup, [(prompt + 5, prompt + 5)], tidy=True)
+    cache = Cache(trial, spec, whole.blocks)
+    cache.poison()
+    every, done, plan = torch.stack(whole.slots[0], 1), 0, None
+    for count in filter(None, (prompt // 2 + 1, prompt - prompt // 2, 1, 1, 1)):
+        slots, done = every[done : done + count], done + count
+        rows = {name: cache.random_rows(name, count).to(setup.q_dtype) for name in cache.widths}
+        check_write(cache, slots if spec.per_head else slots[:, 0], rows, Clause.WRITE)
+        whole.q_lens, whole.kv_lens, whole.slots = [count], [[done] * every.shape[1]], [list(every[:done].T)]
+        scene = Scene(trial, setup, whole, cache)
+        if plan is None or count > 1:
+            plan = scene.plan()
+        else:
+            plan.update(whole.meta())
+        scene.check(plan)
+
+
+def in_inference_mode(trial: Trial) -> None:
+    with torch.inference_mode():
+        generates(trial)
+
+
+def keeps_its_layout(trial: Trial) -> None:
+    """The preference turns against a layer, and a plan's spec names no layout."""
+    setup = trial.prefer(kv_heads=4, block_size=4) if trial.want["square"] else trial.pick()
+    with preferring(setup.spec.layout):
+        scene = Scene(trial, setup)
+        scene.check(clause=Clause.ATTENTION)
+    cache, slots = scene.cache, scene.batch.live_slots()[:6]
+    with preferring("NHD" if setup.spec.layout == "HND" else "HND"):
+        check_write(
+            cache, slots, {name: cache.random_rows(name, len(slots)).to(setup.q_dtype) for name in cache.widths}
+        )
+        check_read(cache, slots)
+        scene.check(
+            trial.backend.plan(dataclasses.replace(setup.spec, layout=None), setup.attention, scene.batch.meta())
+        )
+
+
+def invariant(trial: Trial) -> None:
+    if not trial.offer.batch_invariant:
+        raise Declined("It does not declare batch invariance.")
+    setup = trial.pick(kv_heads=[1, 2])
+    lengths = (
+        [(40, 1), (33, 5), (300, 1)] if trial.small else [(700, 1), (90, 37), (5000, 1), (600, 3), *[(50, 1)] * 20]
+    )
+    scene = Scene(trial, setup, Batch(trial, setup, lengths))
+    scene.check(clause=Clause.ATTENTION)
+    q, options = scene.arguments()
+    options |= {"return_lse": True} if trial.offer.lse else {}
+    queries = q.split(scene.batch.q_lens)
+
+    def run(seqs: list[int]) -> dict[int, tuple[torch.Tensor, ...]]:
+        plan = trial.backend.plan(setup.spec, setup.attention, scene.batch.meta(seqs=seqs))
+        result = plan.run(torch.cat([queries[seq] for seq in seqs]), scene.cache.layer, **options)
+        parts = (x.split([len(queries[seq]) for seq in seqs]) for x in (result if trial.offer.lse else [result]))
+        return dict(zip(seqs, zip(*parts, strict=True), strict=True))
+
+    everyone = list(range(len(lengths)))
+    together = run(everyone)
+    for seqs in ([0], [1], [2], [2, 0], everyone[::-1]):
+        for seq, results in run(seqs).items():
+            for name, first, second in zip(("out", "lse"), together[seq], results, strict=False):
+                expect.same_bits(trial.clause, f"{name} of sequence {seq}, among {len(seqs)},", first, second)
+
+
+def recipes() -> Iterator[Recipe]:
+    feature = "plans"
+    tier: Tier
+    for mode in ("decode", "mixed"):
+        yield Recipe(f"plan/runs-again-{mode}", feature, Clause.PLAN_REUSE, runs_again, "small", {"mode": mode})
+        yield Recipe(f"plan/same-lengths-{mode}", feature, Clause.PLAN_REUSE, same_lengths, "default", {"mode": mode})
+    for form in ("int32", "int64", "int32 on device", "int64 on device"):
+        want: dict[str, object] = {"index_form": form, "mode": "decode" if "64" in form else "mixed"}
+        tier = "small" if "device" in form else "default"
+        yield Recipe(f"plan/owns-{form.replace(' ', '-')}", feature, Clause.PLAN_COPY, owns_its_batch, tier, want)
+    for name, capacity in (("capacity", True), ("unbounded", False)):
+        yield Recipe(f"plan/update-{name}", feature, Clause.PLAN_UPDATE, updates, "small", {"capacity": capacity})
+    yield Recipe("plan/outgrows-capacity", feature, Clause.PLAN_UPDATE, outgrows_capacity)
+    for layout, square in itertools.product(("NHD", "HND"), (False, True)):
+        want, tier = {"layout": layout, "square": square}, "default" if square else "small"
+        yield Recipe(
+            f"layout/kept-{layout}{'-square' * square}", "layouts", Clause.SETTLED, keeps_its_layout, tier, want
+        )
+    yield Recipe("plan/inference-mode", feature, Clause.FORMS, in_inference_mode)
+    yield Recipe("plan/many-layers", feature, Clause.PLAN_REUSE, many_layers, "default", {"lengths": ((19, 1),)})
+    variants: dict[str, dict[str, object]] = {dtype: {"dtype": dtype} for dtype in FLOATS}
+    variants |= {f"{scales}-scales": {"dtype": [*QUANTISED], "scales": scales} for scales in ("layer", "token")}
+    variants |= {name: {name: True} for name in FEATURES}
+    for name, want in variants.items():
+        yield Recipe(f"plan/generates-{name}", feature, Clause.ATTENTION, generates, "default", want)
+        yield Recipe(f"plan/runs-again-{name}", feature, Clause.PLAN_REUSE, runs_again, "default", want)
+        tier = "small" if name == "per_head" else "default"
+        yield Recipe(f"plan/update-{name}", feature, Clause.PLAN_UPDATE, updates, tier, want | {"capacity": True})
+        if name not in ("lse", "scores"):
+            tier = "small" if name == "bfloat16" else "default"
+            yield Recipe(f"invariance/{name}", "batch invariance", Clause.INVARIANCE, invariant, tier, want)

@@ -1,0 +1,91 @@
+"""What a backend claims: its declared capabilities, less whatever its `unsupported` refuses besides."""
+
+import torch
+
+import hal
+from hal_conformance import _expect as expect
+from hal_conformance._clauses import Clause, Violation
+from hal_conformance._formats import QUANTISED, torch_dtype
+
+
+def scale_kind(spec: hal.CacheSpec) -> str | None:
+    if spec.dtype not in QUANTISED:
+        return None
+    return spec.scales or ("layer" if str(spec.dtype).startswith("float8") else "token")
+
+
+def shapes(spec: hal.CacheSpec, layout: str | None, blocks: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The documented key and value shapes."""
+    size, heads = spec.block_size, spec.num_kv_heads
+    middle = (size,) if spec.per_head else (size, heads) if layout == "NHD" else (heads, size)
+    key, value = ((blocks, *middle, d // 2 if spec.dtype == "int4" else d) for d in (spec.head_dim, spec.value_dim))
+    return key, () if spec.latent_dim else value
+
+
+def width_declared(offer: hal.Capabilities, width: int) -> bool:
+    return width % offer.head_dim_multiple == 0 and width <= (offer.max_head_dim or width)
+
+
+def undeclared(offer: hal.Capabilities, spec: hal.CacheSpec, attention: hal.AttentionSpec | None) -> list[str]:
+    """What the specs need beyond the declaration. Each item calls for a reason of its own."""
+    met = {
+        "dtype": spec.dtype in offer.dtypes,
+        "scales": scale_kind(spec) in (None, *offer.scales),
+        "layout": spec.per_head or spec.layout in (None, *offer.layouts),
+        "block_size": offer.block_sizes is None or spec.block_size in offer.block_sizes,
+        "head_dim": width_declared(offer, spec.head_dim) and width_declared(offer, spec.value_dim),
+        "mla": offer.mla or spec.latent_dim is None,
+        "value_head_dim": offer.value_head_dim or spec.value_head_dim in (None, spec.head_dim),
+        "per_head": offer.per_head or not spec.per_head,
+    }
+    if attention is not None:
+        met |= {
+            "non_causal": offer.non_causal or attention.causal,
+            "window": offer.window or attention.window is None,
+            "softcap": offer.softcap or attention.softcap is None,
+            "sinks": offer.sinks or not attention.sinks,
+            "alibi": offer.alibi or not attention.alibi,
+            "whole query groups": attention.num_heads % spec.num_kv_heads == 0,
+            "a scale for MLA": spec.latent_dim is None or attention.scale is not None,
+            "query dtype": attention.dtype in (None, *(offer.query_dtypes if scale_kind(spec) else [spec.dtype])),
+        }
+    return [name for name, is_met in met.items() if not is_met]
+
+
+def reasons(backend: hal.Backend, spec: hal.CacheSpec, attention: hal.AttentionSpec | None = None) -> list[str]:
+    """The backend's answer, once it has been checked against its declaration."""
+    given = backend.unsupported(spec) if attention is None else backend.unsupported(spec, attention)
+    call = f"unsupported({spec}, {attention})"
+    if not isinstance(given, list) or not all(isinstance(reason, str) and reason.strip() for reason in given):
+        raise Violation(Clause.REASONS, call, "a list of sentences", repr(given))
+    lacking = undeclared(backend.capabilities, spec, attention)
+    if len(set(given)) < len(lacking):
+        raise Violation(Clause.REASONS, call, f"a reason for each of: {', '.join(lacking)}", given)
+    return given
+
+
+def check_refusal(
+    backend: hal.Backend, spec: hal.CacheSpec, attention: hal.AttentionSpec | None, has_device: bool
+) -> None:
+    """Every way in is shut for specs that `unsupported` gave a reason against."""
+    if reasons(backend, spec):
+        expect.refused(Clause.REFUSAL, f"get_kv_cache_shape of {spec}", lambda: backend.get_kv_cache_shape(spec, 2))
+        if has_device:
+            expect.refused(Clause.REFUSAL, f"allocate of {spec}", lambda: backend.allocate(spec, 2))
+            expect.refused(Clause.REFUSAL, f"wrap of {spec}", lambda: _wrap_fresh(backend, spec))
+    if has_device and attention is not None:
+        heads = spec.num_kv_heads
+        for count in (1, 2):  # decode and prefill may take different paths
+            tables, lengths = ([[[0, 1]] * heads], [[2] * heads]) if spec.per_head else ([[0, 1]], [2])
+            meta = hal.ForwardMeta(tables, lengths, [count])  # type: ignore[arg-type]
+            what = f"plan of {spec} and {attention}"
+            expect.refused(Clause.REFUSAL, what, lambda: backend.plan(spec, attention, meta))  # noqa: B023
+
+
+def _wrap_fresh(backend: hal.Backend, spec: hal.CacheSpec) -> hal.LayerCache:
+    key_shape, value_shape = shapes(spec, spec.layout, 2)
+    dtype, device = torch_dtype(str(spec.dtype)), backend.device
+    key, value = (torch.empty(s, dtype=dtype, device=device) if s else None for s in (key_shape, value_shape))
+    assert key is not None
+    named = {"k_scale": key_shape, "v_scale": value_shape} if scale_kind(spec) == "token" else {}
+    return backend.wrap(spec, key, value, **{n: torch.ones(s[:-1], device=device) for n, s in named.items() if s})
