@@ -1,8 +1,9 @@
 """One contract for the paged KV cache and attention, on any device. Start at `get_backend`."""
 
+from hal._compress.policy import Eviction
 from hal._contract.backend import Backend
 from hal._contract.capabilities import Capabilities
-from hal._contract.errors import HalError, UnavailableError, UnsupportedError
+from hal._contract.errors import HalError, OutOfBlocksError, UnavailableError, UnsupportedError
 from hal._contract.layer import LayerCache
 from hal._contract.layout import get_kv_cache_layout, set_kv_cache_layout
 from hal._contract.merge import merge_states
@@ -12,6 +13,8 @@ from hal._contract.plugins import hookimpl
 from hal._contract.registry import get_backend
 from hal._contract.specs import AttentionSpec, CacheSpec
 from hal._contract.step import Step
+from hal._pool.cache import KVCache
+from hal._pool.step import CacheStep
 
 __version__ = "0.1.0"
 
@@ -21,12 +24,16 @@ __all__ = [
     "Backend",
     "BasePlan",
     "CacheSpec",
+    "CacheStep",
     "Capabilities",
     "Capacity",
+    "Eviction",
     "ForwardMeta",
     "ForwardMode",
     "HalError",
+    "KVCache",
     "LayerCache",
+    "OutOfBlocksError",
     "Plan",
     "Step",
     "UnavailableError",

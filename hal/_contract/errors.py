@@ -13,6 +13,10 @@ class UnavailableError(HalError):
     """A backend cannot run here: its device, library or plugin is missing or broken."""
 
 
+class OutOfBlocksError(HalError):
+    """A `KVCache` has too few free blocks for the call, which has changed nothing."""
+
+
 def summarise(error: BaseException) -> str:
     """Someone else's exception as one line, to quote in a reason."""
     text = " ".join(str(error).split())
