@@ -127,7 +127,7 @@ struct Unit {
 };
 
 // The narrow kernel serves at most this many rows a head, and the wide kernel the rest.
-constexpr int kNarrowRows = 16;
+constexpr int kNarrowRows = 32;
 // Rows in a unit, over all its heads.
 constexpr int kUnitRows = 256;
 // Splits start at multiples of this, and so do both kernels' tiles within them.

@@ -11,9 +11,14 @@ constexpr int kChunk = 2 * kLanes;
 constexpr int chunk_bytes(Format format) { return kChunk * bits_of(format) / 8; }
 constexpr int chunks_in(int dim) { return int(ceil_div(dim, kChunk)); }
 
+HAL_INLINE void prefetch_row(const char* row, int dim, Format format) {
+  for (int byte = 0, bytes = dim * bits_of(format) / 8; byte < bytes; byte += 64) __builtin_prefetch(row + byte, 0, 2);
+}
+
 struct WholeChunk {
   const char* data;
 
+  HAL_INLINE WholeChunk moved(i64 by) const { return {data + by}; }
   template <class V>
   HAL_INLINE V part(int index = 0) const {
     return load<V>(data + index * sizeof(V));
@@ -25,6 +30,7 @@ struct ShortChunk {
   const char* data;
   int bytes;
 
+  HAL_INLINE ShortChunk moved(i64 by) const { return {data + by, bytes}; }
   template <class V>
   HAL_INLINE V part(int index = 0) const {
     const int offset = std::min<int>(index * sizeof(V), bytes);
@@ -35,12 +41,12 @@ struct ShortChunk {
 
 // Calls body(index, chunk_of) for each chunk of a row of `dim` elements, where chunk_of(row) is that chunk.
 template <Format F, class Body>
-HAL_INLINE void for_chunks(int dim, const Body& body) {
-  const i64 whole = dim / kChunk;
-  for (i64 index = 0; index < whole; ++index) {
+HAL_INLINE void for_chunks(int dim, const Body& body, i64 first = 0) {
+  const i64 whole = unsigned(dim) / kChunk;
+  for (i64 index = first; index < whole; ++index) {
     body(index, [&](const char* row) HAL_LAMBDA { return WholeChunk{row + index * chunk_bytes(F)}; });
   }
-  if (const int bytes = dim % kChunk * bits_of(F) / 8; kChunk > 8 && bytes) {
+  if (const int bytes = unsigned(dim) % kChunk * bits_of(F) / 8; kChunk > 8 && bytes) {
     body(whole, [&](const char* row) HAL_LAMBDA { return ShortChunk{row + whole * chunk_bytes(F), bytes}; });
   }
 }

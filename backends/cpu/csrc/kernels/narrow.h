@@ -1,7 +1,6 @@
 // Attention for a few rows a head, as in decode, where the speed of memory is the limit.
 //
-// Keys are taken in tiles. A tile is read as four streams in lockstep, each in address order, since memory serves
-// several streams faster than one. Its values are prefetched while its keys are read, and then the next keys.
+// Keys are taken in tiles, and a tile in passes over its heads. While one pass is computed, the next is prefetched.
 #pragma once
 
 #include "narrow_products.h"
@@ -10,39 +9,10 @@
 namespace hal {
 namespace {
 
-// Keys [begin, end) of one block list, as columns: column c is the next key of stream c % kStreams.
-// Spare columns repeat the last key, with position -1.
-struct NarrowTile {
-  i64 begin, end;
-  int columns;
-  alignas(64) std::int32_t positions[kNarrowTile];
-  i64 keys[kNarrowTile], values[kNarrowTile], k_scales[kNarrowTile], v_scales[kNarrowTile];  // byte offsets
-
-  void locate(const Cache& cache, const std::int32_t* table, i64 first, i64 limit) {
-    begin = first, end = std::min(limit, (first / kNarrowTile + 1) * kNarrowTile);
-    columns = int(round_up(end - begin, kVisit));
-    std::fill(positions, positions + kNarrowTile, -1);
-    BlockCursor at(table, cache.block_size, begin);
-    i64 position = begin;
-    for (int stream = 0; stream < kStreams; ++stream) {
-      for (int column = stream; column < columns; column += kStreams) {
-        keys[column] = cache.key.offset_of(at), values[column] = cache.value.offset_of(at);
-        if (cache.scales == Scales::token) {
-          k_scales[column] = cache.k_scale.offset_of(at), v_scales[column] = cache.v_scale.offset_of(at);
-        }
-        if (position < end) positions[column] = std::int32_t(position);
-        if (++position < end) at.advance();
-      }
-    }
-    // A longer tile prefetches through these.
-    std::fill(keys + columns, keys + kNarrowTile, keys[0]);
-  }
-};
-
 template <class Reader>
 class Narrow {
-  static constexpr int kMostRows = kLanes == 16 ? 4 : 2;  // whose dot products fit the registers
-  static constexpr int kMostValueRows = 4;
+  // A pass over heads that lie side by side takes up to this much of each token.
+  static constexpr i64 kPassBytes = 2048;
 
  public:
   static i64 query_floats(const Cache& cache) { return chunks_in(cache.key_dim) * Reader::kSteps * kLanes; }
@@ -54,42 +24,57 @@ class Narrow {
         unit(unit),
         query_stride(query_floats(cache)),
         dots(scratch),
-        queries(scratch + unit.rows * unit.heads * kNarrowTile) {}
+        queries(scratch + unit.rows * kNarrowTile) {}
 
   void prepare() const {
-    for (i64 index = 0; index < unit.rows * unit.heads; ++index) {
-      const QueryRow where(call.batch, unit.seq, unit.first_head + index / unit.rows, index % unit.rows);
-      Reader::query(call.dtype, call.q.at(where.token, where.head), cache.key_dim, queries + index * query_stride);
+    alignas(64) float operands[kMaxDim];
+    for (i64 head = 0; head < unit.heads; ++head) {
+      for_even_groups<kNarrowGroup>(unit.rows, [&](int count, i64 first) {
+        float* const group = queries + (head * unit.rows + first) * query_stride;
+        for (int row = 0; row < count; ++row) {
+          const QueryRow where(call.batch, unit.seq, unit.first_head + head, first + row);
+          Reader::query(call.dtype, call.q.at(where.token, where.head), cache.key_dim, operands);
+          for (i64 i = 0; i < query_stride; i += kLanes) store(group + i * count + row * kLanes, load(operands + i));
+        }
+      });
     }
   }
 
   void attend(i64 begin, i64 end, const Softmax& softmax) const {
     const std::int32_t* table = call.batch.table(unit.seq, unit.first_head);
-    // Where heads lie side by side in a block, address order takes several heads in a pass.
-    const bool interleaved = cache.key.head < cache.key.offset;
-    const i64 most_heads = interleaved ? std::max<i64>(2048 * 8 / (cache.key_dim * bits_of(cache.format)), 1) : 1;
+    const bool side_by_side =
+        lie_side_by_side(cache.key, cache.key_dim) && lie_side_by_side(cache.value, cache.value_dim);
+    const i64 most_heads = side_by_side ? std::max<i64>(kPassBytes / cache.key.head, 1) : 1;
     const i64 pass_heads = ceil_div(unit.heads, ceil_div(unit.heads, most_heads));
+    const auto pass_at = [&](const NarrowTile* tile, i64 head) {
+      return Pass{tile, head, std::min(pass_heads, unit.heads - head)};
+    };
     NarrowTile tiles[2], *tile = tiles, *next = tiles + 1;
-    for (tile->locate(cache, table, begin, end);; std::swap(tile, next)) {
-      const bool last = tile->end == end;
-      if (!last) next->locate(cache, table, tile->end, end);
+    tile->locate(cache, table, begin, end);
+    if (begin == unit.key_begin) {
+      Fetchers first = fetchers_for(pass_at(tile, 0), 1, 1);
+      first.keys.tick(), has_value() ? first.values.tick() : first.keys.tick();
+    }
+    for (;; std::swap(tile, next)) {
+      // The next split is most often this thread's too, so prefetching runs on into it.
+      const bool more = tile->end < unit.key_end;
+      if (more) next->locate(cache, table, tile->end, unit.key_end);
       for (i64 head = 0; head < unit.heads; head += pass_heads) {
-        const Pass pass{*tile, head, std::min(pass_heads, unit.heads - head)};
         const bool wraps = head + pass_heads >= unit.heads;
-        const Pass after{wraps && !last ? *next : *tile, wraps ? (last ? head : 0) : head + pass_heads, 0};
-        for_even_groups<kMostRows>(unit.rows, [&](auto count, i64 row) { multiply_keys<count>(pass, row); });
-        for (i64 h = 0; h < pass.heads; ++h) weigh(pass, after, h, softmax);
-        for_even_groups<kMostValueRows>(unit.rows,
-                                        [&](auto count, i64 row) { sum_values<count>(pass, after, row, softmax); });
+        run_pass(pass_at(tile, head), wraps ? pass_at(more ? next : nullptr, 0) : pass_at(tile, head + pass_heads),
+                 softmax);
       }
-      if (last) return;
+      if (tile->end == end) return;
     }
   }
 
  private:
   struct Pass {
-    const NarrowTile& tile;
+    const NarrowTile* tile;
     i64 head, heads;  // within the unit
+  };
+  struct Fetchers {
+    StreamFetcher keys, values;
   };
 
   const Call& call;
@@ -98,73 +83,82 @@ class Narrow {
   const i64 query_stride;
   float *const dots, *const queries;
 
+  static i64 row_bytes(int dim) { return dim * bits_of(Reader::kFormat) / 8; }
+  static bool lie_side_by_side(const Paged& rows, int dim) {
+    return rows.head > 0 && rows.head < rows.offset && rows.head <= 2 * row_bytes(dim);
+  }
+  bool has_value() const { return cache.value.data != cache.key.data; }
+  bool has_scales() const { return is_quantised(Reader::kFormat) && cache.scales == Scales::token; }
   const char* head_of(const Paged& tensor, i64 head) const {
-    return tensor.data + (unit.first_head + std::min(head, unit.heads - 1)) * tensor.head;
+    return tensor.data + (unit.first_head + head) * tensor.head;
   }
 
-  // Row groups share out the prefetching, so that memory is busy during all of them.
-  bool prefetches(int column, i64 row, int count) const {
-    const i64 owner = column * unit.rows / kNarrowTile;
-    return owner >= row && owner < row + count;
-  }
-
-  template <int R>
-  __attribute__((noinline)) void multiply_keys(const Pass& pass, i64 row) const {
-    const NarrowTile& tile = pass.tile;
-    for (int column = 0; column < tile.columns; column += kStreams) {
-      const bool fetch = prefetches(column, row, R);
-      for (i64 h = 0; h < pass.heads; ++h) {
-        const RowList keys{head_of(cache.key, pass.head + h), tile.keys + column};
-        const RowList ahead = fetch ? RowList{head_of(cache.value, pass.head + h), tile.values + column} : keys;
-        dot_keys<Reader, R>(queries + ((pass.head + h) * unit.rows + row) * query_stride, query_stride, keys, ahead,
-                            cache.key_dim, dots + (h * unit.rows + row) * kNarrowTile + column);
+  Fetchers fetchers_for(const Pass& pass, i64 key_ticks, i64 value_ticks) const {
+    if (!pass.tile) return {};
+    const auto fetcher = [&](const Paged& rows, const i64* offsets, i64 bytes, i64 ticks) {
+      return StreamFetcher(head_of(rows, pass.head), offsets, pass.tile->columns, (pass.heads - 1) * rows.head + bytes,
+                           ticks);
+    };
+    if (has_scales()) {
+      // A block's scales for one head share a line, unless the heads lie side by side.
+      const int columns =
+          cache.k_scale.offset == sizeof(float) && cache.block_size >= 16 ? kStreams : pass.tile->columns;
+      for (int c = 0; c < columns; ++c) {
+        __builtin_prefetch(head_of(cache.k_scale, pass.head) + pass.tile->k_scales[c]);
+        __builtin_prefetch(head_of(cache.v_scale, pass.head) + pass.tile->v_scales[c]);
       }
+    }
+    if (!has_value())
+      return {fetcher(cache.key, pass.tile->keys, row_bytes(cache.key_dim), key_ticks + value_ticks), {}};
+    return {fetcher(cache.key, pass.tile->keys, row_bytes(cache.key_dim), key_ticks),
+            fetcher(cache.value, pass.tile->values, row_bytes(cache.value_dim), value_ticks)};
+  }
+
+  void run_pass(const Pass& pass, const Pass& after, const Softmax& softmax) const {
+    const NarrowTile& tile = *pass.tile;
+    TileRows keys{nullptr, tile.keys, tile.columns, cache.key_dim},
+        values{nullptr, tile.values, tile.columns, cache.value_dim};
+    const i64 groups = pass.heads * ceil_div(unit.rows, kNarrowGroup);
+    Fetchers ahead = fetchers_for(after, groups * keys.key_ticks(), groups * values.value_ticks());
+    for (i64 head = pass.head; head < pass.head + pass.heads; ++head) {
+      keys.base = head_of(cache.key, head), values.base = head_of(cache.value, head);
+      for_even_groups<kNarrowGroup>(unit.rows, [&](auto count, i64 row) {
+        dot_keys<Reader, count>(queries + (head * unit.rows + row) * query_stride, keys, ahead.keys,
+                                dots + row * kNarrowTile);
+      });
+      weigh(tile, head, softmax);
+      for_even_groups<kNarrowGroup>(unit.rows, [&](auto count, i64 row) {
+        add_values<Reader, count>(dots + row * kNarrowTile, values, has_value() ? ahead.values : ahead.keys,
+                                  softmax.sums + (head * unit.rows + row) * softmax.stride, softmax.stride);
+      });
     }
   }
 
-  template <int R>
-  __attribute__((noinline)) void sum_values(const Pass& pass, const Pass& after, i64 row,
-                                            const Softmax& softmax) const {
-    const NarrowTile& tile = pass.tile;
-    for (int column = 0; column < tile.columns; column += kVisit) {
-      const bool fetch = prefetches(column, row, R);
-      for (i64 h = 0; h < pass.heads; ++h) {
-        const RowList values{head_of(cache.value, pass.head + h), tile.values + column};
-        const RowList ahead = fetch ? RowList{head_of(cache.key, after.head + h), after.tile.keys + column} : values;
-        add_values<Reader, R>(dots + (h * unit.rows + row) * kNarrowTile + column * Reader::kSteps / 2, values, ahead,
-                              cache.value_dim, softmax.sums + ((pass.head + h) * unit.rows + row) * softmax.stride,
-                              softmax.stride);
-      }
+  HAL_INLINE void gather_scales(const NarrowTile& tile, const char* base, const i64* offsets, float* scales) const {
+    for (int c = 0; c < kNarrowTile; c += kLanes) store(scales + c, Vec{});
+    for (int c = 0; c < tile.columns; c += kStreams) {
+      HAL_UNROLL
+      for (int i = 0; i < kStreams; ++i) scales[c + i] = load<float>(base + offsets[c + i]);
     }
-  }
-
-  void gather_scales(const Pass& pass, const Pass& after, i64 h, float* k_scales, float* v_scales) const {
-    const RowList k{head_of(cache.k_scale, pass.head + h), pass.tile.k_scales};
-    const RowList v{head_of(cache.v_scale, pass.head + h), pass.tile.v_scales};
-    for (int c = 0; c < pass.tile.columns; ++c) k_scales[c] = load<float>(k[c]), v_scales[c] = load<float>(v[c]);
-    std::fill(k_scales + pass.tile.columns, k_scales + kNarrowTile, 0.f);
-    std::fill(v_scales + pass.tile.columns, v_scales + kNarrowTile, 0.f);
-    const RowList next_k{head_of(cache.k_scale, after.head + h), after.tile.k_scales};
-    const RowList next_v{head_of(cache.v_scale, after.head + h), after.tile.v_scales};
-    const int columns = cache.k_scale.offset == sizeof(float) && cache.block_size >= 16 ? kStreams : after.tile.columns;
-    for (int c = 0; c < columns; ++c) __builtin_prefetch(next_k[c]), __builtin_prefetch(next_v[c]);
   }
 
   // Turns one head's dot products into weights, in place.
-  __attribute__((noinline)) void weigh(const Pass& pass, const Pass& after, i64 h, const Softmax& softmax) const {
+  __attribute__((noinline)) void weigh(const NarrowTile& tile, i64 head, const Softmax& softmax) const {
     constexpr int kVectors = kNarrowTile / kLanes;
     const Batch& batch = call.batch;
-    const NarrowTile& tile = pass.tile;
     const LogitRule rule(call);
-    const bool token_scales = is_quantised(Reader::kFormat) && cache.scales == Scales::token;
+    const bool token_scales = has_scales();
     alignas(64) float k_scales[kNarrowTile], v_scales[kNarrowTile];
-    if (token_scales) gather_scales(pass, after, h, k_scales, v_scales);
+    if (token_scales) {
+      gather_scales(tile, head_of(cache.k_scale, head), tile.k_scales, k_scales);
+      gather_scales(tile, head_of(cache.v_scale, head), tile.v_scales, v_scales);
+    }
     const float factor = batch.options.scale * Reader::kUnit * layer_scale(cache, cache.k_scale);
-    const i64 kv_head = unit.first_head + pass.head + h, first_position = batch.position(unit.seq, kv_head, 0);
+    const i64 kv_head = unit.first_head + head, first_position = batch.position(unit.seq, kv_head, 0);
     const bool plain = tile.end - tile.begin == kNarrowTile &&
                        rule.is_idle(first_position - tile.end + 1, batch.kv_len(unit.seq, kv_head) - 1 - tile.begin);
     for (i64 row = 0; row < unit.rows; ++row) {
-      float* const line = dots + (h * unit.rows + row) * kNarrowTile;
+      float* const line = dots + row * kNarrowTile;
       Vec x[kVectors];
       HAL_UNROLL
       for (int i = 0; i < kVectors; ++i) {
@@ -180,7 +174,7 @@ class Narrow {
           x[i] = keys < 0 ? splat(-kInf) : rule.apply(x[i], std::int32_t(first_position + where.query) - keys, slope);
         }
       }
-      const i64 index = (pass.head + h) * unit.rows + row;
+      const i64 index = head * unit.rows + row;
       Vec peaks = x[0], totals{};
       HAL_UNROLL
       for (int i = 1; i < kVectors; ++i) peaks = max(peaks, x[i]);

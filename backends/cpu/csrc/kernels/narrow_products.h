@@ -1,89 +1,122 @@
-// The narrow kernel's two inner loops. Each reads rows straight from the cache, and while it does, prefetches
-// as many rows that are needed later.
+// The narrow kernel's two products, for R rows of one head and one tile. Both read straight from the cache.
 #pragma once
 
 #include "chunks.h"
+#include "narrow_tile.h"
 
 namespace hal {
 namespace {
 
-constexpr int kStreams = 4;
-// Keys in one visit to a head.
-constexpr int kVisit = 2 * kStreams;
-constexpr int kNarrowTile = 64;
+constexpr int kNarrowGroup = 4;
+// As many sums as the registers hold.
+constexpr int kKeysAtOnce = kLanes == 16 ? 4 : 2;
+constexpr int kChunksAtOnce = kLanes == 16 ? 2 : 1;
 
-// Rows at base + offsets[i].
-struct RowList {
+// A tile's rows of one head, at base + offsets[column].
+struct TileRows {
   const char* base;
   const i64* offsets;
+  int columns, dim;
 
-  HAL_INLINE const char* operator[](int i) const { return base + offsets[i]; }
+  i64 key_ticks() const { return columns / kKeysAtOnce * chunks_in(dim); }
+  i64 value_ticks() const {
+    const int together = dim / (kChunksAtOnce * kChunk);
+    return columns / 2 * (together + chunks_in(dim) - together * kChunksAtOnce);
+  }
 };
 
-template <Format F, int Count>
-HAL_INLINE void prefetch_chunk(const RowList& rows, i64 chunk) {
-  if (chunk_bytes(F) < 64 && chunk * chunk_bytes(F) % 64) return;
+// dots[r * kNarrowTile + column] = query r times that key. queries: [operand][R].
+template <class Reader, int R>
+__attribute__((noinline)) void dot_keys(const float* queries, const TileRows keys, StreamFetcher& shared, float* dots) {
+  StreamFetcher fetcher = shared;
+  for (i64 column = 0; column < keys.columns; column += kStreams) {
+    Vec pairs[R][2];
+    HAL_UNROLL
+    for (int first = 0; first < kStreams; first += kKeysAtOnce) {
+      Vec sums[R][kKeysAtOnce] = {};
+      const char* rows[kKeysAtOnce];
+      HAL_UNROLL
+      for (int k = 0; k < kKeysAtOnce; ++k) rows[k] = keys.base + keys.offsets[column + first + k];
+      for_chunks<Reader::kFormat>(keys.dim, [&](i64 chunk, auto chunk_of) HAL_LAMBDA {
+        fetcher.tick();
+        HAL_UNROLL
+        for (int k = 0; k < kKeysAtOnce; k += 2) {
+          Vec operands[2][Reader::kSteps];
+          Reader::keys(chunk_of(rows[k]), chunk_of(rows[k + 1]), operands);
+          HAL_UNROLL
+          for (int step = 0; step < Reader::kSteps; ++step) {
+            HAL_UNROLL
+            for (int r = 0; r < R; ++r) {
+              const Vec q = load(queries + ((chunk * Reader::kSteps + step) * R + r) * kLanes);
+              sums[r][k] = Reader::multiply_add(q, operands[0][step], sums[r][k]);
+              sums[r][k + 1] = Reader::multiply_add(q, operands[1][step], sums[r][k + 1]);
+            }
+          }
+        }
+      });
+      HAL_UNROLL
+      for (int r = 0; r < R; ++r) {
+        HAL_UNROLL
+        for (int k = 0; k < kKeysAtOnce; k += 2) pairs[r][(first + k) / 2] = zip_add<1, 4>(sums[r][k], sums[r][k + 1]);
+      }
+    }
+    store_sums(pairs, dots + column, kNarrowTile);
+  }
+  shared = fetcher;
+}
+
+// Adds C chunks of every value, starting with chunk_of(row), to the sums.
+template <class Reader, int R, int C, class ChunkOf>
+HAL_INLINE void add_value_chunks(const float* weights, const TileRows& values, const ChunkOf& chunk_of,
+                                 StreamFetcher& fetcher, float* sums, i64 stride) {
+  Vec held[R][2 * C];
   HAL_UNROLL
-  for (int i = 0; i < Count; ++i) {
-    __builtin_prefetch(rows[i] + chunk * chunk_bytes(F), 0, 2);
-    if (chunk_bytes(F) > 64) __builtin_prefetch(rows[i] + chunk * chunk_bytes(F) + 64, 0, 2);
+  for (int i = 0; i < R * 2 * C; ++i) held[i / (2 * C)][i % (2 * C)] = Vec{};
+  const auto first = chunk_of(values.base);
+  for (const i64* offsets = values.offsets; offsets != values.offsets + values.columns; offsets += 2) {
+    fetcher.tick();
+    HAL_UNROLL
+    for (int c = 0; c < C; ++c) {
+      Vec operands[Reader::kSteps][2];
+      const i64 skip = c * chunk_bytes(Reader::kFormat);
+      Reader::values(first.moved(offsets[0] + skip), first.moved(offsets[1] + skip), operands);
+      HAL_UNROLL
+      for (int step = 0; step < Reader::kSteps; ++step) {
+        HAL_UNROLL
+        for (int r = 0; r < R; ++r) {
+          const Vec weight = splat(weights[r * kNarrowTile + step]);
+          held[r][2 * c] = Reader::multiply_add(weight, operands[step][0], held[r][2 * c]);
+          held[r][2 * c + 1] = Reader::multiply_add(weight, operands[step][1], held[r][2 * c + 1]);
+        }
+      }
+    }
+    weights += Reader::kSteps;
+  }
+  HAL_UNROLL
+  for (int i = 0; i < R * 2 * C; ++i) {
+    float* const at = sums + i / (2 * C) * stride + i % (2 * C) * kLanes;
+    store(at, load(at) + held[i / (2 * C)][i % (2 * C)]);
   }
 }
 
-// dots[r * kNarrowTile + k] = query r times key k, for R queries and kStreams keys.
+// Adds the weighted values to R rows of sums. Row r's weights are at weights + r * kNarrowTile.
 template <class Reader, int R>
-HAL_INLINE void dot_keys(const float* queries, i64 query_stride, RowList keys, RowList ahead, int dim, float* dots) {
-  Vec sums[R][kStreams] = {};
-  const char* rows[kStreams] = {keys[0], keys[1], keys[2], keys[3]};
-  for_chunks<Reader::kFormat>(dim, [&](i64 chunk, auto chunk_of) HAL_LAMBDA {
-    prefetch_chunk<Reader::kFormat, kStreams>(ahead, chunk);
-    HAL_UNROLL
-    for (int k = 0; k < kStreams; k += 2) {
-      Vec operands[2][Reader::kSteps];
-      Reader::keys(chunk_of(rows[k]), chunk_of(rows[k + 1]), operands);
-      HAL_UNROLL
-      for (int step = 0; step < Reader::kSteps; ++step) {
-        HAL_UNROLL
-        for (int r = 0; r < R; ++r) {
-          const Vec q = load(queries + r * query_stride + (chunk * Reader::kSteps + step) * kLanes);
-          sums[r][k] = Reader::multiply_add(q, operands[0][step], sums[r][k]);
-          sums[r][k + 1] = Reader::multiply_add(q, operands[1][step], sums[r][k + 1]);
-        }
-      }
-    }
-  });
-  store_sums(sums, dots, kNarrowTile);
-}
-
-// Adds kVisit values to each of R rows of sums. Row r's weights are at weights + r * kNarrowTile.
-template <class Reader, int R>
-HAL_INLINE void add_values(const float* weights, RowList values, RowList ahead, int dim, float* sums, i64 stride) {
-  const char* rows[kVisit];
-  HAL_UNROLL
-  for (int k = 0; k < kVisit; ++k) rows[k] = values[k];
-  for_chunks<Reader::kFormat>(dim, [&](i64 chunk, auto chunk_of) HAL_LAMBDA {
-    prefetch_chunk<Reader::kFormat, kVisit>(ahead, chunk);
-    float* const at = sums + chunk * kChunk;
-    Vec held[R][2];
-    HAL_UNROLL
-    for (int r = 0; r < R; ++r) held[r][0] = load(at + r * stride), held[r][1] = load(at + r * stride + kLanes);
-    HAL_UNROLL
-    for (int pair = 0; pair < kVisit / 2; ++pair) {
-      Vec operands[Reader::kSteps][2];
-      Reader::values(chunk_of(rows[2 * pair]), chunk_of(rows[2 * pair + 1]), operands);
-      HAL_UNROLL
-      for (int step = 0; step < Reader::kSteps; ++step) {
-        HAL_UNROLL
-        for (int r = 0; r < R; ++r) {
-          const Vec weight = splat(weights[r * kNarrowTile + pair * Reader::kSteps + step]);
-          held[r][0] = Reader::multiply_add(weight, operands[step][0], held[r][0]);
-          held[r][1] = Reader::multiply_add(weight, operands[step][1], held[r][1]);
-        }
-      }
-    }
-    HAL_UNROLL
-    for (int r = 0; r < R; ++r) store(at + r * stride, held[r][0]), store(at + r * stride + kLanes, held[r][1]);
-  });
+__attribute__((noinline)) void add_values(const float* weights, const TileRows values, StreamFetcher& shared,
+                                          float* sums, i64 stride) {
+  constexpr Format F = Reader::kFormat;
+  StreamFetcher fetcher = shared;
+  int chunk = 0;
+  for (; kChunksAtOnce > 1 && (chunk + kChunksAtOnce) * kChunk <= values.dim; chunk += kChunksAtOnce) {
+    const auto chunk_of = [&](const char* row) HAL_LAMBDA { return WholeChunk{row + chunk * chunk_bytes(F)}; };
+    add_value_chunks<Reader, R, kChunksAtOnce>(weights, values, chunk_of, fetcher, sums + chunk * kChunk, stride);
+  }
+  for_chunks<F>(
+      values.dim,
+      [&](i64 index, auto chunk_of) HAL_LAMBDA {
+        add_value_chunks<Reader, R, 1>(weights, values, chunk_of, fetcher, sums + index * kChunk, stride);
+      },
+      chunk);
+  shared = fetcher;
 }
 
 }  // namespace

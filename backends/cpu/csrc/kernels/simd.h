@@ -185,14 +185,14 @@ HAL_INLINE Vec zip_add(Vec a, Vec b) {
   return shuffle<Zip<Run, Span, 0>>(a, b) + shuffle<Zip<Run, Span, 1>>(a, b);
 }
 
-// to[r * stride + k] = the sum of v[r][k]'s lanes.
+// to[r * stride + k] = the sum of the lanes of a row's vector k, given the zip_add<1, 4> of its vectors 0 and 1, and 2
+// and 3.
 template <int R>
-HAL_INLINE void store_sums(const Vec (&v)[R][4], float* to, int stride) {
+HAL_INLINE void store_sums(const Vec (&v)[R][2], float* to, int stride) {
   constexpr int kRowsPerVec = kLanes / 4;
   Vec quads[round_up(R, kRowsPerVec)] = {};
   HAL_UNROLL
-  for (int r = 0; r < R; ++r)
-    quads[r] = zip_add<2, 4>(zip_add<1, 4>(v[r][0], v[r][1]), zip_add<1, 4>(v[r][2], v[r][3]));
+  for (int r = 0; r < R; ++r) quads[r] = zip_add<2, 4>(v[r][0], v[r][1]);
 #if HAL_LANES == 16
   const Vec sums = zip_add<8, 16>(zip_add<4, 16>(quads[0], quads[1]), zip_add<4, 16>(quads[2], quads[3]));
   _mm_storeu_ps(to, _mm512_castps512_ps128(sums));

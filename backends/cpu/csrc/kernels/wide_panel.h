@@ -24,6 +24,10 @@ struct alignas(64) Panel {
     const int width = depth(call.cache);
     alignas(64) float lines[kLanes][kMaxDim];
     rows = count;
+    for (i64 lane = 0; lane < count; ++lane) {
+      const QueryRow where(call.batch, seq, head, row_at(lane));
+      prefetch_row(call.q.at(where.token, where.head), call.cache.key_dim, call.dtype);
+    }
     for (int first = 0; first < count; first += kLanes) {
       for (int lane = 0; lane < kLanes; ++lane) {
         const QueryRow where(call.batch, seq, head, row_at(std::min<i64>(first + lane, count - 1)));

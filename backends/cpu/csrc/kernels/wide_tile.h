@@ -88,8 +88,8 @@ class TileFetcher {
 
   void fetch_some() {
     for (i64 count = std::min(left, rows_per_call); count; --count, --left, at.advance()) {
-      fetch(cache.key.at(at, head), cache.key_dim);
-      if (values) fetch(cache.value.at(at, head), cache.value_dim);
+      prefetch_row(cache.key.at(at, head), cache.key_dim, cache.format);
+      if (values) prefetch_row(cache.value.at(at, head), cache.value_dim, cache.format);
     }
   }
 
@@ -100,10 +100,6 @@ class TileFetcher {
   BlockCursor at;
   i64 left;
   const i64 rows_per_call;
-
-  HAL_INLINE void fetch(const char* row, int dim) const {
-    for (int byte = 0; byte < dim * bits_of(cache.format) / 8; byte += 64) __builtin_prefetch(row + byte, 0, 2);
-  }
 };
 
 }  // namespace

@@ -1,0 +1,79 @@
+// Where the narrow kernel's next keys lie, and how it fetches them ahead of time.
+#pragma once
+
+#include "simd.h"
+
+namespace hal {
+namespace {
+
+// Memory serves several streams in lockstep faster than one.
+constexpr int kStreams = 4;
+constexpr int kNarrowTile = 64;
+
+// Keys [begin, end) of one block list, as columns: column c is the next key of stream c % kStreams.
+// Spare columns repeat the last key, with position -1.
+struct NarrowTile {
+  i64 begin, end;
+  int columns;
+  alignas(64) std::int32_t positions[kNarrowTile];
+  i64 keys[kNarrowTile], values[kNarrowTile], k_scales[kNarrowTile], v_scales[kNarrowTile];  // byte offsets
+
+  void locate(const Cache& cache, const std::int32_t* table, i64 first, i64 limit) {
+    begin = first, end = std::min(limit, (first / kNarrowTile + 1) * kNarrowTile);
+    columns = int(round_up(end - begin, kStreams));
+    std::fill(positions, positions + kNarrowTile, -1);
+    for (int stream = 0, key = 0; stream < kStreams; ++stream) {
+      for (int column = stream; column < columns; column += kStreams, ++key) {
+        if (begin + key < end) positions[column] = std::int32_t(begin + key);
+      }
+    }
+    const BlockCursor start(table, cache.block_size, begin);
+    fill(cache.key, start, keys), fill(cache.value, start, values);
+    if (cache.scales == Scales::token) fill(cache.k_scale, start, k_scales), fill(cache.v_scale, start, v_scales);
+  }
+
+ private:
+  HAL_INLINE void fill(const Paged tensor, BlockCursor at, i64* __restrict offsets) const {
+    const i64 count = columns;
+    i64 left = end - begin - 1, offset = tensor.offset_of(at);
+    for (int stream = 0; stream < kStreams; ++stream) {
+      for (i64 column = stream; column < count; column += kStreams) {
+        offsets[column] = offset;
+        if (left-- <= 0) continue;
+        at.advance();
+        offset = at.offset ? offset + tensor.offset : tensor.offset_of(at);
+      }
+    }
+  }
+};
+
+// Prefetches rows at base + offsets[column], each stream in address order, evenly over a known number of ticks.
+// The arithmetic ticks it from its inner loops, so memory is busy all the time.
+class StreamFetcher {
+ public:
+  StreamFetcher() = default;
+  StreamFetcher(const char* base, const i64* offsets, int columns, i64 row_bytes, i64 ticks)
+      : at(base),
+        row_start(base),
+        row_end(base + row_bytes),
+        offsets(offsets),
+        lines(columns / kStreams * ceil_div(row_bytes, 64)),
+        ticks(ticks),
+        credit(-ticks) {}
+
+  HAL_INLINE void tick() {
+    for (credit += lines; credit >= 0; credit -= ticks) {
+      HAL_UNROLL
+      for (int i = 0; i < kStreams; ++i) __builtin_prefetch(at + offsets[i], 0, 2);
+      if (__builtin_expect((at += 64) >= row_end, 0)) at = row_start, offsets += kStreams;
+    }
+  }
+
+ private:
+  const char *at = nullptr, *row_start = nullptr, *row_end = nullptr;
+  const i64* offsets = nullptr;
+  i64 lines = 0, ticks = 1, credit = -1;
+};
+
+}  // namespace
+}  // namespace hal
