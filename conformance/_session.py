@@ -41,8 +41,8 @@ class Session:
         emulated = request.emulate or self.backend.emulated
         self.request = dataclasses.replace(request, backend=request.backend or self.backend.name)
         self.evidence = "shapes-only" if request.shapes_only else "emulated" if emulated else "device"
-        self.subject = Subject(self.backend, has_device=not request.shapes_only, small=emulated, seed=request.seed)
-        found = recipes(shapes_only=request.shapes_only, small=emulated, full=request.full, timed=request.speed)
+        self.subject = Subject(self.backend, has_device=not request.shapes_only, small=request.emulate, seed=request.seed)
+        found = recipes(shapes_only=request.shapes_only, small=request.emulate, full=request.full, timed=request.speed)
         self.recipes = {recipe.name: recipe for recipe in found}
 
     def environment(self) -> dict[str, str]:
@@ -56,7 +56,11 @@ class Session:
 
     def run(self, recipe: Recipe) -> Result:
         result = Result(name=recipe.name, feature=recipe.feature, clause=recipe.clause.value)
-        trial, start, settings = Trial(self.subject, recipe), time.perf_counter(), _settings()
+        trial, start, threads = Trial(self.subject, recipe), time.perf_counter(), torch.get_num_threads()
+        # Small cases are quicker on one thread, and a CPU kernel may take another path there.
+        if not recipe.name.startswith(("large/", "invariance/", "speed/")) and trial.rng.random() < 0.75:
+            torch.set_num_threads(1)
+        trial.notes["threads"], settings = str(torch.get_num_threads()), _settings()
         violation = None
         try:
             recipe.check(trial)
@@ -70,6 +74,8 @@ class Session:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             where = f"raised in {frame.name}, {Path(frame.filename).name}:{frame.lineno}"
             violation = Violation(recipe.clause, f"a valid call {where}", "a result", expect.summary(error))
+        finally:
+            torch.set_num_threads(threads)
         if violation is not None:
             result.status, result.clause, result.message = "failed", violation.clause.value, violation.what
             result.expected, result.actual, result.inputs = violation.expected, violation.actual, trial.notes

@@ -3,7 +3,7 @@
 from hal_conformance._cases import attention, bad_input, large, layers, plans, probes, rows, shapes, speed, sweeps
 from hal_conformance._trial import Recipe, Tier
 
-_MODULES = shapes, layers, rows, probes, bad_input, plans, attention, large, sweeps, speed
+_MODULES = shapes, layers, probes, rows, attention, plans, bad_input, large, sweeps, speed
 
 
 def recipes(*, shapes_only: bool = False, small: bool = False, full: bool = False, timed: bool = False) -> list[Recipe]:
@@ -14,5 +14,6 @@ def recipes(*, shapes_only: bool = False, small: bool = False, full: bool = Fals
         "full": not shapes_only and full,
         "speed": timed,
     }
-    every = (recipe for module in _MODULES for recipe in module.recipes())
+    every = [recipe for module in _MODULES for recipe in module.recipes()]
+    every.sort(key=lambda recipe: list(included).index(recipe.tier))
     return [recipe for recipe in every if included[recipe.tier] and not (small and recipe.want.get("heavy"))]

@@ -44,11 +44,11 @@ def _swept(check: Callable[[Trial], None]) -> Callable[[Trial], None]:
 
 def recipes() -> Iterator[Recipe]:
     kinds = (
-        ("attend", attend, Clause.ATTENTION, 100),
+        ("attend", attend, Clause.ATTENTION, 60),
         ("write", write, Clause.WRITE, 30),
         ("read", read, Clause.READ, 20),
     )
     for name, check, clause, count in kinds:
-        for index in range(10 * count):
+        for index in range(20 * count):
             tier = "default" if index < count else "full"
             yield Recipe(f"sweep/{name}-{index}", "sweeps", clause, _swept(check), tier, {"heavy": index >= 2 * count})  # type: ignore[arg-type]
