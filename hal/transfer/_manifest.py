@@ -49,7 +49,7 @@ class SnapshotLayer:
     v_scale: float | None
     """The "layer" scales."""
     scores: bool
-    """Each entry has a running eviction score."""
+    """Each entry has a running eviction score, and the position of its token."""
 
     def __post_init__(self) -> None:
         HeadShard(self.total_kv_heads, self.tp_size, self.tp_rank)
@@ -90,7 +90,10 @@ class SnapshotLayer:
         if self.latent_dim is None:
             columns["value"] = Column(dtype, (self.value_dim // packing,))
         scalars = ["k_scale", "v_scale"][: len(columns)] if self.scales == "token" else []
-        return columns | dict.fromkeys(scalars + ["scores"] * self.scores, Column(torch.float32, ()))
+        columns |= dict.fromkeys(scalars, Column(torch.float32, ()))
+        if self.scores:
+            columns |= {"scores": Column(torch.float32, ()), "positions": Column(torch.int32, ())}
+        return columns
 
     @cached_property
     def _starts(self) -> tuple[int, ...]:

@@ -59,10 +59,15 @@ def leading_padding(table: np.ndarray) -> int:
 
 
 class Side:
-    """`scores` gives each layer's eviction scores, float32 [blocks, block_size], or None."""
+    """`scores` (float32) and `positions` (int32) give each layer's [blocks, block_size] for eviction, or None."""
 
     def __init__(
-        self, backend: Backend, layers: Layers, shard: Shards, scores: Sequence[torch.Tensor | None] | None = None
+        self,
+        backend: Backend,
+        layers: Layers,
+        shard: Shards,
+        scores: Sequence[torch.Tensor | None] | None = None,
+        positions: Sequence[torch.Tensor | None] | None = None,
     ) -> None:
         self.backend = values.instance("backend", backend, Backend)
         self.layers = layer_list(layers)
@@ -74,6 +79,7 @@ class Side:
         shards = self.each("shard", shard, isinstance(shard, list | tuple))
         self.shards = [_shard(index, layer.spec, shards[index]) for index, layer in enumerate(self.layers)]
         self.scores = scores or [None] * len(self.layers)
+        self.positions = positions or [None] * len(self.layers)
         self.scales = [layer_scales(layer) for layer in self.layers]
 
     def each(self, name: str, given: Any, is_list: bool) -> Sequence[Any]:
@@ -89,8 +95,8 @@ class Side:
 
     def tensors(self, index: int) -> dict[str, torch.Tensor]:
         """By column name, views [blocks, block_size, kv_heads, ...] of all that a layer keeps for an entry."""
-        layer, scores = self.layers[index], self.scores[index]
-        tensors = layer.block_tensors() | ({} if scores is None else {"scores": scores})
+        layer, extras = self.layers[index], {"scores": self.scores[index], "positions": self.positions[index]}
+        tensors = layer.block_tensors() | {name: tensor for name, tensor in extras.items() if tensor is not None}
         return {name: layer.as_nhd(tensor) for name, tensor in tensors.items()}
 
     def tables(self, slot_mapping: SlotMapping) -> list[np.ndarray]:

@@ -37,8 +37,7 @@ class Target:
         rows = {name: tensor.to(layer.device) for name, tensor in rows.items()}
         rows = convert(rows, source, layer.spec, self.side.scales[index])
         for name, tensor in self.side.tensors(index).items():
-            # Only scores can be absent: a sequence that has none starts from zero.
-            places.scatter(tensor, rows[name] if name in rows else tensor.new_zeros(places.entries))
+            places.scatter(tensor, rows[name])
 
 
 def _pair(index: int, table: np.ndarray, found: LayerMatch, per_head: bool) -> Slots:
