@@ -20,7 +20,13 @@ from hal.transfer._rows import Rows, allocate
 
 _FORMAT = "kv-hal-snapshot"
 _VERSION = 1
-_DTYPE_CODES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.uint8: "U8"}
+_DTYPE_CODES = {
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.uint8: "U8",
+    torch.int32: "I32",
+}
 
 
 def save(path: str | os.PathLike[str], manifest: Manifest, rows: list[Rows]) -> None:
