@@ -137,6 +137,9 @@ def receiving(
     with pool.lock:
         pool.require_new(request)
         sequence = _describe(pool, manifests[0], matches, policy)
+        scored = all(each.layers[layer].scores for each in manifests for layer in pool.geometry.score_rows)
+        if policy is not None and not scored:
+            _require_scoreless_start(sequence, policy)
         spans = pool.geometry.spans
         ends = -(-sequence.entries() // spans)
         pool.allocator.require(int((ends - sequence.first // spans).sum()), "Importing this sequence")
@@ -146,7 +149,6 @@ def receiving(
         sequence.table[live] = pool.allocator.take(int(live.sum()))
         pool.arriving[request] = sequence
     try:
-        scored = all(each.layers[layer].scores for each in manifests for layer in pool.geometry.score_rows)
         by_slot = _BySlot(pool, sequence) if policy is not None and scored else None
         yield Target(by_slot.side(pool, shard) if by_slot else side, manifests, matches, slot_mappings(pool, sequence))
         if by_slot is not None:
@@ -167,6 +169,19 @@ def receiving(
                 del pool.arriving[request]
             pool.allocator.release(sequence.pages())
         raise
+
+
+def _require_scoreless_start(sequence: Sequence, policy: Eviction) -> None:
+    if policy.when == "prompt" and sequence.evicted is None and sequence.length > policy.evict_to_tokens:
+        raise HalError(
+            "The source has no scores from its prompt to evict by. "
+            "Give the sending side the eviction too, or use when='continual' here."
+        )
+    if policy.when != "prompt" and sequence.evicted is not None:
+        raise HalError(
+            "The source was evicted from and has dropped its scores, so eviction cannot go on. "
+            "Use when='continual' or 'manual' on the sending side too."
+        )
 
 
 def _describe(pool: Pool, manifest: Manifest, matches: list[LayerMatch], policy: Eviction | None) -> Sequence:

@@ -1,0 +1,128 @@
+"""Offload, export and import."""
+
+import threading
+
+import pytest
+
+import hal
+from hal._pool import offload
+from hal.transfer import HeadShard, export_kv
+from hal.transfer._snapshot import fill, take
+from tests.pool import toy
+
+LAYERS = [toy.layer(window=6), toy.layer(), toy.layer(dim=16, heads=1)]
+
+
+def test_offload_frees_every_block_and_restore_is_exact():
+    cache = toy.pool(LAYERS, 12)
+    toy.run(cache, LAYERS, "a", range(18), 4)
+    used = cache.stats().used_blocks
+    cache.offload("a")
+    assert (cache.free_blocks, cache.blocks_needed("a", 0)) == (12, used)
+    with pytest.raises(hal.HalError, match="Restore it first"):
+        cache.step({"a": 1})
+    toy.run(cache, LAYERS, "b", range(100, 118))
+    with pytest.raises(hal.OutOfBlocksError):
+        cache.restore("a")
+    cache.free("b")
+    assert cache.restore("a").done == 3
+    toy.check_next_token(cache, LAYERS, "a", range(19))
+
+
+@pytest.fixture
+def loading(monkeypatch):
+    """A cache that is restoring "a", whose last layer waits for the gate, and fails if there is a fault."""
+    cache, gate, faults, blocks = toy.pool(LAYERS, 12), threading.Event(), [], offload._blocks
+
+    def gated(pool, table, layer):
+        if layer == 2 and gate.wait(30) and faults:
+            raise faults[0]
+        return blocks(pool, table, layer)
+
+    toy.run(cache, LAYERS, "a", range(10))
+    cache.offload("a")
+    toy.run(cache, LAYERS, "b", range(100, 118))
+    cache.free("b")
+    monkeypatch.setattr(offload, "_blocks", gated)
+    yield cache, cache.restore("a", background=True), gate, faults
+    gate.set()
+
+
+def test_early_layers_attend_while_later_ones_load(loading):
+    cache, counter, gate, _ = loading
+    with cache.step({"a": [10]}) as step:
+        toy.attend(cache, step, LAYERS, {"a": range(11)}, only=[0, 1])
+        assert counter.done == 2
+        threading.Timer(0.05, gate.set).start()
+        toy.attend(cache, step, LAYERS, {"a": range(11)}, only=[2])
+    toy.check_next_token(cache, LAYERS, "a", range(12))
+
+
+def test_a_failed_load_is_raised_and_leaks_nothing(loading):
+    cache, _, gate, faults = loading
+    faults.append(RuntimeError("bus error"))
+    gate.set()
+    with pytest.raises(hal.HalError, match=r"layer 2 failed.*bus error"):
+        toy.run(cache, LAYERS, "a", range(11))
+    cache.free("a")
+    assert cache.free_blocks == 12
+
+
+@pytest.mark.parametrize("options", [{"block": 2}, {"block": 8, "layout": "NHD"}, {"block": 3, "per_head": True}])
+def test_a_sequence_moves_to_another_pool_with_its_windows(options):
+    others = [toy.layer(window=6, **options), toy.layer(**options), toy.layer(dim=16, heads=1, **options)]
+    source, target = toy.pool(LAYERS, 20), toy.pool(others, 90, "reference")
+    toy.run(source, LAYERS, "a", range(26))
+    assert target.import_sequence("a", source.export_sequence("a", model="toy"), model="toy") == 26
+    toy.check_next_token(target, others, "a", range(27))
+    source.import_sequence("back", target.export_sequence("a"))
+    toy.check_next_token(source, LAYERS, "back", range(28))
+    target.add("same prompt", range(28))
+    toy.check_next_token(target, others, "same prompt", range(28))
+
+
+def test_a_rank_takes_its_own_heads():
+    whole, half = toy.pool([toy.layer()], 9), toy.pool([toy.layer(heads=1)], 9)
+    toy.run(whole, [toy.layer()], "a", range(7))
+    half.import_sequence("a", whole.export_sequence("a"), HeadShard(2, 2, 1))
+    assert toy.stored(half, "a", 0)[0].equal(toy.stored(whole, "a", 0)[0][1:])
+
+
+def test_an_import_that_lacks_keys_or_room_is_refused():
+    windowed, full = toy.pool([toy.layer(window=6)], 9), toy.pool([toy.layer()], 3)
+    toy.run(windowed, [toy.layer(window=6)], "a", range(20))
+    with pytest.raises(hal.HalError, match="same window"):
+        full.import_sequence("a", windowed.export_sequence("a"))
+    with pytest.raises(hal.OutOfBlocksError):
+        full.import_sequence("a", export_kv(windowed.backend, windowed.layers, range(13)))
+    assert ("a" in full, full.free_blocks) == (False, 3)
+
+
+def test_blocks_are_not_reused_while_data_may_land_in_them():
+    layers = [toy.layer()]
+    source, cache = toy.pool(layers, 1), toy.pool(layers, 1)
+    toy.run(source, layers, "a", range(4))
+    snapshot = source.export_sequence("a")
+    cache.add("b", range(50, 54))
+    with (
+        pytest.raises(hal.HalError, match="freed while"),
+        cache._receiving("a", [snapshot._manifest], None, None) as target,
+    ):
+        assert "a" not in cache
+        cache.free("a")
+        assert cache.room("b") == 0
+        fill(target, [snapshot])
+    assert ("a" in cache, cache.free_blocks, cache.stats().cached_blocks) == (False, 1, 0)
+    toy.check_next_token(cache, layers, "b", range(50, 54))
+
+
+def test_blocks_that_are_being_sent_outlive_their_request():
+    cache, other = toy.pool(LAYERS, 12), toy.pool(LAYERS, 12)
+    toy.run(cache, LAYERS, "a", range(10))
+    with cache._sending("a", None, None) as source:
+        cache.free("a")
+        toy.run(cache, LAYERS, "b", range(100, 108))
+        other.import_sequence("a", take(source))
+    cache.free("b")
+    assert cache.free_blocks == 12
+    toy.check_next_token(other, LAYERS, "a", range(11))

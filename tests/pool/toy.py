@@ -1,0 +1,110 @@
+"""A stand-in model whose keys depend on every earlier token, so that reading another's data always shows."""
+
+import zlib
+
+import torch
+
+import hal
+
+
+def layer(heads=2, dim=8, block=4, window=None, dtype="float32", group=2, attention=None, **cache):
+    spec = hal.CacheSpec(num_kv_heads=heads, head_dim=dim, block_size=block, dtype=dtype, **cache)
+    return spec, hal.AttentionSpec(num_heads=heads * group, window=window, **attention or {})
+
+
+def mla(dtype="float32", **cache):
+    spec = hal.CacheSpec.mla(latent_dim=8, rope_dim=8, block_size=4, dtype=dtype, **cache)
+    return spec, hal.AttentionSpec(num_heads=2, scale=0.3)
+
+
+def pool(layers, blocks, backend="cpu", **options):
+    """A cache of exactly `blocks` of its own blocks."""
+    smallest = hal.KVCache(layers, hal.KVCache.memory_for(layers, [1]), backend).stats()
+    memory = smallest.nbytes + (blocks - smallest.num_blocks) * smallest.block_bytes
+    return hal.KVCache(layers, memory, backend, **options)
+
+
+def tensors(pair, index, tokens, identity=""):
+    """Layer `index`'s q, key and value for all of `tokens`."""
+    spec, attention = pair
+    state, seeds = zlib.crc32(f"{index} {identity}".encode()), []
+    for token in tokens:
+        state = zlib.crc32(str(token).encode(), state)
+        seeds.append(state)
+    seeds = torch.tensor(seeds, dtype=torch.float64)[:, None, None]
+
+    def noise(heads, dim, offset):
+        return torch.sin(seeds * (torch.arange(heads * dim).view(heads, dim) * 0.618 + offset) % 1000).float()
+
+    q, key = noise(attention.num_heads, spec.head_dim, 0.11) * 3, noise(spec.num_kv_heads, spec.head_dim, 0.23)
+    value = None if spec.latent_dim else noise(spec.num_kv_heads, spec.value_dim, 0.37)
+    dtype = torch.float32 if spec.scale_kind else spec.storage_dtype
+    return tuple(None if each is None else each.to(dtype) for each in (q, key, value))
+
+
+def dense(pair, q, key, value, kept=None):
+    """The last len(q) tokens' output and probabilities. kept: bool [kv_heads, tokens]."""
+    spec, attention = pair
+    group = attention.num_heads // spec.num_kv_heads
+    value = key[..., : spec.latent_dim] if value is None else value
+    key, value = (each.double().repeat_interleave(group, 1) for each in (key, value))
+    logits = torch.einsum("qhd,khd->hqk", q.double(), key) * (attention.scale or spec.head_dim**-0.5)
+    distance = torch.arange(len(key) - len(q), len(key))[:, None] - torch.arange(len(key))
+    visible = (distance >= 0) & (distance < (attention.window or len(key)))
+    if kept is not None:
+        visible = visible & kept.repeat_interleave(group, 0)[:, None]
+    weights = logits.masked_fill(~visible, -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, value).float(), weights
+
+
+def attend(cache, step, layers, histories, identities=None, only=None):
+    """Runs an open step. histories: each request's tokens, the step's included. Returns each layer's output."""
+    outs = []
+    for index, pair in enumerate(layers):
+        if only is None or index in only:
+            parts = [tensors(pair, index, histories[r], (identities or {}).get(r, "")) for r in step.requests]
+            q, key, value = (
+                None if column[0] is None else torch.cat([t[-n:] for t, n in zip(column, step.q_lens, strict=True)])
+                for column in zip(*parts, strict=True)
+            )
+            moved = (None if each is None else each.to(cache.backend.device) for each in (q, key, value))
+            outs.append(step.attend(index, *moved).cpu())
+    return outs
+
+
+def run(cache, layers, request, tokens, chunk=None):
+    """Brings the request up to all of `tokens`, and returns the last step's outputs."""
+    tokens = list(tokens)
+    if request not in cache:
+        cache.add(request, tokens)
+    while (start := cache.length(request)) < len(tokens):
+        end = min(len(tokens), start + (chunk or len(tokens)))
+        with cache.step({request: tokens[start:end]}) as step:
+            outs = attend(cache, step, layers, {request: tokens[:end]})
+    return outs
+
+
+def check_next_token(cache, layers, request, tokens):
+    """Decodes the last of `tokens`, and compares every layer with dense attention."""
+    for index, out in enumerate(run(cache, layers, request, tokens)):
+        q, key, value = tensors(layers[index], index, tokens)
+        torch.testing.assert_close(out[-1:], dense(layers[index], q[-1:], key, value)[0], atol=1e-4, rtol=1e-4)
+
+
+def stored(cache, request, index):
+    """The keys [kv_heads, entries, dim] that the request holds in a layer, and which are real [kv_heads, entries]."""
+    slots = cache.slots(request, index)
+    keys = cache.backend.read(cache.layers[index], slots, dtype=torch.float32)[0].transpose(0, 1).cpu()
+    return keys, (slots.T if slots.ndim == 2 else slots[None]).cpu().expand(keys.shape[:2]) >= 0
+
+
+def kept_tokens(cache, request, index, key, tolerance=1e-6):
+    """Which of `key` [tokens, kv_heads, dim] each head holds, found by value. It must hold nothing else."""
+    keys, real = stored(cache, request, index)
+    kept = torch.zeros(key.shape[1], len(key), dtype=torch.bool)
+    for head in range(key.shape[1] if len(key) else 0):
+        errors, tokens = (keys[head][real[head]][:, None] - key[:, head].float()).abs().amax(-1).min(1)
+        assert (errors <= tolerance).all(), "an entry is not one of this sequence's keys"
+        kept[head, tokens] = True
+    assert kept.sum() == real.sum(), "a key is held twice"
+    return kept
