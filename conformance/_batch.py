@@ -85,7 +85,9 @@ class Batch:
         self.blocks = total
 
     def live_slots(self) -> torch.Tensor:
-        return torch.cat([torch.zeros(0, dtype=torch.int64), *(slots for row in self.slots for slots in row)]).unique()
+        every = [slots for row in self.slots for slots in row]
+        live: torch.Tensor = torch.cat([torch.zeros(0, dtype=torch.int64), *every]).unique()
+        return live
 
     def meta(self, form: str | None = None, seqs: Sequence[int] | None = None) -> hal.ForwardMeta:
         """The batch, or some of its sequences, as an engine would describe it."""

@@ -77,7 +77,7 @@ def check_refusal(
         heads = spec.num_kv_heads
         for count in (1, 2):  # decode and prefill may take different paths
             tables, lengths = ([[[0, 1]] * heads], [[2] * heads]) if spec.per_head else ([[0, 1]], [2])
-            meta = hal.ForwardMeta(tables, lengths, [count])  # type: ignore[arg-type]
+            meta = hal.ForwardMeta(tables, lengths, [count])
             what = f"plan of {spec} and {attention}"
             expect.refused(Clause.REFUSAL, what, lambda: backend.plan(spec, attention, meta))  # noqa: B023
 

@@ -80,11 +80,14 @@ def _run(args: argparse.Namespace) -> Report | None:
             worker, hello = runner.start()
         except Lost as error:
             evidence = "shapes-only" if request.shapes_only else "emulated" if request.emulate else "device"
-            names = {"backend": request.backend or "the default backend", "device": request.device or "its device"}
-            results = [runner.lost(None, "start", error)]
             return Report(
-                request=request, evidence=evidence, version=metadata.version("kv-hal"), results=results, **names
-            )  # type: ignore[arg-type]
+                request=request,
+                backend=request.backend or "the default backend",
+                device=request.device or "its device",
+                evidence=evidence,
+                version=metadata.version("kv-hal"),
+                results=[runner.lost(None, "start", error)],
+            )
         for warning in hello.pop("warnings"):
             console.print(f"hal-conformance: warning: {warning}", soft_wrap=True)
         cases = _select(hello.pop("cases"), args.case)

@@ -100,7 +100,7 @@ def _plain_fields(offer: hal.Capabilities) -> Iterator[dict[str, Any]]:
         "dtype": offer.dtypes,
         "layout": offer.layouts,
     }
-    for values in itertools.product(*axes.values()):  # type: ignore[call-overload]
+    for values in itertools.product(*axes.values()):
         fields = dict(zip(axes, values, strict=True)) | {"scale": None, "names_dtype": True}
         if fields["dtype"] not in QUANTISED:
             yield fields | {"scales": None, "q_dtype": fields["dtype"]}

@@ -67,7 +67,8 @@ def encode(name: str, numbers: torch.Tensor) -> torch.Tensor:
 def grid(name: str) -> torch.Tensor:
     """Every number that a write may store in a quantised format, in rising order."""
     numbers = numbers_by_byte(name).flatten()
-    return numbers[numbers.abs() <= LARGEST[name]].unique()
+    points: torch.Tensor = numbers[numbers.abs() <= LARGEST[name]].unique()
+    return points
 
 
 def nearest(name: str, numbers: torch.Tensor) -> torch.Tensor:

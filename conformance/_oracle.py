@@ -53,7 +53,7 @@ def attend(
     scores_tolerance, parts = torch.zeros_like(scores), []
 
     def times(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-        return (left.flatten(1, 2) @ right).unflatten(1, left.shape[1:3])
+        return torch.unflatten(left.flatten(1, 2) @ right, 1, left.shape[1:3])
 
     for start in range(0, max(count, 1), _QUERY_CHUNK):
         rows = slice(start, start + _QUERY_CHUNK)

@@ -41,7 +41,9 @@ class Session:
         emulated = request.emulate or self.backend.emulated
         self.request = dataclasses.replace(request, backend=request.backend or self.backend.name)
         self.evidence = "shapes-only" if request.shapes_only else "emulated" if emulated else "device"
-        self.subject = Subject(self.backend, has_device=not request.shapes_only, small=request.emulate, seed=request.seed)
+        self.subject = Subject(
+            self.backend, has_device=not request.shapes_only, small=request.emulate, seed=request.seed
+        )
         found = recipes(shapes_only=request.shapes_only, small=request.emulate, full=request.full, timed=request.speed)
         self.recipes = {recipe.name: recipe for recipe in found}
 

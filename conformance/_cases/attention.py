@@ -87,6 +87,7 @@ def _basics() -> Iterator[Recipe]:
 
 
 def _features() -> Iterator[Recipe]:
+    want: dict[str, Any]
     for feature, clause in FEATURES.items():
         for dtype, mode in itertools.product(FLOATS, ("decode", "prefill", "mixed")):
             tier = _tier((dtype, mode) in (("bfloat16", "decode"), ("float32", "mixed")))
@@ -169,9 +170,7 @@ def _pairs() -> Iterator[Recipe]:
 def _shapes() -> Iterator[Recipe]:
     axes = ("block_size", BLOCK_SIZES), ("head_dim", (*HEAD_DIMS, 33)), ("kv_heads", KV_HEADS), ("group", _GROUPS)
     for field, values in axes:
-        feature, clause = (
-            ("query groups", Clause.GROUPS) if field == "group" else (f"{field}s".replace("ss", "s"), Clause.ATTENTION)
-        )
+        feature, clause = ("query groups", Clause.GROUPS) if field == "group" else ("sizes", Clause.ATTENTION)
         for value, mode in itertools.product(values, _TWO_MODES):
             want: dict[str, Any] = {field: value, "mode": mode}
             if field in ("kv_heads", "group") and value > 8:

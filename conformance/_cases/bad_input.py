@@ -57,7 +57,7 @@ def bad_rows(trial: Trial) -> None:
         "rows of another dtype": (
             *(x if x is None else x.to(_other_dtype(cache, x.dtype)) for x in (key, value)),
             slots,
-        ),  # type: ignore[dict-item]
+        ),
         "a key on another device": (key.to("meta"), value, slots),
         "float slots": (key, value, slots.float()),
         "slots of the wrong rank": (key, value, slots[:, 0] if spec.per_head else slots[:, None, None]),

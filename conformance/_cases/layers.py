@@ -18,7 +18,7 @@ from hal_conformance._trial import Recipe, Trial
 def allocate(trial: Trial) -> None:
     """Layers are zeroed, and no two tensors share memory, in one layer or in two."""
     spec, blocks = trial.pick().spec, trial.rng.choice([1, 3, 17])
-    caches = []
+    caches: list[Cache] = []
     for _ in range(2):
         caches.append(Cache(trial, spec, blocks, "allocated", (1.0, 1.0) if not caches else None))
         for name, tensor in caches[-1].tensors.items():

@@ -173,7 +173,14 @@ def _formats() -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def recipes() -> Iterator[Recipe]:
-    plain = {"key_form": "contiguous", "value_form": "contiguous", "index_form": "int64", "storage": "allocated"}
+    want: dict[str, Any]
+    more: dict[str, Any]
+    plain: dict[str, Any] = {
+        "key_form": "contiguous",
+        "value_form": "contiguous",
+        "index_form": "int64",
+        "storage": "allocated",
+    }
     for layout in ("NHD", "HND"):
         yield from _both(f"plain-{layout}", "write and read", "small", layout=layout, kv_heads=[2, 3], **plain)
         square = {"kv_heads": 16, "block_size": 16, "tokens": 5, "layout": layout}

@@ -1,0 +1,108 @@
+import fnmatch
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import hal
+from hal_backends.reference import ReferenceBackend
+from hal_conformance._clauses import Clause
+from hal_conformance._results import Request
+from hal_conformance._session import Session
+from tests.conformance.broken_state import FAULTS
+
+
+def results(backend, pattern="*", **request):
+    session = Session(Request(**request), backend)
+    return (session.run(recipe) for name, recipe in session.recipes.items() if fnmatch.fnmatch(name, pattern))
+
+
+def first_failure(backend, pattern="*", **request):
+    return next((result for result in results(backend, pattern, **request) if result.status == "failed"), None)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_caught_under_its_clause(name):
+    backend_class, clause, cases = FAULTS[name]
+    failure = first_failure(backend_class(), cases)
+    assert failure is not None
+    assert failure.clause == clause.value, failure.explain()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [name for name, (_, _, cases) in FAULTS.items() if not cases.startswith("large/")])
+def test_the_whole_run_cites_that_clause_first(name):
+    backend_class, clause, _ = FAULTS[name]
+    failure = first_failure(backend_class())
+    assert failure.clause == clause.value, failure.explain()
+
+
+@pytest.mark.full
+def test_the_full_run_catches_offsets_that_wrap():
+    class Wrapping(ReferenceBackend):
+        def store(self, layer, key, value, slots):
+            super().store(layer, key, value, slots % (2**32 // layer.key[0].numel() * layer.spec.block_size))
+
+    assert first_failure(Wrapping(), "large/offsets-*", full=True).clause == Clause.OFFSETS.value
+
+
+def test_every_clause_is_in_the_contract_and_has_a_fault():
+    text = (Path(__file__).parents[2] / "docs/contract.md").read_text()
+    assert re.findall(r"^\*\*(\d+\.\d+ .*?)\.\*\*", text, re.MULTILINE) == [clause.value for clause in Clause]
+    # Crashes and hangs need a process of their own: see test_command.py.
+    assert {clause for _, clause, _ in FAULTS.values()} == set(Clause) - {Clause.SURVIVES}
+
+
+def test_a_write_and_a_read_that_agree_on_a_wrong_layout_fail():
+    class Mirrored(ReferenceBackend):
+        def check_slots(self, layer, slots):
+            return super().check_slots(layer, slots).where(slots < 0, slots ^ 1)
+
+    assert first_failure(Mirrored(), "write/*").clause == Clause.WRITE.value
+    assert first_failure(Mirrored(), "read/*").clause == Clause.READ.value
+
+
+def test_a_backend_that_narrows_its_declaration_is_still_checked_by_value():
+    class Narrow(ReferenceBackend):
+        def unsupported(self, spec, attention=None):
+            fits = (spec.dtype, spec.block_size, spec.head_dim) == ("bfloat16", 64, 128) and spec.layout != "NHD"
+            fits &= attention is None or not attention.sinks
+            return super().unsupported(spec, attention) + ["It is too narrow for that."] * (not fits)
+
+    statuses = {result.name: result.status for x in ("probe/*", "layout/*") for result in results(Narrow(), x)}
+    assert "failed" not in statuses.values()
+    assert (statuses["probe/window-chunk"], statuses["probe/sink"]) == ("passed", "unsupported")
+
+
+def test_undeclared_run_options_must_be_refused():
+    class Modest(ReferenceBackend):
+        capabilities = hal.Capabilities(dtypes=("float32",))
+
+    class Lax(Modest):
+        def plan(self, *args):
+            return ReferenceBackend().plan(*args)
+
+    for case in ("attend/lse-float32-decode", "attend/scores-float32-decode"):
+        assert [result.status for result in results(Modest(), case)] == ["unsupported"]
+        assert first_failure(Lax(), case).clause == Clause.REFUSAL.value
+
+
+def test_weights_rounded_as_flash_attention_rounds_them_pass():
+    class RoundingPlan(ReferenceBackend.plan_class):
+        def attend(self, call):
+            scale, self.scale = self.scale, 1.0
+            call.q = (call.q.float() * scale).to(call.q.dtype)
+            super().attend(call)
+            self.scale = scale
+
+        def _weights(self, call, *args):
+            weights, lse = super()._weights(call, *args)
+            largest = weights.amax(-1, keepdim=True).clamp(min=1e-30) if weights.shape[-1] else 1
+            return (weights / largest).to(call.q.dtype).to(torch.float32) * largest, lse
+
+    class Rounding(ReferenceBackend):
+        plan_class = RoundingPlan
+
+    failure = first_failure(Rounding(), "attend/*float16*")
+    assert failure is None, failure.explain()
