@@ -184,7 +184,7 @@ def recipes() -> Iterator[Recipe]:
     for layout in ("NHD", "HND"):
         yield from _both(f"plain-{layout}", "write and read", "small", layout=layout, kv_heads=[2, 3], **plain)
         square = {"kv_heads": 16, "block_size": 16, "tokens": 5, "layout": layout}
-        yield from _both(f"square-{layout}", "layouts", "small", **plain | square)
+        yield from _both(f"square-{layout}", "layouts", "small", None, **plain | square)
     for storage in STRIDED:
         yield from _both(storage, "strided caches", "small", Clause.WRAP, **plain | {"storage": storage})
     for form in ROW_FORMS[1:]:

@@ -255,6 +255,8 @@ class Backend:
 
     def _layout(self, spec: CacheSpec) -> str:
         layouts = self.capabilities.layouts
+        if spec.layout is None:  # `unsupported` may narrow what is declared
+            layouts = tuple(x for x in layouts if not self.unsupported(dataclasses.replace(spec, layout=x))) or layouts
         preferred = spec.layout or get_kv_cache_layout() or layouts[0]
         if preferred in layouts or spec.per_head:
             return preferred
