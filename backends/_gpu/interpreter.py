@@ -54,7 +54,8 @@ class Interpreter(Runtime):
         with _one_at_a_time, _interpreting(), np.errstate(all="ignore"):
             values = [arg if p.is_constexpr else _argument(arg) for p, arg in zip(kernel.params, args, strict=True)]
             builder.set_grid_dim(*grid)
-            for index in np.ndindex(*grid):
+            # Backwards, to expose a kernel that leans on the order of its programs.
+            for index in reversed(list(np.ndindex(*grid))):
                 builder.set_grid_idx(*index)
                 program(*values)
 

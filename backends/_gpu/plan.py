@@ -139,4 +139,6 @@ class TritonPlan(hal.BasePlan):
         def grid(tile: Tile) -> tuple[int, ...]:
             return heads, max(min(turns, -(-width // tile.keys)), 1)
 
-        self.backend.launch_tiled(score, grid, args, self._tiles[False, call.q.dtype == torch.float32])
+        # The tile of a lone head: queries are read again for each tile of keys, so few are held at once.
+        tile = choose_tile(self.backend.chip, self.format, 1, wide=False, single=call.q.dtype == torch.float32)
+        self.backend.launch_tiled(score, grid, args, tile)

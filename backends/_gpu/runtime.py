@@ -9,6 +9,8 @@ import torch
 
 import hal
 
+COMPILER_OPTIONS = {"enable_fp_fusion": True}  # the default changes between Triton's releases
+
 
 class Runtime:
     least_keys = 256
@@ -45,7 +47,7 @@ class Runtime:
     def launch(self, kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], options: Mapping[str, int]) -> None:
         """Queues a Triton kernel on the current stream."""
         with self.selected():
-            kernel[grid](*args, **options)
+            kernel[grid](*args, **options, **COMPILER_OPTIONS)
 
     def staging(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         """Host memory to upload from without waiting. torch does not reuse it until the copy is done."""

@@ -31,8 +31,8 @@ class Chip:
     """For heads of up to 256."""
     latent: Setting
     """For a value of up to 512 that is part of its key."""
-    streams_latent: bool = False
-    """It has too few registers to hold a latent's queries."""
+    few_registers: bool = False
+    """It cannot hold a latent's queries, nor afford a second loop for unmasked keys."""
     options: Mapping[str, int] = field(default_factory=dict, hash=False)
     """The vendor's own launch options for attention."""
 
@@ -76,13 +76,14 @@ def choose_tile(chip: Chip, cache: Format, group: int, *, wide: bool, single: bo
     setting = chip.latent if latent else chip.large if width > 128 else chip.wide
     if not wide and power_of_two(group) < setting.rows:
         rows = power_of_two(group)
-        if width <= 128 and rows <= 32:
-            setting = chip.narrow
-        setting = setting._replace(rows=rows)
-    tile = Tile(*setting, main, tail, values, unmasked=wide and width <= 256)
+        setting = chip.narrow if width <= 128 and rows == _LEAST else setting._replace(rows=rows)
+    tile = Tile(*setting, main, tail, values, unmasked=wide and width <= 256 and not chip.few_registers)
+    if cache.scales == "token" and width > 64 and setting is not chip.narrow:
+        # Scales and their addresses take registers.
+        tile = replace(tile, keys=max(tile.keys // 2, _LEAST), unmasked=False)
     if single:
         # Without matrix instructions for float32, large tiles only spill.
         tile = replace(tile, rows=min(tile.rows, 32), keys=32, warps=4, stages=1, unmasked=False)
-    if chip.streams_latent if latent and not single else width > (128 if single else 256):
+    if chip.few_registers if latent and not single else width > (128 if single else 256):
         return replace(tile.frugal(), keys=32, values=min(values, 128 if single else 256))
     return tile

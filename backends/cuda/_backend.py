@@ -20,12 +20,12 @@ _AMPERE = Chip(
     shared_bytes=163 << 10,
     fp8=("float8_e5m2",),
     narrow=Setting(16, 64, 4, 3),
-    wide=Setting(128, 64, 8, 3),
+    wide=Setting(128, 32, 8, 3),
     large=Setting(64, 32, 8, 2),
     latent=Setting(32, 32, 8, 2),
 )
-_SMALL = replace(_AMPERE, shared_bytes=99 << 10, fp8=_FP8, wide=Setting(128, 32, 8, 3), latent=Setting(16, 32, 8, 2))
-_HOPPER = replace(_AMPERE, shared_bytes=227 << 10, fp8=_FP8)
+_SMALL = replace(_AMPERE, shared_bytes=99 << 10, fp8=_FP8, latent=Setting(16, 32, 8, 2))
+_HOPPER = replace(_AMPERE, shared_bytes=227 << 10, fp8=_FP8, wide=Setting(128, 64, 8, 3), latent=Setting(32, 32, 8, 3))
 _BLACKWELL = _HOPPER
 _CHIPS = {
     "sm_80": _AMPERE,

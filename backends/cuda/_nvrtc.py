@@ -37,11 +37,11 @@ def compile_kernel(kernel: Kernel, arch: str) -> bytes:
     headers = sorted(SOURCES.glob("*.cuh"))
     source = SOURCES / f"{kernel.name}.cu"
     program = nvrtc.createProgram(
-        source.read_text(), source.name, [header.read_text() for header in headers], [header.name for header in headers]
+        source.read_text(), source.name, [h.read_bytes() for h in headers], [h.name.encode() for h in headers]
     )
     try:
         nvrtc.compileProgram(program, [f"-arch={arch}", "-std=c++17", *(f"-D{define}" for define in kernel.defines)])
-        return bytes(nvrtc.getCUBIN(program))
+        return bytes(nvrtc.getCUBIN(program)) + b"\0"  # CuPy drops its last byte, as if it ended a string
     except nvrtc.NVRTCError as error:
         raise hal.UnavailableError(
             f"NVRTC failed on {source.name} for {arch}: {nvrtc.getProgramLog(program)} "

@@ -13,7 +13,7 @@ _OCP_FP8 = "float8_e4m3fn", "float8_e5m2"
 _CDNA = Chip(
     shared_bytes=64 << 10,
     narrow=Setting(16, 64, 4, 1),
-    wide=Setting(128, 64, 4, 1),
+    wide=Setting(128, 64, 8, 1),
     large=Setting(64, 32, 4, 1),
     latent=Setting(16, 32, 4, 1),
     options={"matrix_instr_nonkdim": 16},
@@ -21,11 +21,11 @@ _CDNA = Chip(
 # Waves of 32 lanes, with WMMA instructions and a quarter of the registers for each wave.
 _RDNA = Chip(
     shared_bytes=64 << 10,
-    narrow=Setting(16, 64, 4, 1),
+    narrow=Setting(16, 16, 4, 1),
     wide=Setting(64, 16, 4, 1),
     large=Setting(16, 16, 4, 1),
     latent=Setting(16, 16, 4, 1),
-    streams_latent=True,
+    few_registers=True,
 )
 _CHIPS = {
     "gfx90a": _CDNA,

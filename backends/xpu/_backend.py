@@ -24,6 +24,7 @@ class XpuBackend(TritonBackend):
     device_type = "xpu"
     plan_class = IpexPlan
     chips = {"xe": _XE}  # noqa: RUF012 (a ClassVar of the base)
+    archs = ("xe",)
     default_arch = "xe"
     triton_fix = (
         "Install torch 2.10 or newer for XPU, which brings its own. The stock triton package has no XPU target."

@@ -10,9 +10,11 @@ import hal
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
-@functools.cache
-def emulator(name, arch=None):
+def fresh_emulator(name, arch=None):
     return type(hal.get_backend(name, require_device=False)).emulator(arch)
+
+
+emulator = functools.cache(fresh_emulator)
 
 
 @dataclass

@@ -54,3 +54,59 @@ def test_a_chunk_over_a_long_context_is_split_and_merged(options):
     case = Problem(emulator("rocm", "gfx942"), spec, hal.AttentionSpec(num_heads=3, **options), [(900, 21)])
     assert case.backend.plan(spec, case.attention, case.meta).buffers.sizes.merges
     case.check()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, dtype) for name in ("cuda", "xpu") for dtype in ("float8_e4m3fn", "float8_e5m2", "int8", "int4")]
+    + [("rocm", "float8_e4m3fnuz")],
+)
+def test_every_tie_and_special_value_is_stored_as_reference_stores_it(name, dtype):
+    halves = torch.arange(-(2**15), 2**15, 64).to(torch.int16).view(torch.float16).float()  # holds every tie
+    halves = torch.cat([halves, torch.arange(-128, 128) + 0.5])
+    numbers = torch.stack([halves, halves.nextafter(halves * 2), halves.nextafter(halves / 2), halves * 1e30])
+    key, spec = numbers.view(-1, 1, 64), hal.CacheSpec(num_kv_heads=1, head_dim=64, dtype=dtype, scales="layer")
+    rows = []
+    for backend in (emulator(name), hal.get_backend("reference")):
+        layer = backend.allocate(spec, 5)
+        backend.write(layer, key, key, torch.arange(80))
+        rows.append(backend.read(layer, torch.arange(80)))
+    torch.testing.assert_close(*rows, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["cuda", "rocm"])
+@pytest.mark.parametrize("tokens", [300, 1100])
+def test_of_writes_to_one_slot_only_one_stores_anything(name, tokens):
+    """On a GPU they would run at once, and tear the row. The emulators run the last token first."""
+    backend = emulator(name)
+    layer = backend.allocate(hal.CacheSpec(num_kv_heads=1, head_dim=8, dtype="float32"), 1)
+    key, slots = torch.arange(tokens).float().view(-1, 1, 1).repeat(1, 1, 8), torch.arange(tokens) % 10
+    backend.write(layer, key, key, slots)
+    assert layer.key[0, :10, 0, 0].tolist() == list(range(tokens - 10, tokens))
+
+
+@pytest.mark.parametrize("name", ["cuda", "rocm"])
+@pytest.mark.parametrize("size", [1e-7, 1e7])
+def test_float16_weights_survive_scales_beyond_their_range(name, size):
+    """One key's value is huge and its weight tiny, or the reverse; the other's value is 1."""
+    backend, spec = emulator(name), hal.CacheSpec(num_kv_heads=1, head_dim=16, dtype="int8")
+    layer, key, value = backend.allocate(spec, 1), torch.zeros(2, 1, 16), torch.ones(2, 1, 16)
+    key[0, 0, 0], value[0] = -16.0 if size > 1 else 8.0, size
+    backend.write(layer, key, value, [0, 1])
+    plan = backend.plan(spec, hal.AttentionSpec(num_heads=1, scale=1.0), hal.ForwardMeta([[0]], [2], [1]))
+    out = plan.run(torch.ones(1, 1, 16, dtype=torch.float16), layer)
+    expected = key[:, 0, 0].softmax(0) @ value[:, 0]
+    torch.testing.assert_close(out[0, 0].float(), expected, rtol=2e-3, atol=0)
+
+
+def test_cuda_cpp_takes_aligned_calls_and_leaves_the_rest_to_triton(monkeypatch):
+    backend, launched = emulator("cuda"), []
+    launch = backend.launcher.launch
+    monkeypatch.setattr(backend.launcher, "launch", lambda call: (launched.append(call.kernel.name), launch(call)))
+    case = problem(backend, "plain", [(20, 1)])
+    case.check()
+    assert launched == ["write", "decode"]
+    case.q = torch.cat([case.q[..., :1], case.q], -1)[..., 1:]
+    backend.write(case.layer, torch.cat([case.key[..., :4], case.key], -1)[..., 4:], case.value, case.slots)
+    case.check()
+    assert launched == ["write", "decode"]

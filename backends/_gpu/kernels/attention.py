@@ -46,7 +46,7 @@ def _sweep(
     DTYPE: tl.constexpr = queries[0].dtype.element_ty
     for start in range(begin, end, T.keys):
         index = start + tl.arange(0, T.keys)
-        live = index < end if MASKED else tl.full([T.keys], 1, tl.int1)
+        live = index < end if MASKED else tl.full(index.shape, 1, tl.int1)
         block = tl.load(table + index // F.block_size, mask=live, other=0)
         offset = index % F.block_size
         dots, leading = dot_keys(queries, cache_rows(key, block, offset, kv_head), live, F, T)
@@ -126,9 +126,10 @@ def attend(
     if F.scales == "layer":
         scale *= tl.load(key_scales[0])
     first_column = tl.program_id(2) * T.values
+    column = first_column + tl.arange(0, T.values)
     tile, numbers = (table, kv_head, head, first_position + step, first_column), (scale, softcap, window)
-    zeros = tl.zeros([T.rows], tl.float32)
-    state = tl.zeros([T.rows, T.values], tl.float32), zeros - float("inf"), zeros, zeros + 1.0
+    zeros = tl.zeros(row.shape, tl.float32)
+    state = tl.zeros([row.shape[0], column.shape[0]], tl.float32), zeros - float("inf"), zeros, zeros + 1.0
     if T.unmasked:
         if A.window:
             expired = tl.maximum(tl.maximum(first_position + last_step + 1, window) - window - begin, 0)
@@ -151,7 +152,6 @@ def attend(
     elif F.scales == "token":
         sums *= unit[:, None]
 
-    column = first_column + tl.arange(0, T.values)
     partial = tl.load(item + PARTIAL)
     if partial < 0:
         finish(sums, top, total, out, lse, sinks, first_token + step, head, live, column, F, A)

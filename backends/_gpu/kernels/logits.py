@@ -28,7 +28,7 @@ def dot_keys(
     DTYPE: tl.constexpr = queries[0].dtype.element_ty
     if T.streamed:
         main = rows
-        dots = tl.zeros([T.rows, T.keys], tl.float32)
+        dots = tl.zeros([queries[0].shape[0], rows.shape[0]], tl.float32)
         for first in tl.range(0, F.key_dim, T.main, num_stages=1):
             part = load_columns(queries[0], queries[1], first, T.main, F.key_dim)
             keys = load_stored(rows, live, first, T.main, F.key_dim, DTYPE, F)

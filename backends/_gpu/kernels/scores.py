@@ -77,7 +77,7 @@ def score(
         high = last_step.to(tl.int64)
         if A.window:
             high = tl.minimum(high, (stop - 1 - first_position).to(tl.int64) + window)
-        squares = tl.zeros([T.keys], tl.float32)
+        squares = tl.zeros(index.shape, tl.float32)
         for first_row in range(low.to(tl.int64) * A.group, high * A.group, T.rows):
             row = first_row + tl.arange(0, T.rows)
             step, head = (row // A.group).to(tl.int32), kv_head * A.group + (row % A.group).to(tl.int32)

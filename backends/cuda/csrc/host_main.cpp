@@ -14,7 +14,9 @@ extern "C" const char* hal_emulate(int blocks, int threads, const char* args, in
   memcpy(&launched, args, sizeof(Args));
   host::fault = nullptr;
   host::body = [] { KERNEL(launched); };
-  for (host::block.x = 0; !host::fault && host::block.x < static_cast<unsigned>(blocks); ++host::block.x) {
+  // Backwards, to expose a kernel that leans on the order of its blocks.
+  while (!host::fault && blocks > 0) {
+    host::block.x = --blocks;
     host::run_block(threads, stacks);
   }
   return host::fault;

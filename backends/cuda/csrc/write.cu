@@ -74,7 +74,7 @@ __device__ __forceinline__ float largest_magnitude(const char* row, int dim, int
   return __uint_as_float(top);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) hal_write(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(kThreads, 8) hal_write(const __grid_constant__ Args args) {
   const int lane = threadIdx.x % 32, side = lane / 16, part = lane % 16;
   const i64 row = static_cast<i64>(blockIdx.x) * kWarps + threadIdx.x / 32;
   if (row >= args.rows) return;
