@@ -15,9 +15,10 @@ void add_units(const Batch& batch, i64 seq, int panel_rows, std::vector<Unit>& u
   const Options& options = batch.options;
   const i64 rows = batch.q_len(seq) * options.group;
   if (!rows) return;
-  const bool narrow = rows <= kNarrowRows;
-  const i64 panels = std::clamp<i64>(ceil_div(rows, panel_rows) * options.kv_heads / 16, 1, kUnitRows / panel_rows);
-  const i64 unit_rows = narrow ? rows : panels * panel_rows;
+  // The wide kernel has the faster products, but it takes many rows to repay its copy of the keys.
+  const bool narrow = rows <= (batch.kv_len(seq, 0) < kSplitAlign ? 32 : 64);
+  const i64 most_rows = std::clamp<i64>(rows * options.kv_heads / 16, kUnitRows / 2, kUnitRows);
+  const i64 unit_rows = narrow ? rows : round_up(ceil_div(rows, ceil_div(rows, most_rows)), panel_rows);
   // The narrow kernel walks several heads of a block together, in address order.
   const i64 unit_heads = narrow && batch.lists == 1 ? kUnitRows / rows : 1;
   const i64 most_splits = std::max<i64>(kPiecesPerSequence / (ceil_div(rows, unit_rows) * options.kv_heads), 1);

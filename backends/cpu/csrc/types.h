@@ -126,8 +126,6 @@ struct Unit {
   i64 split_end(i64 split) const { return std::min(key_end, split_base + (split + 1) * split_len); }
 };
 
-// The narrow kernel serves at most this many rows a head, and the wide kernel the rest.
-constexpr int kNarrowRows = 32;
 // Rows in a unit, over all its heads.
 constexpr int kUnitRows = 256;
 // Splits start at multiples of this, and so do both kernels' tiles within them.

@@ -100,9 +100,7 @@ class Narrow {
                            ticks);
     };
     if (has_scales()) {
-      // A block's scales for one head share a line, unless the heads lie side by side.
-      const int columns =
-          cache.k_scale.offset == sizeof(float) && cache.block_size >= 16 ? kStreams : pass.tile->columns;
+      const int columns = pass.tile->has_dense_streams(cache.k_scale) ? kStreams : pass.tile->columns;
       for (int c = 0; c < columns; ++c) {
         __builtin_prefetch(head_of(cache.k_scale, pass.head) + pass.tile->k_scales[c]);
         __builtin_prefetch(head_of(cache.v_scale, pass.head) + pass.tile->v_scales[c]);
@@ -134,14 +132,6 @@ class Narrow {
     }
   }
 
-  HAL_INLINE void gather_scales(const NarrowTile& tile, const char* base, const i64* offsets, float* scales) const {
-    for (int c = 0; c < kNarrowTile; c += kLanes) store(scales + c, Vec{});
-    for (int c = 0; c < tile.columns; c += kStreams) {
-      HAL_UNROLL
-      for (int i = 0; i < kStreams; ++i) scales[c + i] = load<float>(base + offsets[c + i]);
-    }
-  }
-
   // Turns one head's dot products into weights, in place.
   __attribute__((noinline)) void weigh(const NarrowTile& tile, i64 head, const Softmax& softmax) const {
     constexpr int kVectors = kNarrowTile / kLanes;
@@ -150,8 +140,8 @@ class Narrow {
     const bool token_scales = has_scales();
     alignas(64) float k_scales[kNarrowTile], v_scales[kNarrowTile];
     if (token_scales) {
-      gather_scales(tile, head_of(cache.k_scale, head), tile.k_scales, k_scales);
-      gather_scales(tile, head_of(cache.v_scale, head), tile.v_scales, v_scales);
+      tile.gather(cache.k_scale, unit.first_head + head, tile.k_scales, k_scales);
+      tile.gather(cache.v_scale, unit.first_head + head, tile.v_scales, v_scales);
     }
     const float factor = batch.options.scale * Reader::kUnit * layer_scale(cache, cache.k_scale);
     const i64 kv_head = unit.first_head + head, first_position = batch.position(unit.seq, kv_head, 0);

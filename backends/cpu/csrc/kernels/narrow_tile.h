@@ -1,7 +1,7 @@
 // Where the narrow kernel's next keys lie, and how it fetches them ahead of time.
 #pragma once
 
-#include "simd.h"
+#include "chunks.h"
 
 namespace hal {
 namespace {
@@ -15,12 +15,14 @@ constexpr int kNarrowTile = 64;
 struct NarrowTile {
   i64 begin, end;
   int columns;
+  bool streams_in_blocks;  // the tile is full, and no stream crosses into another block
   alignas(64) std::int32_t positions[kNarrowTile];
   i64 keys[kNarrowTile], values[kNarrowTile], k_scales[kNarrowTile], v_scales[kNarrowTile];  // byte offsets
 
   void locate(const Cache& cache, const std::int32_t* table, i64 first, i64 limit) {
     begin = first, end = std::min(limit, (first / kNarrowTile + 1) * kNarrowTile);
     columns = int(round_up(end - begin, kStreams));
+    streams_in_blocks = end - begin == kNarrowTile && cache.block_size % (kNarrowTile / kStreams) == 0;
     std::fill(positions, positions + kNarrowTile, -1);
     for (int stream = 0, key = 0; stream < kStreams; ++stream) {
       for (int column = stream; column < columns; column += kStreams, ++key) {
@@ -30,6 +32,28 @@ struct NarrowTile {
     const BlockCursor start(table, cache.block_size, begin);
     fill(cache.key, start, keys), fill(cache.value, start, values);
     if (cache.scales == Scales::token) fill(cache.k_scale, start, k_scales), fill(cache.v_scale, start, v_scales);
+  }
+
+  bool has_dense_streams(const Paged& scales) const { return streams_in_blocks && scales.offset == sizeof(float); }
+
+  // One head's scales by column, and 0 past the last.
+  HAL_INLINE void gather(const Paged& scales, i64 head, const i64* offsets, float* to) const {
+    const char* const base = scales.data + head * scales.head;
+    if (!has_dense_streams(scales)) {
+      for (int c = 0; c < kNarrowTile; c += kLanes) store(to + c, Vec{});
+      for (int c = 0; c < columns; ++c) to[c] = load<float>(base + offsets[c]);
+      return;
+    }
+    for (int c = 0; c < kNarrowTile; c += kStreams * kLanes) {
+      const auto stream = [&](int index) HAL_LAMBDA { return load(base + offsets[c + index]); };
+      Vec even[2] = {stream(0), stream(2)}, odd[2] = {stream(1), stream(3)};
+      zip(even), zip(odd);
+      for (int half = 0; half < 2; ++half) {
+        Vec both[2] = {even[half], odd[half]};
+        zip(both);
+        store(to + c + 2 * half * kLanes, both[0]), store(to + c + (2 * half + 1) * kLanes, both[1]);
+      }
+    }
   }
 
  private:
