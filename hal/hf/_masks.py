@@ -1,0 +1,40 @@
+"""Reads a layer's window off its mask, where some models alone state it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from hal._contract.errors import UnsupportedError
+
+MaskRule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+"""transformers' form: from batch, head, query and key indices to whether the query sees the key."""
+
+FARTHEST = 1 << 20
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Causal attention with this window equals the mask, for sequences of up to `limit` tokens."""
+
+    window: int | None
+    limit: int | None = None
+
+
+def read_mask(rule: MaskRule, device: torch.device) -> Reach:
+    """A rule is a formula, so it can be asked about positions far beyond any input that we could run."""
+    zero, positions = torch.zeros((), dtype=torch.int64, device=device), torch.arange(FARTHEST, device=device)
+
+    def is_causal(query: int, window: int) -> bool:
+        keys = torch.arange(query + 66, device=device)
+        return bool((rule(zero, zero, zero + query, keys) == ((keys <= query) & (keys > query - window))).all())
+
+    blind = (~rule(zero, zero, positions, zero).expand(FARTHEST)).nonzero()
+    span = int(blind[0]) if len(blind) else FARTHEST
+    if not span or not all(is_causal(min(query, span - 1), span) for query in (0, 1, 2, 7, 100, span // 2, span)):
+        raise UnsupportedError("its attention mask is not causal")
+    if span == FARTHEST:
+        return Reach(None)
+    if all(is_causal(query, span) for query in (span, span + 1, 2 * span - 1, 2 * span, 3 * span + 5)):
+        return Reach(span)
+    return Reach(None, limit=span)  # such as attention in chunks

@@ -1,0 +1,99 @@
+"""Checks that a model gives its own results on a ragged, chunked batch, before it is trusted."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from hal._contract.errors import UnsupportedError
+from hal._pool.cache import KVCache
+from hal.hf._hooks import Call, HookedModel
+from hal.hf._masks import FARTHEST
+from hal.hf._paged import paged_logits
+from hal.hf._survey import Survey, token_local
+
+# Two right ways to compute a token differ by rounding. This is the most that we put down to it, as relative L2.
+_ROUNDING = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+# Wider windows are proved from their mask's formula alone.
+_WIDEST_WINDOW_TO_RUN = 64
+
+
+def prove(hooked: HookedModel, found: Survey, make_cache: Callable[[int], KVCache]) -> None:
+    """Raises UnsupportedError with a clause that says why. `make_cache` holds two sequences of the given length."""
+    limit = min(found.limits.values(), default=FARTHEST)
+    windows = [layer.attention.window or 0 for layer in found.layers]
+    length = min(max(16, *(window + 8 for window in windows if window <= _WIDEST_WINDOW_TO_RUN)), limit)
+    if length < 4:
+        raise UnsupportedError(f"it can be followed for {length} tokens only")
+    tokens = random.Random(0).choices(range(hooked.vocab_size), k=length)
+    special = {getattr(hooked.config, name, None) for name in ("pad_token_id", "image_token_id", "video_token_id")}
+    tokens = [(token + 1) % hooked.vocab_size if token in special else token for token in tokens]
+    tolerance = _ROUNDING[str(found.layers[0].attention.dtype)]
+    _check_isolation(hooked, tokens[:4])
+    trained = getattr(hooked.config, "max_position_embeddings", None) or limit
+    _check_positions(hooked, tokens[:4], max(min(limit, trained), 4), tolerance)
+
+    # The same tokens as two requests, in different chunks, that take turns to come first.
+    cache, half = make_cache(length), length // 2
+    cache.add("a", tokens)
+    cache.add("b", tokens)
+    first = paged_logits(hooked, found.layers, cache, {"b": tokens[:1], "a": tokens[:half]}, every_token=True)
+    second = paged_logits(hooked, found.layers, cache, {"b": tokens[1:2], "a": tokens[half:]}, every_token=True)
+    own = hooked.own_logits(tokens)
+    for ours, theirs in ((first[1:], own[:half]), (second[1:], own[half:])):
+        if _differ(ours, theirs, tolerance):
+            raise UnsupportedError("its logits on a paged cache differ from those of its own forward pass")
+
+
+def _differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:
+    """Both are [tokens, width]. Rounding may send a token to another expert, so a few tokens may be far off."""
+    ours, theirs = (each.float().nan_to_num(torch.nan, 0.0, 0.0).clamp(-1e9, 1e9) for each in (ours, theirs))
+    errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp_min(1e-30)
+    return not errors.quantile(0.9 if tolerance <= _ROUNDING["float32"] else 0.5) <= tolerance
+
+
+def _check_isolation(hooked: HookedModel, tokens: Sequence[int]) -> None:
+    """With attention cut off, a NaN in one token can reach another only through state that we would not cache."""
+
+    def poison(_module: Any, _inputs: Any, embeddings: torch.Tensor) -> torch.Tensor:
+        if embeddings.shape[:2] != (1, len(tokens)):
+            return embeddings
+        return embeddings.index_fill(1, torch.tensor([1], device=embeddings.device), torch.nan)
+
+    with hooked.lock, hooked.embedding.register_forward_hook(poison):
+        logits, _ = hooked.logits(tokens, range(len(tokens)), token_local)
+    if logits[[0, *range(2, len(tokens))]].isnan().any():
+        raise UnsupportedError(
+            "its tokens affect each other outside attention (a recurrent, convolutional or linear-attention layer), "
+            "or its weights give NaN"
+        )
+
+
+def _check_positions(hooked: HookedModel, tokens: Sequence[int], end: int, tolerance: float) -> None:
+    """A token's queries and keys must follow its own position: not its place in the batch, nor others' positions."""
+
+    class LongCache(DynamicCache):  # type: ignore[misc]
+        def get_seq_length(self, *_: object, **__: object) -> int:
+            return end - len(tokens)
+
+    def states(order: Sequence[int], positions: Sequence[int], **inputs: object) -> list[torch.Tensor]:
+        seen: list[torch.Tensor] = []
+
+        def attend(call: Call) -> torch.Tensor:
+            seen.extend(each[0].transpose(0, 1).flatten(1) for each in (call.q, call.key))
+            return token_local(call)
+
+        hooked.logits([tokens[index] for index in order], positions, attend, rows=[0], **inputs)
+        return seen
+
+    count, far = len(tokens), range(end - len(tokens), end)
+    mixed = states([*range(count)] * 2, [*far, *range(count)])
+    near = states(range(count), range(count))
+    after_cache = states(
+        range(count), far, use_cache=True, **{hooked.cache_keyword: LongCache(config=hooked.model.config)}
+    )
+    for both, *alone in zip(mixed, after_cache, near, strict=True):
+        if any(_differ(part, right, tolerance) for part, right in zip(both.split(count), alone, strict=True)):
+            raise UnsupportedError("its queries or keys depend on more than each token's position_ids")

@@ -1,0 +1,161 @@
+import pytest
+import torch
+
+import hal
+import hal.hf
+from tests.hf.tiny import own_tokens, prompts_of, tiny_model
+
+# Of the tiny Llama: 2 layers, K and V, 2 heads of 16, in float32.
+TOKEN_BYTES = 2 * 2 * 2 * 16 * 4
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return tiny_model("llama")
+
+
+def watch_steps(model, engine, *args, **options):
+    sizes = []
+    with model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel())):
+        return engine.generate(*args, **options), sizes
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("budget", [1, 3, 16, 200])
+def test_preemption_keeps_the_budget_and_the_tokens(family, budget):
+    model, prompts = tiny_model(family), prompts_of(5, 21, 2, 9, 30, 1)
+    prompts.append(prompts[4][:20] + [7])
+    right = hal.hf.generate(model, prompts, 14)
+    engine = hal.hf.Engine(model, memory=48 * TOKEN_BYTES, max_batch_tokens=budget, block_size=4)
+    tokens, sizes = watch_steps(model, engine, prompts, 14)
+    assert tokens == right
+    assert max(sizes) <= budget
+    assert engine.cache.stats().used_blocks == 0
+    if budget >= 16:
+        assert engine.cache.stats().prompt_tokens > sum(map(len, prompts)), "nothing was preempted"
+
+
+def test_a_second_call_runs_only_what_follows_the_shared_prefix(llama):
+    engine, (prefix,) = hal.hf.Engine(llama), prompts_of(64)
+    engine.generate([[*prefix, 5]], 2)
+    tokens, sizes = watch_steps(llama, engine, [[*prefix, 9, 8]], 3)
+    assert sizes == [2, 1, 1]
+    assert tokens == own_tokens(llama, [[*prefix, 9, 8]], 3)
+
+
+def test_new_weights_forget_the_old_prefixes():
+    model, prompts = tiny_model("llama"), prompts_of(64)
+    engine = hal.hf.Engine(model)
+    engine.generate(prompts, 2)
+    with torch.no_grad():
+        model.model.layers[0].self_attn.v_proj.weight.neg_()
+    assert engine.generate(prompts, 6) == own_tokens(model, prompts, 6)
+
+
+def test_a_request_that_can_never_fit_is_refused_before_any_step(llama):
+    engine = hal.hf.Engine(llama, memory=32 * TOKEN_BYTES)
+    assert len(engine.generate(prompts_of(30), 3)[0]) == 3
+    with pytest.raises(hal.HalError, match=r"Prompt 1 .* can never fit"):
+        engine.stream(prompts_of(2, 30), 4)
+
+
+def test_it_stops_at_eos(llama):
+    prompts = prompts_of(6, 12)
+    eos = own_tokens(llama, prompts, 8)[0][3]
+    right = own_tokens(llama, prompts, 8, eos_token_id=eos)
+    assert len(right[0]) < 8
+    assert hal.hf.generate(llama, prompts, 8, eos_token_id=eos) == right
+    model = tiny_model("llama", eos_token_id=[eos, 2])
+    assert hal.hf.generate(model, prompts[:1], 8) == right[:1]
+    assert len(hal.hf.generate(model, prompts[:1], 8, eos_token_id=[])[0]) == 8
+
+
+def test_an_abandoned_stream_returns_its_blocks(llama):
+    engine = hal.hf.Engine(llama)
+    stream = engine.stream(prompts_of(20, 20), 9)
+    next(stream)
+    assert engine.cache.stats().used_blocks
+    del stream
+    assert engine.cache.stats().used_blocks == 0
+
+
+def test_sampling_follows_its_seed_and_not_the_batching(llama):
+    prompts, options = prompts_of(4, 19, 4), {"temperature": 1.3, "top_p": 0.95, "seed": 5}
+    tokens = hal.hf.generate(llama, prompts, 8, **options)
+    assert tokens == hal.hf.generate(llama, prompts, 8, max_batch_tokens=2, **options)
+    assert tokens != hal.hf.generate(llama, prompts, 8, **{**options, "seed": 6})
+
+
+def test_samples_follow_the_filtered_distribution(llama):
+    tokens = torch.tensor(hal.hf.generate(llama, [[5]] * 2000, 1, temperature=0.5, top_k=3, seed=0)).flatten()
+    best = llama(torch.tensor([[5]])).logits[0, -1].topk(3)
+    shares = (tokens[:, None] == best.indices).float().mean(0)
+    assert shares.sum() == pytest.approx(1)
+    torch.testing.assert_close(shares, (best.values / 0.5).softmax(0), atol=0.04, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{"top_k": 1}, {"top_p": 0.0}, {"min_p": 1.0}, {"temperature": 1e-38}])
+def test_the_narrowest_filter_is_greedy(llama, options):
+    assert hal.hf.generate(llama, prompts_of(8), 5, **options) == own_tokens(llama, prompts_of(8), 5)
+
+
+def test_repetition_penalty_is_transformers_own(llama):
+    right = own_tokens(llama, prompts_of(90), 12, repetition_penalty=2.0)
+    assert right != own_tokens(llama, prompts_of(90), 12)
+    assert hal.hf.generate(llama, prompts_of(90), 12, repetition_penalty=2.0) == right
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v3"])
+def test_eviction_changes_tokens_only_once_its_budget_is_reached(family):
+    model, prompts = tiny_model(family), prompts_of(200, 90)
+    right = hal.hf.generate(model, prompts, 10)
+    assert hal.hf.generate(model, prompts, 10, evict_to_tokens=256, max_batch_tokens=64) == right
+    assert hal.hf.generate(model, prompts, 10, evict_to_tokens=32) != right
+
+
+@pytest.mark.parametrize("when", ["prompt", "continual"])
+def test_preemption_under_eviction_keeps_the_tokens(llama, when, monkeypatch):
+    prompts, options = prompts_of(40, 33, 38, 36, 20), {"evict_to_tokens": hal.Eviction(16, when=when), "block_size": 4}
+    right = hal.hf.generate(llama, prompts, 40, **options)
+    engine, offloaded = hal.hf.Engine(llama, memory=100 * TOKEN_BYTES, **options), []
+    offload = engine.cache.offload
+    monkeypatch.setattr(engine.cache, "offload", lambda request: (offloaded.append(request), offload(request)))
+    assert engine.generate(prompts, 40) == right
+    assert offloaded or when == "continual"
+    assert engine.cache.stats().used_blocks == engine.cache.stats().host_bytes == 0
+
+
+def test_a_quantised_cache_is_used_and_stays_close(llama):
+    (prompt,), engine = prompts_of(50), hal.hf.Engine(llama, kv_dtype="int8")
+    engine.cache.add(0, prompt)
+    ours, theirs = engine.forward({0: prompt}, every_token=True), llama(torch.tensor([prompt])).logits[0]
+    assert 1e-3 < (ours - theirs).norm() / theirs.norm() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ("hello", {}, "must be a list"),
+        ([1, 2], {}, "must be a list"),
+        ([[]], {}, "Prompt 0 is empty"),
+        ([[1], [211]], {}, "Prompt 1's token id must be from 0 to 210"),
+        ([[1.0]], {}, "must be an integer"),
+        ([[1]], {"max_new_tokens": -1}, "max_new_tokens"),
+        ([[1]], {"max_batch_tokens": 0}, "max_batch_tokens"),
+        ([[1]], {"temperature": -1}, "temperature"),
+        ([[1]], {"top_p": 1.5}, "top_p"),
+        ([[1]], {"num_beams": 2}, "no option num_beams"),
+        ([[1]], {"backend": "nowhere"}, "no backend"),
+        ([[1]], {"kv_dtype": "bfloat16"}, "query dtype float32"),
+        ([[1]], {"evict_to_tokens": 0}, "evict_to_tokens"),
+        ([[1]], {"memory": "lots"}, "lots"),
+    ],
+)
+def test_bad_input_names_its_cause(llama, prompts, options, message):
+    with pytest.raises(hal.HalError, match=message):
+        hal.hf.generate(llama, prompts, **options)
+
+
+def test_nothing_to_do_gives_empty_lists(llama):
+    assert hal.hf.generate(llama, []) == []
+    assert hal.hf.generate(llama, [[1], [2]], 0) == [[], []]
