@@ -33,12 +33,14 @@ def owns_its_batch(trial: Trial) -> None:
 
 def runs_again(trial: Trial) -> None:
     """Other queries, other contents and other layers, with another plan made in between."""
+    trial.want = {"out_form": None, "lse": trial.rng.choice([False, trial.offer.lse]), **trial.want}
     setup = trial.pick()
     scene = Scene(trial, setup)
     plan = scene.plan()
     earlier = scene.check(plan, Clause.ATTENTION)
     with expect.unchanged(trial.clause, **{f"an earlier result ({i})": x for i, x in enumerate(earlier)}):
         scene.fill()
+        scene.check(plan)
         Scene(trial, setup, scene.batch, scene.cache).check(plan)
         rival = Scene(trial, setup)
         rival_plan = rival.plan()
