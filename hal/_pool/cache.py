@@ -20,14 +20,17 @@ from hal._pool.build import build_pool
 from hal._pool.counter import LayerCounter
 from hal._pool.geometry import Geometry, checked_layers
 from hal._pool.packing import LayerSpec
+from hal._pool.remote import channel_of, sending_settled, streaming
 from hal._pool.sequence import TokenIds
 from hal._pool.stats import CacheStats
 from hal._pool.step import CacheStep, Planner
 from hal._pool.storage import Scales, index_on
+from hal.transfer._channel import Channel
 from hal.transfer._manifest import Manifest
 from hal.transfer._side import Shards, Side
 from hal.transfer._snapshot import Snapshot, fill, snapshot_list, take
 from hal.transfer._source import Source
+from hal.transfer._stream import LayerStream
 from hal.transfer._target import Target
 
 
@@ -227,6 +230,32 @@ class KVCache:
         listed = snapshot_list(snapshots)
         with self._receiving(request, [each._manifest for each in listed], shard, model, eviction) as target:
             fill(target, listed)
+        return self.length(request)
+
+    def send_sequence(
+        self, request: Hashable, channel: Channel, shard: Shards = None, *, model: str | None = None
+    ) -> None:
+        """Sends what `export_sequence` would copy, to the channel's `receive_sequence`."""
+        with channel_of(channel)._stream(lambda: sending_settled(self._pool, request, shard, model)) as stream:
+            stream._all_ready()
+
+    def stream_sequence(
+        self, request: Hashable, channel: Channel, shard: Shards = None, *, model: str | None = None
+    ) -> AbstractContextManager[LayerStream]:
+        """`send_sequence`, around the forward pass of an open step: each layer goes once `step.attend` has run it."""
+        return streaming(self._pool, self._step, channel_of(channel), request, shard, model)
+
+    def receive_sequence(
+        self,
+        request: Hashable,
+        channel: Channel,
+        shard: Shards = None,
+        *,
+        model: str | None = None,
+        eviction: Eviction | None = None,
+    ) -> int:
+        """Enters a new request from the channel, whole or not at all. Returns its length."""
+        channel_of(channel)._receive(lambda manifests: self._receiving(request, manifests, shard, model, eviction))
         return self.length(request)
 
     # Questions.

@@ -2,7 +2,7 @@
 
 import array
 import numbers
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from types import TracebackType
 from typing import Self
 
@@ -88,6 +88,7 @@ class CacheStep:
         except BaseException:
             self.abandon()
             raise
+        self._on_layer: list[Callable[[int], None]] = []
         self._loading = [sequence.loading for sequence in sequences if sequence.loading is not None]
         pool.stepping = dict(zip(self.requests, sequences, strict=True))
 
@@ -117,7 +118,10 @@ class CacheStep:
             raise HalError("value was passed without key. Pass both, or neither to attend without writing.")
         given = {"sinks": sinks, "alibi_slopes": alibi_slopes, "out": out}
         options = {name: tensor for name, tensor in given.items() if tensor is not None}
-        return self._scores.run(layer, self.plans[layer], q, cache, options)
+        result = self._scores.run(layer, self.plans[layer], q, cache, options)
+        for notify in self._on_layer:
+            notify(layer)
+        return result
 
     def commit(self) -> None:
         """Counts the step's tokens as stored: publishes full blocks, frees expired ones, and evicts."""

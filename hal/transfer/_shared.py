@@ -1,0 +1,98 @@
+"""Lets another process on the host use a cache's tensors, through torch's shared-memory handles."""
+
+import json
+from typing import Any
+
+import torch
+
+from hal._contract import values
+from hal._contract.backend import Backend
+from hal._contract.dtypes import dtype_name, storage_dtype
+from hal._contract.errors import HalError, UnsupportedError, summarise
+from hal._contract.layer import LayerCache
+from hal._contract.specs import CacheSpec
+from hal.transfer._convert import layer_scales
+from hal.transfer._side import Layers, layer_list
+
+_FORMAT = "kv-hal-shared-1"
+# By device type: the storage methods behind torch.multiprocessing, which itself would need pickle.
+_METHODS = {"cpu": ("_share_filename_cpu_", "_new_shared_filename_cpu"), "cuda": ("_share_cuda_", "_new_shared_cuda")}
+
+
+def share(layers: Layers) -> str:
+    """JSON with which `attach` reaches these layers from another process, for as long as they live in this one.
+
+    On a CPU the first call moves their memory into shared memory: make it while nothing else uses them.
+    """
+    listed = layer_list(layers)
+    kinds = {layer.device.type for layer in listed}
+    if len(kinds) > 1 or not kinds <= _METHODS.keys():
+        raise UnsupportedError(
+            f"The layers are on {' and '.join(sorted(kinds))}, but torch shares only cpu or cuda memory, "
+            "and a backend has one device. Use a Channel or a snapshot."
+        )
+    kind, handles, places = kinds.pop(), [], dict[int, int]()
+
+    def describe(tensor: torch.Tensor) -> dict[str, Any]:
+        storage = tensor.untyped_storage()
+        if storage._cdata not in places:  # a pool's layers may be views of one buffer
+            places[storage._cdata] = len(handles)
+            try:
+                handle = getattr(storage, _METHODS[kind][0])()
+            except RuntimeError as error:
+                raise HalError(
+                    f"Cannot share {storage.nbytes():,} bytes ({summarise(error)}). On a CPU, check /dev/shm's size."
+                ) from None
+            handles.append([{"hex": part.hex()} if isinstance(part, bytes) else part for part in handle])
+        view = {"offset": tensor.storage_offset(), "shape": tensor.shape, "strides": tensor.stride()}
+        return {"storage": places[storage._cdata], "dtype": dtype_name(tensor.dtype), **view}
+
+    described = [
+        {
+            "spec": json.loads(layer.spec.to_json()),
+            "tensors": {name: describe(tensor) for name, tensor in layer.block_tensors().items()},
+            "scales": {name: scale for name, scale in layer_scales(layer).items() if scale is not None},
+        }
+        for layer in listed
+    ]
+    return json.dumps({"format": _FORMAT, "device": kind, "storages": handles, "layers": described})
+
+
+def attach(backend: Backend, shared: str | bytes) -> list[LayerCache]:
+    """The layers that another process gave to `share`, over the same memory. Nothing orders the two's accesses."""
+    values.instance("backend", backend, Backend)
+    try:
+        data = json.loads(shared)
+        if data["format"] != _FORMAT:
+            raise ValueError(f"its format is {values.show(data['format'])}, not {_FORMAT!r}")
+        if data["device"] != backend.device.type:
+            raise HalError(f"The layers are in {data['device']} memory, but the backend is on {backend.device}.")
+        storages = [_open(data["device"], handle) for handle in data["storages"]]
+        layers = []
+        for layer in data["layers"]:
+            tensors = {name: _view(storages[view.pop("storage")], **view) for name, view in layer["tensors"].items()}
+            key, value = tensors.pop("key"), tensors.pop("value", None)
+            layers.append(backend.wrap(CacheSpec(**layer["spec"]), key, value, **tensors, **layer["scales"]))
+    except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
+        raise HalError(f"This is not what share() returns ({summarise(error)}). Pass its text unchanged.") from None
+    return layers
+
+
+def _open(kind: str, handle: list[Any]) -> torch.UntypedStorage:
+    parts = [bytes.fromhex(part["hex"]) if isinstance(part, dict) else part for part in handle]
+    try:
+        if kind == "cuda":
+            torch.cuda.init()
+        storage: torch.UntypedStorage = getattr(torch.UntypedStorage, _METHODS[kind][1])(*parts)
+    except RuntimeError as error:
+        raise HalError(
+            f"Cannot open the shared memory ({summarise(error)}). "
+            "Its owner must be another process on this host, and still hold the layers."
+        ) from None
+    return storage
+
+
+def _view(storage: torch.UntypedStorage, dtype: str, offset: int, shape: list[int], strides: list[int]) -> torch.Tensor:
+    with torch.inference_mode(False):
+        whole = torch.empty(0, dtype=storage_dtype(dtype_name(dtype)), device=storage.device).set_(storage)
+        return whole.as_strided(shape, strides, offset)  # which refuses a view that leaves the storage

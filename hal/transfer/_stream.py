@@ -1,0 +1,53 @@
+"""Lets a thread send each layer as soon as the forward pass has written it."""
+
+import threading
+
+import torch
+
+from hal._contract import values
+from hal._contract.errors import HalError
+
+
+class LayerStream:
+    """What `Channel.stream` yields."""
+
+    def __init__(self, _layers: int, _device: torch.device) -> None:
+        self._layers, self._device = _layers, _device
+        self._written: dict[int, torch.Event | None] = {}
+        self._aborted, self._changed = False, threading.Condition()
+
+    def ready(self, layer: int) -> None:
+        """Says that the layer's writes have been issued on the current stream. It does not wait."""
+        self._mark(values.integer("layer", layer, least=0, most=self._layers - 1))
+
+    def _mark(self, layer: int) -> None:
+        event = None if self._device.type == "cpu" else torch.accelerator.current_stream(self._device).record_event()
+        with self._changed:
+            self._written.setdefault(layer, event)
+            self._changed.notify_all()
+
+    def _all_ready(self) -> None:
+        for layer in range(self._layers):
+            self._mark(layer)
+
+    def _finish(self) -> None:
+        """One past the last layer stands for the end of the caller's block, until which it may still fail."""
+        if missing := [layer for layer in range(self._layers) if layer not in self._written]:
+            raise HalError(f"The block ended before layer {missing[0]} was written. Call ready(layer) for each.")
+        self._mark(self._layers)
+
+    def _abort(self) -> None:
+        with self._changed:
+            self._aborted = True
+            self._changed.notify_all()
+
+    def _await(self, layer: int) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._aborted or layer in self._written)
+            if self._aborted:
+                raise HalError(
+                    "Its forward pass failed before the sequence was whole. Run it again, and send it again."
+                )
+            event = self._written[layer]
+        if event is not None:
+            torch.accelerator.current_stream(self._device).wait_event(event)
