@@ -1,0 +1,88 @@
+"""Lets transformers' own config classes fill in a family's defaults."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from hal._contract.errors import HalError, UnsupportedError, summarise
+from hal.models._view import View
+
+_SIZES = ("num_hidden_layers", "num_attention_heads", "hidden_size")
+
+
+def config_class(family: str) -> Any:
+    """None if transformers lacks the family. Raises ImportError if there is no transformers."""
+    from transformers import CONFIG_MAPPING
+
+    return CONFIG_MAPPING[family] if family in CONFIG_MAPPING else None  # noqa: SIM401 (its `get` does not load)
+
+
+def decoder_config(data: dict[str, Any]) -> Any:
+    """The text decoder's config object."""
+    # As in AutoConfig: these checkpoints alternate windows, which Mistral's own code cannot.
+    family = "ministral" if data["model_type"] == "mistral" and data.get("layer_types") else data["model_type"]
+    with _quiet():
+        config = _build(config_class(family), copy.deepcopy(data) | {"model_type": family})
+        if config.is_encoder_decoder:
+            raise UnsupportedError(
+                f"{family} is an encoder-decoder. Its cross-attention cache grows with the input, and is not counted."
+            )
+        return config.get_text_config(decoder=True)
+
+
+def view(config: Any, layer: int | None = None) -> View:
+    family, kind = config.model_type, type(config)
+    if layer is not None:
+        config = config.per_layer_config[layer]
+
+    def get(key: str) -> Any:
+        return getattr(config, key, None)
+
+    return View(
+        family, get, lambda key: hasattr(kind, key) or key in kind.attribute_map or key in _DERIVED.get(family, ())
+    )
+
+
+_DERIVED = {"modernbert-decoder": ("sliding_window",)}
+
+
+def defaulted(config: Any, stated: dict[str, Any]) -> list[str]:
+    """The main sizes that the file leaves to the family."""
+    names = {key: config.attribute_map.get(key, key) for key in _SIZES}
+    return [name for key, name in names.items() if key not in stated and name not in stated and name in vars(config)]
+
+
+def _build(kind: Any, data: dict[str, Any]) -> Any:
+    """A null that the class refuses stands for an absent key."""
+    sections = [data, *(part for part in data.values() if isinstance(part, dict))]
+    while True:
+        try:
+            return kind.from_dict(copy.deepcopy(data))
+        except Exception as error:
+            nulls = [(part, key) for part in sections for key in part if part[key] is None and f"'{key}'" in str(error)]
+            if not nulls:
+                raise HalError(
+                    f"transformers refuses this {kind.model_type} config: {summarise(error)[:300]}"
+                ) from None
+        for part, key in nulls:
+            if key in _SIZES or key in (kind.attribute_map.get(size) for size in _SIZES):
+                raise HalError(f"{key} is null, but the cache's size depends on it. Give its value.")
+            del part[key]
+            if key == "num_key_value_heads" and part.get("num_attention_heads") is not None:
+                part[key] = part["num_attention_heads"]
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Its remarks are about generation and RoPE."""
+    from transformers import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)

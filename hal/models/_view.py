@@ -1,0 +1,42 @@
+"""Checked reads of a config's values."""
+
+from collections.abc import Callable
+from typing import Any
+
+from hal._contract import values
+from hal._contract.errors import HalError
+
+_MOST_SIZE = 2**20
+
+
+class View:
+    """`get` gives a key's value, or None. `declares` says whether the model's code knows the key."""
+
+    def __init__(self, family: str, get: Callable[[str], Any], declares: Callable[[str], bool]) -> None:
+        self.family, self.get, self._declares = family, get, declares
+
+    def option(self, key: str) -> Any:
+        """Files carry stray keys, which the model ignores, and so must we."""
+        return self.get(key) if self._declares(key) else None
+
+    def size(self, key: str, least: int = 1, most: int = _MOST_SIZE) -> int:
+        value = self.get(key)
+        if value is None:
+            raise HalError(f"The config lacks {key}, which the cache's size depends on. Add it.")
+        return values.integer(key, value, least, most)
+
+    def size_or(self, key: str, default: int) -> int:
+        return default if self.get(key) is None else self.size(key)
+
+    def listed(self, key: str, count: int) -> list[Any]:
+        """A value with an entry for each layer."""
+        items = self.get(key)
+        if not isinstance(items, list | tuple) or len(items) != count:
+            raise HalError(f"{key} must list each of the {count} layers, but is {values.show(items)}. Mend the config.")
+        return list(items)
+
+    def width_of_a_head(self) -> int:
+        hidden, heads = self.size("hidden_size"), self.size("num_attention_heads")
+        if hidden % heads:
+            raise HalError(f"hidden_size {hidden} is no multiple of num_attention_heads {heads}. Add head_dim.")
+        return hidden // heads
