@@ -2,7 +2,7 @@
 
 import bisect
 import dataclasses
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -20,7 +20,7 @@ from hal._pool.build import build_pool
 from hal._pool.counter import LayerCounter
 from hal._pool.geometry import Geometry, checked_layers
 from hal._pool.packing import LayerSpec
-from hal._pool.remote import channel_of, sending_settled, streaming
+from hal._pool.remote import Streaming, channel_of, sending_settled
 from hal._pool.sequence import TokenIds
 from hal._pool.stats import CacheStats
 from hal._pool.step import CacheStep, Planner
@@ -30,7 +30,6 @@ from hal.transfer._manifest import Manifest
 from hal.transfer._side import Shards, Side
 from hal.transfer._snapshot import Snapshot, fill, snapshot_list, take
 from hal.transfer._source import Source
-from hal.transfer._stream import LayerStream
 from hal.transfer._target import Target
 
 
@@ -65,6 +64,7 @@ class KVCache:
         self._pool = build_pool(layers, memory, backend, prefix_caching, host_memory, max_truncate, k_scales, v_scales)
         self._planner = Planner(self._pool, capacity)
         self._step: CacheStep | None = None
+        self._on_step: list[Callable[[CacheStep], None]] = []
 
     @staticmethod
     def memory_for(
@@ -141,8 +141,14 @@ class KVCache:
         Tokens that are only counted, past the prompt, are stored but never shared as a prefix.
         """
         with self._pool.lock:
-            self._step = CacheStep(self._pool, self._planner, batch)
-            return self._step
+            self._step = step = CacheStep(self._pool, self._planner, batch)
+        try:
+            for notify in self._on_step:
+                notify(step)
+        except BaseException:
+            step.abandon()
+            raise
+        return step
 
     def free(self, request: Hashable) -> None:
         """Forgets the request. Its full blocks can still be hit until their room is needed."""
@@ -241,9 +247,9 @@ class KVCache:
 
     def stream_sequence(
         self, request: Hashable, channel: Channel, shard: Shards = None, *, model: str | None = None
-    ) -> AbstractContextManager[LayerStream]:
-        """`send_sequence`, around the forward pass of an open step: each layer goes once `step.attend` has run it."""
-        return streaming(self._pool, self._step, channel_of(channel), request, shard, model)
+    ) -> AbstractContextManager[None]:
+        """`send_sequence`, around a prefill: in the step that ends the prompt, each layer goes once it is attended."""
+        return Streaming(self._pool, channel_of(channel), request, shard, model).around(self._step, self._on_step)
 
     def receive_sequence(
         self,

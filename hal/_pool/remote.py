@@ -1,7 +1,7 @@
 """The pool's sending end of a `Channel`. A refusal is raised inside the transfer, so that the peers hear of it."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from hal._contract import values
 from hal._contract.errors import HalError
@@ -27,20 +27,48 @@ def sending_settled(pool: Pool, request: Hashable, shard: Shards, model: str | N
         yield source
 
 
-@contextlib.contextmanager
-def streaming(
-    pool: Pool, step: CacheStep | None, channel: Channel, request: Hashable, shard: Shards, model: str | None
-) -> Iterator[LayerStream]:
-    def open_source() -> contextlib.AbstractContextManager[Source]:
-        pool.resident(request)
-        if request not in (pool.stepping or ()):
-            raise HalError(f"Request {values.show(request)} is in no open step. Open one first, or use send_sequence.")
-        return exchange.sending(pool, step, request, shard, model)
+class Streaming:
+    """Sends a request during the step that ends its prompt: one that is open, or one that opens in the block."""
 
-    with channel._stream(open_source) as stream:
-        assert step is not None
-        step._on_layer.append(stream.ready)
-        try:
-            yield stream
-        finally:
-            step._on_layer.remove(stream.ready)
+    def __init__(self, pool: Pool, channel: Channel, request: Hashable, shard: Shards, model: str | None) -> None:
+        self._pool, self._channel, self._request, self._shard, self._model = pool, channel, request, shard, model
+        self._held = contextlib.ExitStack()
+        self._joined = False
+        self._sending: tuple[CacheStep, LayerStream] | None = None
+
+    @contextlib.contextmanager
+    def around(self, last_step: CacheStep | None, on_step: list[Callable[[CacheStep], None]]) -> Iterator[None]:
+        with self._held:
+            on_step.append(self._watch)
+            try:
+                self._pool.find(self._request)
+                if last_step is not None and last_step._open:
+                    self._watch(last_step)
+                yield
+                if self._sending is None:
+                    raise HalError(
+                        f"No step in the block ended the prompt of request {values.show(self._request)}. "
+                        "Run the prompt inside the block, or use send_sequence."
+                    )
+            except Exception as error:
+                if not self._joined:
+                    self._channel._refuse(error)
+                raise
+            finally:
+                on_step.remove(self._watch)
+            step, stream = self._sending
+            if not step._open and not step._abandoned:  # committed, so every layer is stored, by `attend` or not
+                stream._all_ready()
+
+    def _watch(self, step: CacheStep) -> None:
+        pool, request = self._pool, self._request
+        if self._joined or request not in step.requests:
+            return
+        sequence = pool.find(request)
+        if sequence.length + step.q_lens[step.requests.index(request)] >= sequence.prompt_length:
+            self._joined = True
+            opening = self._channel._stream(lambda: exchange.sending(pool, step, request, self._shard, self._model))
+            stream = self._held.enter_context(opening)
+            self._sending = step, stream
+            step._on_layer.append(stream.ready)
+            self._held.callback(step._on_layer.remove, stream.ready)

@@ -5,14 +5,14 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 import torch.distributed as dist
 
 from hal._contract import values
 from hal._contract.backend import Backend
-from hal._contract.errors import HalError, UnavailableError
+from hal._contract.errors import HalError, UnavailableError, summarise
 from hal.transfer import _protocol
 from hal.transfer._link import Link
 from hal.transfer._manifest import Manifest, integers
@@ -23,6 +23,9 @@ from hal.transfer._side import Layers, Shards, Side, SlotMapping
 from hal.transfer._source import Source
 from hal.transfer._stream import LayerStream
 from hal.transfer._target import Target
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
 
 OpenSource = Callable[[], AbstractContextManager[Source]]
 
@@ -45,7 +48,7 @@ class Channel:
         *,
         timeout: float = 60.0,
         staging_bytes: int = 16 << 20,
-        store: "dist.Store | None" = None,
+        store: "Store | None" = None,
         rank: int | None = None,
     ) -> None:
         if not dist.is_available():
@@ -64,7 +67,7 @@ class Channel:
         if values.integer("rank", rank, least=0) not in (*senders, *receivers):
             raise HalError(f"Rank {rank} is neither a sender nor a receiver, so it must not make this Channel.")
         name = f"kv-hal/{senders} to {receivers}"
-        link = Link(values.instance("store", store, dist.Store), rank, [*senders, *receivers], name, timeout)
+        link = Link(store, rank, [*senders, *receivers], name, timeout)
         self._sends, self._busy = rank in senders, threading.Lock()
         self._end = End(link, Staging(link), rank, receivers if self._sends else senders, message_bytes)
 
@@ -155,6 +158,15 @@ class Channel:
         except BaseException:
             self.close()
             raise
+
+    def _refuse(self, error: Exception) -> None:
+        """Plays a transfer that fails at once, so that the peers do not wait for it."""
+
+        def fail() -> NoReturn:
+            raise HalError(summarise(error))
+
+        with contextlib.suppress(HalError), self._stream(fail):
+            pass
 
     def _receive(self, open_target: OpenTarget) -> None:
         with self._turn(sends=False) as (outcome, held), self._in_step():

@@ -8,11 +8,12 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from hal._contract import values
 from hal._contract.backend import Backend
 from hal._contract.errors import HalError, summarise
 
+dist: Any = torch.distributed  # which names it has depends on how torch was built
 _DEVICE_GROUPS = {"cuda": "ProcessGroupNCCL", "xpu": "ProcessGroupXCCL"}
 _NOTES, _DATA, _NEVER_SENT = range(3)  # tags
 _LONGEST_NOTE = 1 << 30
@@ -45,7 +46,8 @@ def can_send_directly(libraries: Sequence[Sequence[str] | None]) -> bool:
 class Link:
     """Ranks are the caller's. Every wait ends within the time-out, and any fault closes the link."""
 
-    def __init__(self, store: "dist.Store", rank: int, ranks: Sequence[int], name: str, timeout: float) -> None:
+    def __init__(self, store: Any, rank: int, ranks: Sequence[int], name: str, timeout: float) -> None:
+        values.instance("store", store, dist.Store)
         self._ranks, self._place = list(ranks), list(ranks).index(rank)
         self._timeout, self._groups = timedelta(seconds=timeout), dict[str, Any]()
         self.closed = False
@@ -54,7 +56,7 @@ class Link:
             host_store = dist.PrefixStore("host", self._store)
             self._groups["host"] = dist.ProcessGroupGloo(host_store, self._place, len(ranks), self._timeout)
 
-    def _meet(self, store: "dist.Store", name: str) -> "dist.Store":
+    def _meet(self, store: Any, name: str) -> Any:
         """Each rank's nth channel of a name meets the others' nth. An attempt that nobody joined does not count."""
         counter = f"{name}/made by {self._place}"
         shared = dist.PrefixStore(f"{name}/{store.add(counter, 1)}", store)

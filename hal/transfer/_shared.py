@@ -31,7 +31,7 @@ def share(layers: Layers) -> str:
             f"The layers are on {' and '.join(sorted(kinds))}, but torch shares only cpu or cuda memory, "
             "and a backend has one device. Use a Channel or a snapshot."
         )
-    kind, handles, places = kinds.pop(), [], dict[int, int]()
+    kind, handles, places = kinds.pop(), list[list[object]](), dict[int, int]()
 
     def describe(tensor: torch.Tensor) -> dict[str, Any]:
         storage = tensor.untyped_storage()

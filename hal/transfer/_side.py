@@ -55,7 +55,7 @@ def without_padding(table: np.ndarray, heads: int) -> Slots:
 def leading_padding(table: np.ndarray) -> int:
     """The number of tokens before the first that has a slot."""
     used = (table >= 0).any(0)
-    return int(used.argmax()) if used.any() else len(used)
+    return int(used.argmax()) if used.any() else table.shape[1]
 
 
 class Side:

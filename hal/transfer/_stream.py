@@ -33,7 +33,7 @@ class LayerStream:
     def _finish(self) -> None:
         """One past the last layer stands for the end of the caller's block, until which it may still fail."""
         if missing := [layer for layer in range(self._layers) if layer not in self._written]:
-            raise HalError(f"The block ended before layer {missing[0]} was written. Call ready(layer) for each.")
+            raise HalError(f"The block ended before layer {missing[0]} was ready. Run every layer inside it.")
         self._mark(self._layers)
 
     def _abort(self) -> None:

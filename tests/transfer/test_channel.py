@@ -168,6 +168,22 @@ def test_a_pool_resumes_what_another_prefilled(streamed, per_head):
         assert cache.stats().used_blocks == 0
 
 
+def test_a_chunked_prefill_is_sent_with_its_last_chunk():
+    first, second, (sender, receiver) = pool(), pool(), channels()
+    first.add("a", list(range(21)))
+
+    def prefill(*starts):
+        with first.stream_sequence("a", sender):
+            for start in starts:
+                with first.step({"a": 7}) as step:
+                    forward(step, range(2), start)
+
+    errors = together(lambda: prefill(0), lambda: second.receive_sequence("a", receiver))
+    assert all("No step in the block ended the prompt" in str(error) for error in errors)
+    assert together(lambda: prefill(7, 14), lambda: second.receive_sequence("a", receiver)) == [None, 21]
+    torch.testing.assert_close(next_outputs(second), next_outputs(prefilled(pool())))
+
+
 @pytest.mark.parametrize("fault", ["before", "during", "layer left out", "after", "no room", "unknown request"])
 def test_an_abort_leaks_no_block_and_shows_no_sequence(fault):
     first, second, (sender, receiver) = pool(), pool(memory=4096 if fault == "no room" else 1 << 18), channels()
