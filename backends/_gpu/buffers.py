@@ -49,7 +49,7 @@ class Buffers:
 
     def upload(self, work: Work, tables: torch.Tensor) -> None:
         """Queues one copy from the host, and one more for tables that are on the device already."""
-        records, on_host = sum(self._lengths), tables.device != self._runtime.device
+        records, on_host = sum(self._lengths), tables.is_cpu
         staged = self._runtime.staging(records + tables.numel() * on_host, torch.int32)
         host, start = staged.numpy(), 0
         host[:records] = 0

@@ -27,12 +27,16 @@ class Chip:
     """For decode, with 16-bit heads of up to 128."""
     wide: Setting
     """For prefill, likewise."""
+    quantised: Setting
+    """For prefill over a quantised cache, whose conversions and scales take registers."""
     large: Setting
     """For heads of up to 256."""
     latent: Setting
     """For a value of up to 512 that is part of its key."""
     few_registers: bool = False
-    """It cannot hold a latent's queries, nor afford a second loop for unmasked keys."""
+    """It cannot hold queries wider than 128, nor afford a second loop for unmasked keys."""
+    slow_bfloat16: bool = False
+    """It rounds to bfloat16 in software."""
     options: Mapping[str, int] = field(default_factory=dict, hash=False)
     """The vendor's own launch options for attention."""
 
@@ -54,6 +58,8 @@ class Tile:
     """Queries are not held, but read again `main` columns at a time. It serves any width."""
     unmasked: bool = False
     """The keys that all rows see get a loop of their own."""
+    truncate: bool = False
+    """Quantised numbers become bfloat16 by dropping bits that are zero, and not by rounding."""
 
     def frugal(self) -> "Tile":
         """The tile of the same rows that takes the least shared memory."""
@@ -71,19 +77,22 @@ def choose_tile(chip: Chip, cache: Format, group: int, *, wide: bool, single: bo
     values = power_of_two(cache.value_dim)
     main = max(power_of_two(cache.key_dim + 1) // 2, _LEAST, values if cache.mla else 0)
     tail = power_of_two(cache.key_dim - main) if cache.key_dim > main else 0
-    width = max(main + tail, values)
+    width, quantised = max(main + tail, values), cache.scales != "none"
     latent = cache.mla and values == main and 256 < width <= 576
-    setting = chip.latent if latent else chip.large if width > 128 else chip.wide
-    if not wide and power_of_two(group) < setting.rows:
-        rows = power_of_two(group)
+    if width > 128:
+        setting = chip.latent if latent else chip.large
+        setting = setting._replace(keys=_LEAST) if quantised else setting
+    else:
+        setting = chip.quantised if quantised else chip.wide
+    rows = power_of_two(group)
+    if not wide and rows <= setting.rows:
         setting = chip.narrow if width <= 128 and rows == _LEAST else setting._replace(rows=rows)
-    tile = Tile(*setting, main, tail, values, unmasked=wide and width <= 256 and not chip.few_registers)
-    if cache.scales == "token" and width > 64 and setting is not chip.narrow:
-        # Scales and their addresses take registers.
-        tile = replace(tile, keys=max(tile.keys // 2, _LEAST), unmasked=False)
+    unmasked = wide and width <= 256 and cache.scales != "token" and not chip.few_registers
+    tile = Tile(*setting, main, tail, values, unmasked=unmasked, truncate=chip.slow_bfloat16)
     if single:
         # Without matrix instructions for float32, large tiles only spill.
         tile = replace(tile, rows=min(tile.rows, 32), keys=32, warps=4, stages=1, unmasked=False)
-    if chip.few_registers if latent and not single else width > (128 if single else 256):
-        return replace(tile.frugal(), keys=32, values=min(values, 128 if single else 256))
+    held = 128 if single or chip.few_registers else 576 if latent else 256
+    if width > held:
+        return replace(tile.frugal(), keys=32, values=min(values, 128 if single or quantised else 256))
     return tile

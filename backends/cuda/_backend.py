@@ -21,12 +21,21 @@ _AMPERE = Chip(
     fp8=("float8_e5m2",),
     narrow=Setting(16, 64, 4, 3),
     wide=Setting(128, 32, 8, 3),
+    quantised=Setting(128, 16, 8, 3),
     large=Setting(64, 32, 8, 2),
     latent=Setting(32, 32, 8, 2),
+    options={"maxnreg": 255},  # or ptxas spills to fit one more block
 )
 _SMALL = replace(_AMPERE, shared_bytes=99 << 10, fp8=_FP8, latent=Setting(16, 32, 8, 2))
-_HOPPER = replace(_AMPERE, shared_bytes=227 << 10, fp8=_FP8, wide=Setting(128, 64, 8, 3), latent=Setting(32, 32, 8, 3))
-_BLACKWELL = _HOPPER
+_HOPPER = replace(
+    _AMPERE,
+    shared_bytes=227 << 10,
+    fp8=_FP8,
+    wide=Setting(128, 64, 8, 3),
+    quantised=Setting(128, 64, 8, 3),
+    latent=Setting(32, 32, 8, 3),
+)
+_BLACKWELL = replace(_HOPPER, wide=_AMPERE.wide, quantised=_AMPERE.wide)
 _CHIPS = {
     "sm_80": _AMPERE,
     "sm_86": replace(_SMALL, fp8=_AMPERE.fp8),

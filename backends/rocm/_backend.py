@@ -14,8 +14,10 @@ _CDNA = Chip(
     shared_bytes=64 << 10,
     narrow=Setting(16, 64, 4, 1),
     wide=Setting(128, 64, 8, 1),
+    quantised=Setting(128, 32, 8, 1),
     large=Setting(64, 32, 4, 1),
     latent=Setting(16, 32, 4, 1),
+    slow_bfloat16=True,
     options={"matrix_instr_nonkdim": 16},
 )
 # Waves of 32 lanes, with WMMA instructions and a quarter of the registers for each wave.
@@ -23,14 +25,16 @@ _RDNA = Chip(
     shared_bytes=64 << 10,
     narrow=Setting(16, 16, 4, 1),
     wide=Setting(64, 16, 4, 1),
+    quantised=Setting(32, 16, 4, 1),
     large=Setting(16, 16, 4, 1),
     latent=Setting(16, 16, 4, 1),
     few_registers=True,
+    slow_bfloat16=True,
 )
 _CHIPS = {
     "gfx90a": _CDNA,
     "gfx942": replace(_CDNA, fp8=("float8_e4m3fnuz",)),
-    "gfx950": replace(_CDNA, fp8=_OCP_FP8, shared_bytes=160 << 10),
+    "gfx950": replace(_CDNA, fp8=_OCP_FP8, shared_bytes=160 << 10, slow_bfloat16=False),
     **dict.fromkeys(("gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151"), _RDNA),
     **dict.fromkeys(("gfx1200", "gfx1201"), replace(_RDNA, fp8=_OCP_FP8)),
 }

@@ -14,6 +14,7 @@ _XE = Chip(
     fp8=("float8_e4m3fn", "float8_e5m2"),
     narrow=Setting(16, 32, 4, 1),
     wide=Setting(64, 32, 8, 2),
+    quantised=Setting(64, 32, 8, 1),
     large=Setting(32, 32, 8, 1),
     latent=Setting(16, 16, 8, 1),
 )

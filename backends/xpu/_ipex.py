@@ -100,16 +100,15 @@ class IpexPlan(TritonPlan):
         spec, attention = self.spec, self.attention
         plain_cache = spec.dtype in ("float16", "bfloat16") and not spec.per_head and spec.latent_dim is None
         sized = spec.block_size % 64 == 0 and spec.head_dim in _HEAD_DIMS and spec.value_dim == spec.head_dim
-        # Its decode kernel computes the default scale for itself, whatever it is given.
-        plain_logits = (
-            attention.causal and not (attention.sinks or attention.alibi) and self.scale == spec.head_dim**-0.5
-        )
+        plain_logits = attention.causal and not (attention.sinks or attention.alibi)
         # It takes the longest lengths by value, which a replayed graph could not update.
         return plain_cache and sized and plain_logits and self.capacity is None
 
     def _covers_step(self, step: hal.Step) -> bool:
         """It bounds no block id, so the host must have checked them, and it expects every query to see a key."""
         q_lens, kv_lens = step.q_lens.numpy(), step.kv_lens.numpy().ravel()
+        if q_lens.max(initial=0) == 1 and self.scale != self.spec.head_dim**-0.5:
+            return False  # its decode kernel computes the default scale for itself, whatever it is given
         return step.blocks_needed > 0 and bool(((q_lens > 0) & (kv_lens >= q_lens)).all()) and kv_lens.sum() < 2**31
 
     def _covers_call(self, call: hal.AttentionCall, ipex: Ipex) -> bool:

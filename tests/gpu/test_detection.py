@@ -89,7 +89,13 @@ def test_an_amd_chip_without_settings_is_refused(machine):
 
 @pytest.mark.parametrize(
     ("arch", "formats"),
-    [("gfx90a", []), ("gfx1100", []), ("gfx942", ["e4m3fnuz"]), ("gfx950", ["e4m3fn", "e5m2"]), ("gfx1201", ["e4m3fn", "e5m2"])],
+    [
+        ("gfx90a", []),
+        ("gfx1100", []),
+        ("gfx942", ["e4m3fnuz"]),
+        ("gfx950", ["e4m3fn", "e5m2"]),
+        ("gfx1201", ["e4m3fn", "e5m2"]),
+    ],
 )
 def test_rocm_takes_only_the_chips_own_fp8(arch, formats):
     backend = hal.get_backend("rocm", require_device=False, arch=arch)
@@ -98,7 +104,9 @@ def test_rocm_takes_only_the_chips_own_fp8(arch, formats):
         assert reasons == [] if name in formats else f"{arch} has no float8_{name}," in reasons[0]
 
 
-@pytest.mark.parametrize(("triton", "message"), [(None, "needs Triton"), (SimpleNamespace(__version__="3.5.1"), "not 3.5.1")])
+@pytest.mark.parametrize(
+    ("triton", "message"), [(None, "needs Triton"), (SimpleNamespace(__version__="3.5.1"), "not 3.5.1")]
+)
 def test_triton_must_be_there_and_new_enough(machine, monkeypatch, triton, message):
     machine("cuda")
     monkeypatch.setitem(sys.modules, "triton", triton)

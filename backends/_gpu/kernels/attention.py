@@ -74,7 +74,7 @@ def _sweep(
             values = leading
         else:
             rows = cache_rows(value, block, offset, kv_head)
-            values = load_stored(rows, live, first_column, T.values, F.value_dim, DTYPE, F)
+            values = load_stored(rows, live, first_column, T.values, F.value_dim, DTYPE, T.truncate, F)
         sums = tl.dot(weights.to(DTYPE), values, sums * keep[:, None], input_precision="ieee")
     return sums, top, total, unit
 

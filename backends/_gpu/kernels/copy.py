@@ -104,7 +104,7 @@ def _read_rows(
 ) -> None:
     source = cache_rows(cache, place[0], place[1], place[2])
     for first in range(0, DIM, WIDTH):
-        rows = load_stored(source, live, first, WIDTH, DIM, target.dtype.element_ty, F)
+        rows = load_stored(source, live, first, WIDTH, DIM, target.dtype.element_ty, False, F)
         if F.scales != "none":
             rows *= tl.load(cache_rows(scales, place[0], place[1], place[2]), mask=live, other=0.0)[:, None]
         column = (first + tl.arange(0, WIDTH))[None, :]

@@ -31,13 +31,13 @@ def dot_keys(
         dots = tl.zeros([queries[0].shape[0], rows.shape[0]], tl.float32)
         for first in tl.range(0, F.key_dim, T.main, num_stages=1):
             part = load_columns(queries[0], queries[1], first, T.main, F.key_dim)
-            keys = load_stored(rows, live, first, T.main, F.key_dim, DTYPE, F)
+            keys = load_stored(rows, live, first, T.main, F.key_dim, DTYPE, T.truncate, F)
             dots = tl.dot(part, tl.trans(keys), dots, input_precision="ieee")
     else:
-        main = load_stored(rows, live, 0, T.main, F.key_dim, DTYPE, F)
+        main = load_stored(rows, live, 0, T.main, F.key_dim, DTYPE, T.truncate, F)
         dots = tl.dot(queries[2], tl.trans(main), input_precision="ieee")
         if T.tail > 0:
-            tail = load_stored(rows, live, T.main, T.tail, F.key_dim, DTYPE, F)
+            tail = load_stored(rows, live, T.main, T.tail, F.key_dim, DTYPE, T.truncate, F)
             dots = tl.dot(queries[3], tl.trans(tail), dots, input_precision="ieee")
     return dots, main
 

@@ -45,6 +45,16 @@ def load_columns(
 
 
 @triton.jit
+def _widen(stored: tl.tensor, DTYPE: tl.constexpr, TRUNCATE: tl.constexpr) -> tl.tensor:
+    if TRUNCATE and DTYPE.is_bf16() and not stored.dtype.is_bf16():
+        upper = stored.to(tl.float32).to(tl.int32, bitcast=True) >> 16
+        widened = upper.to(tl.int16).to(DTYPE, bitcast=True)
+    else:
+        widened = stored.to(DTYPE)
+    return widened
+
+
+@triton.jit
 def load_stored(
     rows: tl.tensor,
     live: tl.tensor,
@@ -52,19 +62,20 @@ def load_stored(
     WIDTH: tl.constexpr,
     LIMIT: tl.constexpr,
     DTYPE: tl.constexpr,
+    TRUNCATE: tl.constexpr,
     F: tl.constexpr,
 ) -> tl.tensor:
     """As `load_columns`, for a cache: the stored numbers, unscaled. Every float DTYPE holds them exactly."""
     if F.dtype == "int4":
         pairs = load_columns(rows, live, first // 2, WIDTH // 2, LIMIT // 2).to(tl.int32)
-        stored = tl.interleave(((pairs << 28) >> 28).to(DTYPE), ((pairs << 24) >> 28).to(DTYPE))
+        stored = tl.interleave(((pairs << 28) >> 28).to(tl.int8), ((pairs << 24) >> 28).to(tl.int8))
     elif F.dtype == "float8_e5m2":
         # It is the upper byte of a float16 on every chip, infinities and NaN included.
         byte = load_columns(rows, live, first, WIDTH, LIMIT).to(tl.uint8, bitcast=True)
-        stored = (byte.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(DTYPE)
+        stored = (byte.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     else:
-        stored = load_columns(rows, live, first, WIDTH, LIMIT).to(DTYPE)
-    return stored
+        stored = load_columns(rows, live, first, WIDTH, LIMIT)
+    return _widen(stored, DTYPE, TRUNCATE)
 
 
 @triton.jit
