@@ -87,7 +87,10 @@ class HookedModel:
     def own_logits(self, tokens: Sequence[int]) -> torch.Tensor:
         """[tokens, vocab], by the model's own plain attention. Its SDPA path drops options such as softcap."""
         with self._borrowed("eager", ()):
-            logits: torch.Tensor = self.model(input_ids=self._row(tokens)).logits
+            ids = self._row(tokens)
+            logits: torch.Tensor = self.model(
+                input_ids=ids, attention_mask=torch.ones_like(ids), return_dict=True
+            ).logits
             return logits[0].float()
 
     def logits(

@@ -37,7 +37,7 @@ def paged_logits(
             step.positions,
             attend,
             rows=None if every_token else [end - 1 for end in itertools.accumulate(step.q_lens)],
-            latent_modules=[layer.latent_module for layer in layers if layer.latent_module is not None],
+            latent_modules=[layer.module for layer in layers if layer.cache.latent_dim],
         )
         if calls != len(layers):
             raise _changed()
@@ -51,12 +51,12 @@ def _changed() -> UnsupportedError:
 def _attend(step: CacheStep, layer: Layer, call: Call) -> torch.Tensor:
     q, key = call.q[0].transpose(0, 1), call.key[0].transpose(0, 1)
     sinks = call.options.get("s_aux")
-    if layer.latent_module is None:
+    if not layer.cache.latent_dim:
         return step.attend(call.index, q, key, call.value[0].transpose(0, 1), sinks=sinks)[None]
     # The keys' up-projection moves onto the queries, and the values' onto the output.
     latent_dim = layer.cache.value_dim
     plain_dim = q.shape[2] - (layer.cache.head_dim - latent_dim)
-    up = layer.latent_module.kv_b_proj.weight.view(q.shape[1], -1, latent_dim)
+    up = layer.module.kv_b_proj.weight.view(q.shape[1], -1, latent_dim)
     q = torch.cat([call.q[0, :, :, :plain_dim] @ up[:, :plain_dim], call.q[0, :, :, plain_dim:]], -1).transpose(0, 1)
     latents = step.attend(call.index, q, key, sinks=sinks)
     out: torch.Tensor = latents.transpose(0, 1) @ up[:, plain_dim:].mT

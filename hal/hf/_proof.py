@@ -1,7 +1,8 @@
 """Checks that a model gives its own results on a ragged, chunked batch, before it is trusted."""
 
+import contextlib
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def prove(hooked: HookedModel, found: Survey, make_cache: Callable[[int], KVCach
     """Raises UnsupportedError with a clause that says why. `make_cache` holds two sequences of the given length."""
     limit = min(found.limits.values(), default=FARTHEST)
     windows = [layer.attention.window or 0 for layer in found.layers]
-    length = min(max(16, *(window + 8 for window in windows if window <= _WIDEST_WINDOW_TO_RUN)), limit)
+    length = min(max([16, *(window + 8 for window in windows if window <= _WIDEST_WINDOW_TO_RUN)]), limit)
     if length < 4:
         raise UnsupportedError(f"it can be followed for {length} tokens only")
     tokens = random.Random(0).choices(range(hooked.vocab_size), k=length)
@@ -34,17 +35,49 @@ def prove(hooked: HookedModel, found: Survey, make_cache: Callable[[int], KVCach
     _check_isolation(hooked, tokens[:4])
     trained = getattr(hooked.config, "max_position_embeddings", None) or limit
     _check_positions(hooked, tokens[:4], max(min(limit, trained), 4), tolerance)
+    _check_paged(hooked, found, make_cache(length), tokens, tolerance)
 
-    # The same tokens as two requests, in different chunks, that take turns to come first.
-    cache, half = make_cache(length), length // 2
+
+def _check_paged(hooked: HookedModel, found: Survey, cache: KVCache, tokens: list[int], tolerance: float) -> None:
+    """Runs the tokens as two requests in different chunks, beside the model's own forward pass.
+
+    Each attention module's output is compared and then replaced by the model's own, so rounding does not build up.
+    """
+    own_outputs: list[torch.Tensor] = []
+    with _on_outputs(hooked, found, lambda output: own_outputs.append(output.clone())):
+        own_logits = hooked.own_logits(tokens)
     cache.add("a", tokens)
     cache.add("b", tokens)
-    first = paged_logits(hooked, found.layers, cache, {"b": tokens[:1], "a": tokens[:half]}, every_token=True)
-    second = paged_logits(hooked, found.layers, cache, {"b": tokens[1:2], "a": tokens[half:]}, every_token=True)
-    own = hooked.own_logits(tokens)
-    for ours, theirs in ((first[1:], own[:half]), (second[1:], own[half:])):
-        if _differ(ours, theirs, tolerance):
+    half, wrong = len(tokens) // 2, []
+    for single, chunk in ((0, range(half)), (1, range(half, len(tokens)))):
+        rows, remaining = [single, *chunk], iter(own_outputs)
+
+        def compare(output: torch.Tensor, rows: list[int] = rows, own: Iterator[torch.Tensor] = remaining) -> None:
+            right = next(own)[:, rows]
+            wrong.append(_differ(output[0].flatten(1), right[0].flatten(1), tolerance))
+            output.copy_(right)
+
+        batch = {"b": [tokens[single]], "a": [tokens[index] for index in chunk]}
+        with _on_outputs(hooked, found, compare):
+            logits = paged_logits(hooked, found.layers, cache, batch, every_token=True)
+        if _differ(logits, own_logits[rows], tolerance):
             raise UnsupportedError("its logits on a paged cache differ from those of its own forward pass")
+    # In 16 bits the model's own attention rounds its logits, which spoils the few layers where they are huge.
+    if sum(wrong) > (0 if tolerance <= _ROUNDING["float32"] else len(wrong) // 4):
+        raise UnsupportedError("its attention on a paged cache differs from that in its own forward pass")
+
+
+@contextlib.contextmanager
+def _on_outputs(hooked: HookedModel, found: Survey, see: Callable[[torch.Tensor], None]) -> Iterator[None]:
+    """Shows `see` each attention module's output, [1, tokens, width]."""
+
+    def hook(_module: Any, _inputs: Any, output: Any) -> None:
+        see(output if isinstance(output, torch.Tensor) else output[0])
+
+    with hooked.lock, contextlib.ExitStack() as hooks:
+        for module in dict.fromkeys(layer.module for layer in found.layers):
+            hooks.enter_context(module.register_forward_hook(hook))
+        yield
 
 
 def _differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:

@@ -40,6 +40,9 @@ class Scheduler:
         budget, reserved, may_admit = self._max_batch_tokens, 0, True
         while budget and (len(batch) < len(running) or (may_admit and self._admit())):
             request = running[len(batch)]
+            if reserved > cache.free_blocks:  # its prefix hit took cached blocks that this step had counted on
+                self._preempt(running.pop())
+                break
             start = cache.length(request)
             pending = len(request.tokens) - start
             # Starting what cannot finish its prompt would only get it preempted.

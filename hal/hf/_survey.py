@@ -1,15 +1,17 @@
 """Learns each layer's attention by watching the model call it."""
 
+import functools
 import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 
 from hal._contract.errors import UnsupportedError
 from hal._contract.specs import AttentionSpec, CacheSpec
 from hal.hf._hooks import Call, HookedModel
-from hal.hf._masks import Reach, read_mask
+from hal.hf._masks import MaskRule, read_mask
 
 # Keywords that we honour, or that say nothing about the result.
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "is_causal", "position_ids", "cache_position"}
@@ -21,8 +23,7 @@ _UNDERSTOOD |= {"logits_to_keep", "position_embeddings", "deterministic"}
 class Layer:
     cache: CacheSpec
     attention: AttentionSpec
-    latent_module: Any = None
-    """For MLA, the module whose up-projection is absorbed."""
+    module: Any
 
 
 @dataclass
@@ -43,11 +44,12 @@ def token_local(call: Call) -> torch.Tensor:
 def survey(hooked: HookedModel) -> Survey:
     """Raises UnsupportedError with a clause that says why, if the contract cannot express the model's attention."""
     found, tokens = Survey(), 3
-    masks: list[tuple[torch.Tensor, Reach]] = []
+    masks: list[tuple[torch.Tensor, MaskRule]] = []
+    reach_of = functools.cache(read_mask)
 
     def make_mask(mask_function: Any, dtype: torch.dtype, **_: object) -> torch.Tensor:
         mask = torch.zeros(1, 1, tokens, tokens, dtype=dtype, device=hooked.device)
-        masks.append((mask, read_mask(mask_function, hooked.device)))
+        masks.append((mask, mask_function))
         return mask
 
     def attend(call: Call) -> torch.Tensor:
@@ -55,9 +57,10 @@ def survey(hooked: HookedModel) -> Survey:
             raise UnsupportedError(f"layer {call.index} attends over something other than one key for each token")
         if call.q.device != hooked.device:
             raise UnsupportedError("its layers are on several devices")
-        reach = next((reach for mask, reach in masks if mask is call.mask and not mask.any()), None)
-        if reach is None:
+        rule = next((rule for mask, rule in masks if mask is call.mask and not mask.any()), None)
+        if rule is None:
             raise UnsupportedError(f"layer {call.index} makes a mask or bias of its own")
+        reach = reach_of(rule, hooked.device)
         if reach.limit is not None:
             found.add_limit("its mask is neither causal nor a sliding window beyond that", reach.limit)
         stated = call.options.get("sliding_window")
@@ -71,6 +74,10 @@ def survey(hooked: HookedModel) -> Survey:
     if not found.layers:
         raise UnsupportedError("it never calls transformers' attention interface")
     _add_position_limits(hooked.config, found)
+    windows = {layer.attention.window for layer in found.layers}
+    for kept in (getattr(layer, "sliding_window", None) for layer in DynamicCache(config=hooked.model.config).layers):
+        if kept and kept not in windows:
+            found.add_limit("beyond that, its own cache drops keys that its mask still sees", kept)
     return found
 
 
@@ -101,7 +108,9 @@ def _layer(call: Call, window: int | None) -> Layer:
     _, heads, _, head_dim = call.key.shape
     value_dim = None if call.value.shape[3] == head_dim else call.value.shape[3]
     return Layer(
-        CacheSpec(num_kv_heads=heads, head_dim=head_dim, value_head_dim=value_dim, dtype=call.q.dtype), attention
+        CacheSpec(num_kv_heads=heads, head_dim=head_dim, value_head_dim=value_dim, dtype=call.q.dtype),
+        attention,
+        module,
     )
 
 

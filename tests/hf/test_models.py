@@ -116,3 +116,13 @@ def test_an_option_that_only_the_models_own_attention_knows_is_refused(monkeypat
 def test_a_window_far_wider_than_any_trial_is_read_from_the_mask():
     model = tiny_model("phimoe", sliding_window=200)
     assert hal.hf.generate(model, prompts_of(300), 5) == own_tokens(model, prompts_of(300), 5)
+
+
+def test_a_window_that_is_switched_off_is_full_attention():
+    model = tiny_model("qwen2_moe", use_sliding_window=False, layer_types=None)
+    assert hal.hf.generate(model, prompts_of(40), 5) == own_tokens(model, prompts_of(40), 5)
+
+
+def test_a_window_that_only_the_models_cache_has_is_not_passed():
+    with pytest.raises(hal.UnsupportedError, match="at most 20: beyond that, its own cache drops keys"):
+        hal.hf.generate(tiny_model("llama", sliding_window=20), prompts_of(40), 5)

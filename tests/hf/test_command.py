@@ -1,0 +1,48 @@
+import json
+
+import pytest
+import tokenizers
+import transformers
+
+from hal._cli import main
+from tests.hf.tiny import own_tokens, tiny_model
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(211)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(path)
+    tiny_model("mistral").save_pretrained(path)
+    return str(path)
+
+
+def test_it_prints_each_prompt_with_its_text_and_the_speed(folder, capsys):
+    assert main(["generate", folder, "w5 w6", "w9", "--max-new-tokens", "4"]) == 0
+    first, second = (" ".join(f"w{t}" for t in new) for new in own_tokens(tiny_model("mistral"), [[5, 6], [9]], 4))
+    printed = capsys.readouterr()
+    assert printed.out == f"w5 w6 {first}\n\nw9 {second}\n"
+    assert "8 tokens in" in printed.err
+    assert "tokens/s" in printed.err
+
+
+def test_json_is_one_object(folder, capsys):
+    options = ["--max-new-tokens", "3", "--kv-dtype", "int8", "--evict-to-tokens", "64", "--backend", "reference"]
+    assert main(["generate", folder, "w5 w6", "--json", *options]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["backend"], report["new_tokens"], len(report["outputs"][0]["tokens"])) == ("reference", 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([""], "Prompt 0 is empty"), (["w1", "--chat"], "no chat template"), (["w1", "--kv-dtype", "int3"], "int3")],
+)
+def test_a_wrong_request_exits_with_2(folder, capsys, arguments, message):
+    assert main(["generate", folder, *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_folder_without_a_model_exits_with_2(tmp_path, capsys):
+    assert main(["generate", str(tmp_path), "hello"]) == 2
+    assert "config.json" in capsys.readouterr().err
