@@ -13,8 +13,7 @@ FOLDERS = {"hal": "hal", "hal_backends": "backends", "hal_conformance": "conform
 SOURCES = Path("backends/cpu/csrc")
 FLAGS = [
     "-std=c++17",
-    "-O3",
-    "-g0",
+    *([] if "-fsanitize" in os.environ.get("CXXFLAGS", "") else ["-O3", "-g0"]),
     "-fopenmp",
     "-fvisibility=hidden",
     "-fno-strict-aliasing",

@@ -96,7 +96,7 @@ class CpuBackend(hal.Backend):
 
     def unavailable(self) -> str | None:
         if self._isa not in self._isas:
-            return f"{_ISA_VARIABLE} is {self._isa!r}, but this processor runs {', '.join(self._isas)}. Use one, or unset it."
+            return f"{_ISA_VARIABLE} is {self._isa!r}. Unset it, or use one that runs here: {', '.join(self._isas)}."
         return super().unavailable()
 
     def describe(self) -> dict[str, str]:

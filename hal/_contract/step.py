@@ -95,4 +95,4 @@ def _followed_entries(tables: np.ndarray, first: np.ndarray | None, end: np.ndar
             f"block_tables holds block id {followed[seq, head, column]} at entry {column} of {where}, "
             "which attention must read. Give that entry a block of the cache, or correct kv_lens."
         )
-    return followed.astype(np.int32, order="C", copy=False)
+    return np.ascontiguousarray(followed, dtype=np.int32)

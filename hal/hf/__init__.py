@@ -12,6 +12,6 @@ class _MissingExtraError(UnavailableError, ImportError):
 if find_spec("transformers") is None:
     raise _MissingExtraError("hal.hf needs transformers. Install it with: pip install 'kv-hal[hf]'")
 
-from hal.hf._engine import Engine, generate
+from hal.hf._engine import Engine, generate  # noqa: E402
 
 __all__ = ["Engine", "generate"]

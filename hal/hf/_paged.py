@@ -1,7 +1,8 @@
 """One forward pass over a ragged batch, with attention through the pool."""
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -16,12 +17,12 @@ def paged_logits(
     hooked: HookedModel,
     layers: Sequence[Layer],
     cache: KVCache,
-    batch: Mapping[Hashable, Sequence[int]],
+    batch: Mapping[Any, Sequence[int]],
     *,
     every_token: bool = False,
-    after_call: Callable[[Call], None] | None = None,
+    after_call: Callable[[Call], object] | None = None,
 ) -> torch.Tensor:
-    """float32 [requests, vocab] for each request's last token, or [tokens, vocab]. A failure leaves the cache as it was."""
+    """float32 [requests, vocab] for each request's last token, or [tokens, vocab]."""
     with cache.step(batch) as step:
 
         def attend(call: Call) -> torch.Tensor:

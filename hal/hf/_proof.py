@@ -111,7 +111,7 @@ def _check_positions(hooked: HookedModel, tokens: Sequence[int], end: int, toler
         def get_seq_length(self, *_: object, **__: object) -> int:
             return end - len(tokens)
 
-    def states(order: Sequence[int], positions: Sequence[int], **inputs: object) -> list[torch.Tensor]:
+    def states(order: Sequence[int], positions: Sequence[int], **inputs: Any) -> list[torch.Tensor]:
         seen: list[torch.Tensor] = []
 
         def attend(call: Call) -> torch.Tensor:

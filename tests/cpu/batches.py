@@ -54,7 +54,7 @@ def make_batch(spec, attention, kv_lens, q_lens, dtype):
 def random_batch(seed):
     torch.manual_seed(seed)
     pick = random.Random(seed).choice
-    cache = (FLOATS + ["bfloat16"] + QUANTISED)[seed % 9]
+    cache = ([*FLOATS, "bfloat16", *QUANTISED])[seed % 9]
     dtype = getattr(torch, cache if cache in FLOATS else pick([*FLOATS, "bfloat16"]))
     shared = {
         "block_size": pick([1, 3, 16, 16, 48, 128]),

@@ -14,13 +14,13 @@ def folder(tmp_path_factory):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(211)}, "w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(path)
-    tiny_model("mistral").save_pretrained(path)
+    tiny_model("llama").save_pretrained(path)
     return str(path)
 
 
 def test_it_prints_each_prompt_with_its_text_and_the_speed(folder, capsys):
     assert main(["generate", folder, "w5 w6", "w9", "--max-new-tokens", "4"]) == 0
-    first, second = (" ".join(f"w{t}" for t in new) for new in own_tokens(tiny_model("mistral"), [[5, 6], [9]], 4))
+    first, second = (" ".join(f"w{t}" for t in new) for new in own_tokens(tiny_model("llama"), [[5, 6], [9]], 4))
     printed = capsys.readouterr()
     assert printed.out == f"w5 w6 {first}\n\nw9 {second}\n"
     assert "8 tokens in" in printed.err

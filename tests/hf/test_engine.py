@@ -24,7 +24,7 @@ def watch_steps(model, engine, *args, **options):
 @pytest.mark.parametrize("budget", [1, 3, 16, 200])
 def test_preemption_keeps_the_budget_and_the_tokens(family, budget):
     model, prompts = tiny_model(family), prompts_of(5, 21, 2, 9, 30, 1)
-    prompts.append(prompts[4][:20] + [7])
+    prompts.append([*prompts[4][:20], 7])
     right = hal.hf.generate(model, prompts, 14)
     engine = hal.hf.Engine(model, memory=48 * TOKEN_BYTES, max_batch_tokens=budget, block_size=4)
     tokens, sizes = watch_steps(model, engine, prompts, 14)
