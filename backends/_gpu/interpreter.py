@@ -122,8 +122,8 @@ def _interpreting() -> Iterator[None]:
         # Kernels see `triton.language`, and Triton's own library of them sees its core.
         patches.callback(interpreter._patch_lang(_argument).restore)
         patches.callback(interpreter._patch_lang(tl.standard.cdiv.fn).restore)
-        mended = {"cast_impl": _cast, "create_fp_to_fp": _cast, "create_dot": _dot, "create_splat": _splat}
-        patches.enter_context(mock.patch.multiple(builder, options=options, **mended))
+        patches.enter_context(mock.patch.multiple(builder, cast_impl=_cast, create_fp_to_fp=_cast, create_dot=_dot))
+        patches.enter_context(mock.patch.multiple(builder, create_splat=_splat, options=options))
         patches.enter_context(mock.patch.object(JITFunction, "__call__", _call))
         patches.enter_context(mock.patch.object(tl.dtype, "to_ir", _to_ir))
         patches.enter_context(mock.patch.object(tl.tensor, "__index__", _index))

@@ -43,7 +43,7 @@ def _build(kernel: Kernel, command: tuple[str, ...]) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(prefix="hal-") as folder:
         library = Path(folder, "kernel.so")
         defines = f'SOURCE="{kernel.name}.cu"', f"KERNEL=hal_{kernel.name}", *kernel.defines
-        arguments = *(f"-D{define}" for define in defines), SOURCES / "host_main.cpp", "-o", library
+        arguments = [*(f"-D{define}" for define in defines), str(SOURCES / "host_main.cpp"), "-o", str(library)]
         built = subprocess.run([*command, *arguments], capture_output=True, text=True)
         if built.returncode:
             raise hal.UnavailableError(f"{command[0]} failed on {kernel.name}.cu. Use g++ 12 or newer.\n{built.stderr}")

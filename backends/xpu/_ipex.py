@@ -93,14 +93,15 @@ class IpexPlan(TritonPlan):
             # IPEX reads whole blocks, so a NaN in an unused slot can reach its output. Only then do the Triton
             # kernels run the step again: otherwise their work lists become zeros, which is padding.
             spoilt = ~out.isfinite().all()
-            redone = (records * spoilt for records in lists[:3])
-            return super().launch(call, Lists(*redone, *lists[3:]))
+            narrow, wide, merges = (records * spoilt for records in lists[:3])
+            return super().launch(call, lists._replace(narrow=narrow, wide=wide, merges=merges))
 
     def _covers_spec(self) -> bool:
         spec, attention = self.spec, self.attention
         plain_cache = spec.dtype in ("float16", "bfloat16") and not spec.per_head and spec.latent_dim is None
         sized = spec.block_size % 64 == 0 and spec.head_dim in _HEAD_DIMS and spec.value_dim == spec.head_dim
-        plain_logits = attention.causal and not (attention.sinks or attention.alibi)
+        # A window of one is a left window of 0, which the CPU wheel takes for none.
+        plain_logits = attention.causal and not (attention.sinks or attention.alibi) and attention.window != 1
         # It takes the longest lengths by value, which a replayed graph could not update.
         return plain_cache and sized and plain_logits and self.capacity is None
 

@@ -38,7 +38,7 @@ def test_iluvatars_whole_suite_on_cpu_tensors():
 
 @pytest.mark.parametrize("name", ["cuda", "rocm", "xpu", "iluvatar"])
 def test_shapes_only(name):
-    assert_passes(10, "shapes-only", "--backend", name, "--shapes-only")
+    assert_passes(5, "shapes-only", "--backend", name, "--shapes-only")
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,6 @@ def assert_fails(name, cases, **environment):
 FAULTS = {
     "triton-window": ("rocm", "attend/*window*", "_gpu/kernels/logits.py", "distance < window", "distance <= window"),
     "triton-merge": ("rocm", "attend/*", "_gpu/kernels/merge.py", "tl.sum(totals * shares, 1)", "tl.sum(totals, 1)"),
-    "triton-32-bit": ("rocm", "large/*", "_gpu/kernels/rows.py", "block.to(tl.int64)", "block.to(tl.int32)"),
     "triton-nibbles": (
         "xpu",
         "write/*",

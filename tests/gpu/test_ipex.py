@@ -61,7 +61,7 @@ def run(case, **options):
 
 @pytest.mark.full
 @pytest.mark.parametrize("lengths", [DECODE, MIXED], ids=["decode", "mixed"])
-@pytest.mark.parametrize("options", [{}, {"window": 50}, {"window": 1}, {"window": 999}, {"softcap": 2.0}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"window": 50}, {"window": 2}, {"window": 999}, {"softcap": 2.0}], ids=str)
 @pytest.mark.parametrize("cache", [{}, {"dtype": "float16", "head_dim": 128, "block_size": 128}], ids=["64", "128"])
 def test_ipex_alone_matches_reference(real, cache, options, lengths):
     case = Problem(fresh_emulator("xpu"), spec_of(**cache), hal.AttentionSpec(num_heads=6, **options), lengths)
@@ -104,6 +104,7 @@ def test_arguments_are_as_the_xpu_source_reads_them_and_a_nan_is_mended(install,
         ({"dtype": "int8"}, {}, DECODE, None),
         ({}, {"scale": 0.3}, DECODE, None),
         ({}, {"sinks": True}, DECODE, None),
+        ({}, {"window": 1}, DECODE, None),
         ({}, {}, [(9, 1), (0, 1)], None),
         ({}, {}, [(9, 0), (9, 1)], None),
         ({}, {}, DECODE, hal.Capacity(seqs=3, tokens=3, kv_len=200)),

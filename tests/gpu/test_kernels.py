@@ -110,3 +110,16 @@ def test_cuda_cpp_takes_aligned_calls_and_leaves_the_rest_to_triton(monkeypatch)
     backend.write(case.layer, torch.cat([case.key[..., :4], case.key], -1)[..., 4:], case.value, case.slots)
     case.check()
     assert launched == ["write", "decode"]
+
+
+@pytest.mark.parametrize("name", ["cuda", "rocm"])
+def test_offsets_past_32_bits(name):
+    """Untouched pages cost no memory. Blocks 131,072 and 262,144 start at elements 2**31 and 2**32."""
+    backend, spec = emulator(name), hal.CacheSpec(num_kv_heads=8, head_dim=128, dtype="float8_e5m2")
+    layer, blocks = backend.allocate(spec, 262_150), torch.tensor([131_072, 262_144, 262_149])
+    value = torch.tensor([5.0, 6.0, 7.0]).view(3, 1, 1).repeat(1, 8, 128).bfloat16()
+    backend.write(layer, value, value, (blocks * 16).int())
+    assert torch.equal(layer.value.view(torch.uint8)[blocks, 0].view(torch.float8_e5m2).bfloat16(), value)
+    assert torch.equal(backend.read(layer, blocks * 16, dtype="bfloat16")[1], value)
+    plan = backend.plan(spec, hal.AttentionSpec(num_heads=8), hal.ForwardMeta(blocks[:, None], [1] * 3, [1] * 3))
+    assert torch.equal(plan.run(value, layer), value)

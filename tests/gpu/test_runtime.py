@@ -4,11 +4,14 @@ import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 import hal
+from hal_backends._gpu.buffers import Buffers
 from hal_backends._gpu.runtime import Runtime, StreamOrder
+from hal_backends._gpu.schedule import Sizes, Work
 from hal_backends.cuda import _nvrtc
 from hal_backends.cuda._kernels import Kernel, Launch
 from tests.gpu.support import Problem, fresh_emulator
@@ -110,3 +113,16 @@ def test_a_tile_too_large_for_the_chip_gives_way_to_a_frugal_one():
     case.check()
     case.check()
     assert refused == ["attend", "attend", "score"]
+
+
+def test_tables_on_the_device_are_copied_there():
+    class OnDevice(torch.Tensor):
+        is_cpu = False
+
+        def numpy(self):
+            pytest.fail("the tables went through the host")
+
+    buffers = Buffers(fresh_emulator("rocm").runtime, Sizes(1, 0, 0, 0, 0), 8)
+    none, tables = np.empty(0), torch.arange(6, dtype=torch.int32).view(2, 1, 3)
+    buffers.upload(Work(np.arange(9)[None], none, none, none, 0), tables.as_subclass(OnDevice))
+    assert (buffers.lists.narrow.tolist(), buffers.lists.tables[:6].tolist()) == ([list(range(9))], list(range(6)))

@@ -1,4 +1,4 @@
-"""Each key's squared attention probability, recomputed from the LSE. A program owns its keys, so it needs no atomics."""
+"""Each key's squared attention probability, recomputed from the LSE. A program owns its keys: it needs no atomics."""
 
 import triton
 import triton.language as tl

@@ -114,11 +114,12 @@ __device__ __forceinline__ void weigh(Softmax& state, int half, float (&x)[4], c
     // A weight times a scale can leave float16's range, so sums count in units of the largest so far.
     const float largest = row_max(fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))));
     const float unit = fmaxf(fmaxf(state.unit[half] * keep, largest), 1e-30f), inverse = 1.f / unit;
-    keep = keep * state.unit[half] * inverse;
+    keep = unit == keep * state.unit[half] ? 1.f : keep * state.unit[half] * inverse;
     state.unit[half] = unit;
 #pragma unroll
     for (int i = 0; i < 4; ++i) x[i] *= inverse;
   }
+  if (keep == 1.f) return;
 #pragma unroll
   for (int step = 0; step < kValueSteps; ++step) {
     state.sums[step][2 * half] *= keep;
@@ -190,9 +191,10 @@ __device__ __forceinline__ void sweep(const Args& args, const Item& item, int kv
       key_scale[i] = kScaled ? args.scale * __shfl_sync(kAllLanes, own_scale, key_of(t, i)) : args.scale;
       value_scale[i] = kScaled ? __shfl_sync(kAllLanes, own_scale, kKeys + key_of(t, i)) : 1.f;
     }
-    u32 weights[4];
+    u32 weights[4] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      if (8 * half >= item.rows) continue;
       float x[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {

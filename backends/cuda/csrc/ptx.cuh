@@ -13,7 +13,7 @@ struct alignas(16) Chunk {
 // For memory that no thread of the kernel writes.
 __device__ __forceinline__ Chunk load_chunk(const char* address) {
   Chunk c;
-  asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.nc.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(c.word[0]), "=r"(c.word[1]), "=r"(c.word[2]), "=r"(c.word[3])
                : "l"(address));
   return c;
