@@ -1,0 +1,90 @@
+"""hal.hf end to end on SmolLM2.
+
+python benchmarks/engine.py batch [DTYPE]   # against transformers' generate and generate_batch
+python benchmarks/engine.py prefix          # time to the first token, with and without a prefix hit
+python benchmarks/engine.py eviction        # compression's cost, and its gain when memory is the limit
+"""
+
+import itertools
+import random
+import sys
+from typing import Any
+
+import torch
+import transformers
+from timing import ratio, seconds, show, take_turns
+
+import hal
+import hal.hf
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def load(dtype: str) -> Any:
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+    model.generation_config.eos_token_id = None  # so that every contender makes as many tokens
+    return model
+
+
+def tokens(count: int) -> list[int]:
+    return random.choices(range(100, 40000), k=count)
+
+
+def batch(dtype: str = "bfloat16") -> None:
+    model, prompts = load(dtype), [tokens(100 + 800 * index // 15) for index in range(16)]
+    padded = torch.tensor([[0] * (900 - len(prompt)) + prompt for prompt in prompts])
+    config = transformers.GenerationConfig(max_new_tokens=32, do_sample=False, pad_token_id=0, eos_token_id=-1)
+
+    def continuous() -> None:
+        sizes = transformers.ContinuousBatchingConfig(num_blocks=64, page_size=256, max_batch_tokens=512)
+        results = model.generate_batch(prompts, config, sizes, progress_bar=False)
+        assert [len(result.generated_tokens) for result in results.values()] == [32] * 16
+
+    calls = {
+        "kv-hal": lambda: hal.hf.generate(model, prompts, max_new_tokens=32),
+        "generate": lambda: model.generate(padded, config, attention_mask=padded.ne(0).long()),
+        "generate_batch": continuous,
+    }
+    turns = {name: [] for name in calls}
+    for _, name in itertools.product(range(int(sys.argv[3]) if len(sys.argv) > 3 else 3), calls):
+        turns[name].append(seconds(calls[name]))
+    for peer in ("generate", "generate_batch"):
+        show(turns, f"16 prompts, {dtype}", peer, "kv-hal")
+
+
+def prefix() -> None:
+    engine, shared = hal.hf.Engine(load("float32")), []
+
+    def miss() -> None:
+        shared[:] = tokens(2000)
+        engine.generate([shared + tokens(8)], 1)
+
+    calls = {"first request": miss, "second": lambda: engine.generate([shared + tokens(8)], 1)}
+    show(take_turns(calls, 3), "A prefix of 2,000 tokens", *calls)
+
+
+def eviction(length: int = 1024, share: int = 8) -> None:
+    model = load("float32")
+    whole, evicting = (hal.hf.Engine(model, evict_to_tokens=budget) for budget in (None, length // share))
+    calls = {
+        "evicting": lambda: evicting.generate([tokens(length)], 1),
+        "plain": lambda: whole.generate([tokens(length)], 1),
+    }
+    print(f"Scoring and compressing add {ratio(take_turns(calls, 7), *calls) - 1:.1%} to a prefill of {length} tokens")
+
+    count, new = 12, 128
+    token_bytes = sum(layer.key[0].nbytes * 2 for layer in whole.cache.layers) // 16
+    options = {"max_new_tokens": new, "memory": 3 * (length + new) * token_bytes}
+    prompts = [tokens(length) for _ in range(count)]
+    turns = {
+        name: [seconds(lambda budget=budget: hal.hf.generate(model, prompts, evict_to_tokens=budget, **options))]
+        for name, budget in (("plain", None), ("evicting", length // share))
+    }
+    show(turns, f"{count} prompts, {new} new tokens each, room for 3 whole ones", "plain", "evicting")
+
+
+if __name__ == "__main__":
+    random.seed(0)
+    if len(sys.argv) < 2 or sys.argv[1] not in ("batch", "prefix", "eviction"):
+        sys.exit(__doc__)
+    globals()[sys.argv[1]](*sys.argv[2:3])
