@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     dtype = _SHORT_NAMES.get(str(args.dtype).strip().lower(), args.dtype)
     model = read_model(args.config, dtype=dtype, block_size=block_size, tp_size=tp)
     dtype = model.layers[0].cache.dtype if model.layers else None
-    report = {"model_type": model.model_type, "dtype": dtype, "tp": tp, "block_size": block_size}
+    report: dict[str, Any] = {"model_type": model.model_type, "dtype": dtype, "tp": tp, "block_size": block_size}
     report |= {"memory": memory, "context": context, **_sizes(model, memory, context)}
     report |= {"layers": _shapes(model, report["num_blocks"]), "quantised": {}, "notes": list(model.notes)}
     for name in _QUANTISED if model.layers else ():
@@ -106,7 +106,7 @@ def _shapes(model: ModelSpecs, num_blocks: int | None) -> list[dict[str, Any]]:
         alike[layer.cache, layer.attention.window].append(layer.index)
     described, layout = [], get_kv_cache_layout() or "NHD"
     for (spec, window), indices in alike.items():
-        key, value = (shape and (num_blocks, *shape[1:]) for shape in cache_shapes(spec, layout, 1))
+        key, value = ([num_blocks, *shape[1:]] if shape else [] for shape in cache_shapes(spec, layout, 1))
         described.append(
             {"indices": indices, "spec": json.loads(spec.to_json()), "window": window, "layout": layout}
             | {"key_shape": key, "value_shape": value}
@@ -126,7 +126,9 @@ def _print(report: dict[str, Any]) -> None:
         shapes = Table("layers", "window", f"key ({report['layers'][0]['layout']})", "value", box=box.SIMPLE_HEAD)
         for kind in report["layers"]:
             which = textwrap.shorten(f"{len(kind['indices'])}: {ranges(kind['indices'])}", 30, placeholder=" ...")
-            key, value = (str(kind[name] or "none").replace("None", "blocks") for name in ("key_shape", "value_shape"))
+            key, value = (
+                str(tuple(kind[name]) or "none").replace("None", "blocks") for name in ("key_shape", "value_shape")
+            )
             shapes.add_row(which, str(kind["window"] or "none"), key, value)
         console.print(shapes)
         console.print(_size_table(report))

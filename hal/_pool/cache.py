@@ -154,7 +154,8 @@ class KVCache:
         """Forgets the request. Its full blocks can still be hit until their room is needed."""
         pool = self._pool
         with pool.lock:
-            if request not in self and isinstance(request, Hashable) and pool.arriving.pop(request, None):
+            if isinstance(request, Hashable) and request in pool.arriving:
+                del pool.arriving[request]
                 return  # data may still land in its blocks, so the transfer releases them
             sequence = pool.find(request)
             pool.require_idle(request)

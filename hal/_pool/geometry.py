@@ -110,5 +110,5 @@ class Geometry:
         repeat = self.repeats[layer]
         if repeat == 1:
             return pages
-        blocks = np.maximum(pages[..., None] * repeat + np.arange(repeat, dtype=pages.dtype), -1)
+        blocks: np.ndarray = np.maximum(pages[..., None] * repeat + np.arange(repeat, dtype=pages.dtype), -1)
         return blocks.reshape(*pages.shape[:-1], pages.shape[-1] * repeat)

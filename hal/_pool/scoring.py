@@ -1,6 +1,6 @@
 """Gathers one step's key scores, for those of its sequences that will be evicted from."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -39,13 +39,11 @@ class StepScores:
             self._pending = set(pool.geometry.score_rows)
 
     def run(self, layer: int, plan: Plan, q: torch.Tensor, cache: LayerCache, options: dict[str, Any]) -> torch.Tensor:
-        out: torch.Tensor
         if not self.by_sequence or layer not in self._geometry.score_rows:
-            out = plan.run(q, cache, **options)
-            return out
+            return cast(torch.Tensor, plan.run(q, cache, **options))
         lengths = self._kv_lens[:, self._geometry.rows[layer]]
         batch = torch.zeros((*lengths.shape, int(lengths.max())), dtype=torch.float32, device=cache.device)
-        out = plan.run(q, cache, scores=batch, score_queries=self._chosen, **options)
+        out: torch.Tensor = plan.run(q, cache, scores=batch, score_queries=self._chosen, **options)
         for index, scores in self.by_sequence.items():
             width = min(scores.shape[1], batch.shape[2])
             scores[self._geometry.score_rows[layer], :width] += batch[index, :, :width]

@@ -152,7 +152,9 @@ class CacheStep:
             if geometry.windowed and self._sequences:
                 lengths = np.array([[sequence.length] for sequence in self._sequences])
                 firsts = np.array([sequence.first for sequence in self._sequences])
-                for index in np.flatnonzero((geometry.first_columns(lengths) * geometry.spans > firsts).any(1)):
+                for index in np.flatnonzero(
+                    (geometry.first_columns(lengths) * geometry.spans > firsts).any(1)
+                ).tolist():
                     pool.expire(self._sequences[index])
             for index, scores in self._scores.by_sequence.items():
                 sequence = self._sequences[index]

@@ -87,9 +87,9 @@ def _inkling(config: View, layer: Facts) -> None:
     layer.beyond_spec = "a learnt relative bias"
 
 
-def _ergo(config: View, layer: Facts) -> None:
-    if layer.window is None:
-        layer.scale = config.get("global_attention_scale")
+def _minimax(config: View, layer: Facts) -> None:
+    if config.get("sliding_window") is not None:
+        layer.window = config.size("sliding_window", most=values.INT32_MAX)
 
 
 ADJUSTMENTS: dict[str, Adjustment] = {
@@ -101,29 +101,31 @@ ADJUSTMENTS: dict[str, Adjustment] = {
     "dbrx": _dbrx,
     "diffllama": _sets(beyond_spec="the difference of two attentions"),
     "doge": _sets(beyond_spec="a mask that depends on the values"),
-    "ergo": _ergo,
     "falcon": _falcon,
     "inkling_text": _inkling,
     "laguna": _laguna,
     "mimo_v2_flash": _mimo,
+    "minimax": _minimax,
     "mpt": _mpt,
 }
 
 _COMMON = """
     afmoe apertus apertus1p5_text arcee aria_text axk1 bailing_hybrid bamba beam biogpt bitnet codegen cohere cohere2
-    cohere2_moe cosmos3_edge_text ctrl cwm deepseek_v2 deepseek_v3 dots1 ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe
-    falcon_h1 flex_olmo gemma gemma2 gemma3_text glm glm4 glm4_moe glm4_moe_lite glm4v_moe_text glm4v_text glm_ocr_text
-    gpt_neox gpt_neox_japanese gptj granite granite_docling_text granitemoe granitemoehybrid granitemoeshared helium
-    hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax internlm3 iquestcoder jais2 jamba kimi_linear kolibri1 lara_mini
-    lfm2 lfm2_moe lfm3 llama llama4_text longcat_flash mellum minicpm3 minicpm5_moe minimax minimax_m2 ministral
-    ministral3 mistral mistral4 mixtral modernbert-decoder molmo2_text molmo3_text muse_glimmer_text muse_spark_text
-    nanochat nemotron nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe opt param2moe persimmon phi phi3 phi4_multimodal
-    phimoe qwen2 qwen2_5_vl_text qwen2_moe qwen2_vl_text qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next
-    qwen3_vl_moe_text qwen3_vl_text recurrent_gemma sarvam_mla sarvam_moe seed_oss smollm3 solar_open stablelm
-    starcoder2 vaultgemma xglm youtu zaya
+    cohere2_moe cosmos3_edge_text ctrl cwm deepseek_v2 deepseek_v3 dots1 ergo ernie4_5 ernie4_5_moe exaone exaone4
+    exaone_moe falcon_h1 flex_olmo gemma gemma2 gemma3_text glm glm4 glm4_moe glm4_moe_lite glm4v_moe_text glm4v_text
+    glm_ocr_text gpt_neox gpt_neox_japanese gptj granite granite_docling_text granitemoe granitemoehybrid
+    granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax internlm3 iquestcoder jais2 jamba
+    kimi_linear kolibri1 lara_mini lfm2 lfm2_moe lfm3 llama llama4_text longcat_flash mellum minicpm3 minicpm5_moe
+    minimax_m2 ministral ministral3 mistral mistral4 mixtral modernbert-decoder molmo2_text molmo3_text
+    muse_glimmer_text muse_spark_text nanochat nemotron nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe opt param2moe
+    persimmon phi phi3 phi4_multimodal phimoe qwen2 qwen2_5_vl_text qwen2_moe qwen2_vl_text qwen3 qwen3_5_moe_text
+    qwen3_5_text qwen3_moe qwen3_next qwen3_vl_moe_text qwen3_vl_text recurrent_gemma sarvam_mla sarvam_moe seed_oss
+    smollm3 solar_open stablelm starcoder2 vaultgemma xglm youtu zaya
 """
 RECURRENT = frozenset({"mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"})
 KNOWN = frozenset(_COMMON.split()) | ADJUSTMENTS.keys() | RECURRENT
 
 # Their code takes a head's width from hidden_size, whatever the file's head_dim says.
-IGNORE_HEAD_DIM: frozenset[str] = frozenset()
+IGNORE_HEAD_DIM = frozenset(
+    {"biogpt", "bloom", "codegen", "ctrl", "gpt2", "gpt_bigcode", "gpt_neo", "gptj", "mpt", "opt", "xglm"}
+)

@@ -45,7 +45,7 @@ def view(config: Any, layer: int | None = None) -> View:
     )
 
 
-_DERIVED = {"modernbert-decoder": ("sliding_window",)}
+_DERIVED = {"gpt_neo": ("attention_layers",), "modernbert-decoder": ("sliding_window",)}
 
 
 def defaulted(config: Any, stated: dict[str, Any]) -> list[str]:

@@ -48,7 +48,8 @@ def _layer_names(config: View, count: int) -> list[str]:
     for key in ("layer_types", "layers_block_type", "attention_layers"):
         if config.option(key) is not None:
             return config.listed(key, count)
-    return [FULL if config.option("sliding_window") is None else SLIDING] * count
+    windowed = config.option("sliding_window") is not None and config.get("use_sliding_window") is not False
+    return [SLIDING if windowed else FULL] * count
 
 
 def layer_facts(config: View, index: int, kinds: frozenset[str]) -> Facts:

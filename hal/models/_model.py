@@ -151,6 +151,11 @@ def _known_decoder(data: dict[str, Any]) -> _Decoder:
         indexed = "indexed_attention" in (whole.get("layer_types") or ())
         why = "its sparse attention's indexer keeps state for each token too" if indexed else "it has not been verified"
         raise UnsupportedError(f"The cache of {whole.family} cannot be sized: {why}. Write its CacheSpec by hand.")
+    if whole.get("index_head_dim") and not whole.option("index_head_dim"):
+        raise UnsupportedError(
+            f"The config sets index_head_dim, which {whole.family} lacks, so the model keeps an indexer's keys too. "
+            "Write its CacheSpec by hand."
+        )
     missing = _hosted.defaulted(config, data | (_section(data) or {}))
     notes = [f"The config lacks {', '.join(missing)}, so {whole.family}'s defaults are used."] if missing else []
     return _Decoder(whole, lambda index: _hosted.view(config, index), notes)

@@ -27,6 +27,8 @@ def load(source: object) -> dict[str, Any]:
         data = source
     elif hasattr(source, "to_dict") and hasattr(source, "model_type"):
         data = source.to_dict()
+        if source.model_type == "mistral":  # in a file they would make it a Ministral, but this is already built
+            data = {key: value for key, value in data.items() if key != "layer_types"}
     else:
         raise HalError(f"A model is a path, a hub name, a dict or a transformers config, not {values.show(source)}.")
     cleaned: dict[str, Any] = _cleaned("", data, 0)
@@ -88,6 +90,8 @@ def _cleaned(key: str, item: Any, depth: int) -> Any:
         return [_cleaned(key, each, depth + 1) for each in item]
     if isinstance(item, float) and item.is_integer() and re.search(r"^n(um)?_|_(size|dim|rank|window)$", key):
         item = int(item)
+    if isinstance(item, int) and item < 1 and key in ("num_attention_heads", "n_head", "n_heads") and depth == 1:
+        raise HalError(f"{key} must be at least 1, not {values.show(item)}. Mend the config.")
     if isinstance(item, int) and item > MOST_LAYERS and _COUNT.search(key):
         raise HalError(f"{key} is {values.show(item)}, which no model has: the most is {MOST_LAYERS}. Mend the config.")
     return item

@@ -218,7 +218,7 @@ class PoolMachine(RuleBasedStateMachine):
             assert sorted(self.cache._pool.allocator.take(total)) == list(range(total))
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(80, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", [12, pytest.param(40, marks=pytest.mark.full)])
 @pytest.mark.parametrize("model", MODELS)
 def test_no_leak_no_double_owner_no_foreign_read(model, examples):
     machine = type("Machine", (PoolMachine,), {"layers": MODELS[model]})

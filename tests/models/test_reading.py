@@ -1,0 +1,157 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+import hal
+from hal.models import read_model
+from tests.models.configs import CONFIGS, LLAMA, SIZES
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_published_models_have_their_known_sizes(name):
+    assert read_model(CONFIGS[name]).bytes_per_token == SIZES[name]
+
+
+def test_every_kind_of_source(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda *at: {("org/name", "config.json"): tmp_path / at[1]}[at]
+    )
+    sources = tmp_path, str(tmp_path / "config.json"), transformers.LlamaConfig(**LLAMA), "org/name"
+    assert [read_model(source).layers for source in sources] == [read_model(LLAMA).layers] * 4
+    with pytest.raises(hal.HalError, match="hub gave no config"):
+        read_model("org/other")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_files_as_people_save_them(encoding, tmp_path):
+    nulls = {"head_dim": None, "sliding_window": None, "rope_scaling": None, "rms_norm_eps": None}
+    text = json.dumps(LLAMA | nulls | {"_name_or_path": "café", "hidden_size": 4096.0}, indent=1, ensure_ascii=False)
+    (tmp_path / "config.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert read_model(tmp_path).bytes_per_token == 131_072
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "unheard_of"])
+def test_null_kv_heads_mean_one_for_each_query_head(family):
+    model = read_model(LLAMA | {"model_type": family, "num_key_value_heads": None, "num_attention_heads": 16})
+    assert model.layers[0].cache.num_kv_heads == 16
+
+
+@pytest.mark.parametrize("family", ["llama", None])
+def test_head_dim_is_not_taken_as_hidden_over_heads(family):
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 1, "head_dim": 32}
+    assert read_model(sizes | {"model_type": family}).layers[0].cache.head_dim == 32
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mistral", "unheard_of"])
+def test_a_window_that_is_switched_off(family):
+    config = LLAMA | {"model_type": family, "sliding_window": 4096, "max_window_layers": 0}
+    for on in (False, True):
+        windows = {layer.attention.window for layer in read_model(config | {"use_sliding_window": on}).layers}
+        assert windows == {4096 if on else None}
+
+
+def test_ranks_split_or_replicate_heads():
+    layer = read_model(LLAMA, tp_size=16, tp_rank=5).layers[0]
+    assert (layer.cache.num_kv_heads, layer.attention.num_heads, layer.shard.heads) == (1, 2, range(2, 3))
+    assert read_model(LLAMA, tp_size=4, per_head=True).bytes_per_token == 32_768
+    assert read_model(CONFIGS["deepseek-v3"], tp_size=8, tp_rank=7).bytes_per_token == 70_272
+
+
+def test_what_is_left_out_or_assumed_is_named():
+    hybrid = read_model(CONFIGS["qwen3-next-80b"])
+    assert [layer.index for layer in hybrid.layers] == list(range(3, 48, 4))
+    assert "linear attention or convolution) is left out, in layers 0-2, 4-6" in hybrid.notes[-1]
+    assert "lacks num_hidden_layers, num_attention_heads, hidden_size" in read_model({"model_type": "llama"}).notes[0]
+
+
+def test_attention_that_a_spec_cannot_say_is_sized_but_not_served():
+    model = read_model({"model_type": "llama4"})
+    assert model.bytes_per_token == 48 * 8 * 256 * 2
+    with pytest.raises(hal.UnsupportedError, match="chunked"):
+        hal.KVCache(model.specs, "1g")
+
+
+def test_families_with_attention_code_of_their_own():
+    falcon_40b = {"new_decoder_architecture": True, "num_kv_heads": 8, "num_attention_heads": 128, "hidden_size": 8192}
+    assert read_model({"model_type": "falcon", "num_hidden_layers": 60} | falcon_40b).bytes_per_token == 60 * 8 * 256
+    assert all(read_model({"model_type": family}).layers[0].attention.alibi for family in ("bloom", "mpt"))
+    assert [layer.attention.window for layer in read_model({"model_type": "gpt_neo"}).layers[:2]] == [None, 256]
+
+
+def test_remote_code_is_never_run(tmp_path):
+    (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    outer = {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}, "llm_config": LLAMA}
+    (tmp_path / "config.json").write_text(json.dumps(outer))
+    assert read_model(tmp_path).bytes_per_token == 131_072
+    assert not (tmp_path / "ran").exists()
+
+
+def test_without_transformers_only_self_contained_files_are_read():
+    script = (
+        "import sys; sys.modules['transformers'] = None; from hal.models import read_model;"
+        f"print(read_model({LLAMA}).bytes_per_token); read_model({CONFIGS['gemma-3-27b']})"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "131072\n"
+    assert "kv-hal[hf]" in done.stderr.splitlines()[-1]
+
+
+UNKNOWN = LLAMA | {"model_type": "unheard_of"}
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "named"),
+    [
+        ({}, {}, "lacks num_hidden_layers"),
+        ({"n_layer": 2, "n_head": 2}, {}, "lacks hidden_size"),
+        (LLAMA | {"num_hidden_layers": None}, {}, "num_hidden_layers is null"),
+        (LLAMA | {"num_hidden_layers": "32"}, {}, "num_hidden_layers"),
+        (LLAMA | {"num_hidden_layers": 0}, {}, "num_hidden_layers"),
+        (LLAMA | {"num_attention_heads": 0}, {}, "num_attention_heads"),
+        (LLAMA | {"num_key_value_heads": 5}, {}, "no multiple"),
+        (LLAMA | {"head_dim": 10**12}, {}, "head_dim"),
+        (LLAMA | {"model_type": ["llama"]}, {}, "model_type"),
+        ({"model_type": "gemma3", "text_config": {"num_hidden_layers": 10**12}}, {}, "which no model has"),
+        ({"model_type": "gpt_neo", "attention_types": [[["local"], 10**12]]}, {}, "which no model has"),
+        (LLAMA, {"tp_size": 3}, "tp_size 3"),
+        (LLAMA, {"tp_size": 64}, "tp_size 64"),
+        (LLAMA, {"tp_rank": 1}, "tp_rank"),
+        (LLAMA, {"dtype": "int64"}, "cannot be int64"),
+        ({"model_type": "deepseek_v32"}, {}, "indexer"),
+        ({"model_type": "t5"}, {}, "cross-attention"),
+        ({"model_type": "gpt2", "add_cross_attention": True}, {}, "cross-attention"),
+        ({"model_type": "bert"}, {}, "not been verified"),
+        (CONFIGS["deepseek-v3"] | {"index_head_dim": 128}, {}, "index_head_dim"),
+        (UNKNOWN | {"index_head_dim": 128}, {}, "index_head_dim"),
+        (UNKNOWN | {"total_ut_steps": 4}, {}, "total_ut_steps"),
+        (UNKNOWN | {"layer_types": ["wavelet"] * 32}, {}, "wavelet"),
+        (UNKNOWN | {"layer_types": ["full_attention"]}, {}, "each of the 32"),
+        (UNKNOWN | {"n_layer": 4}, {}, "disagrees"),
+        (7, {}, "a path"),
+    ],
+)
+def test_refusals_name_the_cause(config, options, named):
+    with pytest.raises(hal.HalError, match=named):
+        read_model(config, **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        ("", "empty"),
+        ('{"a": 1,\n}', "line 2"),
+        ("[1]", "JSON list"),
+        ("[" * 10**6, "too deeply"),
+        ('{"a":' * 99 + "1" + "}" * 99, "too deeply"),
+        (" " * (17 << 20), "larger than"),
+    ],
+    ids=range(6),
+)
+def test_broken_files(content, named, tmp_path):
+    (tmp_path / "config.json").write_text(content)
+    with pytest.raises(hal.HalError, match=named):
+        read_model(tmp_path)

@@ -1,0 +1,72 @@
+"""Runs transformers' own model on the meta device, and notes what it attends over and caches."""
+
+import contextlib
+import re
+import sys
+from unittest import mock
+
+import torch
+import transformers
+from transformers.initialization import no_init_weights
+
+TOKENS = 37  # a prime that no other axis is as long as
+_MASKS = {
+    "create_causal_mask": None,
+    "create_sliding_window_causal_mask": "sliding_window",
+    "create_chunked_causal_mask": "attention_chunk_size",
+}
+
+
+def trace(config):
+    """Each attention call's facts, and the elements a token that each layer of the cache holds."""
+    calls = []
+
+    def attend(module, q, key, value, attention_mask=None, scaling=None, **options):
+        calls.append(
+            {
+                "heads": q.shape[1],
+                "kv": (key.shape[1], key.shape[3], value.shape[3]),
+                "scale": scaling or q.shape[3] ** -0.5,
+                "window": getattr(attention_mask, "window", "unknown"),
+                "softcap": options.get("softcap"),
+                "sinks": options.get("s_aux") is not None,
+            }
+        )
+        return q.new_empty(1, q.shape[2], q.shape[1], value.shape[3]), None
+
+    with torch.device("meta"), torch.no_grad(), contextlib.ExitStack() as patches:
+        model = _build(config)
+        for module in {sys.modules[type(part).__module__] for part in model.modules()}:
+            for name, field in _MASKS.items():
+                if hasattr(module, name):
+                    patches.enter_context(mock.patch.object(module, name, _mask_maker(field)))
+            if hasattr(module, "eager_attention_forward"):
+                patches.enter_context(mock.patch.object(module, "eager_attention_forward", attend))
+        cache = model(input_ids=torch.zeros(1, TOKENS, dtype=torch.int64), use_cache=True).get("past_key_values")
+    layers = getattr(cache, "self_attention_cache", cache)
+    return calls, None if cache is None else [_per_token(vars(layer)) for layer in getattr(layers, "layers", ())]
+
+
+def _build(config):
+    auto = transformers.AutoModelForCausalLM if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None
+    with no_init_weights():
+        model = (auto or transformers.AutoModel).from_config(config, attn_implementation="eager", dtype=torch.bfloat16)
+    for part in model.modules():
+        if re.search("Experts$", type(part).__name__):  # routing needs values, which meta tensors lack
+            part.forward = lambda hidden, *_, **__: hidden
+    return model.eval()
+
+
+def _mask_maker(field):
+    def make(config, *_, **__):
+        mask = torch.zeros(1, 1, TOKENS, TOKENS, dtype=torch.bfloat16)
+        mask.window = field and getattr(config, field)
+        return mask
+
+    return make
+
+
+def _per_token(held):
+    if isinstance(held, torch.Tensor):
+        return held.numel() // TOKENS if TOKENS in held.shape else 0
+    return sum(map(_per_token, held.values() if isinstance(held, dict) else held if isinstance(held, list) else ()))
