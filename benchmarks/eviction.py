@@ -1,15 +1,15 @@
 """What eviction to 1/8 gains and costs, on four layers of Llama-3-8B's geometry with random keys.
 
-Run `python -m benchmarks.eviction [decode] [capacity] [cost]`.
+Run `python benchmarks/eviction.py [decode] [capacity] [cost]`.
 """
 
 import itertools
 import sys
 
 import torch
+from timing import ratio, seconds, show, take_turns
 
 import hal
-from benchmarks.timing import ratio, seconds, show, take_turns
 
 TOKENS, SEQS, NUM_LAYERS = 4096, 8, 4
 POLICY = hal.Eviction(TOKENS // 8)
@@ -50,16 +50,12 @@ def decode() -> None:
             lengths = torch.cat([(cache.slots(0, layer) >= 0).sum(0) for layer in range(NUM_LAYERS)])
             print(f"After eviction, heads hold from {lengths.min()} to {lengths.max()} entries")
 
-        def run() -> None:
-            with cache.step(dict.fromkeys(range(SEQS), 1)) as step:
-                attend(step, slice(SEQS))
-                step.abandon()
-
-        return run
+        step = cache.step(dict.fromkeys(range(SEQS), 1))
+        return lambda: attend(step, slice(SEQS))
 
     calls = {"ordinary": stepper(False, None), "per head": stepper(True, None), "at 1/8": stepper(True, POLICY)}
     turns = take_turns(calls, turns=25)
-    show(turns, "Decode step, bookkeeping included", "ordinary", "at 1/8")
+    show(turns, "Decode: writes and attention", "ordinary", "at 1/8")
     show(turns, "Per-head paging without eviction", "per head", "ordinary")
 
 

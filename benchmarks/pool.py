@@ -1,12 +1,12 @@
 """A decode step's bookkeeping beside one layer's attention, on Llama-3-8B's geometry.
 
-Run `python -m benchmarks.pool`. It touches about 1.3 GiB; the rest of each pool is only address space.
+Run `python benchmarks/pool.py`. It touches about 1.3 GiB; the rest of each pool is only address space.
 """
 
 import torch
+from timing import show, take_turns
 
 import hal
-from benchmarks.timing import show, take_turns
 
 SEQS, TOKENS, BLOCK = 256, 1024, 16
 SPEC = hal.CacheSpec(num_kv_heads=8, head_dim=128, block_size=BLOCK, dtype="bfloat16")

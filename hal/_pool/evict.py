@@ -97,7 +97,7 @@ def _compact(pool: Pool, sequence: Sequence, sources: np.ndarray) -> None:
     costs = (replaced & shared).sum(1) - (dropped & ~shared).sum(1)
     allocator.require(int(costs.sum()), "Evicting from a request that shares its blocks")
 
-    table = sequence.table.copy()
+    table = sequence.table = sequence.table.copy()  # so that even after an interrupt, `free` releases the right pages
     indices = np.arange(sources.shape[1])
     copied = (sources >= 0) & ((sources != indices) | replaced[:, indices // span])
     # Layer by layer bounds the temporary copy. Those that free most go first, so that no later one runs short.

@@ -145,10 +145,11 @@ class Pool:
             )
         if length == sequence.length:
             return
+        if sequence.length >= sequence.prompt_length:
+            sequence.prompt_length = min(sequence.prompt_length, length)
         sequence.length, sequence.may_share_tail = length, True
         del sequence.tokens[length:], sequence.digests[length // geometry.unit + 1 :]
         sequence.published = min(sequence.published, length)
-        sequence.prompt_length = min(sequence.prompt_length, length)
         if (scores := sequence.scores) is not None:
             lengths = scores.new_tensor(sequence.entries()[geometry.evictable, None])
             sequence.scores = scores * (scores.new_ones(scores.shape[1]).cumsum(0) <= lengths)

@@ -42,7 +42,6 @@ def _falcon(config: View, layer: Facts) -> None:
         layer.kv_heads = config.size("num_kv_heads")
     elif config.get("multi_query"):
         layer.kv_heads = 1
-    layer.alibi = bool(config.get("alibi"))
 
 
 def _gpt2(config: View, layer: Facts) -> None:
@@ -111,16 +110,17 @@ ADJUSTMENTS: dict[str, Adjustment] = {
 
 _COMMON = """
     afmoe apertus apertus1p5_text arcee aria_text axk1 bailing_hybrid bamba beam biogpt bitnet codegen cohere cohere2
-    cohere2_moe cosmos3_edge_text ctrl cwm deepseek_v2 deepseek_v3 dots1 ergo ernie4_5 ernie4_5_moe exaone exaone4
-    exaone_moe falcon_h1 flex_olmo gemma gemma2 gemma3_text glm glm4 glm4_moe glm4_moe_lite glm4v_moe_text glm4v_text
-    glm_ocr_text gpt_neox gpt_neox_japanese gptj granite granite_docling_text granitemoe granitemoehybrid
-    granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax internlm3 iquestcoder jais2 jamba
-    kimi_linear kolibri1 lara_mini lfm2 lfm2_moe lfm3 llama llama4_text longcat_flash mellum minicpm3 minicpm5_moe
-    minimax_m2 ministral ministral3 mistral mistral4 mixtral modernbert-decoder molmo2_text molmo3_text
-    muse_glimmer_text muse_spark_text nanochat nemotron nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe opt param2moe
-    persimmon phi phi3 phi4_multimodal phimoe qwen2 qwen2_5_vl_text qwen2_moe qwen2_vl_text qwen3 qwen3_5_moe_text
-    qwen3_5_text qwen3_moe qwen3_next qwen3_vl_moe_text qwen3_vl_text recurrent_gemma sarvam_mla sarvam_moe seed_oss
-    smollm3 solar_open stablelm starcoder2 vaultgemma xglm youtu zaya
+    cohere2_moe cosmos3_edge_text ctrl cwm deepseek_v2 deepseek_v3 dots1 emu3_text_model ergo ernie4_5 ernie4_5_moe
+    ernie4_5_vl_moe_text exaone exaone4 exaone_moe falcon_h1 flex_olmo gemma gemma2 gemma3_text glm glm4 glm4_moe
+    glm4_moe_lite glm4v_moe_text glm4v_text glm_ocr_text gpt_neox gpt_neox_japanese gptj granite granite4_vision_text
+    granite_docling_text granitemoe granitemoehybrid granitemoeshared helium hunyuan_v1_dense hunyuan_v1_moe hy_v3
+    hyperclovax internlm3 iquestcoder jais2 jamba kimi_linear kolibri1 lara_mini lfm2 lfm2_moe lfm3 llama llama4_text
+    longcat_flash mellum minicpm3 minicpm5_moe minimax_m2 minimax_m3_vl_text ministral ministral3 mistral mistral4
+    mixtral modernbert-decoder molmo2_text molmo3_text muse_glimmer_text muse_spark_text nanochat nemotron nemotron_h
+    olmo olmo2 olmo3 olmo_hybrid olmoe opt paddleocr_vl_text param2moe persimmon phi phi3 phi4_multimodal phimoe qwen2
+    qwen2_5_omni_text qwen2_5_vl_text qwen2_moe qwen2_vl_text qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next
+    qwen3_vl_moe_text qwen3_vl_text recurrent_gemma sarvam_mla sarvam_moe seed_oss smollm3 solar_open stablelm
+    starcoder2 step3p5 vaultgemma xglm youtu zaya
 """
 RECURRENT = frozenset({"mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"})
 KNOWN = frozenset(_COMMON.split()) | ADJUSTMENTS.keys() | RECURRENT

@@ -33,7 +33,7 @@ def decoder_config(data: dict[str, Any]) -> Any:
 
 
 def view(config: Any, layer: int | None = None) -> View:
-    family, kind = config.model_type, type(config)
+    family, kind = type(config).model_type, type(config)  # the file may name an alias
     if layer is not None:
         config = config.per_layer_config[layer]
 

@@ -61,6 +61,7 @@ def layer_facts(config: View, index: int, kinds: frozenset[str]) -> Facts:
     if CHUNKED in kinds:
         layer.beyond_spec = "chunked attention, which is counted as full"
     layer.softcap = config.option("attn_logit_softcapping")
+    layer.alibi = bool(config.option("alibi"))
     if config.family in ADJUSTMENTS:
         ADJUSTMENTS[config.family](config, layer)
     if layer.heads % layer.kv_heads:

@@ -88,7 +88,11 @@ def _cleaned(key: str, item: Any, depth: int) -> Any:
         return {str(name): _cleaned(str(name), item[name], depth + 1) for name in item if name not in _UNUSED}
     if isinstance(item, list | tuple):
         return [_cleaned(key, each, depth + 1) for each in item]
-    if isinstance(item, float) and item.is_integer() and re.search(r"^n(um)?_|_(size|dim|rank|window)$", key):
+    if (
+        isinstance(item, float)
+        and item.is_integer()
+        and re.search(r"^n(um)?_|_(size|dim|rank|window|id|embeddings)$", key)
+    ):
         item = int(item)
     if isinstance(item, int) and item < 1 and key in ("num_attention_heads", "n_head", "n_heads") and depth == 1:
         raise HalError(f"{key} must be at least 1, not {values.show(item)}. Mend the config.")

@@ -249,3 +249,12 @@ def test_window_layers_keep_their_order_and_stay_out_of_the_budget(dim):
         torch.testing.assert_close(
             out, toy.dense(layers[index], q[-1:], key, value, masks[index])[0], atol=1e-4, rtol=0
         )
+
+
+def test_a_prompt_that_is_truncated_and_run_again_is_still_evicted_from():
+    tokens, cache = list(range(60)), toy.pool(LAYERS, 100)
+    cache.add("a", tokens, eviction=hal.Eviction(16))
+    toy.run(cache, LAYERS, "a", tokens[:20])
+    cache.truncate("a", 10)
+    toy.run(cache, LAYERS, "a", tokens)
+    assert cache.stats().used_blocks == 20

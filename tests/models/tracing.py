@@ -1,6 +1,7 @@
 """Runs transformers' own model on the meta device, and notes what it attends over and caches."""
 
 import contextlib
+import importlib
 import re
 import sys
 from unittest import mock
@@ -48,9 +49,13 @@ def trace(config):
 
 
 def _build(config):
-    auto = transformers.AutoModelForCausalLM if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if kind is None:  # the text decoder of a multimodal model
+        module = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+        models = (each for name, each in vars(module).items() if re.search("(?<!PreTrained)Model$", name))
+        kind = next(each for each in models if getattr(each, "config_class", None) is type(config))
     with no_init_weights():
-        model = (auto or transformers.AutoModel).from_config(config, attn_implementation="eager", dtype=torch.bfloat16)
+        model = kind._from_config(config, attn_implementation="eager", dtype=torch.bfloat16)
     for part in model.modules():
         if re.search("Experts$", type(part).__name__):  # routing needs values, which meta tensors lack
             part.forward = lambda hidden, *_, **__: hidden
