@@ -7,19 +7,17 @@ Llama-3-8B's cache for 4,096 tokens (512 MiB of bfloat16), in shuffled blocks, a
 
 import argparse
 import os
-import statistics
 import tempfile
-import time
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from timing import show, take_turns
 
 import hal
 from hal.transfer import Channel, export_kv, import_kv
 
-LAYERS, TOKENS, ROUNDS = 32, 4096, 9
+LAYERS, TOKENS = 32, 4096
 
 
 def make_cache(layout: str, block_size: int) -> tuple[hal.Backend, list[hal.LayerCache], torch.Tensor]:
@@ -32,35 +30,20 @@ def make_cache(layout: str, block_size: int) -> tuple[hal.Backend, list[hal.Laye
     return backend, layers, (torch.randperm(blocks)[:, None] * block_size + torch.arange(block_size)).flatten()
 
 
-def race(**calls: Callable[[], object]) -> dict[str, float]:
-    """Median seconds. The calls take turns, so that a busy moment slows them alike."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS + 1):
-        for name, call in calls.items():
-            start = time.perf_counter()
-            call()
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(found[1:]) for name, found in times.items()}
-
-
-def show(what: str, nbytes: int, seconds: float, peer: str, peer_seconds: float) -> None:
-    rate, peer_rate = nbytes / seconds / 1e9, nbytes / peer_seconds / 1e9
-    print(f"{what:22} {rate:5.1f} GB/s   {rate / peer_rate:4.2f} x {peer} ({peer_rate:.1f} GB/s)")
-
-
 def snapshots(first: str, second: str) -> None:
     source, target = make_cache(first, 16), make_cache(second, 32)
     snapshot = export_kv(*source)
     plain = torch.ones(2, snapshot.nbytes, dtype=torch.uint8)
-    found = race(
-        copy=lambda: plain[0].copy_(plain[1]),
-        clone=plain[1].clone,
-        export=lambda: export_kv(*source),
-        load=lambda: import_kv(*target, snapshot),
-    )
-    show(f"export from {first}", snapshot.nbytes, found["export"], "copy_", found["copy"])
-    show("", snapshot.nbytes, found["export"], "clone", found["clone"])
-    show(f"import into {second}", snapshot.nbytes, found["load"], "copy_", found["copy"])
+    calls = {
+        "copy_": lambda: plain[0].copy_(plain[1]),
+        "clone": plain[1].clone,
+        "export": lambda: export_kv(*source),
+        "import": lambda: import_kv(*target, snapshot),
+    }
+    turns = take_turns(calls)
+    show(turns, f"export from {first}", "copy_", "export")
+    show(turns, f"export from {first}", "clone", "export")
+    show(turns, f"import into {second}", "copy_", "import")
 
 
 def transfer(rank: int, folder: str, options: dict[str, int]) -> None:
@@ -70,12 +53,13 @@ def transfer(rank: int, folder: str, options: dict[str, int]) -> None:
         cache = make_cache(layouts[rank], (16, 32)[rank])
         plain = torch.ones(sum(layer.nbytes for layer in cache[1]), dtype=torch.uint8)
         with Channel([0], [1], **options) as channel:
-            found = race(
-                raw=lambda: ((dist.recv if rank else dist.send)(plain, 1 - rank), dist.barrier()),  # noqa: B023
-                channel=lambda: (channel.receive if rank else channel.send)(*cache),  # noqa: B023
-            )
+            calls = {
+                "dist.send": lambda: ((dist.recv if rank else dist.send)(plain, 1 - rank), dist.barrier()),  # noqa: B023
+                "channel": lambda: (channel.receive if rank else channel.send)(*cache),  # noqa: B023
+            }
+            turns = take_turns(calls, turns=15)
         if rank:
-            show("transfer {} to {}".format(*layouts), plain.nbytes, found["channel"], "dist.send", found["raw"])
+            show(turns, "transfer from {} to {}".format(*layouts), "dist.send", "channel")
     dist.destroy_process_group()
 
 

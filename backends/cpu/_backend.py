@@ -68,6 +68,7 @@ class CpuBackend(hal.Backend):
     priority = 10
     device_type = "cpu"
     plan_class = CpuPlan
+    _copies_views = True
     capabilities = hal.Capabilities(
         dtypes=tuple(_native.Format.__members__),
         layouts=("HND", "NHD"),

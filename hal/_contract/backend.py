@@ -53,6 +53,7 @@ class Backend:
     """The chips that `arch` may name."""
     emulated: bool = False
     """Its kernels run on the CPU in place of their device. Such a backend is never chosen unless it is named."""
+    _copies_views: ClassVar[bool] = False  # `load` fills strided views too; it and `store` beat torch's indexing
     capabilities: Capabilities = Capabilities()
     plan_class: type[BasePlan] = BasePlan
 

@@ -9,6 +9,8 @@ from hal._pool.pool import Pool
 from hal._pool.sequence import Sequence
 from hal._pool.storage import copy_pages
 
+_MANY = 16
+
 
 class Reservation(NamedTuple):
     tables: np.ndarray
@@ -39,9 +41,7 @@ def reserve(pool: Pool, sequences: list[Sequence], q_lens: np.ndarray) -> Reserv
 
     for sequence, (rows, columns) in zip(sharers, copied, strict=True):
         _own_tails(pool, sequence, rows, columns)
-    tables = np.full((*held.shape, ends.max(initial=0)), -1, dtype=np.int32)
-    for index, sequence in enumerate(sequences):
-        tables[index, :, : sequence.table.shape[1]] = sequence.table
+    tables = _stacked(sequences, starts.max(1), (*held.shape, ends.max(initial=0)))
     lists, offsets = _runs(growth.ravel())
     tables.reshape(held.size, tables.shape[2])[lists, starts.ravel()[lists] + offsets] = pool.allocator.take(len(lists))
     for index in np.flatnonzero(growth.any(1)).tolist():
@@ -51,6 +51,18 @@ def reserve(pool: Pool, sequences: list[Sequence], q_lens: np.ndarray) -> Reserv
     columns, within = np.divmod(held[owners].T + offsets, spans[:, None])
     slots = tables[owners, np.arange(len(spans))[:, None], columns] * spans[:, None] + within
     return Reservation(tables, kv_lens, np.ascontiguousarray(slots), lengths[owners] + offsets)
+
+
+def _stacked(sequences: list[Sequence], widths: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    tables = np.full(shape, -1, dtype=np.int32)
+    if shape[1] * _MANY < len(sequences):  # a numpy call costs more than copying a short table
+        filled = np.arange(shape[2]) < widths[:, None]
+        for row, pages in enumerate(np.concatenate([sequence.table for sequence in sequences], axis=1)):
+            tables[:, row][filled] = pages
+    else:
+        for table, sequence in zip(tables, sequences, strict=True):
+            table[:, : sequence.table.shape[1]] = sequence.table
+    return tables
 
 
 def _runs(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -31,7 +31,7 @@ class Sequence:
     """Its arrays and tensors are replaced, never changed in place, so a fork may share them."""
 
     table: np.ndarray
-    """int32 [rows, columns]: each row's pages, -1 where there is none."""
+    """int32 [rows, columns]: each row's pages, -1 where there is none. It is as wide as its longest row."""
     first: np.ndarray
     """[rows]: the first entry that a row still holds. Earlier ones fell out of its window."""
     tokens: "array.array[int]"

@@ -186,6 +186,11 @@ class CacheStep:
 
 
 def _new_tokens(tokens: object) -> "int | array.array[int]":
-    if not isinstance(tokens, list) and isinstance(tokens, numbers.Integral):
+    if type(tokens) is list:  # the common case, once for each sequence of each step
+        try:
+            return array.array("q", tokens)
+        except (TypeError, OverflowError):
+            pass
+    elif isinstance(tokens, numbers.Integral):
         return values.integer("A request's count of tokens", tokens)
     return token_array(tokens)

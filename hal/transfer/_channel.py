@@ -47,7 +47,7 @@ class Channel:
         receivers: Sequence[int],
         *,
         timeout: float = 60.0,
-        staging_bytes: int = 16 << 20,
+        staging_bytes: int = 64 << 20,
         store: "Store | None" = None,
         rank: int | None = None,
     ) -> None:

@@ -4,6 +4,7 @@ Rows move as opaque words, so every bit is kept, and any layout or strides reduc
 """
 
 import math
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ def packed_bytes(columns: dict[str, Column], entries: int) -> int:
 
 def padding_bytes(columns: dict[str, Column]) -> int:
     """The most that `packed_bytes` adds to the rows themselves."""
-    return _ALIGNMENT * len(columns)
+    return sum(_ALIGNMENT for column in columns.values() if column.row_bytes % _ALIGNMENT)
 
 
 def carve(buffer: torch.Tensor, columns: dict[str, Column], entries: int) -> Rows:
@@ -58,6 +59,11 @@ class Places:
         self._indices: dict[object, tuple[torch.Tensor, torch.Tensor | None]] = {}
         self._whole_blocks: dict[object, tuple[range, torch.Tensor]] = {}
         self.entries = sum(lengths)
+
+    @cached_property
+    def shared_slots(self) -> torch.Tensor:
+        """[entries of one head], where the heads share their slots."""
+        return torch.from_numpy(np.ascontiguousarray(self._slots[0]))
 
     def gather(self, cache: torch.Tensor, out: torch.Tensor) -> None:
         """Fills `out` from `cache` [blocks, block_size, kv_heads, ...], which may be on another device."""

@@ -1,5 +1,6 @@
 """One rank's end of a copy: its layers, their shards and a sequence's slots, all checked."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -13,7 +14,7 @@ from hal._contract.layer import LayerCache, require_layer
 from hal._contract.specs import CacheSpec
 from hal._contract.tensors import Indices, index_tensor
 from hal.transfer._convert import layer_scales
-from hal.transfer._rows import Places
+from hal.transfer._rows import Places, Rows
 from hal.transfer._shard import HeadShard
 
 Layers: TypeAlias = LayerCache | Sequence[LayerCache]
@@ -81,6 +82,7 @@ class Side:
         self.scores = scores or [None] * len(self.layers)
         self.positions = positions or [None] * len(self.layers)
         self.scales = [layer_scales(layer) for layer in self.layers]
+        self._narrowed: dict[tuple[int, range], LayerCache] = {}
 
     def each(self, name: str, given: Any, is_list: bool) -> Sequence[Any]:
         """An argument that may be one for all layers, as one a layer."""
@@ -93,7 +95,39 @@ class Side:
             )
         return list(given)
 
-    def tensors(self, index: int) -> dict[str, torch.Tensor]:
+    def gather(self, index: int, heads: range, places: Places, rows: Rows) -> None:
+        """Fills `rows` from some heads of a layer."""
+        if rows["key"].device == self.backend.device and (direct := self._for_kernels(index, heads, rows)):
+            self.backend.load(direct[0], places.shared_slots, *direct[1:])
+            return
+        for name, tensor in self._tensors(index).items():
+            places.gather(tensor, rows[name])
+
+    def scatter(self, index: int, heads: range, places: Places, rows: Rows) -> None:
+        """The inverse of `gather`. `rows` are on the layer's device, in its format."""
+        if direct := self._for_kernels(index, heads, rows):
+            self.backend.store(*direct, places.shared_slots)
+            return
+        for name, tensor in self._tensors(index).items():
+            places.scatter(tensor, rows[name])
+
+    def _for_kernels(
+        self, index: int, heads: range, rows: Rows
+    ) -> tuple[LayerCache, torch.Tensor, torch.Tensor | None] | None:
+        """Those heads as a layer, and key and value [entries, heads, dim], if the backend copies them bit for bit."""
+        layer, spec = self.layers[index], self.layers[index].spec
+        if not self.backend._copies_views or spec.scale_kind or spec.per_head:
+            return None
+        if len(heads) < spec.num_kv_heads:
+            if (index, heads) not in self._narrowed:
+                axis, narrow = str(spec.layout).index("H") + 1, dataclasses.replace(spec, num_kv_heads=len(heads))
+                tensors = (x.narrow(axis, heads.start, len(heads)) for x in layer.block_tensors().values())
+                self._narrowed[index, heads] = LayerCache(narrow, *tensors)
+            layer = self._narrowed[index, heads]
+        views = {name: rows[name].unflatten(0, (len(heads), -1)).transpose(0, 1) for name in layer.block_tensors()}
+        return layer, views["key"], views.get("value")
+
+    def _tensors(self, index: int) -> dict[str, torch.Tensor]:
         """By column name, views [blocks, block_size, kv_heads, ...] of all that a layer keeps for an entry."""
         layer, extras = self.layers[index], {"scores": self.scores[index], "positions": self.positions[index]}
         tensors = layer.block_tensors() | {name: tensor for name, tensor in extras.items() if tensor is not None}

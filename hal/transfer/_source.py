@@ -66,5 +66,4 @@ class Source:
         """Fills `out` with some entries of some of a layer's heads, which are numbered from 0 on this rank."""
         places = self._slots[index].places(heads, entries)
         if places.entries:
-            for name, tensor in self.side.tensors(index).items():
-                places.gather(tensor, out[name])
+            self.side.gather(index, heads, places, out)

@@ -35,9 +35,7 @@ class Target:
             return
         source = self.manifests[piece.source].layers[index]
         rows = {name: tensor.to(layer.device) for name, tensor in rows.items()}
-        rows = convert(rows, source, layer.spec, self.side.scales[index])
-        for name, tensor in self.side.tensors(index).items():
-            places.scatter(tensor, rows[name])
+        self.side.scatter(index, piece.ours, places, convert(rows, source, layer.spec, self.side.scales[index]))
 
 
 def _pair(index: int, table: np.ndarray, found: LayerMatch, per_head: bool) -> Slots:

@@ -112,7 +112,7 @@ def test_cuda_cpp_takes_aligned_calls_and_leaves_the_rest_to_triton(monkeypatch)
     assert launched == ["write", "decode"]
 
 
-@pytest.mark.parametrize("name", ["cuda", "rocm"])
+@pytest.mark.parametrize("name", ["cuda", "xpu"])
 def test_offsets_past_32_bits(name):
     """Untouched pages cost no memory. Blocks 131,072 and 262,144 start at elements 2**31 and 2**32."""
     backend, spec = emulator(name), hal.CacheSpec(num_kv_heads=8, head_dim=128, dtype="float8_e5m2")

@@ -204,6 +204,7 @@ class PoolMachine(RuleBasedStateMachine):
         for sequence in pool.sequences.values():
             if sequence.offloaded is None:
                 pages = sequence.pages().tolist()
+                assert sequence.table.shape[1] == (-(-sequence.entries() // pool.geometry.spans)).max()
                 assert len(set(pages)) == len(pages)
                 owners.update(pages)
         assert pool.allocator.refs.tolist() == [owners[page] for page in range(pool.allocator.num_pages)]

@@ -138,3 +138,15 @@ def test_an_open_step_guards_its_requests_and_ends_once():
         step.commit()
     cache.step({}).commit()
     assert cache.length("a") == 6
+
+
+def test_a_large_ragged_batch():
+    cache, histories = toy.pool(WINDOWED, 400), {n: range(100 * n, 100 * n + 2 + n % 17) for n in range(40)}
+    for name, tokens in histories.items():
+        toy.run(cache, WINDOWED, name, tokens[:-1])
+    with cache.step({name: [tokens[-1]] for name, tokens in histories.items()}) as step:
+        outs = toy.attend(cache, step, WINDOWED, histories)
+    for index, out in enumerate(outs):
+        for name, tokens in histories.items():
+            q, key, value = toy.tensors(WINDOWED[index], index, tokens)
+            torch.testing.assert_close(out[name], toy.dense(WINDOWED[index], q[-1:], key, value)[0][0])

@@ -2,6 +2,9 @@ import contextlib
 import json
 import multiprocessing
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -86,3 +89,12 @@ def test_bad_and_stale_handles_are_refused():
     del owner
     with pytest.raises(hal.HalError, match="still hold"):
         attach(backend, text)
+
+
+@pytest.mark.full
+def test_the_example_decodes_what_a_single_process_would():
+    example = Path(__file__).parents[2] / "examples/disaggregated.py"
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    done = subprocess.run([sys.executable, *launch.split(), example], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "The same tokens as a single process: True" in done.stdout

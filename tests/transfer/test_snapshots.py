@@ -92,12 +92,15 @@ def test_other_dtypes_convert_by_value_and_saturate():
     assert moved([1.0, 96.0], "float8_e4m3fn", "float8_e4m3fn", 0.25, 2.0) == [1, 96]
 
 
-def test_equal_dtypes_keep_every_bit_in_strided_caches():
-    spec = hal.CacheSpec(num_kv_heads=2, head_dim=6, block_size=2, dtype="bfloat16", layout="HND")
-    first = torch.randint(-(2**15), 2**15, (5, 2, 2, 2, 7), dtype=torch.int16)
+@pytest.mark.parametrize("name", ["reference", "cpu"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_equal_dtypes_keep_every_bit_in_strided_caches(name, dtype):
+    backend, slots = hal.get_backend(name), list(range(600))
+    spec = hal.CacheSpec(num_kv_heads=2, head_dim=8, block_size=2, dtype=dtype, layout="HND")
+    first = torch.randint(-(2**15), 2**15, (300, 2, 2, 2, 9), dtype=torch.int16)
     second = torch.zeros_like(first)
-    source, target = (REFERENCE.wrap(spec, *x.view(torch.bfloat16)[..., 1:].unbind(1)) for x in (first, second))
-    import_kv(REFERENCE, target, list(range(10)), export_kv(REFERENCE, source, list(range(10))))
+    source, target = (backend.wrap(spec, *x.view(dtype)[..., 1:].unbind(1)) for x in (first, second))
+    import_kv(backend, target, slots, export_kv(backend, source, slots))
     assert torch.equal(second[..., 1:], first[..., 1:]) and not second[..., 0].any()
 
 
