@@ -12,7 +12,8 @@ SPEC = hal.CacheSpec(num_kv_heads=2, head_dim=32, block_size=4, dtype=torch.bflo
     "spec",
     [
         SPEC,
-        hal.CacheSpec(num_kv_heads=1, head_dim=8, dtype="int4", value_head_dim=16, layout=" hnd", per_head=True, scales="layer"),
+        hal.CacheSpec(num_kv_heads=1, head_dim=8, dtype="int4", value_head_dim=16, layout=" hnd", scales="layer"),
+        hal.CacheSpec(num_kv_heads=2, head_dim=8, dtype="int8", per_head=True),
         hal.CacheSpec.mla(latent_dim=512, rope_dim=64, dtype="float8_e4m3fn"),
         hal.AttentionSpec(num_heads=4, scale=0.1, window=3, softcap=30, sinks=True, alibi=True, dtype=torch.half),
     ],
