@@ -11,9 +11,10 @@ from setuptools.errors import CCompilerError, CompileError, ExecError, PlatformE
 
 FOLDERS = {"hal": "hal", "hal_backends": "backends", "hal_conformance": "conformance"}
 SOURCES = Path("backends/cpu/csrc")
+DEBUGGING = bool({"-O0", "-Og"} & set(os.environ.get("CXXFLAGS", "").split()))
 FLAGS = [
     "-std=c++17",
-    *([] if "-fsanitize" in os.environ.get("CXXFLAGS", "") else ["-O3", "-g0"]),
+    *([] if DEBUGGING else ["-O3", "-g0"]),
     "-fopenmp",
     "-fvisibility=hidden",
     "-fno-strict-aliasing",

@@ -141,4 +141,5 @@ class TritonPlan(hal.BasePlan):
 
         # The tile of a lone head: queries are read again for each tile of keys, so few are held at once.
         tile = choose_tile(self.backend.chip, self.format, 1, wide=False, single=call.q.dtype == torch.float32)
-        self.backend.launch_tiled(score, grid, args, tile)
+        # A whole latent row of each query and key spills registers on Triton 3.6.
+        self.backend.launch_tiled(score, grid, args, tile.frugal() if tile.main > 256 else tile)

@@ -25,7 +25,8 @@ def test_the_native_tests_pass_under_asan_and_ubsan(tmp_path):
     sanitise = "-fsanitize=address,undefined -fno-sanitize-recover=all"
     # Where the processor lacks the two bf16 instructions, stand-ins let the rest of that path run.
     emulate = "" if "avx512_bf16" in _native.supported_isas() else "-DHAL_EMULATE_BF16"
-    flags = {"CXXFLAGS": f"-O1 -g0 -fPIC {sanitise} {emulate}", "LDFLAGS": sanitise}
+    quick_build = "-Og -g0 --param asan-instrumentation-with-call-threshold=0"
+    flags = {"CXXFLAGS": f"{quick_build} -fPIC {sanitise} {emulate}", "LDFLAGS": sanitise}
     shutil.copytree(ROOT / "backends", tmp_path / "lib/hal_backends", ignore=shutil.ignore_patterns("*.so"))
     build = "build_ext", "--build-lib", tmp_path / "lib", "--build-temp", tmp_path / "objects"
     output_of(sys.executable, "setup.py", *build, cwd=ROOT, env=os.environ | flags)

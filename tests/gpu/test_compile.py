@@ -87,5 +87,5 @@ def test_cuda_cpp_loads_16_bytes_and_spills_nothing(arch):
         assert (stack, shared <= 48 << 10) == (0, True), kernel
     for kernel in kernels[:2]:
         assembly = cuobjdump(compile_kernel(kernel, arch), "-sass")
-        assert "LDG.E.128" in assembly
+        assert re.search(r"LDG\.E\S*\.128\b", assembly)
         assert ("HMMA" in assembly) == (kernel.name == "decode")

@@ -67,7 +67,8 @@ def test_the_sdist_builds_a_wheel_that_holds_everything_and_runs(clone, tmp_path
     assert "four" in output_of(scripts / "hal", *generate, **away)
 
 
-def test_a_git_url_installs(clone, tmp_path):
+def test_a_git_url_installs(clone, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXXFLAGS", "-O0 -g0 -fPIC")  # a quick build, as the test above makes the usual one
     scripts = install(f"git+file://{clone}", tmp_path / "env")
     assert "same tokens" in output_of(scripts / "python", clone / "examples/tiny_engine.py", cwd=tmp_path)
 

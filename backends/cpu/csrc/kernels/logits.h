@@ -18,7 +18,7 @@ HAL_INLINE Vec exp(Vec x) {
 #else
   power = max(splat(-127), power);
   const Ints exponent = __builtin_convertvector(power + 127, Ints);
-  const Vec f = power - to_float(exponent - 127);
+  const Vec f = power - to_float((Ints)((Words)exponent - 127));  // a NaN's exponent may wrap
 #endif
   Vec p;
   if constexpr (Precise) {
