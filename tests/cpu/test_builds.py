@@ -38,7 +38,7 @@ def test_the_native_tests_pass_under_asan_and_ubsan(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",
     }
     loaded = output_of(sys.executable, "-c", "from hal_backends.cpu import _native; print(_native.__file__)", env=env)
-    assert b"__asan_report" in Path(loaded.strip()).read_bytes()
+    assert b"__asan_load" in Path(loaded.strip()).read_bytes()
     assert " passed" in output_of(
         sys.executable, "-m", "pytest", "-qxs", "-pno:cacheprovider", "tests/cpu", cwd=ROOT, env=env
     )
