@@ -33,7 +33,8 @@ void add_units(const Batch& batch, i64 seq, int panel_rows, std::vector<Unit>& u
       unit.key_end = batch.end_key(batch.position(seq, head, last_query), batch.kv_len(seq, head));
       unit.split_base = unit.key_begin / kSplitAlign * kSplitAlign;
       const i64 span = unit.key_end - unit.split_base;
-      const i64 shortest = narrow ? kShortestSplit : 4 * kShortestSplit;
+      // A unit of many heads can also be shared out by head.
+      const i64 shortest = kShortestSplit * (!narrow ? 4 : unit.heads >= 8 ? 2 : 1);
       unit.split_len = std::max(round_up(ceil_div(span, most_splits), kSplitAlign), shortest);
       unit.splits = std::max<i64>(ceil_div(span, unit.split_len), 1);
       units.push_back(unit);

@@ -1,10 +1,11 @@
 // Attention for a few rows a head, as in decode, where the speed of memory is the limit.
 //
-// Keys are taken in tiles, and a tile in passes over its heads. While one pass is computed, the next is prefetched.
+// Keys are taken in tiles, and a tile in rounds of heads. A round passes over all its keys and then over all its
+// values, so that blocks are read in address order. Prefetching runs a fixed way ahead, from each pass into the next.
 #pragma once
 
 #include "narrow_products.h"
-#include "state.h"
+#include "narrow_weights.h"
 
 namespace hal {
 namespace {
@@ -13,6 +14,8 @@ template <class Reader>
 class Narrow {
   // A pass over heads that lie side by side takes up to this much of each token.
   static constexpr i64 kPassBytes = 2048;
+  // Rows whose weights a round holds at once.
+  static constexpr i64 kRoundRows = 64;
 
  public:
   static i64 query_floats(const Cache& cache) { return chunks_in(cache.key_dim) * Reader::kSteps * kLanes; }
@@ -23,8 +26,11 @@ class Narrow {
         cache(call.cache),
         unit(unit),
         query_stride(query_floats(cache)),
+        pass_heads(choose_pass_heads()),
+        round_heads(round_up(std::max<i64>(kRoundRows / unit.rows, 1), pass_heads)),
+        lead(choose_lead()),
         dots(scratch),
-        queries(scratch + unit.rows * kNarrowTile) {}
+        queries(scratch + unit.heads * unit.rows * kNarrowTile) {}
 
   void prepare() const {
     alignas(64) float operands[kMaxDim];
@@ -42,45 +48,40 @@ class Narrow {
 
   void attend(i64 begin, i64 end, const Softmax& softmax) const {
     const std::int32_t* table = call.batch.table(unit.seq, unit.first_head);
-    const bool side_by_side =
-        lie_side_by_side(cache.key, cache.key_dim) && lie_side_by_side(cache.value, cache.value_dim);
-    const i64 most_heads = side_by_side ? std::max<i64>(kPassBytes / cache.key.head, 1) : 1;
-    const i64 pass_heads = ceil_div(unit.heads, ceil_div(unit.heads, most_heads));
-    const auto pass_at = [&](const NarrowTile* tile, i64 head) {
-      return Pass{tile, head, std::min(pass_heads, unit.heads - head)};
-    };
     NarrowTile tiles[2], *tile = tiles, *next = tiles + 1;
     tile->locate(cache, table, begin, end);
+    Pass pass = first_of_round(tile, 0);
     if (begin == unit.key_begin) {
-      Fetchers first = fetchers_for(pass_at(tile, 0), 1, 1);
-      first.keys.tick(), has_value() ? first.values.tick() : first.keys.tick();
+      FetchList list;
+      list_ahead(pass, list);
+      StreamFetcher(list, bytes_of(pass), 1).tick();
     }
     for (;; std::swap(tile, next)) {
       // The next split is most often this thread's too, so prefetching runs on into it.
       const bool more = tile->end < unit.key_end;
       if (more) next->locate(cache, table, tile->end, unit.key_end);
-      for (i64 head = 0; head < unit.heads; head += pass_heads) {
-        const bool wraps = head + pass_heads >= unit.heads;
-        run_pass(pass_at(tile, head), wraps ? pass_at(more ? next : nullptr, 0) : pass_at(tile, head + pass_heads),
-                 softmax);
+      while (pass.tile == tile) {
+        const Pass after = pass_after(pass, more ? next : nullptr);
+        run_pass(pass, after, softmax);
+        pass = after;
       }
       if (tile->end == end) return;
     }
   }
 
  private:
+  // Heads count from the unit's first. A pass takes keys or values, or both where a value is part of its key.
   struct Pass {
     const NarrowTile* tile;
-    i64 head, heads;  // within the unit
-  };
-  struct Fetchers {
-    StreamFetcher keys, values;
+    i64 round, head;  // the first head of its round, and its own
+    bool keys, values;
   };
 
   const Call& call;
   const Cache& cache;
   const Unit& unit;
-  const i64 query_stride;
+  const i64 query_stride, pass_heads, round_heads;
+  const int lead;
   float *const dots, *const queries;
 
   static i64 row_bytes(int dim) { return dim * bits_of(Reader::kFormat) / 8; }
@@ -93,102 +94,81 @@ class Narrow {
     return tensor.data + (unit.first_head + head) * tensor.head;
   }
 
-  Fetchers fetchers_for(const Pass& pass, i64 key_ticks, i64 value_ticks) const {
-    if (!pass.tile) return {};
-    const auto fetcher = [&](const Paged& rows, const i64* offsets, i64 bytes, i64 ticks) {
-      return StreamFetcher(head_of(rows, pass.head), offsets, pass.tile->columns, (pass.heads - 1) * rows.head + bytes,
-                           ticks);
-    };
-    if (has_scales()) {
-      const int columns = pass.tile->has_dense_streams(cache.k_scale) ? kStreams : pass.tile->columns;
-      for (int c = 0; c < columns; ++c) {
-        __builtin_prefetch(head_of(cache.k_scale, pass.head) + pass.tile->k_scales[c]);
-        __builtin_prefetch(head_of(cache.v_scale, pass.head) + pass.tile->v_scales[c]);
-      }
-    }
-    if (!has_value())
-      return {fetcher(cache.key, pass.tile->keys, row_bytes(cache.key_dim), key_ticks + value_ticks), {}};
-    return {fetcher(cache.key, pass.tile->keys, row_bytes(cache.key_dim), key_ticks),
-            fetcher(cache.value, pass.tile->values, row_bytes(cache.value_dim), value_ticks)};
+  i64 choose_pass_heads() const {
+    if (!lie_side_by_side(cache.key, cache.key_dim) || !lie_side_by_side(cache.value, cache.value_dim)) return 1;
+    return ceil_div(unit.heads, ceil_div(unit.heads, std::max<i64>(kPassBytes / cache.key.head, 1)));
   }
 
-  void run_pass(const Pass& pass, const Pass& after, const Softmax& softmax) const {
+  // A lead of less than a tile needs passes that read their rows once and in order, all of one width.
+  int choose_lead() const {
+    const bool in_order = pass_heads == 1 && has_value() && cache.key_dim == cache.value_dim;
+    return in_order ? lead_columns(row_bytes(cache.key_dim)) : kNarrowTile;
+  }
+
+  Pass first_of_round(const NarrowTile* tile, i64 head) const { return {tile, head, head, true, !has_value()}; }
+  i64 end_of(const Pass& pass) const { return std::min(pass.head + pass_heads, unit.heads); }
+
+  Pass pass_after(const Pass& pass, const NarrowTile* next) const {
+    const i64 head = end_of(pass);
+    if (head < std::min(pass.round + round_heads, unit.heads))
+      return {pass.tile, pass.round, head, pass.keys, pass.values};
+    if (!pass.values) return {pass.tile, pass.round, pass.round, false, true};
+    return head < unit.heads ? first_of_round(pass.tile, head) : first_of_round(next, 0);
+  }
+
+  i64 bytes_of(const Pass& pass) const {
+    const i64 more_heads = end_of(pass) - pass.head - 1;
+    return pass.keys ? more_heads * cache.key.head + row_bytes(cache.key_dim)
+                     : more_heads * cache.value.head + row_bytes(cache.value_dim);
+  }
+
+  void list_rows(const Pass& pass, int first, int end, FetchList& list) const {
+    const NarrowTile& tile = *pass.tile;
+    list.add(head_of(pass.keys ? cache.key : cache.value, pass.head), pass.keys ? tile.keys : tile.values, first,
+             std::min(end, tile.columns));
+  }
+
+  // Lists the rows that a pass needs at its start, and fetches its scales.
+  void list_ahead(const Pass& pass, FetchList& list) const {
+    list_rows(pass, 0, lead, list);
+    if (!has_scales() || !pass.keys) return;
+    const int columns = pass.tile->has_dense_streams(cache.k_scale) ? kStreams : pass.tile->columns;
+    for (int c = 0; c < columns; ++c) {
+      __builtin_prefetch(head_of(cache.k_scale, pass.head) + pass.tile->k_scales[c]);
+      __builtin_prefetch(head_of(cache.v_scale, pass.head) + pass.tile->v_scales[c]);
+    }
+  }
+
+  HAL_INLINE void run_pass(const Pass& pass, const Pass& after, const Softmax& softmax) const {
     const NarrowTile& tile = *pass.tile;
     TileRows keys{nullptr, tile.keys, tile.columns, cache.key_dim},
         values{nullptr, tile.values, tile.columns, cache.value_dim};
-    const i64 groups = pass.heads * ceil_div(unit.rows, kNarrowGroup);
-    Fetchers ahead = fetchers_for(after, groups * keys.key_ticks(), groups * values.value_ticks());
-    for (i64 head = pass.head; head < pass.head + pass.heads; ++head) {
+    FetchList list;
+    list_rows(pass, lead, kNarrowTile, list);
+    if (after.tile) list_ahead(after, list);
+    const i64 groups = ceil_div(unit.rows, kNarrowGroup);
+    const i64 ticks = (pass.keys ? groups * keys.key_ticks() + kWeighTicks * unit.rows : 0) +
+                      (pass.values ? groups * values.value_ticks() : 0);
+    StreamFetcher fetcher(list, bytes_of(after), (end_of(pass) - pass.head) * ticks);
+    // The sums' bits depend on this step, so it is not `lead`, which depends on how heads were shared out.
+    const int step = has_value() ? lead_columns(row_bytes(cache.key_dim)) : kNarrowTile;
+    for (i64 head = pass.head; head < end_of(pass); ++head) {
+      float* const lines = dots + (head - pass.round) * unit.rows * kNarrowTile;
       keys.base = head_of(cache.key, head), values.base = head_of(cache.value, head);
-      for_even_groups<kNarrowGroup>(unit.rows, [&](auto count, i64 row) {
-        dot_keys<Reader, count>(queries + (head * unit.rows + row) * query_stride, keys, ahead.keys,
-                                dots + row * kNarrowTile);
-      });
-      weigh(tile, head, softmax);
-      for_even_groups<kNarrowGroup>(unit.rows, [&](auto count, i64 row) {
-        add_values<Reader, count>(dots + row * kNarrowTile, values, has_value() ? ahead.values : ahead.keys,
-                                  softmax.sums + (head * unit.rows + row) * softmax.stride, softmax.stride);
-      });
-    }
-  }
-
-  // Turns one head's dot products into weights, in place.
-  __attribute__((noinline)) void weigh(const NarrowTile& tile, i64 head, const Softmax& softmax) const {
-    constexpr int kVectors = kNarrowTile / kLanes;
-    const Batch& batch = call.batch;
-    const LogitRule rule(call);
-    const bool token_scales = has_scales();
-    alignas(64) float k_scales[kNarrowTile], v_scales[kNarrowTile];
-    if (token_scales) {
-      tile.gather(cache.k_scale, unit.first_head + head, tile.k_scales, k_scales);
-      tile.gather(cache.v_scale, unit.first_head + head, tile.v_scales, v_scales);
-    }
-    const float factor = batch.options.scale * Reader::kUnit * layer_scale(cache, cache.k_scale);
-    const i64 kv_head = unit.first_head + head, first_position = batch.position(unit.seq, kv_head, 0);
-    const bool plain = tile.end - tile.begin == kNarrowTile &&
-                       rule.is_idle(first_position - tile.end + 1, batch.kv_len(unit.seq, kv_head) - 1 - tile.begin);
-    for (i64 row = 0; row < unit.rows; ++row) {
-      float* const line = dots + row * kNarrowTile;
-      Vec x[kVectors];
-      HAL_UNROLL
-      for (int i = 0; i < kVectors; ++i) {
-        x[i] = load(line + i * kLanes) * factor;
-        if (token_scales) x[i] *= load(k_scales + i * kLanes);
+      for (int column = 0; pass.keys && column < tile.columns; column += step) {
+        for_even_groups<kNarrowGroup>(unit.rows, [&](auto count, i64 row) {
+          dot_keys<Reader, count>(queries + (head * unit.rows + row) * query_stride, keys.part(column, step), fetcher,
+                                  lines + row * kNarrowTile + column);
+        });
       }
-      if (!plain) {
-        const QueryRow where(batch, unit.seq, kv_head, row);
-        const Vec slope = splat(rule.alibi ? call.slopes[where.head] : 0);
-        HAL_UNROLL
-        for (int i = 0; i < kVectors; ++i) {
-          const Ints keys = load<Ints>(tile.positions + i * kLanes);
-          x[i] = keys < 0 ? splat(-kInf) : rule.apply(x[i], std::int32_t(first_position + where.query) - keys, slope);
-        }
+      if (pass.keys) weigh<Reader>(call, unit, tile, head, lines, softmax, fetcher);
+      for (int column = 0; pass.values && column < tile.columns; column += step) {
+        for_even_groups<kNarrowGroup>(unit.rows, [&](auto count, i64 row) {
+          add_values<Reader, count>(lines + row * kNarrowTile + column / 2 * Reader::kSteps, values.part(column, step),
+                                    fetcher, softmax.sums + (head * unit.rows + row) * softmax.stride, softmax.stride);
+        });
       }
-      const i64 index = head * unit.rows + row;
-      Vec peaks = x[0], totals{};
-      HAL_UNROLL
-      for (int i = 1; i < kVectors; ++i) peaks = max(peaks, x[i]);
-      raise_peak(softmax, index, max_of_lanes(peaks));
-      const float peak = softmax.peaks[index];
-      HAL_UNROLL
-      for (int i = 0; i < kVectors; i += 2) {
-        Vec a = exp<Reader::kPrecise>(x[i] - peak), b = exp<Reader::kPrecise>(x[i + 1] - peak), out[Reader::kSteps];
-        totals += a + b;
-        if (token_scales) a *= load(v_scales + i * kLanes), b *= load(v_scales + (i + 1) * kLanes);
-        Reader::weights_along(a, b, out);
-        for (int step = 0; step < Reader::kSteps; ++step)
-          store(line + (i / 2 * Reader::kSteps + step) * kLanes, out[step]);
-      }
-      softmax.totals[index] += sum_of_lanes(totals);
     }
-  }
-
-  static HAL_INLINE void raise_peak(const Softmax& softmax, i64 index, float peak) {
-    if (!(peak > softmax.peaks[index])) return;
-    const Vec keep = exp<true>(splat(softmax.peaks[index] - peak));
-    softmax.peaks[index] = peak, softmax.totals[index] *= keep[0];
-    float* const sums = softmax.sums + index * softmax.stride;
-    for (i64 i = 0; i < softmax.stride; i += kLanes) store(sums + i, keep * load(sums + i));
   }
 };
 

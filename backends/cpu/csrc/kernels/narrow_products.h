@@ -2,7 +2,7 @@
 #pragma once
 
 #include "chunks.h"
-#include "narrow_tile.h"
+#include "narrow_fetch.h"
 
 namespace hal {
 namespace {
@@ -18,6 +18,7 @@ struct TileRows {
   const i64* offsets;
   int columns, dim;
 
+  TileRows part(int first, int most) const { return {base, offsets + first, std::min(most, columns - first), dim}; }
   i64 key_ticks() const { return columns / kKeysAtOnce * chunks_in(dim); }
   i64 value_ticks() const {
     const int together = dim / (kChunksAtOnce * kChunk);

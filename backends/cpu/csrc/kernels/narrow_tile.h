@@ -1,4 +1,4 @@
-// Where the narrow kernel's next keys lie, and how it fetches them ahead of time.
+// Where the narrow kernel's next keys lie.
 #pragma once
 
 #include "chunks.h"
@@ -9,6 +9,7 @@ namespace {
 // Memory serves several streams in lockstep faster than one.
 constexpr int kStreams = 4;
 constexpr int kNarrowTile = 64;
+constexpr int kStreamKeys = kNarrowTile / kStreams;
 
 // Keys [begin, end) of one block list, as columns: column c is the next key of stream c % kStreams.
 // Spare columns repeat the last key, with position -1.
@@ -22,7 +23,8 @@ struct NarrowTile {
   void locate(const Cache& cache, const std::int32_t* table, i64 first, i64 limit) {
     begin = first, end = std::min(limit, (first / kNarrowTile + 1) * kNarrowTile);
     columns = int(round_up(end - begin, kStreams));
-    streams_in_blocks = end - begin == kNarrowTile && cache.block_size % (kNarrowTile / kStreams) == 0;
+    streams_in_blocks = end - begin == kNarrowTile && cache.block_size % kStreamKeys == 0;
+    if (streams_in_blocks) return locate_whole_streams(cache, table);
     std::fill(positions, positions + kNarrowTile, -1);
     for (int stream = 0, key = 0; stream < kStreams; ++stream) {
       for (int column = stream; column < columns; column += kStreams, ++key) {
@@ -57,6 +59,22 @@ struct NarrowTile {
   }
 
  private:
+  void locate_whole_streams(const Cache& cache, const std::int32_t* table) {
+    for (int c = 0; c < kNarrowTile; ++c)
+      positions[c] = std::int32_t(begin) + c % kStreams * kStreamKeys + c / kStreams;
+    const auto start = [&](int stream) { return BlockCursor(table, cache.block_size, begin + stream * kStreamKeys); };
+    const BlockCursor starts[kStreams] = {start(0), start(1), start(2), start(3)};
+    const auto fill_from_starts = [&](const Paged tensor, i64* offsets) HAL_LAMBDA {
+      using Row = i64 __attribute__((vector_size(kStreams * sizeof(i64))));
+      Row row;
+      for (int stream = 0; stream < kStreams; ++stream) row[stream] = tensor.offset_of(starts[stream]);
+      for (int c = 0; c < kNarrowTile; c += kStreams, row += tensor.offset) std::memcpy(offsets + c, &row, sizeof row);
+    };
+    fill_from_starts(cache.key, keys), fill_from_starts(cache.value, values);
+    if (cache.scales != Scales::token) return;
+    fill_from_starts(cache.k_scale, k_scales), fill_from_starts(cache.v_scale, v_scales);
+  }
+
   HAL_INLINE void fill(const Paged tensor, BlockCursor at, i64* __restrict offsets) const {
     const i64 count = columns;
     i64 left = end - begin - 1, offset = tensor.offset_of(at);
@@ -69,34 +87,6 @@ struct NarrowTile {
       }
     }
   }
-};
-
-// Prefetches rows at base + offsets[column], each stream in address order, evenly over a known number of ticks.
-// The arithmetic ticks it from its inner loops, so memory is busy all the time.
-class StreamFetcher {
- public:
-  StreamFetcher() = default;
-  StreamFetcher(const char* base, const i64* offsets, int columns, i64 row_bytes, i64 ticks)
-      : at(base),
-        row_start(base),
-        row_end(base + row_bytes),
-        offsets(offsets),
-        lines(columns / kStreams * ceil_div(row_bytes, 64)),
-        ticks(ticks),
-        credit(-ticks) {}
-
-  HAL_INLINE void tick() {
-    for (credit += lines; credit >= 0; credit -= ticks) {
-      HAL_UNROLL
-      for (int i = 0; i < kStreams; ++i) __builtin_prefetch(at + offsets[i], 0, 2);
-      if (__builtin_expect((at += 64) >= row_end, 0)) at = row_start, offsets += kStreams;
-    }
-  }
-
- private:
-  const char *at = nullptr, *row_start = nullptr, *row_end = nullptr;
-  const i64* offsets = nullptr;
-  i64 lines = 0, ticks = 1, credit = -1;
 };
 
 }  // namespace
