@@ -68,3 +68,17 @@ def test_a_tensor_whose_storage_shrank_is_refused(cpu, size):
     layer.value.untyped_storage().resize_(size)
     with pytest.raises(hal.HalError, match="resized"):
         cpu.write(layer, rows, rows, [31])
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+@pytest.mark.parametrize("dim", [128, 72])
+def test_a_copy_large_enough_to_bypass_the_processors_caches_is_exact(cpu, layout, dim):
+    torch.set_num_threads(3)
+    spec = hal.CacheSpec(num_kv_heads=4, head_dim=dim, dtype="float32", layout=layout)
+    rows, slots = torch.randn(2, 2001, 4, dim), torch.randperm(2049)[:2001] - 1
+    slots[5] = -1
+    layer, right = cpu.allocate(spec, 128), REFERENCE.allocate(spec, 128)
+    cpu.write(layer, *rows, slots)
+    REFERENCE.write(right, *rows, slots)
+    assert_same_bytes(layer, right)
+    assert all(map(torch.equal, cpu.read(layer, slots), REFERENCE.read(right, slots)))

@@ -2,25 +2,121 @@
 #include "operations.h"
 #include "threads.h"
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 namespace hal {
 namespace {
 
 constexpr i64 kElementsPerThread = 1 << 16;
+constexpr i64 kStreamedBytes = 4 << 20;
+// Tokens are taken in runs, and a run head by head, so that memory is walked in long stretches in either layout.
+constexpr int kRun = 16;
+
+i64 elements_of(const Cache& cache, i64 slots) {
+  return slots * (cache.per_head ? 1 : cache.heads) * (cache.key_dim + cache.value_dim);
+}
 
 int useful_threads(const Cache& cache, i64 slots, int threads) {
-  const i64 elements = slots * (cache.per_head ? 1 : cache.heads) * (cache.key_dim + cache.value_dim);
-  return int(std::clamp<i64>(elements / kElementsPerThread, 1, threads));
+  return int(std::clamp<i64>(elements_of(cache, slots) / kElementsPerThread, 1, threads));
 }
 
-// Calls row(token, head) for each head that the slot at `index` stands for.
-template <class Row>
-void for_heads(const Cache& cache, i64 index, const Row& row) {
-  if (cache.per_head) return row(index / cache.heads, index % cache.heads);
-  for (i64 head = 0; head < cache.heads; ++head) row(index, head);
+// Stores that bypass the processor's caches need not read their lines first. They pay once a copy outgrows those
+// caches.
+bool should_stream(const Cache& cache, i64 slots) {
+  return !is_quantised(cache.format) && elements_of(cache, slots) * bits_of(cache.format) / 8 >= kStreamedBytes;
 }
 
-float* scale_at(const Paged& scales, i64 block, i64 offset, i64 head) {
-  return scales.data ? reinterpret_cast<float*>(scales.at(block, offset, head)) : nullptr;
+// Copies a row with such stores, if it is whole cache lines.
+bool stream_row([[maybe_unused]] const char* from, [[maybe_unused]] char* to, [[maybe_unused]] int bytes) {
+#ifdef __x86_64__
+  if ((reinterpret_cast<std::uintptr_t>(to) | bytes) % 64) return false;
+  for (int byte = 0; byte < bytes; byte += 16) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + byte),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + byte)));
+  }
+  return true;
+#else
+  return false;
+#endif
+}
+
+// One row of the cache, null for slot -1, and the row of the caller's tensor that goes with it.
+struct RowPair {
+  char *cached, *given;
+  float* scale;
+  int dim;
+};
+
+// The bits of an element that are worth prefetching, on each side. A streamed side has none.
+struct Prefetched {
+  int cached_bits, given_bits;
+};
+
+// Calls copy(pair) for each pair in order, some pairs late, and prefetches their rows in the meantime.
+template <class Copy>
+class Pipeline {
+ public:
+  Pipeline(Prefetched ahead, const Copy& copy) : ahead(ahead), copy(copy) {}
+  ~Pipeline() {
+    for (i64 index = std::max<i64>(count - kDepth, 0); index < count; ++index) copy(waiting[index % kDepth]);
+#ifdef __x86_64__
+    _mm_sfence();  // streamed stores are not ordered with others
+#endif
+  }
+
+  void push(const RowPair& pair) {
+    if (pair.cached) prefetch(pair.cached, pair.dim * ahead.cached_bits / 8);
+    prefetch(pair.given, pair.dim * ahead.given_bits / 8);
+    RowPair& oldest = waiting[count % kDepth];
+    if (count++ >= kDepth) copy(oldest);
+    oldest = pair;
+  }
+
+ private:
+  static constexpr int kDepth = 16;
+  const Prefetched ahead;
+  const Copy& copy;
+  RowPair waiting[kDepth];
+  i64 count = 0;
+
+  static void prefetch(const char* row, int bytes) {
+    for (int byte = 0; byte < bytes; byte += 64) __builtin_prefetch(row + byte);
+  }
+};
+
+// Copies the rows of the entries from `begin` to `end` whose slot is wanted. One slot's rows keep their order.
+template <class Wanted, class Copy>
+void copy_rows(const Cache& cache, const std::vector<i64>& slots, i64 begin, i64 end, Prefetched ahead, Rows key,
+               Rows value, const Wanted& wanted, const Copy& copy) {
+  struct Entry {
+    i64 token, head, block, offset;
+  };
+  Pipeline pipeline(ahead, copy);
+  for (i64 index = begin; index < end;) {
+    Entry run[kRun];
+    int count = 0;
+    for (; index < end && count < kRun; ++index) {
+      const i64 slot = slots[index];
+      if (!wanted(slot)) continue;
+      run[count++] = {cache.per_head ? index / cache.heads : index, cache.per_head ? index % cache.heads : 0,
+                      slot < 0 ? -1 : slot / cache.block_size, slot % cache.block_size};
+    }
+    const auto push_run = [&](const Paged& rows, const Paged& scales, const Rows& given, int dim) {
+      for (i64 first = 0; first < (cache.per_head ? 1 : cache.heads); ++first) {
+        for (const Entry* at = run; at != run + count; ++at) {
+          const i64 head = first + at->head;
+          const auto in = [&](const Paged& tensor) {
+            return tensor.data && at->block >= 0 ? tensor.at(at->block, at->offset, head) : nullptr;
+          };
+          pipeline.push({in(rows), given.at(at->token, head), reinterpret_cast<float*>(in(scales)), dim});
+        }
+      }
+    };
+    push_run(cache.key, cache.k_scale, key, cache.key_dim);
+    if (value.data) push_run(cache.value, cache.v_scale, value, cache.value_dim);
+  }
 }
 
 }  // namespace
@@ -28,40 +124,36 @@ float* scale_at(const Paged& scales, i64 block, i64 offset, i64 head) {
 void write_rows(const Isa& isa, const Cache& cache, const std::vector<i64>& slots, Format dtype, Rows key, Rows value,
                 int threads) {
   const StoreRow store = isa.store_row(cache.format);
-  const bool token_scale = cache.scales == Scales::token;
+  const bool token_scale = cache.scales == Scales::token, streamed = should_stream(cache, slots.size());
+  const int bits = bits_of(cache.format);
+  const auto copy = [&](const RowPair& pair) {
+    if (streamed && stream_row(pair.given, pair.cached, pair.dim * bits / 8)) return;
+    store(pair.given, dtype, pair.dim, pair.cached, pair.scale, token_scale);
+  };
   on_threads(threads, useful_threads(cache, slots.size(), threads), false, [&](int thread, int team) {
-    for (i64 index = 0; index < i64(slots.size()); ++index) {
-      if (slots[index] < 0) continue;
-      // Each slot has one owner, so two writes to it cannot interleave. Runs of 16 slots keep an owner's reads long.
-      const std::uint64_t mixed = std::uint32_t((slots[index] >> 4) * 2654435769u);
-      if (int(mixed * team >> 32) != thread) continue;
-      const i64 block = slots[index] / cache.block_size, offset = slots[index] % cache.block_size;
-      for_heads(cache, index, [&](i64 token, i64 head) {
-        store(key.at(token, head), dtype, cache.key_dim, cache.key.at(block, offset, head),
-              scale_at(cache.k_scale, block, offset, head), token_scale);
-        if (!value.data) return;
-        store(value.at(token, head), dtype, cache.value_dim, cache.value.at(block, offset, head),
-              scale_at(cache.v_scale, block, offset, head), token_scale);
-      });
-    }
+    // Each slot has one owner, so two writes to it cannot interleave. Runs of 16 slots keep an owner's reads long.
+    const auto owned = [&](i64 slot) {
+      const std::uint64_t mixed = std::uint32_t((slot >> 4) * 2654435769u);
+      return slot >= 0 && int(mixed * team >> 32) == thread;
+    };
+    copy_rows(cache, slots, 0, slots.size(), {streamed ? 0 : bits, bits_of(dtype)}, key, value, owned, copy);
   });
 }
 
 void read_rows(const Isa& isa, const Cache& cache, const std::vector<i64>& slots, Rows key, Rows value, int threads) {
   const LoadRow load = isa.load_row(cache.format);
-  const i64 count = slots.size(), element = is_quantised(cache.format) ? 4 : bits_of(cache.format) / 8;
+  const i64 count = slots.size();
+  const int bits = is_quantised(cache.format) ? 32 : bits_of(cache.format);
+  const bool streamed = should_stream(cache, count);
+  const Prefetched ahead{bits_of(cache.format), streamed ? 0 : bits};
+  const auto copy = [&](const RowPair& pair) {
+    if (!pair.cached) return void(std::memset(pair.given, 0, pair.dim * bits / 8));
+    if (streamed && stream_row(pair.cached, pair.given, pair.dim * bits / 8)) return;
+    load(pair.cached, pair.dim, pair.scale, pair.given);
+  };
   on_threads(threads, useful_threads(cache, count, threads), false, [&](int thread, int team) {
-    for (i64 index = count * thread / team; index < count * (thread + 1) / team; ++index) {
-      const i64 slot = slots[index], block = slot / cache.block_size, offset = slot % cache.block_size;
-      const auto copy = [&](const Paged& rows, const Paged& scales, int dim, i64 head, char* to) {
-        if (slot < 0) return void(std::memset(to, 0, dim * element));
-        load(rows.at(block, offset, head), dim, scale_at(scales, block, offset, head), to);
-      };
-      for_heads(cache, index, [&](i64 token, i64 head) {
-        copy(cache.key, cache.k_scale, cache.key_dim, head, key.at(token, head));
-        if (value.data) copy(cache.value, cache.v_scale, cache.value_dim, head, value.at(token, head));
-      });
-    }
+    const auto every = [](i64) { return true; };
+    copy_rows(cache, slots, count * thread / team, count * (thread + 1) / team, ahead, key, value, every, copy);
   });
 }
 
