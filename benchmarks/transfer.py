@@ -36,14 +36,17 @@ def snapshots(first: str, second: str) -> None:
     plain = torch.ones(2, snapshot.nbytes, dtype=torch.uint8)
     calls = {
         "copy_": lambda: plain[0].copy_(plain[1]),
-        "clone": plain[1].clone,
         "export": lambda: export_kv(*source),
         "import": lambda: import_kv(*target, snapshot),
     }
     turns = take_turns(calls)
     show(turns, f"export from {first}", "copy_", "export")
-    show(turns, f"export from {first}", "clone", "export")
     show(turns, f"import into {second}", "copy_", "import")
+    kept = [calls["export"]()]  # so that no export finds freed pages to reuse
+    calls = {"copy_": calls["copy_"], "clone": plain[1].clone, "export": lambda: kept.append(export_kv(*source))}
+    turns = take_turns(calls, turns=3)
+    for peer in ("copy_", "clone"):
+        show(turns, f"export from {first} to fresh pages", peer, "export")
 
 
 def transfer(rank: int, folder: str, options: dict[str, int]) -> None:

@@ -42,7 +42,10 @@ def carve(buffer: torch.Tensor, columns: dict[str, Column], entries: int) -> Row
 def allocate(layers: list[tuple[dict[str, Column], int]]) -> list[Rows]:
     """Host rows for each (columns, entries), in one piece: faults on small pages would cost more than the copy."""
     sizes = [packed_bytes(*layer) for layer in layers]
-    pieces = memory.zeros((sum(sizes),), torch.uint8, CPU).split(sizes)
+    pieces = memory.recycled_bytes(sum(sizes)).split(sizes)
+    for piece, (columns, entries) in zip(pieces, layers, strict=True):
+        if any(column.row_bytes * entries % _ALIGNMENT for column in columns.values()):
+            piece.zero_()  # or the padding would hold some other sequence's bytes
     return [carve(piece, *layer) for piece, layer in zip(pieces, layers, strict=True)]
 
 

@@ -190,3 +190,19 @@ def test_to_and_from_a_gpu(old, new):
     sender, receiver = channels()
     assert together(lambda: sender.send(*third.cache), lambda: receiver.receive(*fourth.cache)) == [None, None]
     fourth.check()
+
+
+def test_a_freed_snapshots_memory_is_reused_and_a_live_ones_never():
+    cpu = hal.get_backend("cpu")
+    layer, slots = cpu.allocate(hal.CacheSpec(num_kv_heads=4, head_dim=128, dtype="float32"), 64), range(1024)
+
+    def exported_keys(number):
+        layer.key.fill_(number)
+        return export_kv(cpu, [layer], slots)._rows[0]["key"][3:]
+
+    first, second = exported_keys(1), exported_keys(2)
+    freed = second.data_ptr()
+    del second
+    third, fourth = exported_keys(3), exported_keys(4)
+    assert third.data_ptr() == freed
+    assert [keys.unique().tolist() for keys in (first, third, fourth)] == [[1], [3], [4]]
