@@ -64,7 +64,8 @@ def planning() -> None:
     meta = decode_meta(256, 1024)
     parts = meta.block_tables, meta.kv_lens, meta.q_lens
     calls = {"plan": lambda: CPU.plan(SPEC, ATTENTION, hal.ForwardMeta(*parts)), "run": decode(256, 1024)}
-    show(take_turns(calls, repeats=3), "256 x 1,024", "plan", "run")
+    show(take_turns(calls, repeats=30), "256 x 1,024", "plan", "run")
+    show(take_turns(calls), "The same, with the processor's caches cold", "plan", "run")
 
 
 def large_write(tokens: int = 32768) -> None:

@@ -46,7 +46,7 @@ def batch(dtype: str = "bfloat16") -> None:
         "generate_batch": continuous,
     }
     turns = {name: [] for name in calls}
-    for _, name in itertools.product(range(int(sys.argv[3]) if len(sys.argv) > 3 else 3), calls):
+    for _, name in itertools.product(range(3), calls):
         turns[name].append(seconds(calls[name]))
     for peer in ("generate", "generate_batch"):
         show(turns, f"16 prompts, {dtype}", peer, "kv-hal")

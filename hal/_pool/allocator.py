@@ -67,12 +67,15 @@ class Allocator:
             self._idle[key] = None
             self._idle.move_to_end(key)
 
-    def publish(self, key: bytes, pages: np.ndarray) -> None:
-        """Lets others find held pages, which from now on must not be written. The first to use a key keeps it."""
-        if key not in self.index:
-            self.index[key] = pages
-            self.published[pages] = True
-            self._key_of[pages] = key
+    def publish(self, offered: list[tuple[bytes, np.ndarray]]) -> None:
+        """Lets others find held pages, as many under each key, which from now on must not be written.
+
+        The first to use a key keeps it.
+        """
+        if new := [(key, pages) for key, pages in offered if self.index.setdefault(key, pages) is pages]:
+            table = np.array([pages for _, pages in new])
+            self.published[table] = True
+            self._key_of[table] = np.array([key for key, _ in new], dtype=object)[:, None]
 
     def unpublish(self, pages: np.ndarray) -> None:
         for key in set(self._key_of[pages].tolist()) - {None}:

@@ -41,6 +41,11 @@ class Pool:
             raise HalError(f"Request {values.show(request)} is offloaded. Restore it first.")
         return sequence
 
+    def all_resident(self, requests: tuple[Hashable, ...]) -> list[Sequence]:
+        """As `resident`, but with no call for each request unless one is refused."""
+        found = [each for each in map(self.sequences.get, requests) if each is not None and each.offloaded is None]
+        return found if len(found) == len(requests) else [self.resident(request) for request in requests]
+
     def require_idle(self, request: Hashable) -> None:
         if request in (self.stepping or ()):
             raise HalError(f"Request {values.show(request)} is in the open step. Commit or abandon the step first.")

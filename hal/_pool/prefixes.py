@@ -33,15 +33,24 @@ class Prefixes:
         self.host, self._host_pages = host.allocator, host.pages
         self.device = Allocator(num_pages, host.spill if host_pages else None)
 
-    def publish(self, sequence: Sequence) -> None:
+    def publish(self, *sequences: Sequence) -> None:
         unit = self._geometry.unit
-        end = min(sequence.length, len(sequence.tokens)) // unit * unit
-        extend_digests(sequence, unit, end)
+        ends = [min(sequence.length, len(sequence.tokens)) // unit * unit for sequence in sequences]
+        for sequence, end in zip(sequences, ends, strict=True):
+            extend_digests(sequence, unit, end)
         for (rows, _, span), tag in zip(self._geometry.kinds, self._tags, strict=True):
-            start = max(sequence.published // span, -(-max(sequence.first[rows].tolist()) // span))
-            for column in range(start, end // span):
-                self.device.publish(sequence.digests[(column + 1) * span // unit] + tag, sequence.table[rows, column])
-        sequence.published = end
+            offered: list[tuple[bytes, np.ndarray]] = []
+            for sequence, end in zip(sequences, ends, strict=True):
+                start = sequence.published // span
+                if self._geometry.windowed:
+                    start = max(start, -(-int(sequence.first[rows].max()) // span))
+                for column in range(start, end // span):
+                    offered.append(
+                        (sequence.digests[(column + 1) * span // unit] + tag, sequence.table[:, column][rows])
+                    )
+            self.device.publish(offered)
+        for sequence, end in zip(sequences, ends, strict=True):
+            sequence.published = end
 
     def attach(self, sequence: Sequence, most: int) -> None:
         """Gives an empty sequence its longest known prefix of at most `most` tokens."""
@@ -87,7 +96,7 @@ class Prefixes:
             copy_pages(self._host_pages, wanted, self._pages, taken)
             self.host.release(wanted[::-1])
             for key, rows, column in spilled:
-                self.device.publish(key, table[rows, column])
+                self.device.publish([(key, table[rows, column])])
         sequence.table, sequence.first = table, first * geometry.spans
         sequence.length = sequence.published = length
         return True
@@ -104,7 +113,7 @@ class _Host:
         for key, pages in evicted:
             if key not in self.allocator.index and len(pages) <= self.allocator.available:
                 places = self.allocator.take(len(pages))
-                self.allocator.publish(key, places)
+                self.allocator.publish([(key, places)])
                 self.allocator.release(places)
                 sources.update(zip(places.tolist(), pages.tolist(), strict=True))
         try:

@@ -56,9 +56,9 @@ def reserve(pool: Pool, sequences: list[Sequence], q_lens: np.ndarray) -> Reserv
 def _stacked(sequences: list[Sequence], widths: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     tables = np.full(shape, -1, dtype=np.int32)
     if shape[1] * _MANY < len(sequences):  # a numpy call costs more than copying a short table
-        filled = np.arange(shape[2]) < widths[:, None]
-        for row, pages in enumerate(np.concatenate([sequence.table for sequence in sequences], axis=1)):
-            tables[:, row][filled] = pages
+        filled = np.arange(shape[2], dtype=np.int32) < widths.astype(np.int32)[:, None, None]
+        pages = np.frombuffer(b"".join([sequence.table.tobytes() for sequence in sequences]), np.int32)
+        tables[np.broadcast_to(filled, shape)] = pages
     else:
         for table, sequence in zip(tables, sequences, strict=True):
             table[:, : sequence.table.shape[1]] = sequence.table

@@ -70,7 +70,7 @@ class CacheStep:
         if not isinstance(_batch, Mapping):
             raise HalError(f"A step takes a dict from each request to its token ids, not {values.show(_batch)}.")
         self.requests = tuple(_batch)
-        self._sequences = sequences = [pool.resident(request) for request in self.requests]
+        self._sequences = sequences = pool.all_resident(self.requests)
         self._tokens = [_new_tokens(tokens) for tokens in _batch.values()]
         self.q_lens = tuple([tokens if isinstance(tokens, int) else len(tokens) for tokens in self._tokens])
         if 0 in self.q_lens:
@@ -136,19 +136,21 @@ class CacheStep:
                 self.abandon()
                 raise
             self._open, pool.stepping = False, None
-            unit = geometry.unit
+            unit, filled = geometry.unit, []
             for sequence, tokens, count in zip(self._sequences, self._tokens, self.q_lens, strict=True):
-                start = sequence.length
+                start, known = sequence.length, sequence.tokens
                 sequence.length, sequence.loading = start + count, None
-                if isinstance(tokens, int) or len(sequence.tokens) < start:
+                if isinstance(tokens, int):
                     pass
-                elif len(sequence.tokens) == start:
-                    sequence.tokens += tokens
-                elif sequence.tokens[start : start + count] != tokens:
-                    sequence.tokens[start : start + count] = tokens
+                elif len(known) == start:
+                    known += tokens
+                elif len(known) > start and known[start : start + count] != tokens:
+                    known[start : start + count] = tokens
                     del sequence.digests[start // unit + 1 :]
                 if sequence.publishes and sequence.length // unit > sequence.published // unit:
-                    pool.prefixes.publish(sequence)
+                    filled.append(sequence)
+            if filled:
+                pool.prefixes.publish(*filled)
             if geometry.windowed and self._sequences:
                 lengths = np.array([[sequence.length] for sequence in self._sequences])
                 firsts = np.array([sequence.first for sequence in self._sequences])
