@@ -16,6 +16,14 @@ def first_scoring_query(policy: Eviction, prompt_length: int, start: int, end: i
     return min(max(first, start), end)
 
 
+def longest_hit(policy: Eviction, prompt_length: int) -> int:
+    """The most tokens that may come from the prefix cache: no query that could score is skipped."""
+    first = first_scoring_query(policy, prompt_length, 0, prompt_length)
+    if policy.when == "continual":
+        return min(first, max(policy.evict_to_tokens + policy.slack - policy.queries, 0))
+    return first
+
+
 def add_step(
     policy: Eviction,
     earlier: torch.Tensor | None,

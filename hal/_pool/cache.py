@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from hal._compress.policy import Eviction
-from hal._compress.scores import first_scoring_query
+from hal._compress.scores import longest_hit
 from hal._contract import values
 from hal._contract.backend import Backend
 from hal._contract.errors import HalError
@@ -128,7 +128,7 @@ class KVCache:
             if eviction is not None and not prompt:
                 raise HalError("Eviction scores keys by the prompt's last queries. Pass the prompt's tokens to add.")
             if pool.prefix_caching and prompt:
-                scoring = prompt if eviction is None else first_scoring_query(eviction, prompt, 0, prompt)
+                scoring = prompt if eviction is None else longest_hit(eviction, prompt)
                 pool.prefixes.attach(sequence, min(prompt - 1, scoring))
             pool.sequences[request] = sequence
             pool.prompt_tokens += prompt
@@ -154,7 +154,7 @@ class KVCache:
         """Forgets the request. Its full blocks can still be hit until their room is needed."""
         pool = self._pool
         with pool.lock:
-            if isinstance(request, Hashable) and request in pool.arriving:
+            if _holds(pool.arriving, request):
                 del pool.arriving[request]
                 return  # data may still land in its blocks, so the transfer releases them
             sequence = pool.find(request)
@@ -268,7 +268,7 @@ class KVCache:
     # Questions.
 
     def __contains__(self, request: Hashable) -> bool:
-        return isinstance(request, Hashable) and request in self._pool.sequences
+        return _holds(self._pool.sequences, request)
 
     def length(self, request: Hashable) -> int:
         """Tokens committed so far, freed and evicted ones included: the next token's position."""
@@ -341,6 +341,9 @@ class KVCache:
                 hit_tokens=pool.hit_tokens,
             )
 
+    def _in_use(self) -> bool:
+        return bool(self._pool.sequences or self._pool.arriving)
+
     def _layer(self, layer: int) -> int:
         return values.integer("layer", layer, least=0, most=len(self.layers) - 1)
 
@@ -363,3 +366,10 @@ class KVCache:
     ) -> AbstractContextManager[Target]:
         """Reserves blocks until it exits. Only a clean exit makes the request visible."""
         return exchange.receiving(self._pool, request, manifests, shard, model, eviction)
+
+
+def _holds(requests: Mapping[Hashable, object], request: Hashable) -> bool:
+    try:
+        return request in requests
+    except TypeError:  # it cannot be hashed
+        return False

@@ -17,6 +17,7 @@ from hal._pool.pool import Pool
 from hal._pool.sequence import Sequence
 from hal._pool.step import CacheStep
 from hal._pool.storage import index_on
+from hal.transfer._convert import is_exact
 from hal.transfer._manifest import Manifest
 from hal.transfer._match import LayerMatch, match
 from hal.transfer._rows import Rows
@@ -72,6 +73,10 @@ class _PoolSource(Source):
                 sequence.tokens[sequence.length :] = tokens
             sequence.length += step.q_lens[place]
             self._step_scores = step._scores.by_sequence.get(place)
+        if sequence.policy and sequence.policy.when != "continual" and sequence.length < sequence.prompt_length:
+            raise HalError(
+                "The request is within its prompt, and its eviction needs the prompt's end. Run the rest of it first."
+            )
         self._sequence = sequence
         self._by_slot = None
         if sequence.scores is not None or self._step_scores is not None:
@@ -137,6 +142,12 @@ def receiving(
     with pool.lock:
         pool.require_new(request)
         sequence = _describe(pool, manifests[0], matches, policy)
+        # Converted numbers are not what this pool would compute, so no other request may hit them.
+        sequence.publishes &= all(
+            is_exact(theirs, ours.spec, scales)
+            for each in manifests
+            for theirs, ours, scales in zip(each.layers, side.layers, side.scales, strict=True)
+        )
         scored = all(each.layers[layer].scores for each in manifests for layer in pool.geometry.score_rows)
         if policy is not None and not scored:
             _require_scoreless_start(sequence, policy)

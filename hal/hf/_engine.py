@@ -20,7 +20,7 @@ from hal.hf._hooks import HookedModel
 from hal.hf._paged import paged_logits
 from hal.hf._proof import prove
 from hal.hf._sampling import Sampling, SamplingOptions
-from hal.hf._scheduler import Request, Scheduler
+from hal.hf._scheduler import Request, Scheduler, fixed_chunk
 from hal.hf._survey import survey
 
 _SMALLEST_DEFAULT_POOL = 256 << 20
@@ -72,6 +72,10 @@ class Engine:
         stored: dict[str, Any] = {"per_head": self._eviction is not None, "scales": kv_scales}
         stored |= {} if kv_dtype is None else {"dtype": kv_dtype}
         self._specs = [(dataclasses.replace(spec, **stored), attention) for spec, attention in plain]
+        if kv_scales is not None and (first := self._specs[0][0]).scale_kind == "layer" and "int" in str(first.dtype):
+            raise UnsupportedError(
+                f"{first.dtype} with 'layer' scales needs calibrated scales, which hal.hf lacks. Use kv_scales='token'."
+            )
         self._backend = _backend_for(backend, self._specs + plain, self._hooked.device)
         self._grows = memory is None
         self._cache = None if memory is None else KVCache(self._specs, memory, self._backend)
@@ -109,6 +113,8 @@ class Engine:
         if unknown := sampling.keys() - SamplingOptions.__annotations__:
             known = ", ".join(SamplingOptions.__annotations__)
             raise HalError(f"There is no option {', '.join(sorted(unknown))}. The sampling options are: {known}.")
+        if self._eviction is not None and self._eviction.when == "manual":
+            raise HalError("With when='manual' nothing would evict here. Use 'prompt' or 'continual', or call forward.")
         sampler, new = Sampling(**sampling), values.integer("max_new_tokens", max_new_tokens, least=0)
         stops = sampler.stop_tokens(self._hooked.model)
         listed = [self._token_ids(f"Prompt {index}", each) for index, each in enumerate(_listed("prompts", prompts))]
@@ -117,8 +123,9 @@ class Engine:
         lengths = [len(tokens) + new - 1 for tokens in listed]  # the last token is never run
         self._require_length(max(lengths))
         cache = self._grow(lengths) if self._grows else self.cache
+        chunk = fixed_chunk(self._eviction, self._budget) or 1
         for index, tokens in enumerate(listed):
-            if not cache.can_fit(len(tokens), new - 1, eviction=self._eviction):
+            if not cache.can_fit(len(tokens), new - 1, chunk, self._eviction):
                 raise HalError(
                     f"Prompt {index} ({len(tokens)} tokens, and {new} new) can never fit in a cache of "
                     f"{cache.stats().nbytes:,} bytes. Give it more memory, or ask for fewer tokens."
@@ -141,6 +148,8 @@ class Engine:
         """
         if not isinstance(batch, Mapping) or not batch:
             raise HalError(f"batch must map at least one request to its token ids, not {values.show(batch)}.")
+        if after_layer is not None and not callable(after_layer):
+            raise HalError(f"after_layer must be a function of the layer's index, not {values.show(after_layer)}.")
         checked = {request: self._token_ids(f"Request {values.show(request)}", ids) for request, ids in batch.items()}
         self._require_length(max(self.cache.length(request) + len(ids) for request, ids in checked.items()))
         return paged_logits(
@@ -156,6 +165,8 @@ class Engine:
         self, cache: KVCache, requests: list[Request], sampler: Sampling, stops: set[int]
     ) -> Iterator[tuple[int, int]]:
         if (stamp := self._hooked.weights_stamp()) != self._stamp:
+            if [each[:2] for each in stamp] != [each[:2] for each in self._stamp]:
+                raise HalError("The model's dtype or device has changed since it was proved. Make a new Engine for it.")
             self._stamp = stamp
             cache.reset_prefixes()
         with contextlib.closing(Scheduler(cache, requests, self._budget, self._eviction)) as scheduler:
@@ -177,7 +188,7 @@ class Engine:
     def _grow(self, lengths: Sequence[int]) -> KVCache:
         wanted = KVCache.memory_for(self._specs, lengths, self._budget, backend=self._backend)
         stats = None if self._cache is None else self._cache.stats()
-        if self._cache is not None and stats is not None and (stats.nbytes >= wanted or stats.used_blocks):
+        if self._cache is not None and stats is not None and (stats.nbytes >= wanted or self._cache._in_use()):
             return self._cache
         # Twice the need leaves room for prefixes, and makes regrowing rare.
         size = min(max(2 * wanted, _SMALLEST_DEFAULT_POOL), _spare_memory(self._backend.device))

@@ -69,6 +69,14 @@ def _latent_only(latent: torch.Tensor, rope: torch.Tensor) -> tuple[torch.Tensor
     return torch.cat([latent, rope], -1), latent
 
 
+def _sample(weight: torch.Tensor) -> str:
+    """Its first numbers, because torch does not track changes through `.data`, by which adapters are merged."""
+    if type(weight) is not torch.nn.Parameter or weight.is_meta or not weight.numel():
+        return ""
+    row = weight.detach()[None][(0,) * weight.ndim]
+    return repr(row.reshape(-1)[:8].tolist())  # as text, so that a NaN equals itself
+
+
 class HookedModel:
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -117,9 +125,12 @@ class HookedModel:
             _pass.reset(token)
         return (logits if rows is None or self._picks_rows else logits[list(rows)]).float(), current.calls
 
-    def weights_stamp(self) -> list[tuple[int, int]]:
-        """Changes when a weight is replaced, or changed in place by an operation that torch tracks."""
-        return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in self.model.parameters()]
+    def weights_stamp(self) -> list[tuple[object, ...]]:
+        """Each weight's dtype and device, then what changes when the weight does."""
+        return [
+            (each.dtype, each.device, each.data_ptr(), 0 if each.is_inference() else each._version, _sample(each))
+            for each in self.model.parameters()
+        ]
 
     def _row(self, numbers: Sequence[int] | torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(numbers, dtype=torch.int64, device=self.device)[None]

@@ -9,6 +9,8 @@ import torch
 from hal._compress.policy import Eviction
 from hal._pool.cache import KVCache
 
+_SHORTEST_FIXED_CHUNK = 32
+
 
 @dataclass(eq=False)
 class Request:
@@ -22,11 +24,19 @@ class Request:
     offloaded: bool = False
 
 
+def fixed_chunk(eviction: Eviction | None, max_batch_tokens: int) -> int | None:
+    """Continual eviction acts at each chunk's end, so a prompt is cut at multiples of this, whatever else is running."""
+    if eviction is None or eviction.when != "continual":
+        return None
+    return max(1, min(max(eviction.evict_to_tokens, _SHORTEST_FIXED_CHUNK), max_batch_tokens // 2))
+
+
 class Scheduler:
     def __init__(
         self, cache: KVCache, requests: Iterable[Request], max_batch_tokens: int, eviction: Eviction | None
     ) -> None:
         self._cache, self._max_batch_tokens, self._eviction = cache, max_batch_tokens, eviction
+        self._chunk = fixed_chunk(eviction, max_batch_tokens)
         self._waiting = deque(requests)
         self._running: list[Request] = []
 
@@ -48,17 +58,21 @@ class Scheduler:
             # Starting what cannot finish its prompt would only get it preempted.
             if batch and not request.started and reserved + cache.blocks_needed(request, pending) > cache.free_blocks:
                 break
-            count = min(pending, budget)
+            least, count = 1, min(pending, budget)
+            if self._chunk is not None:
+                least = count = min(pending, self._chunk - start % self._chunk)
+                if count > budget:
+                    break
             needed = cache.blocks_needed(request, count)
             if self._eviction is not None or reserved + needed > cache.free_blocks:
                 count = min(count, cache.room(request, reserved))
-                if not count and request is not running[-1]:
+                if count < least and request is not running[-1]:
                     self._preempt(running.pop())
                     may_admit = False
                     continue
-                if not count and batch:
+                if count < least and batch:
                     break
-                count = max(count, 1)  # if others hold the pool's blocks, the step says so
+                count = max(count, least)  # if others hold the pool's blocks, the step says so
                 needed = cache.blocks_needed(request, count)
             if request.offloaded:
                 held = cache.free_blocks

@@ -10,6 +10,7 @@ from hal._contract.errors import HalError, UnsupportedError, summarise
 from hal.models._view import View
 
 _SIZES = ("num_hidden_layers", "num_attention_heads", "hidden_size")
+_OTHER_SIZES = ("num_key_value_heads", "head_dim", "v_head_dim", "kv_lora_rank", "qk_rope_head_dim", "sliding_window")
 
 
 def config_class(family: str) -> Any:
@@ -49,9 +50,14 @@ _DERIVED = {"gpt_neo": ("attention_layers",), "modernbert-decoder": ("sliding_wi
 
 
 def defaulted(config: Any, stated: dict[str, Any]) -> list[str]:
-    """The main sizes that the file leaves to the family."""
-    names = {key: config.attribute_map.get(key, key) for key in _SIZES}
-    return [name for key, name in names.items() if key not in stated and name not in stated and name in vars(config)]
+    """The sizes that the file leaves to the family, but for those that follow from its other sizes as usual."""
+    held, heads = vars(config), getattr(config, "num_attention_heads", None)
+    usual = {"num_key_value_heads": heads, "v_head_dim": held.get("head_dim")}
+    with contextlib.suppress(AttributeError, TypeError, ZeroDivisionError):
+        usual["head_dim"] = held.get("qk_rope_head_dim") or config.hidden_size // heads
+    names = {key: config.attribute_map.get(key, key) for key in (*_SIZES, *_OTHER_SIZES)}
+    missing = (key for key, name in names.items() if key not in stated and name not in stated)
+    return [*dict.fromkeys(names[key] for key in missing if held.get(names[key]) not in (None, usual.get(key)))]
 
 
 def _build(kind: Any, data: dict[str, Any]) -> Any:

@@ -18,6 +18,11 @@ def layer_scales(layer: LayerCache) -> dict[str, float | None]:
     return {name: float(scale.item()) if by_layer and scale is not None else None for name, scale in held.items()}
 
 
+def is_exact(source: SnapshotLayer, spec: CacheSpec, scales: dict[str, float | None]) -> bool:
+    """Whether `convert` leaves every row as it is."""
+    return source.dtype == spec.dtype and all(getattr(source, name) == scale for name, scale in scales.items())
+
+
 def convert(rows: Rows, source: SnapshotLayer, spec: CacheSpec, scales: dict[str, float | None]) -> Rows:
     """`rows` as a layer of `spec` with the "layer" `scales` stores them. Those scales are never changed."""
     converted = dict(rows)

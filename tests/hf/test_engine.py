@@ -125,6 +125,43 @@ def test_preemption_under_eviction_keeps_the_tokens(llama, when, monkeypatch):
     assert engine.cache.stats().used_blocks == engine.cache.stats().host_bytes == 0
 
 
+@pytest.mark.parametrize("budget", [1, 64])
+def test_continual_eviction_gives_the_same_tokens_whatever_the_memory_neighbours_and_prefixes(llama, budget):
+    short, long = prompts_of(20, 200)
+    options = {"evict_to_tokens": hal.Eviction(48, when="continual", queries=8), "max_batch_tokens": budget}
+    engine = hal.hf.Engine(llama, **options)
+    (right,) = engine.generate([long], 8)
+    engine.generate([long[:47]], 1)
+    assert engine.generate([long], 8) == [right]
+    assert engine.cache.stats().hit_tokens
+    assert hal.hf.generate(llama, [short, long, long], 8, memory=112 * TOKEN_BYTES, **options)[1:] == [right] * 2
+
+
+def test_weights_changed_through_data_drop_the_prefixes():
+    model, prompts = tiny_model("llama"), prompts_of(50)
+    engine = hal.hf.Engine(model)
+    engine.generate(prompts, 8)
+    model.model.layers[0].self_attn.k_proj.weight.data.mul_(-2)
+    assert engine.generate(prompts, 8) == own_tokens(model, prompts, 8)
+    assert engine.cache.stats().hit_tokens == 0
+    model.bfloat16()
+    with pytest.raises(hal.HalError, match="Make a new Engine"):
+        engine.generate(prompts, 8)
+
+
+def test_a_pool_that_holds_a_request_is_not_replaced(llama, monkeypatch):
+    monkeypatch.setattr("hal.hf._engine._SMALLEST_DEFAULT_POOL", 0)
+    engine = hal.hf.Engine(llama)
+    engine.generate(prompts_of(40), 1)
+    engine.cache.add("mine", [1, 2, 3])
+    engine.forward({"mine": [1, 2, 3]})
+    engine.cache.offload("mine")
+    engine.generate(prompts_of(*[40] * 9), 1)
+    assert engine.cache.length("mine") == 3
+    with pytest.raises(hal.HalError, match="after_layer must be a function"):
+        engine.forward({"mine": [4]}, after_layer=5)
+
+
 def test_a_quantised_cache_is_used_and_stays_close(llama):
     (prompt,), engine = prompts_of(50), hal.hf.Engine(llama, kv_dtype="int8")
     engine.cache.add(0, prompt)
@@ -142,6 +179,8 @@ def test_a_quantised_cache_is_used_and_stays_close(llama):
         ([[1.0]], {}, "must be an integer"),
         ([[1]], {"max_new_tokens": -1}, "max_new_tokens"),
         ([[1]], {"max_batch_tokens": 0}, "max_batch_tokens"),
+        ([[1]], {"kv_dtype": "int8", "kv_scales": "layer"}, "calibrated"),
+        ([[1]], {"evict_to_tokens": hal.Eviction(8, when="manual")}, "nothing would evict"),
         ([[1]], {"temperature": -1}, "temperature"),
         ([[1]], {"top_p": 1.5}, "top_p"),
         ([[1]], {"num_beams": 2}, "no option num_beams"),

@@ -155,3 +155,18 @@ def test_broken_files(content, named, tmp_path):
     (tmp_path / "config.json").write_text(content)
     with pytest.raises(hal.HalError, match=named):
         read_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "noted"),
+    [
+        ("llama", None),
+        ("mistral", "num_key_value_heads, sliding_window"),
+        ("gemma", "num_key_value_heads, head_dim"),
+        ("deepseek_v3", "kv_lora_rank"),
+    ],
+)
+def test_a_size_that_comes_from_the_family_is_noted(family, noted):
+    sizes = {"num_hidden_layers": 2, "hidden_size": 4096, "num_attention_heads": 32}
+    notes = read_model({"model_type": family, **sizes}, dtype="bfloat16").notes
+    assert noted in notes[0] if noted else notes == ()

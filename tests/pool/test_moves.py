@@ -126,3 +126,29 @@ def test_blocks_that_are_being_sent_outlive_their_request():
     cache.free("b")
     assert cache.free_blocks == 12
     toy.check_next_token(other, LAYERS, "a", range(11))
+
+
+@pytest.mark.parametrize(("dtype", "hit"), [("float32", 16), ("int4", 0)])
+def test_only_an_exact_import_serves_as_a_prefix(dtype, hit):
+    source, target = toy.pool([toy.layer(dtype=dtype)], 8), toy.pool([toy.layer()], 8)
+    source.add("a", range(18))
+    source.step({"a": 18}).commit()
+    target.import_sequence("a", source.export_sequence("a"))
+    assert target.add("b", range(18)) == hit
+
+
+def test_a_request_that_waits_to_evict_cannot_leave_within_its_prompt():
+    cache = toy.pool([toy.layer(per_head=True)], 64)
+    cache.add("a", range(100), eviction=hal.Eviction(8))
+    cache.step({"a": 20}).commit()
+    with pytest.raises(hal.HalError, match="Run the rest of it first"):
+        cache.export_sequence("a")
+    cache.free("a")
+    assert cache.free_blocks == 64
+
+
+def test_an_id_that_cannot_be_hashed_is_no_request():
+    cache = toy.pool(LAYERS, 12)
+    assert (1, [2]) not in cache
+    with pytest.raises(hal.HalError, match="no request"):
+        cache.free((1, [2]))
