@@ -48,6 +48,8 @@ class Batch:
         lists = spec.num_kv_heads if spec.per_head else 1
         self.kv_lens = [[n, *(rng.randint(min(q, n), n) for _ in range(lists - 1))] for n, q in lengths]
         for heads in self.kv_lens:
+            if trial.want.get("empty_head") and lists > 1:
+                heads[-1] = 0
             rng.shuffle(heads)
         counts = [[-(-n // size) for n in heads] for heads in self.kv_lens]
         self.blocks = sum(map(sum, counts)) + rng.randint(2, 5)

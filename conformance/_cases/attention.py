@@ -28,6 +28,10 @@ FEATURES = {
 }
 EXCLUSIVE = ({"non_causal", "window"}, {"mla", "value_head_dim"})
 _GROUPS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 32, 48, 64, 71, 128)
+_ODD_WIDTHS = [
+    *(("value_head_dim", widths) for widths in ((64, 48), (72, 136), (96, 8))),
+    *(("mla", widths) for widths in ((72, 24), (200, 8), (256, 32))),
+]
 _TWO_MODES = ("decode", "mixed")
 
 
@@ -138,6 +142,11 @@ def _features() -> Iterator[Recipe]:
             yield case(
                 name, "per_head", Clause.PER_HEAD, _tier(mode == "decode"), per_head=True, lengths_form=form, mode=mode
             )
+        want = {"per_head": True, "empty_head": True, "kv_heads": [2, 3], "mode": mode}
+        yield case(f"per_head-empty-head-{mode}", "per_head", Clause.EMPTY, "small", **want)
+        for feature, widths in _ODD_WIDTHS:
+            name, want = f"{feature}-{widths[0]}-{widths[1]}-{mode}", {feature: widths, "mode": mode}
+            yield case(name, feature, FEATURES[feature], _tier(widths[1] in (48, 24)), **want)
         for chosen in (False, True):
             want = {"scores": True, "chosen_queries": chosen, "group": [2, 4], "mode": mode}
             yield case(f"scores-{'some' if chosen else 'all'}-{mode}", "scores", Clause.SCORES, _tier(chosen), **want)

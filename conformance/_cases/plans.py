@@ -10,7 +10,7 @@ import hal
 from hal_conformance import _claims as claims
 from hal_conformance import _expect as expect
 from hal_conformance._batch import Batch, draw_lengths
-from hal_conformance._cache import Cache
+from hal_conformance._cache import SCALE_OF, Cache
 from hal_conformance._cases.attention import FEATURES
 from hal_conformance._cases.shapes import preferring
 from hal_conformance._clauses import Clause, Declined
@@ -46,6 +46,17 @@ def runs_again(trial: Trial) -> None:
         rival_plan = rival.plan()
         Scene(trial, setup, scene.batch).check(plan)
         rival.check(rival_plan)
+
+
+def scales_change(trial: Trial) -> None:
+    """An engine loads calibrated scales into a layer that it has already run."""
+    scene = Scene(trial, trial.pick())
+    plan, cache = scene.plan(), scene.cache
+    scene.check(plan, Clause.DEQUANTISE)
+    for name in cache.layer_scales:
+        cache.layer_scales[name] *= 0.5
+        getattr(cache.layer, SCALE_OF[name]).mul_(0.5)
+    scene.check(plan)
 
 
 def many_layers(trial: Trial) -> None:
@@ -177,6 +188,8 @@ def recipes() -> Iterator[Recipe]:
     for mode in ("decode", "mixed"):
         yield Recipe(f"plan/runs-again-{mode}", feature, Clause.PLAN_REUSE, runs_again, "small", {"mode": mode})
         yield Recipe(f"plan/same-lengths-{mode}", feature, Clause.PLAN_REUSE, same_lengths, "default", {"mode": mode})
+        scaled = {"mode": mode, "dtype": [*QUANTISED], "scales": "layer"}
+        yield Recipe(f"plan/scales-change-{mode}", feature, Clause.PLAN_REUSE, scales_change, "small", scaled)
     for form in ("int32", "int64", "int32 on device", "int64 on device"):
         want: dict[str, object] = {"index_form": form, "mode": "decode" if "64" in form else "mixed"}
         tier = "small" if "device" in form else "default"

@@ -142,6 +142,12 @@ def recipes() -> Iterator[Recipe]:
         yield _probe(f"high-logits-{mode}", feature, Clause.RANGE, both([1, 3], [256, 256], 2), scale=1.0, q=256)
         lowest = both([1, 3], [-32768, -32768], 2)
         yield _probe(f"lowest-logits-{mode}", feature, Clause.RANGE, lowest, scale=1024.0, q=32768)
+        yield _probe(f"logits-near-the-limit-{mode}", feature, Clause.RANGE, lowest, scale=2.0**90, q=32768)
+        beyond_float16 = both([0, 2**20], [0, 2**20], 0.7311 * 2**20)
+        want: dict[str, Any] = {"dtype": ["bfloat16"], "scale": 1.0, "q": 2.0**-20}
+        yield _probe(f"bfloat16-range-{mode}", "bfloat16", Clause.ATTENTION, beyond_float16, **want)
+        saturated = both([0, 1], [-4096, 4096], 0.8808)
+        yield _probe(f"softcap-saturated-{mode}", "softcap", Clause.SOFTCAP, saturated, scale=1.0, softcap=1.0)
         yield _probe(
             f"softcap-{mode}", "softcap", Clause.SOFTCAP, both([0, 1], [100, 110], 0.6424), scale=1.0, softcap=50.0
         )

@@ -83,14 +83,16 @@ def write_twice(trial: Trial) -> None:
     setup = trial.pick()
     cache, tokens = _start(trial, setup)
     slots, rows = draw_slots(trial, cache, tokens), _rows(cache, setup, 2 * tokens)
+    if cache.kind:  # so that one write's numbers with the other's scale are neither
+        rows = {name: torch.cat([x[:tokens], x[:tokens] * -4]) for name, x in rows.items()}
     before = {name: tensor.clone() for name, tensor in cache.contents().items()}
     key, value = (rows[name].to(trial.device, copy=True) for name in ("key", "value"))
     trial.backend.write(cache.layer, key, value, torch.cat([slots, slots]).to(trial.device))
     for name, x in rows.items():
         held, (first, second) = cache.get(name, slots), x.double().split(tokens)
-        expect.close(
-            trial.clause, f"the stored {name}, which must be one of the two,", first.where(held == first, second), held
-        )
+        nearer = first.where((held - first).abs() <= (held - second).abs(), second)
+        room = 0.15 * second.abs().amax(-1, keepdim=True) if cache.kind else 0  # a step of the coarsest format
+        expect.close(trial.clause, f"the stored {name}, which must be one of the two,", nearer, held, room)
     check_rest(cache, before, slots, Clause.WRITE_ONLY)
 
 
@@ -216,6 +218,8 @@ def recipes() -> Iterator[Recipe]:
     feature = "write and read"
     for index in range(2):
         yield Recipe(f"write/twice-{index}", feature, Clause.WRITE_TWICE, write_twice)
+        want = {"dtype": [*QUANTISED], "scales": "token"}
+        yield Recipe(f"write/twice-quantised-{index}", feature, Clause.WRITE_TWICE, write_twice, "small", want)
     for kind, dtypes in (("float", FLOATS), ("quantised", QUANTISED)):
         for result in FLOATS:
             want = {"dtype": [*dtypes], "read_dtype": result}

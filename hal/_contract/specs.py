@@ -13,6 +13,8 @@ from hal._contract.dtypes import QUANTISED_MAX, dtype_name, storage_dtype
 from hal._contract.errors import HalError, summarise
 from hal._contract.layout import parse_layout
 
+_LARGEST_SOFTCAP = 1e30
+
 
 @dataclass(frozen=True)
 class _Spec:
@@ -147,6 +149,10 @@ class AttentionSpec(_Spec):
             self._settle("scale", values.real("scale", self.scale))
         if self.softcap is not None:
             self._settle("softcap", values.positive("softcap", self.softcap))
+            if self.softcap > _LARGEST_SOFTCAP:
+                raise HalError(
+                    f"softcap is {self.softcap:g}, so logits over it would underflow. For no cap, pass None."
+                )
         if self.dtype is not None:
             self._settle("dtype", dtype_name(self.dtype))
         if self.window is not None:

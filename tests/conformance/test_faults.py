@@ -10,7 +10,7 @@ from hal_backends.reference import ReferenceBackend
 from hal_conformance._clauses import Clause
 from hal_conformance._results import Request
 from hal_conformance._session import Session
-from tests.conformance.broken_state import FAULTS
+from tests.conformance.broken_range import FAULTS
 
 
 def results(backend, pattern="*", **request):

@@ -44,7 +44,8 @@ def test_a_wrong_cache_spec_names_its_field(change, message):
 
 
 @pytest.mark.parametrize(
-    "change", [{"window": 0}, {"window": 4, "causal": False}, {"softcap": 0}, {"scale": float("nan")}]
+    "change",
+    [{"window": 0}, {"window": 4, "causal": False}, {"softcap": 0}, {"softcap": 1e38}, {"scale": float("nan")}],
 )
 def test_a_wrong_attention_spec_names_its_field(change):
     with pytest.raises(hal.HalError, match=next(iter(change))):
