@@ -54,7 +54,7 @@ class Narrow {
     if (begin == unit.key_begin) {
       FetchList list;
       list_ahead(pass, list);
-      StreamFetcher(list, bytes_of(pass), 1).tick();
+      StreamFetcher(list, bytes_of(pass), 1, false).tick();
     }
     for (;; std::swap(tile, next)) {
       // The next split is most often this thread's too, so prefetching runs on into it.
@@ -149,7 +149,7 @@ class Narrow {
     const i64 groups = ceil_div(unit.rows, kNarrowGroup);
     const i64 ticks = (pass.keys ? groups * keys.key_ticks() + kWeighTicks * unit.rows : 0) +
                       (pass.values ? groups * values.value_ticks() : 0);
-    StreamFetcher fetcher(list, bytes_of(after), (end_of(pass) - pass.head) * ticks);
+    StreamFetcher fetcher(list, bytes_of(after), (end_of(pass) - pass.head) * ticks, lead < kNarrowTile);
     // The sums' bits depend on this step, so it is not `lead`, which depends on how heads were shared out.
     const int step = has_value() ? lead_columns(row_bytes(cache.key_dim)) : kNarrowTile;
     for (i64 head = pass.head; head < end_of(pass); ++head) {

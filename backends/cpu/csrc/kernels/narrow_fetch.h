@@ -10,13 +10,16 @@ namespace {
 // lines that were asked for but have not come.
 constexpr int lead_columns(i64 row_bytes) { return row_bytes <= 160 ? kNarrowTile : row_bytes <= 320 ? 32 : 16; }
 
-// Intel's cores keep few misses in flight from L1, and more from L2. AMD's are faster when fetching into L1.
-HAL_INLINE bool prefers_l2() {
+// Where lines are fetched to. The values are __builtin_prefetch's.
+enum Locality { kL1Only = 0, kL2 = 2, kL1 = 3 };
+
+// Intel's cores keep few misses in flight from L1, and more from L2. AMD's are faster when fetching into L1, and rows
+// that are used at once can then stay out of L2, which keeps the caller's code and data there.
+HAL_INLINE Locality locality_for(bool used_at_once) {
 #ifdef __x86_64__
-  return __builtin_cpu_is("intel");
-#else
-  return false;
+  if (__builtin_cpu_is("intel")) return kL2;
 #endif
+  return used_at_once ? kL1Only : kL1;
 }
 
 // The rows to fetch while one pass is computed, by column.
@@ -35,16 +38,17 @@ struct FetchList {
 // The arithmetic ticks it from its inner loops, so memory is busy all the time.
 class StreamFetcher {
  public:
-  StreamFetcher(const FetchList& list, i64 row_bytes, i64 ticks)
+  StreamFetcher(const FetchList& list, i64 row_bytes, i64 ticks, bool used_at_once)
       : rows(list.rows),
         row_bytes(row_bytes),
         lines(list.count / kStreams * ceil_div(row_bytes, 64)),
         ticks(ticks),
-        credit(-ticks) {}
+        credit(-ticks),
+        locality(locality_for(used_at_once)) {}
 
   HAL_INLINE void tick() {
     for (credit += lines; credit >= 0; credit -= ticks) {
-      into_l2 ? fetch_lines<2>() : fetch_lines<3>();
+      locality == kL1Only ? fetch_lines<kL1Only>() : locality == kL2 ? fetch_lines<kL2>() : fetch_lines<kL1>();
       if (__builtin_expect((byte += 64) >= row_bytes, 0)) byte = 0, rows += kStreams;
     }
   }
@@ -52,12 +56,12 @@ class StreamFetcher {
  private:
   const char* const* rows;
   i64 row_bytes, lines, ticks, credit, byte = 0;
-  bool into_l2 = prefers_l2();
+  Locality locality;
 
-  template <int Locality>
+  template <Locality Where>
   HAL_INLINE void fetch_lines() const {
     HAL_UNROLL
-    for (int i = 0; i < kStreams; ++i) __builtin_prefetch(rows[i] + byte, 0, Locality);
+    for (int i = 0; i < kStreams; ++i) __builtin_prefetch(rows[i] + byte, 0, Where);
   }
 };
 
