@@ -105,6 +105,7 @@ def _probe(name: str, feature: str, clause: Clause, check: Callable[[Trial], Non
 
 def recipes() -> Iterator[Recipe]:
     ramp, feature = range(7), "attention"
+    want: dict[str, Any]
     yield _probe("mean", feature, Clause.ATTENTION, _known([(5, 1)], ramp, [2]))
     for form in ("contiguous", "fused"):
         yield _probe(f"out-{form}", feature, Clause.OUTPUT, _known([(5, 1)], ramp, [2]), out_form=form)
@@ -144,7 +145,7 @@ def recipes() -> Iterator[Recipe]:
         yield _probe(f"lowest-logits-{mode}", feature, Clause.RANGE, lowest, scale=1024.0, q=32768)
         yield _probe(f"logits-near-the-limit-{mode}", feature, Clause.RANGE, lowest, scale=2.0**90, q=32768)
         beyond_float16 = both([0, 2**20], [0, 2**20], 0.7311 * 2**20)
-        want: dict[str, Any] = {"dtype": ["bfloat16"], "scale": 1.0, "q": 2.0**-20}
+        want = {"dtype": ["bfloat16"], "scale": 1.0, "q": 2.0**-20}
         yield _probe(f"bfloat16-range-{mode}", "bfloat16", Clause.ATTENTION, beyond_float16, **want)
         saturated = both([0, 1], [-4096, 4096], 0.8808)
         yield _probe(f"softcap-saturated-{mode}", "softcap", Clause.SOFTCAP, saturated, scale=1.0, softcap=1.0)

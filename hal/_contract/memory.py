@@ -25,7 +25,7 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> t
 
 
 def recycled_bytes(nbytes: int) -> torch.Tensor:
-    """uint8 [nbytes] on the host, with any contents. Fresh pages cost more than a copy, so the last freed are reused."""
+    """uint8 [nbytes] on the host, with any contents. Fresh pages cost more than a copy, so freed ones are reused."""
     if not _is_mapped(nbytes):
         return zeros((nbytes,), torch.uint8, torch.device("cpu"))
     with _allocating(nbytes, torch.device("cpu")):

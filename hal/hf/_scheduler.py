@@ -25,7 +25,7 @@ class Request:
 
 
 def fixed_chunk(eviction: Eviction | None, max_batch_tokens: int) -> int | None:
-    """Continual eviction acts at each chunk's end, so a prompt is cut at multiples of this, whatever else is running."""
+    """Continual eviction acts at each chunk's end, so a prompt is cut at multiples of this, whatever else runs."""
     if eviction is None or eviction.when != "continual":
         return None
     return max(1, min(max(eviction.evict_to_tokens, _SHORTEST_FIXED_CHUNK), max_batch_tokens // 2))
