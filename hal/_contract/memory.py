@@ -29,12 +29,7 @@ def recycled_bytes(nbytes: int) -> torch.Tensor:
     if not _is_mapped(nbytes):
         return zeros((nbytes,), torch.uint8, torch.device("cpu"))
     with _allocating(nbytes, torch.device("cpu")):
-        try:
-            pages = _spare_pages.pop()
-        except IndexError:
-            pages = _new_pages(nbytes)
-        if not nbytes + _HUGE_PAGE <= len(pages) <= 2 * nbytes + _HUGE_PAGE:
-            pages = _new_pages(nbytes)
+        pages = _take_spare(nbytes) or _new_pages(nbytes)
         owner = _aligned(pages, nbytes)
         weakref.finalize(owner, _keep, pages).atexit = False
         return torch.frombuffer(owner, dtype=torch.uint8)
@@ -67,6 +62,15 @@ def _new_pages(nbytes: int) -> mmap.mmap:
 def _aligned(pages: mmap.mmap, nbytes: int) -> np.ndarray:
     offset = -np.frombuffer(pages, np.uint8, 1).ctypes.data % _HUGE_PAGE
     return np.frombuffer(pages, np.uint8, nbytes, offset)
+
+
+def _take_spare(nbytes: int) -> mmap.mmap | None:
+    """The freed pages, if they hold `nbytes` and waste no more than that."""
+    try:
+        pages = _spare_pages.pop()
+    except IndexError:
+        return None
+    return pages if nbytes <= len(pages) - _HUGE_PAGE <= 2 * nbytes else None
 
 
 def _keep(pages: mmap.mmap) -> None:

@@ -166,7 +166,7 @@ class Engine:
     ) -> Iterator[tuple[int, int]]:
         if (stamp := self._hooked.weights_stamp()) != self._stamp:
             if [each[:2] for each in stamp] != [each[:2] for each in self._stamp]:
-                raise HalError("The model's dtype or device has changed since it was proved. Make a new Engine for it.")
+                raise HalError("The model's weights have changed in number, dtype or device. Make a new Engine for it.")
             self._stamp = stamp
             cache.reset_prefixes()
         with contextlib.closing(Scheduler(cache, requests, self._budget, self._eviction)) as scheduler:
