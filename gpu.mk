@@ -40,7 +40,7 @@ $(IPEX_ENV)/installed:
 	micromamba create --quiet --yes --prefix $(@D) --override-channels --channel conda-forge \
 		python=3.11 'pytorch=2.8.0=cpu_mkl*' numpy pip
 	$(@D)/bin/python -m pip install --quiet intel-extension-for-pytorch==2.8.0 'triton==3.6.*' \
-		pluggy rich safetensors pytest pytest-timeout
+		msgspec pluggy rich safetensors pytest pytest-timeout
 	touch $@
 
 ipex-check: $(IPEX_ENV)/installed gpu-site

@@ -1,20 +1,20 @@
 """One contract for the paged KV cache and attention, on any device. Start at `get_backend`."""
 
-from hal._compress.policy import Eviction
-from hal._contract.backend import Backend
-from hal._contract.capabilities import Capabilities
-from hal._contract.errors import HalError, OutOfBlocksError, UnavailableError, UnsupportedError
-from hal._contract.layer import LayerCache
-from hal._contract.layout import get_kv_cache_layout, set_kv_cache_layout
-from hal._contract.merge import merge_states
-from hal._contract.meta import Capacity, ForwardMeta, ForwardMode
-from hal._contract.plan import AttentionCall, BasePlan, Plan
-from hal._contract.plugins import hookimpl
-from hal._contract.registry import get_backend
-from hal._contract.specs import AttentionSpec, CacheSpec
-from hal._contract.step import Step
-from hal._pool.cache import KVCache
-from hal._pool.step import CacheStep
+from hal._backend.backend import Backend
+from hal._backend.capabilities import Capabilities
+from hal._backend.plan import AttentionCall, BasePlan, Plan
+from hal._backend.plugins import hookimpl
+from hal._backend.registry import get_backend
+from hal._cache.cache import KVCache
+from hal._cache.eviction.policy import Eviction
+from hal._cache.step import CacheStep
+from hal._core.errors import HalError, OutOfBlocksError, UnavailableError, UnsupportedError
+from hal._core.layer import LayerCache
+from hal._core.layout import get_kv_cache_layout, set_kv_cache_layout
+from hal._core.merge import merge_states
+from hal._core.meta import Capacity, ForwardMeta, ForwardMode
+from hal._core.specs import AttentionSpec, CacheSpec
+from hal._core.step import Step
 
 __version__ = "0.1.0"
 

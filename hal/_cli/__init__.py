@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from hal import __version__
 from hal._cli import backends, generate, plan
-from hal._contract.errors import HalError, summarise
+from hal._core.errors import HalError, summarise
 
 _COMMANDS = {"backends": backends, "generate": generate, "plan": plan}
 

@@ -10,9 +10,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from hal._contract.errors import HalError, summarise
-from hal._contract.plugins import CONTRACT_VERSION, Offer, discover
-from hal._contract.registry import construct, get_backend, why_unavailable
+from hal._backend.plugins import CONTRACT_VERSION, Offer, discover
+from hal._backend.registry import construct, get_backend, why_unavailable
+from hal._core.errors import HalError, summarise
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from hal._contract.dtypes import FLOATS
-from hal._contract.errors import HalError, summarise
-from hal._contract.registry import get_backend
+from hal._backend.registry import get_backend
+from hal._core.dtypes import FLOATS
+from hal._core.errors import HalError, summarise
 
 _ENGINE_OPTIONS = ("backend", "memory", "max_batch_tokens", "evict_to_tokens", "kv_dtype", "kv_scales", "block_size")
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")

@@ -11,14 +11,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from hal._contract import values
-from hal._contract.errors import HalError
-from hal._contract.layer import cache_shapes
-from hal._contract.layout import get_kv_cache_layout
-from hal._contract.specs import CacheSpec
-from hal._pool.geometry import Geometry
-from hal._pool.packing import layer_scale_bytes
-from hal._pool.sizes import parse_bytes
+from hal._cache.geometry import Geometry
+from hal._cache.packing import layer_scale_bytes
+from hal._cache.sizes import parse_bytes
+from hal._core import values
+from hal._core.errors import HalError
+from hal._core.layer import cache_shapes
+from hal._core.layout import get_kv_cache_layout
+from hal._core.specs import CacheSpec
 from hal.models import ModelSpecs, read_model
 from hal.models._model import ranges
 

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from hal._contract.errors import UnavailableError
+from hal._core.errors import UnavailableError
 
 
 class _MissingExtraError(UnavailableError, ImportError):

@@ -9,13 +9,13 @@ from typing import Any, Unpack
 import torch
 from transformers import PreTrainedModel
 
-from hal._compress.policy import Eviction
-from hal._contract import values
-from hal._contract.backend import Backend
-from hal._contract.errors import HalError, UnsupportedError, summarise
-from hal._contract.registry import get_backend
-from hal._contract.specs import AttentionSpec, CacheSpec
-from hal._pool.cache import KVCache
+from hal._backend.backend import Backend
+from hal._backend.registry import get_backend
+from hal._cache.cache import KVCache
+from hal._cache.eviction.policy import Eviction
+from hal._core import values
+from hal._core.errors import HalError, UnsupportedError, summarise
+from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._hooks import HookedModel
 from hal.hf._paged import paged_logits
 from hal.hf._proof import prove

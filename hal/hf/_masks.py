@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hal._contract.errors import UnsupportedError
+from hal._core.errors import UnsupportedError
 
 MaskRule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """transformers' form: from batch, head, query and key indices to whether the query sees the key."""

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from hal._contract.errors import UnsupportedError
-from hal._pool.cache import KVCache
-from hal._pool.step import CacheStep
+from hal._cache.cache import KVCache
+from hal._cache.step import CacheStep
+from hal._core.errors import UnsupportedError
 from hal.hf._hooks import Call, HookedModel
 from hal.hf._survey import Layer
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from hal._contract.errors import UnsupportedError
-from hal._pool.cache import KVCache
+from hal._cache.cache import KVCache
+from hal._core.errors import UnsupportedError
 from hal.hf._hooks import Call, HookedModel
 from hal.hf._masks import FARTHEST
 from hal.hf._paged import paged_logits

@@ -9,8 +9,8 @@ from typing import Any, TypedDict
 import torch
 import transformers
 
-from hal._contract import values
-from hal._contract.errors import HalError
+from hal._core import values
+from hal._core.errors import HalError
 
 
 class SamplingOptions(TypedDict, total=False):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from hal._compress.policy import Eviction
-from hal._pool.cache import KVCache
+from hal._cache.cache import KVCache
+from hal._cache.eviction.policy import Eviction
 
 _SHORTEST_FIXED_CHUNK = 32
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from hal._contract.errors import UnsupportedError
-from hal._contract.specs import AttentionSpec, CacheSpec
+from hal._core.errors import UnsupportedError
+from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._hooks import Call, HookedModel
 from hal.hf._masks import MaskRule, read_mask
 

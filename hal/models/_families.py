@@ -6,8 +6,8 @@ tests/models/test_families.py holds every one of them to what transformers' own 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hal._contract import values
-from hal._contract.errors import UnsupportedError
+from hal._core import values
+from hal._core.errors import UnsupportedError
 from hal.models._view import View
 
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from hal._contract.errors import HalError, UnsupportedError, summarise
+from hal._core.errors import HalError, UnsupportedError, summarise
 from hal.models._view import View
 
 _SIZES = ("num_hidden_layers", "num_attention_heads", "hidden_size")

@@ -2,8 +2,8 @@
 
 import math
 
-from hal._contract import values
-from hal._contract.errors import HalError, UnsupportedError
+from hal._core import values
+from hal._core.errors import HalError, UnsupportedError
 from hal.models._families import ADJUSTMENTS, IGNORE_HEAD_DIM, RECURRENT, Facts
 from hal.models._source import MOST_LAYERS
 from hal.models._view import View

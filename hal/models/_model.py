@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hal._contract import values
-from hal._contract.dtypes import FLOATS, QUANTISED_MAX, dtype_name
-from hal._contract.errors import HalError, UnsupportedError
-from hal._contract.specs import AttentionSpec, CacheSpec
-from hal._pool.packing import tensor_bytes
+from hal._cache.packing import tensor_bytes
+from hal._core import values
+from hal._core.dtypes import FLOATS, QUANTISED_MAX, dtype_name
+from hal._core.errors import HalError, UnsupportedError
+from hal._core.specs import AttentionSpec, CacheSpec
 from hal.models import _hosted, _source, _stated
 from hal.models._families import KNOWN, Facts
 from hal.models._layers import SHARED, STATE, layer_facts, layer_kinds

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hal._contract import values
-from hal._contract.errors import HalError, summarise
+from hal._core import values
+from hal._core.errors import HalError, summarise
 
 MOST_LAYERS = 4096
 _MOST_BYTES = 16 << 20

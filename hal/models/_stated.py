@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from hal._contract import values
-from hal._contract.errors import HalError, UnsupportedError
+from hal._core import values
+from hal._core.errors import HalError, UnsupportedError
 from hal.models._view import View
 
 _SYNONYMS = {

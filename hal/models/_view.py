@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from hal._contract import values
-from hal._contract.errors import HalError
+from hal._core import values
+from hal._core.errors import HalError
 
 _MOST_SIZE = 2**20
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import torch
 import torch.distributed as dist
 
-from hal._contract import values
-from hal._contract.backend import Backend
-from hal._contract.errors import HalError, UnavailableError, summarise
+from hal._backend.backend import Backend
+from hal._core import values
+from hal._core.errors import HalError, UnavailableError, summarise
 from hal.transfer import _protocol
 from hal.transfer._link import Link
 from hal.transfer._manifest import Manifest, integers

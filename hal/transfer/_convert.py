@@ -2,9 +2,9 @@
 
 import torch
 
-from hal._contract.dtypes import QUANTISED_MAX
-from hal._contract.layer import LayerCache
-from hal._contract.specs import CacheSpec
+from hal._core.dtypes import QUANTISED_MAX
+from hal._core.layer import LayerCache
+from hal._core.specs import CacheSpec
 from hal.transfer._manifest import SnapshotLayer
 from hal.transfer._rows import Rows
 

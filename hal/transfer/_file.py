@@ -13,8 +13,8 @@ import safetensors
 import safetensors.torch
 import torch
 
-from hal._contract import values
-from hal._contract.errors import HalError, UnsupportedError, summarise
+from hal._core import values
+from hal._core.errors import HalError, UnsupportedError, summarise
 from hal.transfer._manifest import Manifest
 from hal.transfer._rows import Rows, allocate
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from hal._contract import values
-from hal._contract.backend import Backend
-from hal._contract.errors import HalError, summarise
+from hal._backend.backend import Backend
+from hal._core import values
+from hal._core.errors import HalError, summarise
 
 dist: Any = torch.distributed  # which names it has depends on how torch was built
 _DEVICE_GROUPS = {"cuda": "ProcessGroupNCCL", "xpu": "ProcessGroupXCCL"}

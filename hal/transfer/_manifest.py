@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hal._contract import values
-from hal._contract.dtypes import FLOATS, QUANTISED_MAX
-from hal._contract.errors import HalError, UnsupportedError, summarise
-from hal._contract.specs import CacheSpec
+from hal._core import values
+from hal._core.dtypes import FLOATS, QUANTISED_MAX
+from hal._core.errors import HalError, UnsupportedError, summarise
+from hal._core.specs import CacheSpec
 from hal.transfer._shard import HeadShard
 
 

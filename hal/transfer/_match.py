@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hal._contract import values
-from hal._contract.errors import HalError
+from hal._core import values
+from hal._core.errors import HalError
 from hal.transfer._manifest import Manifest
 from hal.transfer._side import Side
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from hal._contract.errors import HalError, summarise
+from hal._core.errors import HalError, summarise
 from hal.transfer._link import Link, can_send_directly, device_library
 from hal.transfer._manifest import Manifest
 from hal.transfer._messages import Message, Staging, cut

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from hal._contract import memory
+from hal._core import memory
 from hal.transfer._manifest import Column
 
 Rows = dict[str, torch.Tensor]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from hal._contract import values
-from hal._contract.errors import HalError
+from hal._core import values
+from hal._core.errors import HalError
 
 
 @dataclass(frozen=True)

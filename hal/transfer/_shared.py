@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from hal._contract import values
-from hal._contract.backend import Backend
-from hal._contract.dtypes import dtype_name, storage_dtype
-from hal._contract.errors import HalError, UnsupportedError, summarise
-from hal._contract.layer import LayerCache
-from hal._contract.specs import CacheSpec
+from hal._backend.backend import Backend
+from hal._core import values
+from hal._core.dtypes import dtype_name, storage_dtype
+from hal._core.errors import HalError, UnsupportedError, summarise
+from hal._core.layer import LayerCache
+from hal._core.specs import CacheSpec
 from hal.transfer._convert import layer_scales
 from hal.transfer._side import Layers, layer_list
 

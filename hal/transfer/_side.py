@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from hal._contract import values
-from hal._contract.backend import Backend
-from hal._contract.errors import HalError, UnsupportedError
-from hal._contract.layer import LayerCache, require_layer
-from hal._contract.specs import CacheSpec
-from hal._contract.tensors import Indices, index_tensor
+from hal._backend.backend import Backend
+from hal._core import values
+from hal._core.errors import HalError, UnsupportedError
+from hal._core.layer import LayerCache, require_layer
+from hal._core.specs import CacheSpec
+from hal._core.tensors import Indices, index_tensor
 from hal.transfer._convert import layer_scales
 from hal.transfer._rows import Places, Rows
 from hal.transfer._shard import HeadShard

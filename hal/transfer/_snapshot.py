@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 
-from hal._contract import values
-from hal._contract.backend import Backend
-from hal._contract.errors import HalError
+from hal._backend.backend import Backend
+from hal._core import values
+from hal._core.errors import HalError
 from hal.transfer import _file
 from hal.transfer._manifest import Manifest, SnapshotLayer
 from hal.transfer._match import match

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hal._contract import values
+from hal._core import values
 from hal.transfer._manifest import Manifest, SnapshotLayer
 from hal.transfer._rows import Rows
 from hal.transfer._side import Side, SlotMapping, Slots, leading_padding, without_padding

@@ -4,8 +4,8 @@ import threading
 
 import torch
 
-from hal._contract import values
-from hal._contract.errors import HalError
+from hal._core import values
+from hal._core.errors import HalError
 
 
 class LayerStream:

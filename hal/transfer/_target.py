@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hal._contract.errors import HalError
+from hal._core.errors import HalError
 from hal.transfer._convert import convert
 from hal.transfer._manifest import Manifest
 from hal.transfer._match import LayerMatch, Piece

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import hal
+from hal._backend.plugins import discover
 from hal._cli import main
-from hal._contract.plugins import discover
 
 SPEC = hal.CacheSpec(num_kv_heads=1, head_dim=8, dtype="float32")
 PLUGIN = """

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import hal
-from hal._pool import offload
+from hal._cache import offload
 from hal.transfer import HeadShard, export_kv
 from hal.transfer._snapshot import fill, take
 from tests.pool import toy

@@ -89,7 +89,7 @@ def test_absurd_claims_allocate_nothing(saved, claim, monkeypatch):
         header["__metadata__"]["manifest"] = json.dumps(manifest)
 
     rewrite(saved, change)
-    monkeypatch.setattr("hal._contract.memory.zeros", lambda *_: pytest.fail("memory was allocated"))
+    monkeypatch.setattr("hal._core.memory.zeros", lambda *_: pytest.fail("memory was allocated"))
     with pytest.raises(hal.HalError, match="damaged"):
         Snapshot.load(saved)
 

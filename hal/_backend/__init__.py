@@ -1,0 +1,1 @@
+"""Backends, their capabilities, plans and kernels, and how a backend is found."""

@@ -1,0 +1,140 @@
+"""What a backend serves, as data, and the reasons for refusal that follow from it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from hal._core.dtypes import FLOATS, dtype_name
+from hal._core.errors import HalError
+from hal._core.layout import parse_layout
+from hal._core.specs import AttentionSpec, CacheSpec
+from hal._core.values import integer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """Everything is off until declared. Refusals and conformance cases both derive from this."""
+
+    dtypes: tuple[str, ...] = ()
+    """Cache formats."""
+    query_dtypes: tuple[str, ...] = FLOATS
+    """What q, k and v may be where the cache is quantised."""
+    scales: tuple[str, ...] = ("layer", "token")
+    layouts: tuple[str, ...] = ("NHD", "HND")
+    """The first is the default."""
+    block_sizes: tuple[int, ...] | None = None
+    """None is any."""
+    head_dim_multiple: int = 1
+    max_head_dim: int | None = None
+    mla: bool = False
+    value_head_dim: bool = False
+    """Values may be of another width than keys."""
+    per_head: bool = False
+    strided: bool = False
+    """`wrap` takes views that are not contiguous."""
+    non_causal: bool = False
+    window: bool = False
+    softcap: bool = False
+    sinks: bool = False
+    alibi: bool = False
+    lse: bool = False
+    scores: bool = False
+    """`run` can add up each key's squared attention probability."""
+    batch_invariant: bool = False
+    """A sequence's output is bit for bit the same in any batch."""
+    sends_from_device: bool = False
+    """torch.distributed can send the device's tensors without a copy through the host."""
+    notes: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """By dtype or feature name: why it is missing, or what to use instead. Added to the refusal."""
+
+    def __post_init__(self) -> None:
+        for name in ("dtypes", "query_dtypes"):
+            object.__setattr__(self, name, tuple(map(dtype_name, getattr(self, name))))
+        object.__setattr__(self, "layouts", tuple(map(parse_layout, self.layouts)))
+        integer("head_dim_multiple", self.head_dim_multiple)
+        if not self.layouts:
+            raise HalError("Capabilities.layouts is empty. Declare 'NHD', 'HND' or both.")
+
+
+_FEATURE_NAMES = {
+    "mla": "MLA",
+    "value_head_dim": "a value_head_dim other than head_dim",
+    "per_head": "per-head paging (per_head)",
+    "strided": "cache tensors that are not contiguous",
+    "non_causal": "attention that is not causal",
+    "window": "a sliding window",
+    "softcap": "softcap",
+    "sinks": "attention sinks",
+    "alibi": "ALiBi (alibi)",
+    "lse": "return_lse",
+    "scores": "key scores",
+}
+
+
+def _refusal(name: str, declared: Capabilities, key: str, what: str, offer: str = "") -> str:
+    sentence = f"{name} does not support {what}" + (f"; it takes {offer}." if offer else ".")
+    return f"{sentence} {declared.notes.get(key, '')}".strip()
+
+
+def missing_feature(name: str, declared: Capabilities, feature: str) -> str:
+    return _refusal(name, declared, feature, _FEATURE_NAMES[feature])
+
+
+def _not_among(name: str, declared: Capabilities, what: str, value: object, offered: tuple[object, ...]) -> list[str]:
+    if value is None or value in offered:
+        return []
+    return [_refusal(name, declared, str(value), f"{what} {value}", ", ".join(map(str, offered)) or "none")]
+
+
+def _missing_features(name: str, declared: Capabilities, **needed: bool) -> list[str]:
+    lacking = (feature for feature, need in needed.items() if need and not getattr(declared, feature))
+    return [missing_feature(name, declared, feature) for feature in lacking]
+
+
+def cache_reasons(name: str, declared: Capabilities, spec: CacheSpec) -> Iterator[str]:
+    yield from _not_among(name, declared, "cache dtype", spec.dtype, declared.dtypes)
+    yield from _not_among(name, declared, "scales", spec.scale_kind, declared.scales)
+    if not spec.per_head:
+        yield from _not_among(name, declared, "layout", spec.layout, declared.layouts)
+    if declared.block_sizes is not None:
+        yield from _not_among(name, declared, "block_size", spec.block_size, declared.block_sizes)
+    widths = {"head_dim": spec.head_dim}
+    if spec.value_dim != spec.head_dim:
+        widths["latent_dim" if spec.latent_dim else "value_head_dim"] = spec.value_dim
+    for what, width in widths.items():
+        if width % declared.head_dim_multiple:
+            yield _refusal(name, declared, "head_dim", f"{what} {width}", f"multiples of {declared.head_dim_multiple}")
+        if declared.max_head_dim is not None and width > declared.max_head_dim:
+            yield _refusal(name, declared, "head_dim", f"{what} {width}", f"at most {declared.max_head_dim}")
+    yield from _missing_features(
+        name,
+        declared,
+        mla=spec.latent_dim is not None,
+        value_head_dim="value_head_dim" in widths,
+        per_head=spec.per_head,
+    )
+
+
+def attention_reasons(name: str, declared: Capabilities, attention: AttentionSpec) -> list[str]:
+    return _missing_features(
+        name,
+        declared,
+        non_causal=not attention.causal,
+        window=attention.window is not None,
+        softcap=attention.softcap is not None,
+        sinks=attention.sinks,
+        alibi=attention.alibi,
+    )
+
+
+def pairing_reasons(name: str, declared: Capabilities, spec: CacheSpec, attention: AttentionSpec) -> Iterator[str]:
+    if attention.num_heads % spec.num_kv_heads:
+        yield f"num_heads ({attention.num_heads}) must be a multiple of num_kv_heads ({spec.num_kv_heads})."
+    if spec.latent_dim is not None and attention.scale is None:
+        yield "MLA has no default scale. Set AttentionSpec.scale to the model's own (qk_head_dim ** -0.5, with YaRN)."
+    what = f"a {spec.dtype} cache with query dtype"
+    yield from _not_among(name, declared, what, attention.dtype, input_dtypes(declared, spec))
+
+
+def input_dtypes(declared: Capabilities, spec: CacheSpec) -> tuple[str, ...]:
+    """What q, k and v may be."""
+    return declared.query_dtypes if spec.scale_kind else (str(spec.dtype),)

@@ -1,0 +1,93 @@
+"""The options of per-head eviction, and the choice of what to keep."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import torch
+
+from hal._core import values
+from hal._core.errors import HalError
+
+Scorer = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+_MOMENTS = ("prompt", "continual", "manual")
+_RECENT = 32
+
+
+@dataclass(frozen=True)
+class Eviction:
+    """How one request's cache is compressed. An entry is one head's key and value for one token."""
+
+    evict_to_tokens: int
+    """The budget is this many entries for each layer and KV head, pooled over them all."""
+    _: KW_ONLY
+    when: Literal["prompt", "continual", "manual"] = "prompt"
+    """Once after the whole prompt, after every step that ends over budget, or on `KVCache.compress` alone."""
+    slack: int = 0
+    """With "continual", tokens by which a sequence may outgrow the budget before it is cut back to it."""
+    recent: int | None = None
+    """The latest tokens, which every head keeps. By default 32, or half of a smaller budget than 64."""
+    queries: int = 32
+    """How many of the prompt's last queries score the keys."""
+    pool_width: int = 7
+    """The prompt's scores are max-pooled over this many neighbouring tokens."""
+    equal_heads: bool = False
+    """Hold each head to the budget by itself."""
+    scorer: Scorer | None = None
+    """scorer(layer, scores, positions, slots) gives the scores to use instead; the highest are kept.
+
+    All are [kv_heads, entries]. Where a head is shorter, its positions and slots are padded with -1.
+    """
+
+    def __post_init__(self) -> None:
+        for name, least in (("evict_to_tokens", 1), ("slack", 0), ("queries", 1), ("pool_width", 1)):
+            object.__setattr__(self, name, values.integer(name, getattr(self, name), least=least))
+        if self.recent is not None:
+            object.__setattr__(self, "recent", values.integer("recent", self.recent, most=self.evict_to_tokens))
+        values.flag("equal_heads", self.equal_heads)
+        if not isinstance(self.when, str) or self.when not in _MOMENTS:
+            raise HalError(f"when must be 'prompt', 'continual' or 'manual', not {values.show(self.when)}.")
+        if self.slack and self.when != "continual":
+            raise HalError("slack applies to continual eviction alone. Drop it, or pass when='continual'.")
+        if self.pool_width % 2 == 0:
+            raise HalError(f"pool_width must be odd, to be centred on a token, not {self.pool_width}. 1 is no pooling.")
+        if self.scorer is not None and not callable(self.scorer):
+            raise HalError(f"scorer must be a function of (layer, scores, positions, slots), not {self.scorer!r}.")
+
+    @property
+    def _protected(self) -> int:
+        return self.recent or min(_RECENT, -(-self.evict_to_tokens // 2))
+
+
+def choose(
+    policy: Eviction, scores: torch.Tensor, positions: torch.Tensor, num_tokens: int, block_size: int
+) -> torch.Tensor:
+    """Which entries to keep, bool [heads, entries], given their scores and positions (-1 after a head's last)."""
+    held = positions >= 0
+    lengths = held.sum(1)
+    ranked = scores.nan_to_num(torch.finfo(torch.float32).max)
+    ranked = ranked.masked_fill(~held | (positions >= num_tokens - policy._protected), math.inf)
+    ranked, order = ranked.sort(dim=1, stable=True)
+
+    # The first group is as large as the partial tail, so that evicting any group frees exactly one block.
+    groups = torch.arange(-(-scores.shape[1] // block_size), device=scores.device)
+    ends = ((lengths - 1) % block_size + 1)[:, None] + groups * block_size
+    sizes = ends.clamp(max=block_size)
+    prices = ranked.gather(1, (ends - 1).clamp(max=scores.shape[1] - 1)).masked_fill(ends > lengths[:, None], math.inf)
+    if policy.equal_heads:
+        taken = lengths[:, None] - (ends - sizes) > policy.evict_to_tokens
+    else:
+        taken = _cheapest(prices, sizes, lengths.sum() - policy.evict_to_tokens * len(scores))
+    evicted = (sizes * (taken & prices.isfinite())).sum(1)
+    kept = torch.arange(scores.shape[1], device=scores.device) >= evicted[:, None]
+    return torch.empty_like(held).scatter_(1, order, kept) & held
+
+
+def _cheapest(prices: torch.Tensor, sizes: torch.Tensor, excess: torch.Tensor) -> torch.Tensor:
+    """The cheapest groups [heads, groups] that hold `excess` entries. Ties are spread evenly over the heads."""
+    order = prices.T.flatten().argsort(stable=True)
+    sorted_sizes = sizes.T.flatten()[order]
+    taken = sorted_sizes.cumsum(0) - sorted_sizes < excess
+    return torch.empty_like(taken).scatter_(0, order, taken).view(-1, len(prices)).T

@@ -1,1 +1,0 @@
-"""The contract between engines and backends. `hal` exports its public names."""

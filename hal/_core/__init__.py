@@ -1,0 +1,1 @@
+"""Specs, fields, formats, layers and batches: the plain data that every other package shares."""

@@ -1,0 +1,60 @@
+"""Checks of plain arguments. Each returns the value in its canonical type."""
+
+import math
+import numbers
+import reprlib
+from typing import TypeVar
+
+from hal._core.errors import HalError
+
+INT32_MAX = 2**31 - 1
+_FLOAT32_MAX = 3.4028234663852886e38
+
+_T = TypeVar("_T")
+
+
+def show(value: object) -> str:
+    """A value for a message, cut short if it is long."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python refuses to print integers of thousands of digits
+        return "an enormous number"
+
+
+def integer(name: str, value: object, least: int = 1, most: int = INT32_MAX) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise HalError(f"{name} must be an integer, not {show(value)}.")
+    if not least <= int(value) <= most:
+        raise HalError(f"{name} must be from {least} to {most}, not {show(value)}.")
+    return int(value)
+
+
+def real(name: str, value: object) -> float:
+    """A number that is finite in float32, which is what kernels compute in."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        try:
+            number = float(value)
+        except OverflowError:
+            number = math.inf
+        if abs(number) <= _FLOAT32_MAX:
+            return number
+    raise HalError(f"{name} must be a finite float32 number, not {show(value)}.")
+
+
+def positive(name: str, value: object) -> float:
+    number = real(name, value)
+    if number < 2.0**-126:
+        raise HalError(f"{name} must be a positive float32 number, not {show(value)}.")
+    return number
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise HalError(f"{name} must be True or False, not {show(value)}.")
+    return value
+
+
+def instance(name: str, value: object, kind: type[_T]) -> _T:
+    if not isinstance(value, kind):
+        raise HalError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}.")
+    return value
