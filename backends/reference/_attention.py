@@ -25,7 +25,8 @@ class ReferencePlan(hal.BasePlan):
         kv_len, window = int(self.step.kv_lens[row]), self.attention.window
         first = 0 if window is None else max(0, kv_len - q_len - window + 1)
         positions = torch.arange(first, kv_len, device=device)
-        blocks = self.step.block_tables[row].to(device).long()[positions // spec.block_size]
+        listed = int(self.step.table_starts[row]) + positions // spec.block_size
+        blocks = self.step.block_ids[listed.to(self.step.block_ids.device)].to(device).long()
         where = blocks * spec.block_size + positions % spec.block_size, torch.full_like(positions, head)
         keys = gather(layer, layer.key, layer.k_scale, *where).float()
         values = keys[:, : spec.value_dim] if layer.value is None else gather(layer, layer.value, layer.v_scale, *where)

@@ -97,7 +97,7 @@ class BasePlan:
 
     def update(self, meta: ForwardMeta) -> None:
         """Moves to the next step. A refused update leaves the plan as it was."""
-        step = make_step(self.spec, self.attention.window, meta, self.backend.device if self.bounds_block_ids else None)
+        step = make_step(self.spec, self.attention, meta, self.backend.device if self.bounds_block_ids else None)
         if self.capacity is not None:
             check_capacity(step, self.capacity)
         self.schedule(step)

@@ -1,0 +1,79 @@
+import dataclasses
+import itertools
+import tracemalloc
+
+import pytest
+import torch
+
+import hal
+
+SPEC = hal.CacheSpec(num_kv_heads=2, head_dim=8, block_size=4, dtype="float32")
+PER_HEAD = dataclasses.replace(SPEC, per_head=True)
+ATTENTION = hal.AttentionSpec(num_heads=2)
+WINDOW = hal.AttentionSpec(num_heads=2, window=3)
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def backend(request):
+    return hal.get_backend(request.param)
+
+
+def ragged(lists, kv_lens, q_lens, **options):
+    offsets = [0, *itertools.accumulate(map(len, lists))]
+    return hal.ForwardMeta.ragged([*itertools.chain(*lists)], offsets, kv_lens, q_lens, **options)
+
+
+@pytest.mark.parametrize(
+    ("spec", "attention", "lists", "dense", "kv_lens", "q_lens"),
+    [
+        (SPEC, ATTENTION, [[5, 2, 7], [], [1]], [[5, 2, 7], [], [1]], [9, 0, 4], [2, 1, 4]),
+        (SPEC, WINDOW, [[2, 7], [-1, 3], [99]], [[-1, 2, 7], [-1, 3], [0, 0]], [9, 8, 8], [2, 1, 0]),
+        (PER_HEAD, WINDOW, [[4], [1, 0]], [[[-1, -1, 4], [1, 0]]], [[12, 5]], [1]),
+    ],
+)
+def test_ragged_tables_attend_as_dense_ones(backend, spec, attention, lists, dense, kv_lens, q_lens):
+    layer, q = backend.allocate(spec, 8), torch.randn(sum(q_lens), 2, 8)
+    layer.key.normal_(), layer.value.normal_()
+    plan = backend.plan(spec, attention, ragged(lists, kv_lens, q_lens))
+    dense_plan = backend.plan(spec, attention, hal.ForwardMeta(dense, kv_lens, q_lens))
+    assert torch.equal(plan.run(q, layer), dense_plan.run(q, layer))
+    assert torch.equal(plan.step.block_tables, dense_plan.step.block_tables)
+    assert plan.step.blocks_needed == dense_plan.step.blocks_needed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (([0], [0, 1], [5], [1]), "has 1 ids for sequence 0, but its keys fill 2"),
+        (([0, 1], [0, 2], [4], [1]), "has 2 ids for sequence 0, but its keys fill 1"),
+        (([0, 1, -3], [0, 1, 3], [4, 5], [1, 1]), "block id -3 at entry 1 of sequence 1"),
+        (([2**32], [0, 1], [4], [1]), "block id 4294967296"),
+        (([0, 1], [0, 1], [4], [1]), "end at the 2 block_ids"),
+        (([0], [0, 2, 1], [4, 4], [1, 1]), "never decrease"),
+        (([0], [0], [4], [1]), "table_offsets has shape"),
+        (([0], [0, 1], [-4], [1]), "kv_lens holds -4"),
+        (([0], [0, 1], [[4]], [1]), "not per_head"),
+    ],
+)
+def test_wrong_ragged_tables_are_refused(backend, arguments, message):
+    with pytest.raises(hal.HalError, match=message):
+        backend.plan(SPEC, ATTENTION, hal.ForwardMeta.ragged(*arguments))
+
+
+def test_dense_tables_are_made_on_demand_and_can_be_replaced():
+    meta = ragged([[2, 7], [3]], [9, 4], [1, 1], block_size=4)
+    assert meta.block_tables.tolist() == [[-1, 2, 7], [3, -1, -1]]
+    step = hal.get_backend("reference").plan(SPEC, WINDOW, meta).step
+    replaced = dataclasses.replace(step, block_tables=step.block_tables + 1)
+    assert replaced.block_ids[replaced.table_starts[0, 0] + 2] == 8
+
+
+@pytest.mark.parametrize("name", ["reference"])
+def test_a_long_list_beside_short_ones_is_never_made_dense(name):
+    backend, meta = hal.get_backend(name), ragged([range(250_000), *[[0]] * 1000], [10**6, *[4] * 1000], [1] * 1001)
+    tracemalloc.start()
+    plan = backend.plan(SPEC, ATTENTION, meta)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 << 20
+    assert "block_tables" not in {**vars(meta), **vars(plan.step)}
