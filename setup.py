@@ -23,6 +23,8 @@ FLAGS = [
     # A fused multiply-add is used only where the source asks for one, so equal work gives equal bits.
     "-ffp-contract=off",
     "-Wno-psabi",
+    # g++ 12 warns of its own AVX-512 headers, in tens of thousands of lines.
+    "-Wno-maybe-uninitialized",
 ]
 
 

@@ -26,7 +26,7 @@ def _addresses(layer: hal.LayerCache) -> tuple[int, int, int, int]:
 class CpuPlan(hal.BasePlan):
     def schedule(self, step: hal.Step) -> None:
         spec, attention = self.spec, self.attention
-        self._native = _native.Step(
+        self._native = _native.Plan(
             spec.num_kv_heads,
             attention.num_heads // spec.num_kv_heads,
             self.scale,
@@ -35,8 +35,9 @@ class CpuPlan(hal.BasePlan):
             attention.softcap or 0.0,
             spec.block_size,
             step.blocks_needed,
-            step.block_tables.shape,
-            step.block_tables.data_ptr(),
+            (*step.kv_lens.shape, step.block_ids.numel()),
+            step.block_ids.data_ptr(),
+            step.table_starts.data_ptr(),
             step.kv_lens.data_ptr(),
             step.q_lens.data_ptr(),
         )

@@ -46,7 +46,7 @@ class Layer:
         /,
     ) -> None: ...
 
-class Step:
+class Plan:
     def __init__(
         self,
         kv_heads: int,
@@ -57,8 +57,9 @@ class Step:
         softcap: float,
         block_size: int,
         blocks_needed: int,
-        shape: Sequence[int],
-        tables: int,
+        sizes: Sequence[int],
+        block_ids: int,
+        table_starts: int,
         kv_lens: int,
         q_lens: int,
         /,

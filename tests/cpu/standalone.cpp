@@ -25,10 +25,10 @@ double largest_error(const Isa& isa, Format format, int queries) {
   const Scales kind = is_quantised(format) ? Scales::token : Scales::none;
   const Cache cache{format, kind, false, kKeys / kBlock, kBlock, 1, kDim, kDim, paged, paged, scaled, scaled};
 
-  Batch batch{{1, kGroup, 0.125f, true, 0, 0}, 1, 1, kKeys / kBlock, kBlock, kKeys / kBlock, {}, {kKeys}, {0, queries}};
+  Batch batch{{1, kGroup, 0.125f, true, 0, 0}, 1, 1, kBlock, {}, {kKeys}, {0}, {0, queries}};
   std::vector<i64> slots;
-  for (int block = kKeys / kBlock; block--;) batch.tables.push_back(block);
-  for (int key = 0; key < kKeys; ++key) slots.push_back(batch.tables[key / kBlock] * kBlock + key % kBlock);
+  for (int block = kKeys / kBlock; block--;) batch.block_ids.push_back(block);
+  for (int key = 0; key < kKeys; ++key) slots.push_back(batch.block_ids[key / kBlock] * kBlock + key % kBlock);
   write_rows(isa, cache, slots, Format::float32, {bytes(given), kDim * 4, 0}, {}, 2);
   read_rows(isa, cache, slots, {bytes(rows), kDim * 4, 0}, {}, 2);
   const Attention& kernel = *isa.attention(format, Format::float32);

@@ -92,28 +92,32 @@ struct Layer {
   }
 };
 
+template <class T>
+std::vector<T> copy_of(Address address, i64 count) {
+  if (!count) return {};
+  const T* data = reinterpret_cast<const T*>(memory_at(address));
+  return {data, data + count};
+}
+
 // A step's tables and lengths, and its schedule for the last thread count that it ran with.
-struct Step {
+struct Plan {
   Batch batch;
+  i64 blocks_needed;
   std::shared_ptr<const Schedule> schedule;
 
-  Step(i64 kv_heads, i64 group, float scale, bool causal, i64 window, float softcap, i64 block_size, i64 blocks_needed,
-       const Strides& shape, Address tables, Address kv_lens, Address q_lens) {
-    const auto [seqs, lists, width] = shape;
-    const auto copy = [](Address address, i64 count) {
-      const auto* data = reinterpret_cast<const std::int32_t*>(address);
-      return count ? std::vector<std::int32_t>(data, data + count) : std::vector<std::int32_t>();
-    };
+  Plan(i64 kv_heads, i64 group, float scale, bool causal, i64 window, float softcap, i64 block_size, i64 blocks_needed,
+       const std::array<i64, 3>& sizes, Address block_ids, Address table_starts, Address kv_lens, Address q_lens)
+      : blocks_needed(blocks_needed) {
+    const auto [seqs, lists, ids] = sizes;
     batch = {{kv_heads, group, scale, causal, window, softcap},
              seqs,
              lists,
-             width,
              block_size,
-             blocks_needed,
-             copy(tables, seqs * lists * width),
-             copy(kv_lens, seqs * lists),
+             copy_of<std::int32_t>(block_ids, ids),
+             copy_of<std::int32_t>(kv_lens, seqs * lists),
+             copy_of<i64>(table_starts, seqs * lists),
              {0}};
-    for (const i64 q_len : copy(q_lens, seqs)) batch.q_starts.push_back(batch.q_starts.back() + q_len);
+    for (const i64 q_len : copy_of<std::int32_t>(q_lens, seqs)) batch.q_starts.push_back(batch.q_starts.back() + q_len);
   }
 
   void run(const Layer& layer, const LayerAddresses& addresses, Format dtype, Address q, const Strides& q_strides,
@@ -127,7 +131,7 @@ struct Step {
                     reinterpret_cast<float*>(lse),
                     reinterpret_cast<float*>(sinks),
                     reinterpret_cast<float*>(slopes)};
-    if (batch.blocks_needed > call.cache.num_blocks) throw Refusal("A block id is outside the layer. Correct it.");
+    if (blocks_needed > call.cache.num_blocks) throw Refusal("A block id is outside the layer. Correct it.");
     const Attention& kernel = *layer.isa->attention(call.cache.format, dtype);
     if (!schedule || schedule->threads != threads || schedule->panel_rows != kernel.panel_rows) {
       schedule =
@@ -155,6 +159,9 @@ NB_MODULE(_native, m) {
       std::rethrow_exception(thrown);
     } catch (const Refusal& refusal) {
       PyErr_SetString(hal_error.ptr(), refusal.what());
+    } catch (const std::bad_alloc&) {
+      PyErr_SetString(hal_error.ptr(),
+                      "The cpu kernels cannot allocate their working memory. Free some, or split the batch.");
     }
   });
 
@@ -179,7 +186,7 @@ NB_MODULE(_native, m) {
   nb::class_<Layer>(m, "Layer")
       .def(nb::init<int, Format, Scales, bool, bool, const std::array<i64, 5>&, const std::array<Strides, 4>&>())
       .def("copy_rows", &Layer::copy_rows);
-  nb::class_<Step>(m, "Step")
-      .def(nb::init<i64, i64, float, bool, i64, float, i64, i64, const Strides&, Address, Address, Address>())
-      .def("run", &Step::run);
+  nb::class_<Plan>(m, "Plan")
+      .def(nb::init<i64, i64, float, bool, i64, float, i64, i64, const Strides&, Address, Address, Address, Address>())
+      .def("run", &Plan::run);
 }

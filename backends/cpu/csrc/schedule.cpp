@@ -18,10 +18,10 @@ void add_units(const Batch& batch, i64 seq, int panel_rows, std::vector<Unit>& u
   // The wide kernel has the faster products, but it takes many rows to repay its copy of the keys.
   const bool narrow = rows <= (batch.kv_len(seq, 0) < kSplitAlign ? 32 : 64);
   const i64 most_rows = std::clamp<i64>(rows * options.kv_heads / 16, kUnitRows / 2, kUnitRows);
-  const i64 unit_rows = narrow ? rows : round_up(ceil_div(rows, ceil_div(rows, most_rows)), panel_rows);
+  const i64 unit_rows = narrow ? rows : round_up(cdiv(rows, cdiv(rows, most_rows)), panel_rows);
   // The narrow kernel walks several heads of a block together, in address order.
   const i64 unit_heads = narrow && batch.lists == 1 ? kUnitRows / rows : 1;
-  const i64 most_splits = std::max<i64>(kPiecesPerSequence / (ceil_div(rows, unit_rows) * options.kv_heads), 1);
+  const i64 most_splits = std::max<i64>(kPiecesPerSequence / (cdiv(rows, unit_rows) * options.kv_heads), 1);
   for (i64 head = 0; head < options.kv_heads; head += unit_heads) {
     for (i64 row = 0; row < rows; row += unit_rows) {
       Unit unit{};
@@ -35,8 +35,8 @@ void add_units(const Batch& batch, i64 seq, int panel_rows, std::vector<Unit>& u
       const i64 span = unit.key_end - unit.split_base;
       // A unit of many heads can also be shared out by head.
       const i64 shortest = kShortestSplit * (!narrow ? 4 : unit.heads >= 8 ? 2 : 1);
-      unit.split_len = std::max(round_up(ceil_div(span, most_splits), kSplitAlign), shortest);
-      unit.splits = std::max<i64>(ceil_div(span, unit.split_len), 1);
+      unit.split_len = std::max(round_up(cdiv(span, most_splits), kSplitAlign), shortest);
+      unit.splits = std::max<i64>(cdiv(span, unit.split_len), 1);
       units.push_back(unit);
     }
   }

@@ -29,30 +29,36 @@ constexpr int mantissa_bits_of(Format float8) { return float8 == Format::float8_
 constexpr int exponent_bias_of(Format float8) {
   return float8 == Format::float8_e5m2 ? 15 : float8 == Format::float8_e4m3fn ? 7 : 8;
 }
-constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
-constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
+constexpr i64 cdiv(i64 a, i64 b) { return (a + b - 1) / b; }
+constexpr i64 round_up(i64 a, i64 b) { return cdiv(a, b) * b; }
 
-// Walks a block list one key at a time. It reads an entry only when asked for its block.
+// Column c of the list is ids[start + c]. The start is negative where leading blocks were left out.
+struct BlockList {
+  const std::int32_t* ids;
+  i64 start;
+};
+
+// Walks a block list one key at a time. It reads an id only when asked for its block.
 struct BlockCursor {
-  const std::int32_t* entry;
+  const std::int32_t* id;
   i64 block_size, offset;
 
-  BlockCursor(const std::int32_t* table, i64 block_size, i64 key)
-      : entry(table + key / block_size), block_size(block_size), offset(key % block_size) {}
+  BlockCursor(BlockList table, i64 block_size, i64 key)
+      : id(table.ids + (table.start + key / block_size)), block_size(block_size), offset(key % block_size) {}
 
   void advance() {
-    if (++offset == block_size) offset = 0, ++entry;
+    if (++offset == block_size) offset = 0, ++id;
   }
 };
 
-// A cache or scale tensor. Strides are in bytes; a "layer" scale has all of them 0.
+// A cache or scale tensor. Strides are in bytes; a "layer" scale has at most one, between heads.
 struct Paged {
   char* data = nullptr;
   i64 block = 0, offset = 0, head = 0;
 
   char* at(i64 b, i64 o, i64 h) const { return data + b * block + o * offset + h * head; }
-  char* at(const BlockCursor& key, i64 h) const { return at(*key.entry, key.offset, h); }
-  i64 offset_of(const BlockCursor& key) const { return *key.entry * block + key.offset * offset; }
+  char* at(const BlockCursor& key, i64 h) const { return at(*key.id, key.offset, h); }
+  i64 offset_of(const BlockCursor& key) const { return *key.id * block + key.offset * offset; }
 };
 
 // For MLA, `value` and `v_scale` repeat `key` and `k_scale`.
@@ -84,12 +90,12 @@ struct Options {
 // One step. Each sequence has `lists` block lists: one, or one for each KV head.
 struct Batch {
   Options options;
-  i64 seqs, lists, width, block_size, blocks_needed;
-  std::vector<std::int32_t> tables, kv_lens;
-  std::vector<i64> q_starts;
+  i64 seqs, lists, block_size;
+  std::vector<std::int32_t> block_ids, kv_lens;
+  std::vector<i64> table_starts, q_starts;
 
   i64 list(i64 seq, i64 head) const { return seq * lists + (lists > 1 ? head : 0); }
-  const std::int32_t* table(i64 seq, i64 head) const { return tables.data() + list(seq, head) * width; }
+  BlockList table(i64 seq, i64 head) const { return {block_ids.data(), table_starts[list(seq, head)]}; }
   i64 kv_len(i64 seq, i64 head) const { return kv_lens[list(seq, head)]; }
   i64 q_len(i64 seq) const { return q_starts[seq + 1] - q_starts[seq]; }
 

@@ -18,7 +18,7 @@ HAL_INLINE void with_constant(int value, const Body& body) {
 // Cuts `rows` into groups of at most Most, as evenly as it can, and calls body(constant size, first row).
 template <int Most, class Body>
 HAL_INLINE void for_even_groups(i64 rows, const Body& body) {
-  for (int row = 0, groups = int(ceil_div(rows, Most)); groups; --groups) {
+  for (int row = 0, groups = int(cdiv(rows, Most)); groups; --groups) {
     const int count = (int(rows) - row + groups - 1) / groups;
     with_constant<Most>(count, [&](auto constant) { body(constant, row); });
     row += count;

@@ -18,7 +18,7 @@ class Narrow {
   static constexpr i64 kRoundRows = 64;
 
  public:
-  static i64 query_floats(const Cache& cache) { return chunks_in(cache.key_dim) * Reader::kSteps * kLanes; }
+  static i64 query_floats(const Cache& cache) { return slices_in(cache.key_dim) * Reader::kOperands * kLanes; }
   static i64 scratch_floats(const Cache& cache, i64 rows) { return rows * (query_floats(cache) + kNarrowTile); }
 
   Narrow(const Call& call, const Unit& unit, float* scratch)
@@ -47,7 +47,7 @@ class Narrow {
   }
 
   void attend(i64 begin, i64 end, const Softmax& softmax) const {
-    const std::int32_t* table = call.batch.table(unit.seq, unit.first_head);
+    const BlockList table = call.batch.table(unit.seq, unit.first_head);
     NarrowTile tiles[2], *tile = tiles, *next = tiles + 1;
     tile->locate(cache, table, begin, end);
     Pass pass = first_of_round(tile, 0);
@@ -96,7 +96,7 @@ class Narrow {
 
   i64 choose_pass_heads() const {
     if (!lie_side_by_side(cache.key, cache.key_dim) || !lie_side_by_side(cache.value, cache.value_dim)) return 1;
-    return ceil_div(unit.heads, ceil_div(unit.heads, std::max<i64>(kPassBytes / cache.key.head, 1)));
+    return cdiv(unit.heads, cdiv(unit.heads, std::max<i64>(kPassBytes / cache.key.head, 1)));
   }
 
   // A lead of less than a tile needs passes that read their rows once and in order, all of one width.
@@ -146,26 +146,27 @@ class Narrow {
     FetchList list;
     list_rows(pass, lead, kNarrowTile, list);
     if (after.tile) list_ahead(after, list);
-    const i64 groups = ceil_div(unit.rows, kNarrowGroup);
+    const i64 groups = cdiv(unit.rows, kNarrowGroup);
     const i64 ticks = (pass.keys ? groups * keys.key_ticks() + kWeighTicks * unit.rows : 0) +
                       (pass.values ? groups * values.value_ticks() : 0);
     StreamFetcher fetcher(list, bytes_of(after), (end_of(pass) - pass.head) * ticks, lead < kNarrowTile);
-    // The sums' bits depend on this step, so it is not `lead`, which depends on how heads were shared out.
-    const int step = has_value() ? lead_columns(row_bytes(cache.key_dim)) : kNarrowTile;
+    // The sums' bits depend on this stretch, so it is not `lead`, which depends on how heads were shared out.
+    const int stretch = has_value() ? lead_columns(row_bytes(cache.key_dim)) : kNarrowTile;
     for (i64 head = pass.head; head < end_of(pass); ++head) {
       float* const lines = dots + (head - pass.round) * unit.rows * kNarrowTile;
       keys.base = head_of(cache.key, head), values.base = head_of(cache.value, head);
-      for (int column = 0; pass.keys && column < tile.columns; column += step) {
+      for (int column = 0; pass.keys && column < tile.columns; column += stretch) {
         for_even_groups<kNarrowGroup>(unit.rows, [&](auto count, i64 row) {
-          dot_keys<Reader, count>(queries + (head * unit.rows + row) * query_stride, keys.part(column, step), fetcher,
-                                  lines + row * kNarrowTile + column);
+          dot_keys<Reader, count>(queries + (head * unit.rows + row) * query_stride, keys.part(column, stretch),
+                                  fetcher, lines + row * kNarrowTile + column);
         });
       }
       if (pass.keys) weigh<Reader>(call, unit, tile, head, lines, softmax, fetcher);
-      for (int column = 0; pass.values && column < tile.columns; column += step) {
+      for (int column = 0; pass.values && column < tile.columns; column += stretch) {
         for_even_groups<kNarrowGroup>(unit.rows, [&](auto count, i64 row) {
-          add_values<Reader, count>(lines + row * kNarrowTile + column / 2 * Reader::kSteps, values.part(column, step),
-                                    fetcher, softmax.sums + (head * unit.rows + row) * softmax.stride, softmax.stride);
+          add_values<Reader, count>(lines + row * kNarrowTile + column / 2 * Reader::kOperands,
+                                    values.part(column, stretch), fetcher,
+                                    softmax.sums + (head * unit.rows + row) * softmax.stride, softmax.stride);
         });
       }
     }

@@ -41,7 +41,7 @@ class StreamFetcher {
   StreamFetcher(const FetchList& list, i64 row_bytes, i64 ticks, bool used_at_once)
       : rows(list.rows),
         row_bytes(row_bytes),
-        lines(list.count / kStreams * ceil_div(row_bytes, 64)),
+        lines(list.count / kStreams * cdiv(row_bytes, 64)),
         ticks(ticks),
         credit(-ticks),
         locality(locality_for(used_at_once)) {}

@@ -1,8 +1,8 @@
 // The narrow kernel's two products, for R rows of one head and one tile. Both read straight from the cache.
 #pragma once
 
-#include "chunks.h"
 #include "narrow_fetch.h"
+#include "slices.h"
 
 namespace hal {
 namespace {
@@ -10,7 +10,7 @@ namespace {
 constexpr int kNarrowGroup = 4;
 // As many sums as the registers hold.
 constexpr int kKeysAtOnce = kLanes == 16 ? 4 : 2;
-constexpr int kChunksAtOnce = kLanes == 16 ? 2 : 1;
+constexpr int kSlicesAtOnce = kLanes == 16 ? 2 : 1;
 
 // A tile's rows of one head, at base + offsets[column].
 struct TileRows {
@@ -19,10 +19,10 @@ struct TileRows {
   int columns, dim;
 
   TileRows part(int first, int most) const { return {base, offsets + first, std::min(most, columns - first), dim}; }
-  i64 key_ticks() const { return columns / kKeysAtOnce * chunks_in(dim); }
+  i64 key_ticks() const { return columns / kKeysAtOnce * slices_in(dim); }
   i64 value_ticks() const {
-    const int together = dim / (kChunksAtOnce * kChunk);
-    return columns / 2 * (together + chunks_in(dim) - together * kChunksAtOnce);
+    const int together = dim / (kSlicesAtOnce * kSlice);
+    return columns / 2 * (together + slices_in(dim) - together * kSlicesAtOnce);
   }
 };
 
@@ -38,19 +38,19 @@ __attribute__((noinline)) void dot_keys(const float* queries, const TileRows key
       const char* rows[kKeysAtOnce];
       HAL_UNROLL
       for (int k = 0; k < kKeysAtOnce; ++k) rows[k] = keys.base + keys.offsets[column + first + k];
-      for_chunks<Reader::kFormat>(keys.dim, [&](i64 chunk, auto chunk_of) HAL_LAMBDA {
+      for_slices<Reader::kFormat>(keys.dim, [&](i64 slice, auto slice_of) HAL_LAMBDA {
         fetcher.tick();
         HAL_UNROLL
         for (int k = 0; k < kKeysAtOnce; k += 2) {
-          Vec operands[2][Reader::kSteps];
-          Reader::keys(chunk_of(rows[k]), chunk_of(rows[k + 1]), operands);
+          Vec operands[2][Reader::kOperands];
+          Reader::keys(slice_of(rows[k]), slice_of(rows[k + 1]), operands);
           HAL_UNROLL
-          for (int step = 0; step < Reader::kSteps; ++step) {
+          for (int operand = 0; operand < Reader::kOperands; ++operand) {
             HAL_UNROLL
             for (int r = 0; r < R; ++r) {
-              const Vec q = load(queries + ((chunk * Reader::kSteps + step) * R + r) * kLanes);
-              sums[r][k] = Reader::multiply_add(q, operands[0][step], sums[r][k]);
-              sums[r][k + 1] = Reader::multiply_add(q, operands[1][step], sums[r][k + 1]);
+              const Vec q = load(queries + ((slice * Reader::kOperands + operand) * R + r) * kLanes);
+              sums[r][k] = Reader::multiply_add(q, operands[0][operand], sums[r][k]);
+              sums[r][k + 1] = Reader::multiply_add(q, operands[1][operand], sums[r][k + 1]);
             }
           }
         }
@@ -66,32 +66,32 @@ __attribute__((noinline)) void dot_keys(const float* queries, const TileRows key
   shared = fetcher;
 }
 
-// Adds C chunks of every value, starting with chunk_of(row), to the sums.
-template <class Reader, int R, int C, class ChunkOf>
-HAL_INLINE void add_value_chunks(const float* weights, const TileRows& values, const ChunkOf& chunk_of,
+// Adds C slices of every value, starting with slice_of(row), to the sums.
+template <class Reader, int R, int C, class SliceOf>
+HAL_INLINE void add_value_slices(const float* weights, const TileRows& values, const SliceOf& slice_of,
                                  StreamFetcher& fetcher, float* sums, i64 stride) {
   Vec held[R][2 * C];
   HAL_UNROLL
   for (int i = 0; i < R * 2 * C; ++i) held[i / (2 * C)][i % (2 * C)] = Vec{};
-  const auto first = chunk_of(values.base);
+  const auto first = slice_of(values.base);
   for (const i64* offsets = values.offsets; offsets != values.offsets + values.columns; offsets += 2) {
     fetcher.tick();
     HAL_UNROLL
     for (int c = 0; c < C; ++c) {
-      Vec operands[Reader::kSteps][2];
-      const i64 skip = c * chunk_bytes(Reader::kFormat);
+      Vec operands[Reader::kOperands][2];
+      const i64 skip = c * slice_bytes(Reader::kFormat);
       Reader::values(first.moved(offsets[0] + skip), first.moved(offsets[1] + skip), operands);
       HAL_UNROLL
-      for (int step = 0; step < Reader::kSteps; ++step) {
+      for (int operand = 0; operand < Reader::kOperands; ++operand) {
         HAL_UNROLL
         for (int r = 0; r < R; ++r) {
-          const Vec weight = splat(weights[r * kNarrowTile + step]);
-          held[r][2 * c] = Reader::multiply_add(weight, operands[step][0], held[r][2 * c]);
-          held[r][2 * c + 1] = Reader::multiply_add(weight, operands[step][1], held[r][2 * c + 1]);
+          const Vec weight = splat(weights[r * kNarrowTile + operand]);
+          held[r][2 * c] = Reader::multiply_add(weight, operands[operand][0], held[r][2 * c]);
+          held[r][2 * c + 1] = Reader::multiply_add(weight, operands[operand][1], held[r][2 * c + 1]);
         }
       }
     }
-    weights += Reader::kSteps;
+    weights += Reader::kOperands;
   }
   HAL_UNROLL
   for (int i = 0; i < R * 2 * C; ++i) {
@@ -106,17 +106,17 @@ __attribute__((noinline)) void add_values(const float* weights, const TileRows v
                                           float* sums, i64 stride) {
   constexpr Format F = Reader::kFormat;
   StreamFetcher fetcher = shared;
-  int chunk = 0;
-  for (; kChunksAtOnce > 1 && (chunk + kChunksAtOnce) * kChunk <= values.dim; chunk += kChunksAtOnce) {
-    const auto chunk_of = [&](const char* row) HAL_LAMBDA { return WholeChunk{row + chunk * chunk_bytes(F)}; };
-    add_value_chunks<Reader, R, kChunksAtOnce>(weights, values, chunk_of, fetcher, sums + chunk * kChunk, stride);
+  int slice = 0;
+  for (; kSlicesAtOnce > 1 && (slice + kSlicesAtOnce) * kSlice <= values.dim; slice += kSlicesAtOnce) {
+    const auto slice_of = [&](const char* row) HAL_LAMBDA { return WholeSlice{row + slice * slice_bytes(F)}; };
+    add_value_slices<Reader, R, kSlicesAtOnce>(weights, values, slice_of, fetcher, sums + slice * kSlice, stride);
   }
-  for_chunks<F>(
+  for_slices<F>(
       values.dim,
-      [&](i64 index, auto chunk_of) HAL_LAMBDA {
-        add_value_chunks<Reader, R, 1>(weights, values, chunk_of, fetcher, sums + index * kChunk, stride);
+      [&](i64 index, auto slice_of) HAL_LAMBDA {
+        add_value_slices<Reader, R, 1>(weights, values, slice_of, fetcher, sums + index * kSlice, stride);
       },
-      chunk);
+      slice);
   shared = fetcher;
 }
 

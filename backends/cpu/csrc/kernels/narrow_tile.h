@@ -1,7 +1,7 @@
 // Where the narrow kernel's next keys lie.
 #pragma once
 
-#include "chunks.h"
+#include "slices.h"
 
 namespace hal {
 namespace {
@@ -20,7 +20,7 @@ struct NarrowTile {
   alignas(64) std::int32_t positions[kNarrowTile];
   i64 keys[kNarrowTile], values[kNarrowTile], k_scales[kNarrowTile], v_scales[kNarrowTile];  // byte offsets
 
-  void locate(const Cache& cache, const std::int32_t* table, i64 first, i64 limit) {
+  void locate(const Cache& cache, const BlockList table, i64 first, i64 limit) {
     begin = first, end = std::min(limit, (first / kNarrowTile + 1) * kNarrowTile);
     columns = int(round_up(end - begin, kStreams));
     streams_in_blocks = end - begin == kNarrowTile && cache.block_size % kStreamKeys == 0;
@@ -59,7 +59,7 @@ struct NarrowTile {
   }
 
  private:
-  void locate_whole_streams(const Cache& cache, const std::int32_t* table) {
+  void locate_whole_streams(const Cache& cache, const BlockList table) {
     for (int c = 0; c < kNarrowTile; ++c)
       positions[c] = std::int32_t(begin) + c % kStreams * kStreamKeys + c / kStreams;
     const auto start = [&](int stream) { return BlockCursor(table, cache.block_size, begin + stream * kStreamKeys); };

@@ -1,4 +1,4 @@
-// The narrow kernel's softmax step, between its two products.
+// The narrow kernel's softmax, between its two products.
 #pragma once
 
 #include "narrow_fetch.h"
@@ -32,7 +32,7 @@ __attribute__((noinline)) void weigh(const Call& call, const Unit& unit, const N
     tile.gather(cache.k_scale, unit.first_head + head, tile.k_scales, k_scales);
     tile.gather(cache.v_scale, unit.first_head + head, tile.v_scales, v_scales);
   }
-  const float factor = batch.options.scale * Reader::kUnit * layer_scale(cache, cache.k_scale);
+  const float factor = batch.options.scale * Reader::kUnit * layer_scale(cache, cache.k_scale, unit.first_head + head);
   const i64 kv_head = unit.first_head + head, first_position = batch.position(unit.seq, kv_head, 0);
   const bool plain = tile.end - tile.begin == kNarrowTile &&
                      rule.is_idle(first_position - tile.end + 1, batch.kv_len(unit.seq, kv_head) - 1 - tile.begin);
@@ -62,12 +62,12 @@ __attribute__((noinline)) void weigh(const Call& call, const Unit& unit, const N
     const float peak = softmax.peaks[index];
     HAL_UNROLL
     for (int i = 0; i < kVectors; i += 2) {
-      Vec a = exp<Reader::kPrecise>(x[i] - peak), b = exp<Reader::kPrecise>(x[i + 1] - peak), out[Reader::kSteps];
+      Vec a = exp<Reader::kPrecise>(x[i] - peak), b = exp<Reader::kPrecise>(x[i + 1] - peak), out[Reader::kOperands];
       totals += a + b;
       if (token_scales) a *= load(v_scales + i * kLanes), b *= load(v_scales + (i + 1) * kLanes);
       Reader::weights_along(a, b, out);
-      for (int step = 0; step < Reader::kSteps; ++step)
-        store(line + (i / 2 * Reader::kSteps + step) * kLanes, out[step]);
+      for (int operand = 0; operand < Reader::kOperands; ++operand)
+        store(line + (i / 2 * Reader::kOperands + operand) * kLanes, out[operand]);
     }
     softmax.totals[index] += sum_of_lanes(totals);
   }

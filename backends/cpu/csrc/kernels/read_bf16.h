@@ -2,7 +2,7 @@
 // Every quantised number is exact in bf16, so those formats decode through tables.
 #pragma once
 
-#include "chunks.h"
+#include "slices.h"
 
 namespace hal {
 namespace {
@@ -51,14 +51,14 @@ constexpr int magnitude_bits(Format f, int code) {
 template <Format F>
 struct Bf16Reader {
   static constexpr Format kFormat = F;
-  static constexpr int kSteps = 1;
+  static constexpr int kOperands = 1;
   static constexpr float kUnit = 1;
   static constexpr bool kPrecise = false;
 
   static HAL_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return dot_pairs(a, b, sum); }
 
-  template <class Chunk>
-  static HAL_INLINE void keys(Chunk first, Chunk second, Vec (&out)[2][kSteps]) {
+  template <class Slice>
+  static HAL_INLINE void keys(Slice first, Slice second, Vec (&out)[2][kOperands]) {
     if constexpr (bits_of(F) == 8) {
       static constexpr Table<char, 128> by_key([](int i) { return i / 2 + i % 2 * 64; });
       lookup(first, second, by_key, out[0][0], out[1][0]);
@@ -67,8 +67,8 @@ struct Bf16Reader {
     }
   }
 
-  template <class Chunk>
-  static HAL_INLINE void values(Chunk first, Chunk second, Vec (&out)[kSteps][2]) {
+  template <class Slice>
+  static HAL_INLINE void values(Slice first, Slice second, Vec (&out)[kOperands][2]) {
     if constexpr (bits_of(F) == 8) {
       static constexpr Table<char, 128> by_column([](int i) { return i / 4 + i / 2 % 2 * 32 + i % 2 * 64; });
       lookup(first, second, by_column, out[0][0], out[0][1]);
@@ -79,8 +79,8 @@ struct Bf16Reader {
   }
 
   static void query(Format, const char* row, int dim, float* to) {
-    for_chunks<Format::bfloat16>(dim, [&](i64 index, auto chunk_of) HAL_LAMBDA {
-      store(to + index * kLanes, chunk_of(row).template part<Vec>());
+    for_slices<Format::bfloat16>(dim, [&](i64 index, auto slice_of) HAL_LAMBDA {
+      store(to + index * kLanes, slice_of(row).template part<Vec>());
     });
   }
 
@@ -90,26 +90,26 @@ struct Bf16Reader {
     sums[1] = shuffle<Zip<4, kLanes, 1>>(sums[0], sums[1]), sums[0] = low;
   }
 
-  static HAL_INLINE void weights_along(Vec first, Vec second, Vec (&out)[kSteps]) {
+  static HAL_INLINE void weights_along(Vec first, Vec second, Vec (&out)[kOperands]) {
     out[0] = (Vec)round_to_bf16(first, second);
   }
-  static HAL_INLINE void weights_across(Vec first, Vec second, Vec (&out)[kSteps]) {
+  static HAL_INLINE void weights_across(Vec first, Vec second, Vec (&out)[kOperands]) {
     static constexpr Table<short, 32> interleave([](int i) { return i / 2 + i % 2 * 16; });
     out[0] = (Vec)_mm512_permutexvar_epi16(interleave.vector(), round_to_bf16(first, second));
   }
 
  private:
-  template <class Chunk>
-  static HAL_INLINE __m512i pairs(Chunk chunk) {
-    if constexpr (F == Format::bfloat16) return (__m512i)chunk.template part<Words>();
+  template <class Slice>
+  static HAL_INLINE __m512i pairs(Slice slice) {
+    if constexpr (F == Format::bfloat16) return (__m512i)slice.template part<Words>();
     static constexpr Table<short, 32> nibbles([](int i) { return bf16_bits((i % 16 ^ 8) - 8, 0); });
-    const Words bytes = (Words)_mm512_cvtepu8_epi32((__m128i)chunk.template part<Bytes>());
+    const Words bytes = (Words)_mm512_cvtepu8_epi32((__m128i)slice.template part<Bytes>());
     return _mm512_permutexvar_epi16((__m512i)(bytes | bytes << 12), nibbles.vector());
   }
 
   // Looks up the low and the high byte of all 64 numbers, and joins them in the given order.
-  template <class Chunk>
-  static HAL_INLINE void lookup(Chunk first, Chunk second, const Table<char, 128>& order, Vec& out0, Vec& out1) {
+  template <class Slice>
+  static HAL_INLINE void lookup(Slice first, Slice second, const Table<char, 128>& order, Vec& out0, Vec& out1) {
     static constexpr Table<unsigned char, 128> lows([](int code) { return magnitude_bits(F, code) & 0xFF; });
     static constexpr Table<unsigned char, 128> highs([](int code) { return magnitude_bits(F, code) >> 8; });
     const __m512i bytes = _mm512_inserti64x4(_mm512_castsi256_si512((__m256i)first.template part<BytePairs>()),

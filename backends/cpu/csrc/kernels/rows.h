@@ -1,7 +1,7 @@
 // One row into or out of the cache, through its number format.
 #pragma once
 
-#include "chunks.h"
+#include "slices.h"
 
 namespace hal {
 namespace {
@@ -19,8 +19,8 @@ HAL_INLINE Words encode(Vec x) {
   } else {
     constexpr int kDropped = 23 - mantissa_bits_of(F), kBias = exponent_bias_of(F);
     const Words bits = (Words)abs(x), sign = (Words)x >> 24 & 0x80;
-    // Adding a number whose last bit is worth one subnormal step does the rounding.
-    const Words step = Words{} + ((128 - kBias + kDropped) << 23), tiny = (Words)(abs(x) + (Vec)step) - step;
+    // Adding a number whose last bit is worth the smallest subnormal does the rounding.
+    const Words rounder = Words{} + ((128 - kBias + kDropped) << 23), tiny = (Words)(abs(x) + (Vec)rounder) - rounder;
     const Words normal =
         (bits - ((127 - kBias) << 23) + (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >> kDropped;
     const Words code = bits < ((128 - kBias) << 23) ? tiny : normal;
@@ -54,7 +54,7 @@ void store_row(const char* from, Format dtype, int dim, char* to, float* scale, 
     const auto quantise = [&](Vec x) HAL_LAMBDA {
       return encode<F>(-max(splat(-largest_of(F)), -max(splat(-largest_of(F)), x / divisor)));
     };
-    for (int column = 0; column < dim; column += kChunk) {
+    for (int column = 0; column < dim; column += kSlice) {
       Vec v[2] = {load(row + column), load(row + column + kLanes)};
       if constexpr (F == Format::int4) {
         unzip(v);

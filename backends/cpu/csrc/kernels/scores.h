@@ -13,7 +13,7 @@ void score_panel(const Call& call, const Panel<Reader>& panel, const float* lse,
   key_end = std::min(key_end, call.batch.end_key(panel.positions[panel.rows - 1], key_end));
   for (i64 key = key_begin; key < key_end; key = tile.end) {
     tile.template stage<false>(key, key_end);
-    TileFetcher fetcher(call.cache, tile.table, tile.head, tile.end, key_end, kWideTile / (2 * kBlockHeight), false);
+    TileFetcher fetcher(call.cache, tile.table, tile.head, tile.end, key_end, kWideTile / (2 * kPatchHeight), false);
     Vec peaks[N] = {};
     panel.logits(call, tile, 0, tile.end - key, logits, peaks, [&] { fetcher.fetch_some(); });
     for (i64 i = 0; i < tile.end - key; ++i) {

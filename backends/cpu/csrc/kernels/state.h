@@ -1,9 +1,9 @@
 // The running softmax of a unit's rows: how it starts, joins another and becomes the output.
 #pragma once
 
-#include "chunks.h"
 #include "dispatch.h"
 #include "logits.h"
+#include "slices.h"
 
 namespace hal {
 namespace {
@@ -15,14 +15,14 @@ struct Softmax {
 
   static i64 padded(i64 rows) { return round_up(rows, 32); }
   static i64 floats(const Cache& cache, i64 rows) {
-    return 2 * padded(rows) + round_up(rows * chunks_in(cache.value_dim) * kChunk, 16);
+    return 2 * padded(rows) + round_up(rows * slices_in(cache.value_dim) * kSlice, 16);
   }
 
   Softmax(const Cache& cache, i64 rows, State state)
       : peaks(state),
         totals(peaks + padded(rows)),
         sums(totals + padded(rows)),
-        stride(chunks_in(cache.value_dim) * kChunk) {}
+        stride(slices_in(cache.value_dim) * kSlice) {}
 
   void clear(i64 rows) const {
     std::fill(peaks, totals, kLowest);
@@ -42,8 +42,8 @@ struct QueryRow {
   i64 lse_index(const Batch& batch) const { return token * batch.options.kv_heads * batch.options.group + head; }
 };
 
-inline float layer_scale(const Cache& cache, const Paged& scales) {
-  return cache.scales == Scales::layer ? load<float>(scales.data) : 1;
+inline float layer_scale(const Cache& cache, const Paged& scales, i64 kv_head) {
+  return cache.scales == Scales::layer ? load<float>(scales.data + kv_head * scales.head) : 1;
 }
 
 inline void fold(const Cache& cache, i64 rows, State into_state, State next_state) {
@@ -66,9 +66,9 @@ inline void fold(const Cache& cache, i64 rows, State into_state, State next_stat
 template <class Reader>
 void finish(const Call& call, const Unit& unit, State state) {
   const Softmax softmax(call.cache, unit.rows * unit.heads, state);
-  const float value_unit = Reader::kUnit * layer_scale(call.cache, call.cache.v_scale);
   const int dim = call.cache.value_dim;
   for (i64 head = 0, index = 0; head < unit.heads; ++head) {
+    const float value_unit = Reader::kUnit * layer_scale(call.cache, call.cache.v_scale, unit.first_head + head);
     for (i64 row = 0; row < unit.rows; ++row, ++index) {
       const QueryRow where(call.batch, unit.seq, unit.first_head + head, unit.first_row + row);
       float peak = softmax.peaks[index], total = softmax.totals[index], keep = 1;
@@ -82,7 +82,7 @@ void finish(const Call& call, const Unit& unit, State state) {
       const float factor = keep * value_unit / total;
       const float* sums = softmax.sums + index * softmax.stride;
       char* out = call.out.at(where.token, where.head);
-      for (int column = 0; column < dim; column += kChunk) {
+      for (int column = 0; column < dim; column += kSlice) {
         Vec v[2] = {load(sums + column) * factor, load(sums + column + kLanes) * factor};
         if (sees_nothing) v[0] = v[1] = Vec{};
         Reader::restore(v);

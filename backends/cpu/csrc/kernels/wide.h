@@ -22,12 +22,12 @@ class Wide {
 
   void attend(i64 begin, i64 end, const Softmax& softmax) const {
     WideTile<Reader> tile(call, unit.seq, unit.first_head, scratch.tile);
-    const i64 panels = ceil_div(unit.rows, kPanel);
-    const i64 blocks =
-        panels * (kWideTile / (2 * kBlockHeight)) + chunks_in(call.cache.value_dim) * ceil_div(unit.rows, kBlockHeight);
+    const i64 panels = cdiv(unit.rows, kPanel);
+    const i64 patches =
+        panels * (kWideTile / (2 * kPatchHeight)) + slices_in(call.cache.value_dim) * cdiv(unit.rows, kPatchHeight);
     for (i64 key = begin; key < end; key = tile.end) {
       tile.template stage<true>(key, end);
-      TileFetcher fetcher(call.cache, tile.table, tile.head, tile.end, end, blocks);
+      TileFetcher fetcher(call.cache, tile.table, tile.head, tile.end, end, patches);
       for (i64 index = 0; index < panels; ++index) {
         scratch.panel(index).rows > kLanes ? attend_panel<2>(tile, index, softmax, fetcher)
                                            : attend_panel<1>(tile, index, softmax, fetcher);
@@ -49,7 +49,7 @@ class Wide {
     Vec peaks[N], added[N];
     for (int n = 0; n < N; ++n) peaks[n] = load(old_peaks + n * kLanes);
     panel.logits(call, tile, first, end, scratch.logits, peaks, [&] { fetcher.fetch_some(); });
-    const i64 pairs = ceil_div(end - first, 2);
+    const i64 pairs = cdiv(end - first, 2);
     if ((end - first) % 2) std::fill_n(scratch.logits + (end - first) * kPanel, kPanel, -kInf);
     weigh(tile, first, pairs, peaks, added);
 
@@ -59,11 +59,11 @@ class Wide {
       store(keep + n * kLanes, factor), store(old_peaks + n * kLanes, peaks[n]);
       store(totals + n * kLanes, fma(factor, load(totals + n * kLanes), added[n]));
     }
-    for (int chunk = 0; chunk < chunks_in(call.cache.value_dim); ++chunk) {
-      const float* values = tile.values + chunk * kStagedChunk<Reader> + first * Reader::kSteps * kLanes;
-      for_even_groups<kBlockHeight>(panel.rows, [&](auto count, i64 row) {
-        sum_values<Reader, count>(scratch.logits + row, values, pairs * Reader::kSteps, keep + row,
-                                  softmax.sums + (index * kPanel + row) * softmax.stride + chunk * kChunk,
+    for (int slice = 0; slice < slices_in(call.cache.value_dim); ++slice) {
+      const float* values = tile.values + slice * kStagedSlice<Reader> + first * Reader::kOperands * kLanes;
+      for_even_groups<kPatchHeight>(panel.rows, [&](auto count, i64 row) {
+        sum_values<Reader, count>(scratch.logits + row, values, pairs * Reader::kOperands, keep + row,
+                                  softmax.sums + (index * kPanel + row) * softmax.stride + slice * kSlice,
                                   softmax.stride);
         fetcher.fetch_some();
       });
@@ -84,10 +84,10 @@ class Wide {
         Vec a = exp<Reader::kPrecise>(load(at) - peaks[n]), b = exp<Reader::kPrecise>(load(at + kPanel) - peaks[n]);
         totals[n] += a + b;
         if (has_scales) a *= tile.v_scales[first + 2 * pair], b *= tile.v_scales[first + 2 * pair + 1];
-        Vec out[Reader::kSteps];
+        Vec out[Reader::kOperands];
         Reader::weights_across(a, b, out);
-        for (int step = 0; step < Reader::kSteps; ++step) {
-          store(logits + (pair * Reader::kSteps + step) * kPanel + n * kLanes, out[step]);
+        for (int operand = 0; operand < Reader::kOperands; ++operand) {
+          store(logits + (pair * Reader::kOperands + operand) * kPanel + n * kLanes, out[operand]);
         }
       }
     }

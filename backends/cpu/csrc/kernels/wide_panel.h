@@ -13,7 +13,7 @@ struct alignas(64) Panel {
   float slopes[kPanel];
   i64 rows;
 
-  static int depth(const Cache& cache) { return chunks_in(cache.key_dim) * Reader::kSteps * kLanes; }
+  static int depth(const Cache& cache) { return slices_in(cache.key_dim) * Reader::kOperands * kLanes; }
   static i64 floats(const Cache& cache) { return sizeof(Panel) / sizeof(float) + depth(cache) * kPanel; }
   float* queries() { return reinterpret_cast<float*>(this + 1); }
   const float* queries() const { return reinterpret_cast<const float*>(this + 1); }
@@ -57,16 +57,17 @@ struct alignas(64) Panel {
   template <int N, class Between>
   HAL_INLINE void logits(const Call& call, const WideTile<Reader>& tile, i64 first, i64 end, float* logits,
                          Vec (&peaks)[N], const Between& between) const {
-    constexpr int kHeight = 2 * kBlockHeight / N;
-    const int chunks = chunks_in(call.cache.key_dim);
-    // The last block runs over into spare rows, whose results are not used.
+    constexpr int kHeight = 2 * kPatchHeight / N;
+    const int slices = slices_in(call.cache.key_dim);
+    // The last patch runs over into spare rows, whose results are not used.
     for (i64 key = first; key < end; key += kHeight) {
-      multiply_keys<Reader, kHeight, N>(tile.keys + key * Reader::kSteps * kLanes, queries(), chunks,
+      multiply_keys<Reader, kHeight, N>(tile.keys + key * Reader::kOperands * kLanes, queries(), slices,
                                         logits + (key - first) * kPanel);
       between();
     }
     const LogitRule rule(call);
-    const float factor = call.batch.options.scale * Reader::kUnit * layer_scale(call.cache, call.cache.k_scale);
+    const float factor =
+        call.batch.options.scale * Reader::kUnit * layer_scale(call.cache, call.cache.k_scale, tile.head);
     const bool has_scales = tile.has_scales();
     const auto scale = [&](auto plain) HAL_LAMBDA {
       for (i64 key = first; key < end; ++key) {
@@ -92,12 +93,12 @@ struct alignas(64) Panel {
 // The wide kernel's share of a thread's scratch memory.
 template <class Reader>
 struct WideScratch {
-  static constexpr i64 kLogitFloats = (kWideTile + 2 * kBlockHeight) * kPanel;
+  static constexpr i64 kLogitFloats = (kWideTile + 2 * kPatchHeight) * kPanel;
   float *logits, *tile, *panels;
   i64 panel_floats;
 
   static i64 floats(const Cache& cache, i64 rows) {
-    return kLogitFloats + WideTile<Reader>::floats(cache) + ceil_div(rows, kPanel) * Panel<Reader>::floats(cache);
+    return kLogitFloats + WideTile<Reader>::floats(cache) + cdiv(rows, kPanel) * Panel<Reader>::floats(cache);
   }
 
   WideScratch(const Cache& cache, float* memory)

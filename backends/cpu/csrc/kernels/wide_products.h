@@ -1,19 +1,19 @@
 // The wide kernel's two matrix products, over staged keys and values and a panel of rows.
 #pragma once
 
-#include "chunks.h"
+#include "slices.h"
 
 namespace hal {
 namespace {
 
 constexpr int kPanel = 2 * kLanes;
 constexpr int kWideTile = 128;
-// Broadcast operands in a block of sums that fills the registers.
-constexpr int kBlockHeight = kLanes == 16 ? 8 : 6;
+// Broadcast operands in a patch of sums that fills the registers.
+constexpr int kPatchHeight = kLanes == 16 ? 8 : 6;
 
 // sums[m][n] += a[m * Across + k * Along] times b[k * kPanel + n * kLanes], for each k up to `depth`.
 template <class Reader, int Across, int Along, int M, int N>
-HAL_INLINE void multiply_block(const float* a, const float* b, i64 depth, Vec (&sums)[M][N]) {
+HAL_INLINE void multiply_patch(const float* a, const float* b, i64 depth, Vec (&sums)[M][N]) {
   _Pragma("GCC unroll 2") for (const float* end = b + depth * kPanel; b != end; a += Along, b += kPanel) {
     Vec right[N];
     HAL_UNROLL
@@ -27,17 +27,17 @@ HAL_INLINE void multiply_block(const float* a, const float* b, i64 depth, Vec (&
   }
 }
 
-// Floats between two chunks of a staged tile. The spare line keeps the chunks of one key in different cache sets.
+// Floats between two slices of a staged tile. The spare line keeps the slices of one key in different cache sets.
 template <class Reader>
-constexpr int kStagedChunk = (kWideTile + 2 * kBlockHeight) * Reader::kSteps * kLanes + 16;
+constexpr int kStagedSlice = (kWideTile + 2 * kPatchHeight) * Reader::kOperands * kLanes + 16;
 
-// dots[key][kPanel] for M keys and N vectors of rows. keys: [chunk][key][operands]. queries: [operand lane][kPanel].
+// dots[key][kPanel] for M keys and N vectors of rows. keys: [slice][key][operands]. queries: [operand lane][kPanel].
 template <class Reader, int M, int N>
-__attribute__((noinline)) void multiply_keys(const float* keys, const float* queries, int chunks, float* dots) {
-  constexpr int kDepth = Reader::kSteps * kLanes;
+__attribute__((noinline)) void multiply_keys(const float* keys, const float* queries, int slices, float* dots) {
+  constexpr int kDepth = Reader::kOperands * kLanes;
   Vec sums[M][N] = {};
-  for (int chunk = 0; chunk < chunks; ++chunk) {
-    multiply_block<Reader, kDepth, 1>(keys + chunk * kStagedChunk<Reader>, queries + chunk * kDepth * kPanel, kDepth,
+  for (int slice = 0; slice < slices; ++slice) {
+    multiply_patch<Reader, kDepth, 1>(keys + slice * kStagedSlice<Reader>, queries + slice * kDepth * kPanel, kDepth,
                                       sums);
   }
   HAL_UNROLL
@@ -47,14 +47,14 @@ __attribute__((noinline)) void multiply_keys(const float* keys, const float* que
   }
 }
 
-// One chunk of M rows of sums, scaled by keep[m], gains weights[step][kPanel] times values[step][kChunk].
+// One slice of M rows of sums, scaled by keep[m], gains weights[operand][kPanel] times values[operand][kSlice].
 template <class Reader, int M>
-__attribute__((noinline)) void sum_values(const float* weights, const float* values, i64 steps, const float* keep,
+__attribute__((noinline)) void sum_values(const float* weights, const float* values, i64 depth, const float* keep,
                                           float* rows, i64 stride) {
   Vec sums[M][2] = {};
   HAL_UNROLL
   for (int m = 0; m < M; ++m) __builtin_prefetch(rows + m * stride), __builtin_prefetch(rows + m * stride + kLanes);
-  multiply_block<Reader, 1, kPanel>(weights, values, steps, sums);
+  multiply_patch<Reader, 1, kPanel>(weights, values, depth, sums);
   HAL_UNROLL
   for (int m = 0; m < M; ++m) {
     float* const row = rows + m * stride;

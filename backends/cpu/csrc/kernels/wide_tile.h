@@ -10,14 +10,14 @@ namespace {
 template <class Reader>
 struct WideTile {
   const Cache& cache;
-  const std::int32_t* table;
+  const BlockList table;
   i64 head;
-  float *keys, *values;  // [chunk][key][operands] and [chunk][step][kChunk]
+  float *keys, *values;  // [slice][key][operands] and [slice][operand][kSlice]
   i64 begin = 0, end = 0;
   float k_scales[kWideTile + 1], v_scales[kWideTile + 1];
 
   static i64 floats(const Cache& cache) {
-    return round_up((chunks_in(cache.key_dim) + chunks_in(cache.value_dim)) * kStagedChunk<Reader>, 16);
+    return round_up((slices_in(cache.key_dim) + slices_in(cache.value_dim)) * kStagedSlice<Reader>, 16);
   }
 
   WideTile(const Call& call, i64 seq, i64 head, float* memory)
@@ -25,14 +25,14 @@ struct WideTile {
         table(call.batch.table(seq, head)),
         head(head),
         keys(memory),
-        values(memory + chunks_in(cache.key_dim) * kStagedChunk<Reader>) {}
+        values(memory + slices_in(cache.key_dim) * kStagedSlice<Reader>) {}
 
   bool has_scales() const { return is_quantised(Reader::kFormat) && cache.scales == Scales::token; }
 
   // Stages the keys from `first` to the next multiple of kWideTile, or to `limit`. An odd last one is doubled.
   template <bool WithValues>
   void stage(i64 first, i64 limit) {
-    constexpr int kPairFloats = 2 * Reader::kSteps * kLanes;
+    constexpr int kPairFloats = 2 * Reader::kOperands * kLanes;
     begin = first, end = std::min(limit, (first / kWideTile + 1) * kWideTile);
     BlockCursor at(table, cache.block_size, begin);
     for (i64 key = 0; key < end - begin; key += 2) {
@@ -41,18 +41,18 @@ struct WideTile {
       if (key + 1 < end - begin) at.advance();
       const auto copy = [&](const Paged& from, int dim, float* to, auto read) HAL_LAMBDA {
         const char *row_a = from.at(a, head), *row_b = from.at(at, head);
-        for_chunks<Reader::kFormat>(dim, [&](i64 chunk, auto chunk_of) HAL_LAMBDA {
-          read(chunk_of(row_a), chunk_of(row_b), to + chunk * kStagedChunk<Reader> + key / 2 * kPairFloats);
+        for_slices<Reader::kFormat>(dim, [&](i64 slice, auto slice_of) HAL_LAMBDA {
+          read(slice_of(row_a), slice_of(row_b), to + slice * kStagedSlice<Reader> + key / 2 * kPairFloats);
         });
       };
       copy(cache.key, cache.key_dim, keys, [](auto x, auto y, float* to) HAL_LAMBDA {
-        Vec operands[2][Reader::kSteps];
+        Vec operands[2][Reader::kOperands];
         Reader::keys(x, y, operands);
         store_all(to, operands);
       });
       if (WithValues) {
         copy(cache.value, cache.value_dim, values, [](auto x, auto y, float* to) HAL_LAMBDA {
-          Vec operands[Reader::kSteps][2];
+          Vec operands[Reader::kOperands][2];
           Reader::values(x, y, operands);
           store_all(to, operands);
         });
@@ -74,17 +74,16 @@ struct WideTile {
   }
 };
 
-// Fetches the next tile's rows a few at a time, between the blocks of this tile's products.
+// Fetches the next tile's rows a few at a time, between the patches of this tile's products.
 class TileFetcher {
  public:
-  TileFetcher(const Cache& cache, const std::int32_t* table, i64 head, i64 begin, i64 end, i64 calls,
-              bool values = true)
+  TileFetcher(const Cache& cache, const BlockList table, i64 head, i64 begin, i64 end, i64 calls, bool values = true)
       : cache(cache),
         head(head),
         values(values && cache.value.data != cache.key.data),
         at(table, cache.block_size, begin),
         left(std::clamp<i64>(end - begin, 0, kWideTile)),
-        rows_per_call(ceil_div(left, calls)) {}
+        rows_per_call(cdiv(left, calls)) {}
 
   void fetch_some() {
     for (i64 count = std::min(left, rows_per_call); count; --count, --left, at.advance()) {

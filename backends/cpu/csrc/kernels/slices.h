@@ -1,4 +1,4 @@
-// Rows are read a chunk at a time: two vectors' worth of elements, of any format, as floats.
+// Rows are read a slice at a time: two vectors' worth of elements, of any format, as floats.
 #pragma once
 
 #include "simd.h"
@@ -6,31 +6,31 @@
 namespace hal {
 namespace {
 
-constexpr int kChunk = 2 * kLanes;
+constexpr int kSlice = 2 * kLanes;
 
-constexpr int chunk_bytes(Format format) { return kChunk * bits_of(format) / 8; }
-constexpr int chunks_in(int dim) { return int(ceil_div(dim, kChunk)); }
+constexpr int slice_bytes(Format format) { return kSlice * bits_of(format) / 8; }
+constexpr int slices_in(int dim) { return int(cdiv(dim, kSlice)); }
 
 HAL_INLINE void prefetch_row(const char* row, int dim, Format format) {
   for (int byte = 0, bytes = dim * bits_of(format) / 8; byte < bytes; byte += 64) __builtin_prefetch(row + byte, 0, 2);
 }
 
-struct WholeChunk {
+struct WholeSlice {
   const char* data;
 
-  HAL_INLINE WholeChunk moved(i64 by) const { return {data + by}; }
+  HAL_INLINE WholeSlice moved(i64 by) const { return {data + by}; }
   template <class V>
   HAL_INLINE V part(int index = 0) const {
     return load<V>(data + index * sizeof(V));
   }
 };
 
-// A row's last chunk. What lies past the row is not touched, and reads as zeros.
-struct ShortChunk {
+// A row's last slice. What lies past the row is not touched, and reads as zeros.
+struct ShortSlice {
   const char* data;
   int bytes;
 
-  HAL_INLINE ShortChunk moved(i64 by) const { return {data + by, bytes}; }
+  HAL_INLINE ShortSlice moved(i64 by) const { return {data + by, bytes}; }
   template <class V>
   HAL_INLINE V part(int index = 0) const {
     const int offset = std::min<int>(index * sizeof(V), bytes);
@@ -39,15 +39,15 @@ struct ShortChunk {
   }
 };
 
-// Calls body(index, chunk_of) for each chunk of a row of `dim` elements, where chunk_of(row) is that chunk.
+// Calls body(index, slice_of) for each slice of a row of `dim` elements, where slice_of(row) is that slice.
 template <Format F, class Body>
-HAL_INLINE void for_chunks(int dim, const Body& body, i64 first = 0) {
-  const i64 whole = unsigned(dim) / kChunk;
+HAL_INLINE void for_slices(int dim, const Body& body, i64 first = 0) {
+  const i64 whole = unsigned(dim) / kSlice;
   for (i64 index = first; index < whole; ++index) {
-    body(index, [&](const char* row) HAL_LAMBDA { return WholeChunk{row + index * chunk_bytes(F)}; });
+    body(index, [&](const char* row) HAL_LAMBDA { return WholeSlice{row + index * slice_bytes(F)}; });
   }
-  if (const int bytes = unsigned(dim) % kChunk * bits_of(F) / 8; kChunk > 8 && bytes) {
-    body(whole, [&](const char* row) HAL_LAMBDA { return ShortChunk{row + whole * chunk_bytes(F), bytes}; });
+  if (const int bytes = unsigned(dim) % kSlice * bits_of(F) / 8; kSlice > 8 && bytes) {
+    body(whole, [&](const char* row) HAL_LAMBDA { return ShortSlice{row + whole * slice_bytes(F), bytes}; });
   }
 }
 
@@ -68,19 +68,19 @@ HAL_INLINE Halves float8_as_float16(Halves sign_extended) {
   return shifted == 0xC000 ? Halves{} + 0x7E00 : shifted & 0xBFFF;
 }
 
-template <Format F, class Chunk>
-HAL_INLINE void decode(Chunk chunk, Vec (&out)[2]) {
+template <Format F, class Slice>
+HAL_INLINE void decode(Slice slice, Vec (&out)[2]) {
   if constexpr (F == Format::float32) {
-    out[0] = chunk.template part<Vec>(0), out[1] = chunk.template part<Vec>(1);
+    out[0] = slice.template part<Vec>(0), out[1] = slice.template part<Vec>(1);
   } else if constexpr (F == Format::float16) {
-    out[0] = from_float16(chunk.template part<HalfVec>(0)), out[1] = from_float16(chunk.template part<HalfVec>(1));
+    out[0] = from_float16(slice.template part<HalfVec>(0)), out[1] = from_float16(slice.template part<HalfVec>(1));
   } else if constexpr (F == Format::bfloat16) {
-    const Words pairs = chunk.template part<Words>();
+    const Words pairs = slice.template part<Words>();
     out[0] = (Vec)(pairs << 16), out[1] = (Vec)(pairs & 0xFFFF0000);
   } else if constexpr (F == Format::int8) {
-    out[0] = to_float(widen(chunk.template part<Bytes>(0))), out[1] = to_float(widen(chunk.template part<Bytes>(1)));
+    out[0] = to_float(widen(slice.template part<Bytes>(0))), out[1] = to_float(widen(slice.template part<Bytes>(1)));
   } else if constexpr (F == Format::int4) {
-    const Ints pairs = widen(chunk.template part<Bytes>());
+    const Ints pairs = widen(slice.template part<Bytes>());
 #if HAL_LANES == 16
     const Vec nibbles = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
     out[0] = _mm512_permutexvar_ps((__m512i)pairs, nibbles);
@@ -89,7 +89,7 @@ HAL_INLINE void decode(Chunk chunk, Vec (&out)[2]) {
 #endif
     out[1] = to_float(pairs >> 4);
   } else {
-    const Halves halves = float8_as_float16<F>(widen(chunk.template part<BytePairs>()));
+    const Halves halves = float8_as_float16<F>(widen(slice.template part<BytePairs>()));
     out[0] = from_float16(half_of<0>(halves)), out[1] = from_float16(half_of<1>(halves));
   }
 }
@@ -104,15 +104,15 @@ HAL_INLINE void unzip(Vec (&v)[2]) {
   v[1] = shuffle<Unzip<1>>(v[0], v[1]), v[0] = even;
 }
 
-// A row's stored numbers, in order, padded with zeros to whole chunks.
+// A row's stored numbers, in order, padded with zeros to whole slices.
 template <Format F>
 HAL_INLINE void decode_row(const char* row, int dim, float* to) {
-  for_chunks<F>(dim, [&](i64 index, auto chunk_of) HAL_LAMBDA {
+  for_slices<F>(dim, [&](i64 index, auto slice_of) HAL_LAMBDA {
     Vec v[2];
-    decode<F>(chunk_of(row), v);
+    decode<F>(slice_of(row), v);
     if (decodes_unzipped(F)) zip(v);
     if (decoded_unit(F) != 1) v[0] *= decoded_unit(F), v[1] *= decoded_unit(F);
-    store(to + index * kChunk, v[0]), store(to + index * kChunk + kLanes, v[1]);
+    store(to + index * kSlice, v[0]), store(to + index * kSlice + kLanes, v[1]);
   });
 }
 
