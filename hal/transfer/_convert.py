@@ -5,7 +5,7 @@ import torch
 from hal._core.dtypes import QUANTISED_MAX
 from hal._core.layer import LayerCache
 from hal._core.specs import CacheSpec
-from hal.transfer._manifest import SnapshotLayer
+from hal.transfer._manifest import LAYER_SCALES, SnapshotLayer, row_fields, scale_name, spec_of
 from hal.transfer._rows import Rows
 
 _TILE_ELEMENTS = 1 << 17  # keeps the float32 temporaries small, and in the processor's cache
@@ -13,7 +13,7 @@ _TILE_ELEMENTS = 1 << 17  # keeps the float32 temporaries small, and in the proc
 
 def layer_scales(layer: LayerCache) -> dict[str, float | None]:
     """Its "layer" scales as numbers, by name."""
-    held = {"k_scale": layer.k_scale, "v_scale": layer.v_scale}
+    held = {name: getattr(layer, name) for name in LAYER_SCALES}
     by_layer = layer.spec.scale_kind == "layer"
     return {name: float(scale.item()) if by_layer and scale is not None else None for name, scale in held.items()}
 
@@ -26,17 +26,18 @@ def is_exact(source: SnapshotLayer, spec: CacheSpec, scales: dict[str, float | N
 def convert(rows: Rows, source: SnapshotLayer, spec: CacheSpec, scales: dict[str, float | None]) -> Rows:
     """`rows` as a layer of `spec` with the "layer" `scales` stores them. Those scales are never changed."""
     converted = dict(rows)
-    for name, scale_name in (("key", "k_scale"), ("value", "v_scale"))[: 1 + ("value" in rows)]:
-        stored, old, new = rows[name], getattr(source, scale_name), scales[scale_name]
+    for field in row_fields(spec):
+        name, scale = field.name, scale_name(field)
+        stored, old, new = rows[name], getattr(source, scale), scales[scale]
         if source.dtype == spec.dtype and old == new:
             continue
-        factors = rows.get(scale_name)
+        factors = rows.get(scale)
         if old is not None:
             factors = stored.new_full(stored.shape[:1], old, dtype=torch.float32)
         if source.dtype != spec.dtype or spec.scale_kind != "token":
-            converted[name], factors = _by_value(stored, factors, source._spec, spec, new)
+            converted[name], factors = _by_value(stored, factors, spec_of(source), spec, new)
         if factors is not None:
-            converted[scale_name] = factors
+            converted[scale] = factors
     return converted
 
 

@@ -1,48 +1,62 @@
-"""What a snapshot says of itself. The same description heads a file and opens a transfer."""
+"""What a snapshot says of itself. The same description heads a file and opens a transfer.
+
+A key with a default came with version 2. It is written only where it differs from the default, so that a description
+which needs none of them is one of version 1.
+"""
 
 import dataclasses
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Self
 
+import msgspec
 import torch
 
 from hal._core import values
-from hal._core.dtypes import FLOATS, QUANTISED_MAX
+from hal._core.dtypes import FLOATS, QUANTISED_MAX, dtype_name, storage_dtype
 from hal._core.errors import HalError, UnsupportedError, summarise
+from hal._core.fields import SCORE_FIELDS, Field, attention_fields
 from hal._core.specs import CacheSpec
 from hal.transfer._shard import HeadShard
 
+Count = Annotated[int, msgspec.Meta(ge=0, le=values.INT32_MAX)]
+Size = Annotated[int, msgspec.Meta(ge=1, le=values.INT32_MAX)]
+TokenId = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
-class Column(NamedTuple):
-    """One tensor of a layer: a row of `shape` for each entry."""
 
-    dtype: torch.dtype
-    shape: tuple[int, ...]
+class FieldRecord(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A `Field` as JSON."""
 
-    @property
-    def row_bytes(self) -> int:
-        return self.dtype.itemsize * (self.shape[0] if self.shape else 1)
+    name: str
+    dtype: str
+    shape: tuple[Size, ...]
+
+    @classmethod
+    def of(cls, field: Field) -> Self:
+        return cls(field.name, dtype_name(field.dtype), field.shape)
+
+    def field(self) -> Field:
+        return Field(self.name, storage_dtype(dtype_name(self.dtype)), self.shape)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SnapshotLayer:
     """What a snapshot holds of one layer. An entry is one head's key and value for one token."""
 
-    total_kv_heads: int
-    tp_size: int
-    tp_rank: int
-    heads: tuple[int, ...]
+    total_kv_heads: Size
+    tp_size: Size
+    tp_rank: Count
+    heads: tuple[Count, ...]
     """Global head numbers, ascending."""
-    lengths: tuple[int, ...]
+    lengths: tuple[Count, ...]
     """Each head's number of entries."""
-    first_position: int
+    first_position: Count
     """Tokens before this one are not held."""
     dtype: str
-    head_dim: int
-    value_dim: int
-    latent_dim: int | None
+    head_dim: Size
+    value_dim: Size
+    latent_dim: Size | None
     scales: str | None
     """None, "layer" or "token"."""
     k_scale: float | None
@@ -50,108 +64,126 @@ class SnapshotLayer:
     """The "layer" scales."""
     scores: bool
     """Each entry has a running eviction score, and the position of its token."""
+    fields: tuple[FieldRecord, ...] = ()
+    """What else each entry has, such as a sparse indexer's key."""
 
     def __post_init__(self) -> None:
         HeadShard(self.total_kv_heads, self.tp_size, self.tp_rank)
-        object.__setattr__(self, "heads", integers("heads", self.heads, self.total_kv_heads - 1))
-        object.__setattr__(self, "lengths", integers("lengths", self.lengths, values.INT32_MAX))
-        if not 0 < len(self.heads) == len(self.lengths) or any(a >= b for a, b in itertools.pairwise(self.heads)):
-            raise HalError("heads must ascend, with one entry of lengths for each.")
-        values.integer("first_position", self.first_position, least=0)
-        values.flag("scores", self.scores)
+        ascending = all(a < b for a, b in itertools.pairwise((*self.heads, self.total_kv_heads)))
+        if not ascending or not 0 < len(self.heads) == len(self.lengths):
+            raise HalError("heads must ascend below total_kv_heads, with one entry of lengths for each.")
         if self.dtype not in (*FLOATS, *QUANTISED_MAX):
             known = ", ".join((*FLOATS, *QUANTISED_MAX))
             raise UnsupportedError(f"A snapshot cannot hold dtype {values.show(self.dtype)}. It takes {known}.")
-        if (self._spec.scale_kind, self._spec.value_dim) != (self.scales, values.integer("value_dim", self.value_dim)):
+        spec = spec_of(self)
+        if (spec.scale_kind, spec.value_dim) != (self.scales, self.value_dim):
             raise HalError("scales does not suit dtype, or value_dim is not latent_dim.")
-        for name, tensor in (("k_scale", "key"), ("v_scale", "value")):
-            if self.scales == "layer" and tensor in self._columns:
+        scaled = [scale_name(row) for row in row_fields(spec)] if self.scales == "layer" else []
+        for name in LAYER_SCALES:
+            if name in scaled:
                 values.positive(name, getattr(self, name))
             elif getattr(self, name) is not None:
                 raise HalError(f"{name} is set, but the layer has no such 'layer' scale.")
+        names = [field.name for field in (*attention_fields(spec), *self.extras)]
+        if len(set(names)) < len(names):
+            raise HalError(f"Two of a layer's fields have the same name: {values.show(names)}.")
 
-    @cached_property
-    def _spec(self) -> CacheSpec:
-        return CacheSpec(
-            num_kv_heads=self.total_kv_heads,
-            head_dim=self.head_dim,
-            value_head_dim=self.value_dim if self.latent_dim is None else None,
-            latent_dim=self.latent_dim,
-            dtype=self.dtype,
-            scales=self.scales,
-        )
-
-    @cached_property
-    def _columns(self) -> dict[str, Column]:
-        """Its tensors, in the order in which they are summed and sent. Quantised elements are kept as bytes."""
-        dtype = torch.uint8 if self.scales else self._spec.storage_dtype
-        packing = 2 if self.dtype == "int4" else 1
-        columns = {"key": Column(dtype, (self.head_dim // packing,))}
-        if self.latent_dim is None:
-            columns["value"] = Column(dtype, (self.value_dim // packing,))
-        scalars = ["k_scale", "v_scale"][: len(columns)] if self.scales == "token" else []
-        columns |= dict.fromkeys(scalars, Column(torch.float32, ()))
-        if self.scores:
-            columns |= {"scores": Column(torch.float32, ()), "positions": Column(torch.int32, ())}
-        return columns
-
-    @cached_property
-    def _starts(self) -> tuple[int, ...]:
-        """The row at which each head starts, then the number of rows."""
-        return 0, *itertools.accumulate(self.lengths)
+    @property
+    def extras(self) -> tuple[Field, ...]:
+        """The fields that it holds besides those that attention reads."""
+        return *(SCORE_FIELDS if self.scores else ()), *(record.field() for record in self.fields)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Manifest:
+LAYER_SCALES = "k_scale", "v_scale"
+
+
+def row_fields(spec: CacheSpec) -> list[Field]:
+    """The fields that hold rows: the key, and the value unless the layer is MLA."""
+    return [field for field in attention_fields(spec) if field.shape]
+
+
+def scale_name(row: Field) -> str:
+    return f"{row.name[0]}_scale"
+
+
+def describe_extras(extras: Iterable[Field]) -> dict[str, Any]:
+    """The inverse of `SnapshotLayer.extras`, as arguments. Version 1 has a flag for the scores, and no other extra."""
+    listed = list(extras)
+    flagged = SCORE_FIELDS if set(SCORE_FIELDS) <= set(listed) else ()
+    return {"scores": bool(flagged), "fields": tuple(FieldRecord.of(x) for x in listed if x not in flagged)}
+
+
+def spec_of(layer: SnapshotLayer) -> CacheSpec:
+    """The format of the layer's rows."""
+    return CacheSpec(
+        num_kv_heads=layer.total_kv_heads,
+        head_dim=layer.head_dim,
+        value_head_dim=layer.value_dim if layer.latent_dim is None else None,
+        latent_dim=layer.latent_dim,
+        dtype=layer.dtype,
+        scales=layer.scales,
+    )
+
+
+def packed_fields(layer: SnapshotLayer) -> tuple[Field, ...]:
+    """The layer's tensors, in the order in which they are summed and sent. Quantised numbers are kept as bytes."""
+    stored = attention_fields(spec_of(layer))
+    as_bytes = (dataclasses.replace(x, dtype=torch.uint8) if x.dtype.itemsize == 1 else x for x in stored)
+    return *as_bytes, *layer.extras
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     """One rank's part of one sequence."""
 
-    model: str | None = None
-    num_tokens: int | None = None
-    token_ids: tuple[int, ...] | None = None
-    adapter: str | None = None
-    salt: str | None = None
-    layers: tuple[SnapshotLayer, ...]
+    model: str | None
+    num_tokens: Count | None
+    token_ids: tuple[TokenId, ...] | None
+    adapter: str | None
+    salt: str | None
+    layers: Annotated[tuple[SnapshotLayer, ...], msgspec.Meta(min_length=1)]
 
     def __post_init__(self) -> None:
-        for name in ("model", "adapter", "salt"):
-            if getattr(self, name) is not None:
-                values.instance(name, getattr(self, name), str)
-        if not self.layers:
-            raise HalError("layers is empty. A snapshot holds at least one layer.")
-        if self.num_tokens is not None:
-            values.integer("num_tokens", self.num_tokens, least=0)
-            for index, layer in enumerate(self.layers):
-                if layer.first_position + max(layer.lengths) > self.num_tokens:
-                    raise HalError(
-                        f"num_tokens is {self.num_tokens}, but layer {index} has {max(layer.lengths)} entries from "
-                        f"first_position {layer.first_position} on. Count every token of the sequence."
-                    )
-        if self.token_ids is not None:
-            object.__setattr__(self, "token_ids", integers("token_ids", self.token_ids, 2**63 - 1))
-            if len(self.token_ids) > (self.num_tokens or 0):
-                raise HalError(f"There are {len(self.token_ids)} token_ids, but num_tokens is {self.num_tokens}.")
+        for index, layer in enumerate(self.layers):
+            if self.num_tokens is not None and layer.first_position + max(layer.lengths) > self.num_tokens:
+                raise HalError(
+                    f"num_tokens is {self.num_tokens}, but layer {index} has {max(layer.lengths)} entries from "
+                    f"first_position {layer.first_position} on. Count every token of the sequence."
+                )
+        if len(self.token_ids or ()) > (self.num_tokens or 0):
+            raise HalError(f"There are {len(self.token_ids or ())} token_ids, but num_tokens is {self.num_tokens}.")
+
+    @property
+    def version(self) -> int:
+        """The earliest version of the file format that can hold it."""
+        return 2 if _has_options(self.layers) else 1
 
     def to_object(self) -> dict[str, Any]:
-        return _fields(self) | {"layers": [_fields(layer) for layer in self.layers]}
+        layers = msgspec.convert(self.layers, _LayerRecords, from_attributes=True)
+        rest = msgspec.structs.replace(self, layers=())
+        return {**msgspec.to_builtins(rest), "layers": msgspec.to_builtins(layers)}
 
     @classmethod
-    def from_object(cls, data: Any) -> "Manifest":
+    def from_object(cls, data: Any) -> Self:
         """The inverse of `to_object`, for data from anywhere: it takes no more memory than the data itself."""
         try:
-            if missing := [field.name for field in dataclasses.fields(cls) if field.name not in data]:
-                raise HalError(f"The description lacks {missing[0]}.")
-            return cls(**data | {"layers": tuple(SnapshotLayer(**layer) for layer in data["layers"])})
-        except TypeError as error:
+            manifest = msgspec.convert(data, cls)
+            msgspec.convert(data["layers"], _LayerRecords)
+        except msgspec.ValidationError as error:
             raise HalError(f"The description has the wrong fields ({summarise(error)}).") from None
+        return manifest
 
 
-def integers(name: str, items: object, most: int) -> tuple[int, ...]:
-    if not isinstance(items, list | tuple) or not set(map(type, items)) <= {int}:
-        raise HalError(f"{name} must be a list of integers, not {values.show(items)}.")
-    for extreme in (min(items), max(items)) if items else ():
-        values.integer(f"Each of {name}", extreme, least=0, most=most)
-    return tuple(items)
+_OPTIONS = {x.name: x.default for x in dataclasses.fields(SnapshotLayer) if x.default is not dataclasses.MISSING}
+
+# `SnapshotLayer` is public as a dataclass, and msgspec refuses unknown keys and omits defaults only for a Struct.
+_LayerRecord = msgspec.defstruct(
+    "Layer",
+    [(x.name, x.type, _OPTIONS.get(x.name, msgspec.NODEFAULT)) for x in dataclasses.fields(SnapshotLayer)],
+    forbid_unknown_fields=True,
+    omit_defaults=True,
+)
+_LayerRecords: Any = list[_LayerRecord]  # type: ignore[valid-type]
 
 
-def _fields(described: SnapshotLayer | Manifest) -> dict[str, Any]:
-    return {field.name: getattr(described, field.name) for field in dataclasses.fields(described)}
+def _has_options(layers: Iterable[SnapshotLayer]) -> bool:
+    return any(getattr(layer, name) != default for layer in layers for name, default in _OPTIONS.items())

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hal._core import values
 from hal._core.errors import HalError
+from hal.transfer._convert import is_exact
 from hal.transfer._manifest import Manifest
 from hal.transfer._side import Side
 
@@ -44,6 +45,15 @@ def match(side: Side, manifests: Sequence[Manifest], model: str | None) -> list[
     for field in ("model", "num_tokens", "token_ids", "adapter", "salt"):
         _require_alike(field, [getattr(manifest, field) for manifest in manifests])
     return [_match_layer(side, manifests, index) for index in range(len(side.layers))]
+
+
+def arrives_exact(side: Side, manifests: Sequence[Manifest]) -> bool:
+    """Whether `side` stores every row of the sources as it is, with no conversion."""
+    return all(
+        is_exact(theirs, ours.spec, scales)
+        for manifest in manifests
+        for theirs, ours, scales in zip(manifest.layers, side.layers, side.scales, strict=True)
+    )
 
 
 def _require_alike(field: str, found: list[object]) -> None:

@@ -4,47 +4,49 @@ Rows move as opaque words, so every bit is kept, and any layout or strides reduc
 """
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
 
 from hal._core import memory
-from hal.transfer._manifest import Column
+from hal._core.arithmetic import round_up
+from hal._core.fields import Field
 
 Rows = dict[str, torch.Tensor]
-"""By column name, contiguous tensors [entries, ...]."""
+"""By field name, contiguous tensors [entries, ...]."""
 
 _WORDS = {16: torch.complex128, 8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 _ALIGNMENT = 64
 CPU = torch.device("cpu")
 
 
-def packed_bytes(columns: dict[str, Column], entries: int) -> int:
-    return sum(-(-column.row_bytes * entries // _ALIGNMENT) * _ALIGNMENT for column in columns.values())
+def packed_bytes(fields: Sequence[Field], entries: int) -> int:
+    return sum(round_up(field.nbytes * entries, _ALIGNMENT) for field in fields)
 
 
-def padding_bytes(columns: dict[str, Column]) -> int:
+def padding_bytes(fields: Sequence[Field]) -> int:
     """The most that `packed_bytes` adds to the rows themselves."""
-    return sum(_ALIGNMENT for column in columns.values() if column.row_bytes % _ALIGNMENT)
+    return sum(_ALIGNMENT for field in fields if field.nbytes % _ALIGNMENT)
 
 
-def carve(buffer: torch.Tensor, columns: dict[str, Column], entries: int) -> Rows:
-    """Lays the columns one after another in a uint8 buffer."""
+def carve(buffer: torch.Tensor, fields: Sequence[Field], entries: int) -> Rows:
+    """Lays the fields one after another in a uint8 buffer."""
     rows, start = {}, 0
-    for name, column in columns.items():
-        size = column.row_bytes * entries
-        rows[name] = buffer[start : start + size].view(column.dtype).view(entries, *column.shape)
-        start += size + -size % _ALIGNMENT
+    for field in fields:
+        size = field.nbytes * entries
+        rows[field.name] = buffer[start : start + size].view(field.dtype).view(entries, *field.shape)
+        start += round_up(size, _ALIGNMENT)
     return rows
 
 
-def allocate(layers: list[tuple[dict[str, Column], int]]) -> list[Rows]:
-    """Host rows for each (columns, entries), in one piece: faults on small pages would cost more than the copy."""
+def allocate(layers: Sequence[tuple[Sequence[Field], int]]) -> list[Rows]:
+    """Host rows for each (fields, entries), in one piece: faults on small pages would cost more than the copy."""
     sizes = [packed_bytes(*layer) for layer in layers]
     pieces = memory.recycled_bytes(sum(sizes)).split(sizes)
-    for piece, (columns, entries) in zip(pieces, layers, strict=True):
-        if any(column.row_bytes * entries % _ALIGNMENT for column in columns.values()):
+    for piece, (fields, entries) in zip(pieces, layers, strict=True):
+        if any(field.nbytes * entries % _ALIGNMENT for field in fields):
             piece.zero_()  # or the padding would hold some other sequence's bytes
     return [carve(piece, *layer) for piece, layer in zip(pieces, layers, strict=True)]
 
@@ -112,13 +114,13 @@ class Places:
     def _flatten(self, words: torch.Tensor, done: range) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """`words` as rows, the row of each entry outside `done`, and which entries those are if not all."""
         size, strides = words.shape[1], words.stride()[:3]
-        step = math.gcd(*strides) or 1
+        unit = math.gcd(*strides) or 1
         key = size, strides, words.device, done
         if key not in self._indices:
             slots, positions = self._slots, np.arange(self._slots.shape[1])
             heads = np.arange(len(self._lengths))[:, None] + self._first_head
-            block_step, slot_step, head_step = (stride // step for stride in strides)
-            index = slots // size * block_step + slots % size * slot_step + heads * head_step
+            block_stride, slot_stride, head_stride = (stride // unit for stride in strides)
+            index = slots // size * block_stride + slots % size * slot_stride + heads * head_stride
             held = positions < np.array(self._lengths)[:, None]
             wanted = held & (slots >= 0) & ((positions < done.start) | (positions >= done.stop))
             chosen = np.flatnonzero(wanted[held])
@@ -126,8 +128,8 @@ class Places:
                 torch.from_numpy(index[wanted]).to(words.device),
                 None if len(chosen) == self.entries else torch.from_numpy(chosen).to(words.device),
             )
-        count = sum((extent - 1) * stride for extent, stride in zip(words.shape, strides, strict=False)) // step + 1
-        return words.as_strided((count, words.shape[3]), (step, 1)), *self._indices[key]
+        count = sum((extent - 1) * stride for extent, stride in zip(words.shape, strides, strict=False)) // unit + 1
+        return words.as_strided((count, words.shape[3]), (unit, 1)), *self._indices[key]
 
 
 def _as_words(cache: torch.Tensor) -> torch.Tensor:

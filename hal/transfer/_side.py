@@ -1,7 +1,7 @@
 """One rank's end of a copy: its layers, their shards and a sequence's slots, all checked."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from hal._backend.backend import Backend
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError
+from hal._core.fields import SCORE_FIELDS, Field
 from hal._core.layer import LayerCache, require_layer
 from hal._core.specs import CacheSpec
 from hal._core.tensors import Indices, index_tensor
@@ -60,13 +61,14 @@ def leading_padding(table: np.ndarray) -> int:
 
 
 class Side:
-    """`scores` (float32) and `positions` (int32) give each layer's [blocks, block_size] for eviction, or None."""
+    """`extras` maps, for each layer, its other fields to tensors shaped like token scales plus the field's shape."""
 
     def __init__(
         self,
         backend: Backend,
         layers: Layers,
         shard: Shards,
+        extras: Sequence[Mapping[Field, torch.Tensor]] | None = None,
         scores: Sequence[torch.Tensor | None] | None = None,
         positions: Sequence[torch.Tensor | None] | None = None,
     ) -> None:
@@ -79,8 +81,10 @@ class Side:
                 raise UnsupportedError(" ".join(reasons))
         shards = self.each("shard", shard, isinstance(shard, list | tuple))
         self.shards = [_shard(index, layer.spec, shards[index]) for index, layer in enumerate(self.layers)]
-        self.scores = scores or [None] * len(self.layers)
-        self.positions = positions or [None] * len(self.layers)
+        if scores and positions:
+            pairs = zip(scores, positions, strict=True)
+            extras = [{} if a is None or b is None else dict(zip(SCORE_FIELDS, (a, b), strict=True)) for a, b in pairs]
+        self.extras = extras or [{} for _ in self.layers]
         self.scales = [layer_scales(layer) for layer in self.layers]
         self._narrowed: dict[tuple[int, range], LayerCache] = {}
 
@@ -97,18 +101,17 @@ class Side:
 
     def gather(self, index: int, heads: range, places: Places, rows: Rows) -> None:
         """Fills `rows` from some heads of a layer."""
-        if rows["key"].device == self.backend.device and (direct := self._for_kernels(index, heads, rows)):
+        on_device = all(tensor.device == self.backend.device for tensor in rows.values())
+        if direct := on_device and self._for_kernels(index, heads, rows):
             self.backend.load(direct[0], places.shared_slots, *direct[1:])
-            return
-        for name, tensor in self._tensors(index).items():
+        for name, tensor in self._tensors(index, extras_only=bool(direct)).items():
             places.gather(tensor, rows[name])
 
     def scatter(self, index: int, heads: range, places: Places, rows: Rows) -> None:
         """The inverse of `gather`. `rows` are on the layer's device, in its format."""
         if direct := self._for_kernels(index, heads, rows):
             self.backend.store(*direct, places.shared_slots)
-            return
-        for name, tensor in self._tensors(index).items():
+        for name, tensor in self._tensors(index, extras_only=bool(direct)).items():
             places.scatter(tensor, rows[name])
 
     def _for_kernels(
@@ -124,13 +127,14 @@ class Side:
                 tensors = (x.narrow(axis, heads.start, len(heads)) for x in layer.block_tensors().values())
                 self._narrowed[index, heads] = LayerCache(narrow, *tensors)
             layer = self._narrowed[index, heads]
-        views = {name: rows[name].unflatten(0, (len(heads), -1)).transpose(0, 1) for name in layer.block_tensors()}
-        return layer, views["key"], views.get("value")
+        key, *value = (rows[name].unflatten(0, (len(heads), -1)).transpose(0, 1) for name in layer.block_tensors())
+        return layer, key, value[0] if value else None
 
-    def _tensors(self, index: int) -> dict[str, torch.Tensor]:
-        """By column name, views [blocks, block_size, kv_heads, ...] of all that a layer keeps for an entry."""
-        layer, extras = self.layers[index], {"scores": self.scores[index], "positions": self.positions[index]}
-        tensors = layer.block_tensors() | {name: tensor for name, tensor in extras.items() if tensor is not None}
+    def _tensors(self, index: int, extras_only: bool) -> dict[str, torch.Tensor]:
+        """By field name, views [blocks, block_size, kv_heads, ...] of what a layer keeps for an entry."""
+        layer = self.layers[index]
+        tensors = {} if extras_only else layer.block_tensors()
+        tensors |= {field.name: tensor for field, tensor in self.extras[index].items()}
         return {name: layer.as_nhd(tensor) for name, tensor in tensors.items()}
 
     def tables(self, slot_mapping: SlotMapping) -> list[np.ndarray]:

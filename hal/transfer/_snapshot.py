@@ -7,7 +7,7 @@ from hal._backend.backend import Backend
 from hal._core import values
 from hal._core.errors import HalError
 from hal.transfer import _file
-from hal.transfer._manifest import Manifest, SnapshotLayer
+from hal.transfer._manifest import Manifest, SnapshotLayer, packed_fields
 from hal.transfer._match import match
 from hal.transfer._rows import Rows, allocate
 from hal.transfer._side import Layers, Shards, Side, SlotMapping
@@ -22,31 +22,32 @@ class Snapshot:
     """
 
     def __init__(self, _manifest: Manifest, _rows: list[Rows]) -> None:
-        self._manifest, self._rows = _manifest, _rows
+        self.manifest, self.rows = _manifest, _rows
+        self._manifest = _manifest
 
     @property
     def layers(self) -> tuple[SnapshotLayer, ...]:
         """What it holds of each layer."""
-        return self._manifest.layers
+        return self.manifest.layers
 
     @property
     def num_tokens(self) -> int | None:
         """The sequence's length, freed and evicted tokens included. None if `export_kv` could not know it."""
-        return self._manifest.num_tokens
+        return self.manifest.num_tokens
 
     @property
     def model(self) -> str | None:
         """The model's identity, if it was exported with one."""
-        return self._manifest.model
+        return self.manifest.model
 
     @property
     def nbytes(self) -> int:
         """Bytes of all its tensors."""
-        return sum(tensor.nbytes for rows in self._rows for tensor in rows.values())
+        return sum(tensor.nbytes for rows in self.rows for tensor in rows.values())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file. If that fails or is cut short, whatever was at `path` is left as it was."""
-        _file.save(path, self._manifest, self._rows)
+        _file.save(path, self.manifest, self.rows)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Snapshot":
@@ -96,7 +97,7 @@ def import_kv(
     "layer" scales, are converted by value, saturating. With `model`, the snapshots must name the same one.
     """
     side, listed = Side(backend, layers, shard), snapshot_list(snapshots)
-    manifests = [snapshot._manifest for snapshot in listed]
+    manifests = [snapshot.manifest for snapshot in listed]
     fill(Target(side, manifests, match(side, manifests, model), slot_mapping), listed)
 
 
@@ -109,7 +110,7 @@ def snapshot_list(snapshots: Snapshot | Sequence[Snapshot]) -> list[Snapshot]:
 
 def take(source: Source) -> Snapshot:
     layers = source.manifest.layers
-    rows = allocate([(layer._columns, layer._starts[-1]) for layer in layers])
+    rows = allocate([(packed_fields(layer), sum(layer.lengths)) for layer in layers])
     for index, layer in enumerate(layers):
         source.read(index, range(len(layer.heads)), None, rows[index])
     return Snapshot(source.manifest, rows)
@@ -119,6 +120,6 @@ def fill(target: Target, snapshots: list[Snapshot]) -> None:
     for index, found in enumerate(target.matches):
         for piece in found.pieces:
             snapshot = snapshots[piece.source]
-            starts = snapshot.layers[index]._starts
-            part = slice(starts[piece.theirs.start], starts[piece.theirs.stop])
-            target.write(index, piece, None, {name: rows[part] for name, rows in snapshot._rows[index].items()})
+            lengths = snapshot.layers[index].lengths
+            part = slice(sum(lengths[: piece.theirs.start]), sum(lengths[: piece.theirs.stop]))
+            target.write(index, piece, None, {name: rows[part] for name, rows in snapshot.rows[index].items()})

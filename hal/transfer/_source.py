@@ -1,16 +1,15 @@
 """The sending end: describes a sequence's slots, and reads them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from hal._core import values
-from hal.transfer._manifest import Manifest, SnapshotLayer
+from hal.transfer._manifest import Manifest, SnapshotLayer, describe_extras
 from hal.transfer._rows import Rows
 from hal.transfer._side import Side, SlotMapping, Slots, leading_padding, without_padding
 
 
 class Source:
-    """`identity` is the manifest's model, token_ids, adapter and salt."""
+    """One rank's part of a sequence that lies in `side`. The arguments are those of `export_kv` and `Manifest`."""
 
     def __init__(
         self,
@@ -18,8 +17,14 @@ class Source:
         slot_mapping: SlotMapping,
         num_tokens: int | None,
         first_position: int | Sequence[int] | None,
-        **identity: Any,
+        *,
+        model: str | None = None,
+        token_ids: tuple[int, ...] | None = None,
+        adapter: str | None = None,
+        salt: str | None = None,
     ) -> None:
+        if model is not None:
+            values.instance("model", model, str)
         self.side = side
         tables = side.tables(slot_mapping)
         keys = [(id(table), layer.spec.num_kv_heads) for table, layer in zip(tables, side.layers, strict=True)]
@@ -42,7 +47,7 @@ class Source:
             if given[index] is None and num_tokens is not None and not layer.spec.per_head:
                 firsts[index] = max(0, num_tokens - longest[index])
         layers = tuple(self._describe(index, first) for index, first in enumerate(firsts))
-        self.manifest = Manifest(num_tokens=num_tokens, layers=layers, **identity)
+        self.manifest = Manifest(model=model, num_tokens=num_tokens, token_ids=token_ids, adapter=adapter, salt=salt, layers=layers)
 
     def _describe(self, index: int, first_position: int) -> SnapshotLayer:
         spec, shard = self.side.layers[index].spec, self.side.shards[index]
@@ -58,7 +63,7 @@ class Source:
             value_dim=spec.value_dim,
             latent_dim=spec.latent_dim,
             scales=spec.scale_kind,
-            scores=self.side.scores[index] is not None,
+            **describe_extras(self.side.extras[index]),
             **self.side.scales[index],
         )
 

@@ -8,40 +8,35 @@ from hal._core import values
 from hal._core.errors import HalError
 
 
-class LayerStream:
-    """What `Channel.stream` yields."""
+class Progress:
+    """Which layers the forward pass has written. It marks them, and the sending thread waits for them."""
 
-    def __init__(self, _layers: int, _device: torch.device) -> None:
-        self._layers, self._device = _layers, _device
+    def __init__(self, layers: int, device: torch.device) -> None:
+        self._layers, self._device = layers, device
         self._written: dict[int, torch.Event | None] = {}
         self._aborted, self._changed = False, threading.Condition()
 
     def ready(self, layer: int) -> None:
-        """Says that the layer's writes have been issued on the current stream. It does not wait."""
         self._mark(values.integer("layer", layer, least=0, most=self._layers - 1))
 
-    def _mark(self, layer: int) -> None:
-        event = None if self._device.type == "cpu" else torch.accelerator.current_stream(self._device).record_event()
-        with self._changed:
-            self._written.setdefault(layer, event)
-            self._changed.notify_all()
-
-    def _all_ready(self) -> None:
+    def all_ready(self) -> None:
         for layer in range(self._layers):
             self._mark(layer)
 
-    def _finish(self) -> None:
+    _all_ready = all_ready
+
+    def finish(self) -> None:
         """One past the last layer stands for the end of the caller's block, until which it may still fail."""
         if missing := [layer for layer in range(self._layers) if layer not in self._written]:
             raise HalError(f"The block ended before layer {missing[0]} was ready. Run every layer inside it.")
         self._mark(self._layers)
 
-    def _abort(self) -> None:
+    def abort(self) -> None:
         with self._changed:
             self._aborted = True
             self._changed.notify_all()
 
-    def _await(self, layer: int) -> None:
+    def wait(self, layer: int) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._aborted or layer in self._written)
             if self._aborted:
@@ -51,3 +46,20 @@ class LayerStream:
             event = self._written[layer]
         if event is not None:
             torch.accelerator.current_stream(self._device).wait_event(event)
+
+    def _mark(self, layer: int) -> None:
+        event = None if self._device.type == "cpu" else torch.accelerator.current_stream(self._device).record_event()
+        with self._changed:
+            self._written.setdefault(layer, event)
+            self._changed.notify_all()
+
+
+class LayerStream:
+    """What `Channel.stream` yields."""
+
+    def __init__(self, _progress: Progress) -> None:
+        self._progress = _progress
+
+    def ready(self, layer: int) -> None:
+        """Says that the layer's writes have been issued on the current stream. It does not wait."""
+        self._progress.ready(layer)

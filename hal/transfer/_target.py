@@ -1,9 +1,11 @@
 """The receiving end: pairs the offered entries with slots, and writes them."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
+from hal._core.dtypes import dtype_name
 from hal._core.errors import HalError
 from hal.transfer._convert import convert
 from hal.transfer._manifest import Manifest
@@ -22,6 +24,7 @@ class Target:
         self._slots: list[Slots] = []
         known: dict[object, Slots] = {}
         for index, (table, found) in enumerate(zip(side.tables(slot_mapping), matches, strict=True)):
+            _require_extras(index, side, [manifests[piece.source] for piece in found.pieces])
             per_head = side.layers[index].spec.per_head
             key = id(table), found.lengths, found.first_position, per_head
             if key not in known:
@@ -36,6 +39,15 @@ class Target:
         source = self.manifests[piece.source].layers[index]
         rows = {name: tensor.to(layer.device) for name, tensor in rows.items()}
         self.side.scatter(index, piece.ours, places, convert(rows, source, layer.spec, self.side.scales[index]))
+
+
+def _require_extras(index: int, side: Side, sources: Sequence[Manifest]) -> None:
+    for source, field in itertools.product(sources, side.extras[index]):
+        if field not in source.layers[index].extras:
+            raise HalError(
+                f"Layer {index} keeps {field.name!r} here, as {dtype_name(field.dtype)} {list(field.shape)}, but the "
+                "source has no such field. Export from a pool with the same layers."
+            )
 
 
 def _pair(index: int, table: np.ndarray, found: LayerMatch, per_head: bool) -> Slots:

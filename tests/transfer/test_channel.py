@@ -1,6 +1,7 @@
 """Both ends in threads of this process, over loopback. test_processes.py has real deaths and stalls."""
 
 import collections
+import json
 import threading
 import time
 
@@ -9,7 +10,9 @@ import torch
 import torch.distributed as dist
 
 import hal
-from hal.transfer import Channel, HeadShard, TransferError, _link, _protocol
+from hal.transfer import Channel, HeadShard, TransferError, _distributed
+from hal.transfer._distributed import DistributedTransport
+from hal.transfer._transport import DeviceRoute
 from tests.transfer.support import DIM, Rank, channels, forward, group, next_outputs, pool, prefilled, together
 
 
@@ -29,14 +32,13 @@ def until(condition):
 @pytest.fixture
 def posted(monkeypatch):
     """(peer, bytes, direct) of every data message that is sent."""
-    seen, post = [], _link.Link.post
+    seen, send = [], DistributedTransport.send
 
-    def spy(self, sends, peer, data, direct=False, **tag):
-        if sends and not tag:
-            seen.append((peer, data.nbytes, direct))
-        return post(self, sends, peer, data, direct, **tag)
+    def spy(self, peer, data, direct):
+        seen.append((peer, data.nbytes, direct))
+        return send(self, peer, data, direct)
 
-    monkeypatch.setattr(_link.Link, "post", spy)
+    monkeypatch.setattr(DistributedTransport, "send", spy)
     return seen
 
 
@@ -54,7 +56,7 @@ def test_staging_is_bounded_whatever_the_length(tokens):
     ends, target = channels(staging_bytes=40_000), Rank(HeadShard(2), tokens)
     assert transfer(ends, [Rank(HeadShard(2), tokens).filled()], [target]) == [None, None]
     target.check()
-    assert all(0 < sum(x.nbytes for x in end._end.staging._buffers.values()) <= 40_000 for end in ends)
+    assert all(0 < sum(x.nbytes for x in end.endpoint._wire.staging._buffers.values()) <= 40_000 for end in ends)
 
 
 def test_a_layer_arrives_while_later_ones_are_still_unwritten():
@@ -84,9 +86,10 @@ def test_one_ranks_refusal_reaches_all_writes_nothing_and_spares_the_channel():
         rank.check()
 
 
-def test_another_protocol_version_is_refused(monkeypatch):
-    hear = _link.Link.hear
-    monkeypatch.setattr(_link.Link, "hear", lambda *args: [note | {"version": 2} for note in hear(*args)])
+@pytest.mark.parametrize("change", [{"version": 2}, {"message_bytes": "many"}, {"error": 5}])
+def test_another_protocol_version_is_refused(monkeypatch, change):
+    hear = DistributedTransport.hear
+    monkeypatch.setattr(DistributedTransport, "hear", lambda *args: json.dumps(json.loads(hear(*args)) | change))
     errors = transfer(channels(), [Rank(HeadShard(2))], [Rank(HeadShard(2))])
     assert all("same kv-hal release" in str(error) for error in errors)
 
@@ -103,17 +106,19 @@ def test_another_protocol_version_is_refused(monkeypatch):
 def test_device_memory_is_sent_directly_only_if_every_rank_can(monkeypatch, posted, libraries, direct):
     """A second gloo group stands in for the device's library."""
     source, target = Rank(HeadShard(2)).filled(), Rank(HeadShard(2), backend_name="cpu")
-    monkeypatch.setitem(_link._DEVICE_GROUPS, "cpu", "ProcessGroupGloo")
-    monkeypatch.setattr(_protocol, "device_library", lambda backend: libraries[backend.name == "cpu"])
+    monkeypatch.setitem(_distributed._DEVICE_GROUPS, "cpu", "ProcessGroupGloo")
+    routes = [library and DeviceRoute(*library) for library in libraries]
+    monkeypatch.setattr(DistributedTransport, "device_route", lambda _, backend: routes[backend.name == "cpu"])
     assert transfer(channels(), [source], [target]) == [None, None]
     target.check()
     assert {message[2] for message in posted} == {direct}
 
 
 def test_a_backend_must_declare_that_it_sends_from_its_device(monkeypatch):
-    monkeypatch.setitem(_link._DEVICE_GROUPS, "cpu", "ProcessGroupGloo")
-    monkeypatch.setattr(_link, "_identity", lambda device: 0)
-    assert _link.device_library(hal.get_backend("cpu")) and not _link.device_library(hal.get_backend("reference"))
+    monkeypatch.setitem(_distributed._DEVICE_GROUPS, "cpu", "ProcessGroupGloo")
+    monkeypatch.setattr(_distributed, "_identity", lambda device: 0)
+    route = channels()[0].endpoint._wire.transport.device_route
+    assert route(hal.get_backend("cpu")) and not route(hal.get_backend("reference"))
 
 
 def test_a_closed_channel_fails_its_peer_and_a_new_one_works():

@@ -198,7 +198,7 @@ def test_a_freed_snapshots_memory_is_reused_and_a_live_ones_never():
 
     def exported_keys(number):
         layer.key.fill_(number)
-        return export_kv(cpu, [layer], slots)._rows[0]["key"][3:]
+        return export_kv(cpu, [layer], slots).rows[0]["key"][3:]
 
     first, second = exported_keys(1), exported_keys(2)
     freed = second.data_ptr()

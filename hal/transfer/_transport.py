@@ -1,0 +1,65 @@
+"""What a channel needs of a library that moves bytes between processes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from hal._backend.backend import Backend
+from hal._core.errors import HalError
+
+Wait: TypeAlias = Callable[[], None]
+"""Returns once a message has left its buffer, or has arrived in it."""
+
+
+class TransferError(HalError):
+    """A peer died or stalled. The channel is closed; make a new one to go on."""
+
+
+class DeviceRoute(NamedTuple):
+    """How a rank could send from its device's memory."""
+
+    library: str
+    device: str
+    """Tells physical devices apart, across hosts."""
+
+
+def can_send_directly(routes: Sequence[DeviceRoute | None]) -> bool:
+    """Whether every rank has the same library, and a device of its own, which NCCL insists on."""
+    known = [route for route in routes if route]
+    return len({route.library for route in known}) == 1 and len({route.device for route in known}) == len(routes)
+
+
+class Transport(ABC):
+    """One rank's connections to the other ranks of a channel.
+
+    Between two ranks, notes arrive in the order in which they were sent, and so do messages. Every wait ends within
+    the time-out, and at once on Ctrl-C or `close`. A fault closes the transport and raises `TransferError`.
+    """
+
+    rank: int
+
+    @abstractmethod
+    def tell(self, peer: int, note: bytes) -> None:
+        """Sends a note, whose size the peer does not know."""
+
+    @abstractmethod
+    def hear(self, peer: int) -> bytes:
+        """The peer's next note."""
+
+    @abstractmethod
+    def send(self, peer: int, data: torch.Tensor, direct: bool) -> Wait:
+        """Starts to send uint8 `data`, which is in device memory if `direct`. It is the start of a staging buffer."""
+
+    @abstractmethod
+    def receive(self, peer: int, data: torch.Tensor, direct: bool) -> Wait:
+        """Starts to fill `data` with the peer's next message, which has the same size."""
+
+    @abstractmethod
+    def device_route(self, backend: Backend) -> DeviceRoute | None:
+        """None if this transport reaches the backend's memory only through the host."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drops the connections, so that the peers' waits end too. Any thread may call it, and more than once."""
