@@ -6,6 +6,8 @@ import os
 import stat
 from pathlib import Path
 
+import msgspec
+
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError, summarise
 from hal.transfer import _safetensors
@@ -44,7 +46,7 @@ def load(path: str | os.PathLike[str]) -> tuple[Manifest, list[Rows]]:
             reader = _safetensors.Reader(file)
             _check_format(source, reader.metadata)
             return _read(source, reader)
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise HalError(
             f"{source} is truncated, damaged or no snapshot ({_cause(error)}). Copy or export it again."
         ) from None

@@ -82,7 +82,7 @@ class Conversation:
                 told = note.error if note.version == _VERSION else self._mismatch(peer, f"version {note.version}")
                 if told is None:
                     notes.append(msgspec.convert(data, kind))
-            except ValueError as error:
+            except (ValueError, msgspec.ValidationError) as error:
                 told = self._mismatch(peer, f"notes of an unknown form ({summarise(error)})")
             if told is not None:
                 self._fail(HalError(told), told)

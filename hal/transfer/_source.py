@@ -47,7 +47,9 @@ class Source:
             if given[index] is None and num_tokens is not None and not layer.spec.per_head:
                 firsts[index] = max(0, num_tokens - longest[index])
         layers = tuple(self._describe(index, first) for index, first in enumerate(firsts))
-        self.manifest = Manifest(model=model, num_tokens=num_tokens, token_ids=token_ids, adapter=adapter, salt=salt, layers=layers)
+        self.manifest = Manifest(
+            model=model, num_tokens=num_tokens, token_ids=token_ids, adapter=adapter, salt=salt, layers=layers
+        )
 
     def _describe(self, index: int, first_position: int) -> SnapshotLayer:
         spec, shard = self.side.layers[index].spec, self.side.shards[index]
