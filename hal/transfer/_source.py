@@ -65,8 +65,7 @@ class Source:
             value_dim=spec.value_dim,
             latent_dim=spec.latent_dim,
             scales=spec.scale_kind,
-            **describe_extras(self.side.extras[index]),
-            **self.side.scales[index],
+            **describe_extras(self.side.extras[index]) | self.side.scales[index],
         )
 
     def read(self, index: int, heads: range, entries: range | None, out: Rows) -> None:

@@ -58,7 +58,7 @@ class LayerStream:
     """What `Channel.stream` yields."""
 
     def __init__(self, _progress: Progress) -> None:
-        self._progress = _progress
+        self._progress, self._all_ready = _progress, _progress.all_ready
 
     def ready(self, layer: int) -> None:
         """Says that the layer's writes have been issued on the current stream. It does not wait."""
