@@ -1,25 +1,53 @@
 """What a layer stores, as a list of named fields. Code that sizes or copies a cache walks that list."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
 import torch
 
+from hal._core import values
+from hal._core.errors import HalError
 from hal._core.specs import CacheSpec
 
 
 @dataclass(frozen=True)
 class Field:
-    """One thing that is stored for each entry, which is one KV head of one token."""
+    """One named thing that a layer stores: a tensor of `shape` for each entry, token or sequence."""
 
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...] = ()
+    _: KW_ONLY
+    per: Literal["entry", "token", "sequence"] = "entry"
+    """An entry is one KV head of one token. A sparse indexer's key is per token, and recurrent state per sequence."""
+    shards: tuple[int, ...] | None = None
+    """How tensor parallelism splits a sequence's field, if that is known.
+
+    These are the sizes of the runs that make up its first axis. Each run is this rank's share of a longer run.
+    """
+
+    def __post_init__(self) -> None:
+        values.instance("A field's name", self.name, str)
+        values.instance("A field's dtype", self.dtype, torch.dtype)
+        object.__setattr__(self, "shape", _sizes("shape", self.shape))
+        if self.per not in ("entry", "token", "sequence"):
+            raise HalError(f"per must be 'entry', 'token' or 'sequence', not {values.show(self.per)}.")
+        if self.shards is not None:
+            object.__setattr__(self, "shards", _sizes("shards", self.shards))
+            if self.per != "sequence" or (sum(self.shards),) != self.shape[:1]:
+                raise HalError("shards must add up to the first axis of a field that has per='sequence'.")
 
     @property
     def nbytes(self) -> int:
-        """Bytes for one entry."""
+        """Bytes for one entry, token or sequence."""
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def _sizes(name: str, sizes: object) -> tuple[int, ...]:
+    if not isinstance(sizes, tuple | list):
+        raise HalError(f"A field's {name} must be a tuple of sizes, not {values.show(sizes)}.")
+    return tuple(values.integer(f"Each size in a field's {name}", size) for size in sizes)
 
 
 SCORE_FIELDS = Field("scores", torch.float32), Field("positions", torch.int32)
