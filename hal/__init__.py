@@ -1,46 +1,25 @@
 """One contract for the paged KV cache and attention, on any device. Start at `get_backend`."""
 
-from hal._backend.backend import Backend
-from hal._backend.capabilities import Capabilities
-from hal._backend.plan import AttentionCall, BasePlan, Plan
-from hal._backend.plugins import hookimpl
-from hal._backend.registry import get_backend
-from hal._cache.cache import KVCache
-from hal._cache.eviction.policy import Eviction
-from hal._cache.step import CacheStep
-from hal._core.errors import HalError, OutOfBlocksError, UnavailableError, UnsupportedError
-from hal._core.layer import LayerCache
-from hal._core.layout import get_kv_cache_layout, set_kv_cache_layout
-from hal._core.merge import merge_states
-from hal._core.meta import Capacity, ForwardMeta, ForwardMode
-from hal._core.specs import AttentionSpec, CacheSpec
-from hal._core.step import Step
+import importlib
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "AttentionCall",
-    "AttentionSpec",
-    "Backend",
-    "BasePlan",
-    "CacheSpec",
-    "CacheStep",
-    "Capabilities",
-    "Capacity",
-    "Eviction",
-    "ForwardMeta",
-    "ForwardMode",
-    "HalError",
-    "KVCache",
-    "LayerCache",
-    "OutOfBlocksError",
-    "Plan",
-    "Step",
-    "UnavailableError",
-    "UnsupportedError",
-    "get_backend",
-    "get_kv_cache_layout",
-    "hookimpl",
-    "merge_states",
-    "set_kv_cache_layout",
-]
+# The public names load on first use. They need torch, which takes seconds to import, and the `hal` command
+# must be in charge of Ctrl-C before then.
+if TYPE_CHECKING:
+    from hal._public import *  # noqa: F403
+else:
+
+    def _load() -> dict[str, object]:
+        public = importlib.import_module("hal._public")
+        globals().update({name: getattr(public, name) for name in ("__all__", *public.__all__)})
+        return globals()
+
+    def __getattr__(name: str) -> object:
+        if (name == "__all__" or not name.startswith("_")) and name in _load():
+            return globals()[name]
+        raise AttributeError(f"module 'hal' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted(_load())

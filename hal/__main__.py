@@ -1,5 +1,3 @@
-import sys
+from hal._cli import run_as_program
 
-from hal._cli import main
-
-sys.exit(main())
+run_as_program()

@@ -7,11 +7,11 @@ import warnings
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from hal._backend.plugins import CONTRACT_VERSION, Offer, discover
 from hal._backend.registry import construct, get_backend, why_unavailable
+from hal._cli.output import print_table
 from hal._core.errors import HalError, summarise
 
 
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         facts = "".join(f"\n{name}: {fact}" for name, fact in row["details"].items())
         status = f"available on {row['device']}{facts}" if row["available"] else f"unavailable: {row['reason']}"
         table.add_row(row["name"], status, _summary(row["capabilities"]))
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    print_table(table)
     print(f"Default: {default or f'none. {problem}'}\nPlugin contract: version {CONTRACT_VERSION}")
     return 0
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from hal._backend.registry import get_backend
+from hal._cli.output import progress_bars
+from hal._cli.reply import Reply
 from hal._core.dtypes import FLOATS
 from hal._core.errors import HalError, summarise
 
@@ -49,22 +51,32 @@ def run(args: argparse.Namespace) -> int:
 
     model, tokenizer = _load(args, get_backend(args.backend, device=args.device).device)
     prompts = [_encode(tokenizer, prompt, args.chat) for prompt in args.prompts]
+    stop_tokens = _stop_tokens(model, tokenizer, args.chat)
     engine = Engine(model, **{name: getattr(args, name) for name in _ENGINE_OPTIONS})
-    printer = _Printer(tokenizer, args.prompts, prompts, args.chat, quiet=args.json)
+    sampling = {name: getattr(args, name) for name in _SAMPLING_OPTIONS}
+    replies = [Reply(tokenizer, prompt, stop_tokens) for prompt in prompts]
+    openings = [prompt + "\n" if args.chat else prompt for prompt in args.prompts]
+
     start = time.perf_counter()
-    for index, token in engine.stream(prompts, args.max_new_tokens, **{n: getattr(args, n) for n in _SAMPLING_OPTIONS}):
-        printer.add(index, token)
+    for index, token in engine.stream(prompts, args.max_new_tokens, eos_token_id=stop_tokens, **sampling):
+        piece = replies[index].add(token)
+        if index == 0 and not args.json:  # the first reply streams, and the others follow it
+            print(openings[0] + piece, end="")
+            openings[0] = ""
     seconds = time.perf_counter() - start
-    printer.finish()
-    count, backend = sum(map(len, printer.tokens)), engine.cache.backend.name
+    last_pieces = [reply.flush() for reply in replies]
+
+    count, backend = sum(len(reply.tokens) for reply in replies), engine.cache.backend.name
     if args.json:
         outputs = [
-            {"prompt": prompt, "text": printer.text(index), "tokens": printer.tokens[index]}
-            for index, prompt in enumerate(args.prompts)
+            {"prompt": prompt, "text": reply.text, "tokens": reply.tokens}
+            for prompt, reply in zip(args.prompts, replies, strict=True)
         ]
         speed = {"new_tokens": count, "seconds": seconds, "tokens_per_second": count / seconds}
         print(json.dumps({"model": args.model, "backend": backend, "outputs": outputs, **speed}, indent=2))
     else:
+        unprinted = [last_pieces[0], *(reply.text for reply in replies[1:])]
+        print("\n\n".join(opening + text for opening, text in zip(openings, unprinted, strict=True)))
         print(f"{count} tokens in {seconds:.2f} s on {backend}: {count / seconds:.1f} tokens/s", file=sys.stderr)
     return 0
 
@@ -73,16 +85,17 @@ def _load(args: argparse.Namespace, device: torch.device) -> tuple[Any, Any]:
     import transformers
 
     transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
     if Path(args.model).exists() and not Path(args.model, "config.json").is_file():
         raise HalError(f"{args.model} is not a folder with a config.json. Give a model's folder or its hub name.")
     dtype = args.dtype or ("float32" if device.type == "cpu" else "auto")
     try:
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            args.model, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
+        with progress_bars() as shown:
+            if not shown:
+                transformers.logging.disable_progress_bar()
+            model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+                args.model, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            )
+            tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
     except Exception as error:
         raise HalError(
             f"Cannot load {args.model}. Give a model's folder or its hub name. ({summarise(error)})"
@@ -104,34 +117,10 @@ def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
     return list(tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)["input_ids"])
 
 
-class _Printer:
-    """Streams the first prompt's text as it comes, and prints the others after it."""
-
-    def __init__(self, tokenizer: Any, prompts: list[str], ids: list[list[int]], chat: bool, quiet: bool) -> None:
-        self.tokens: list[list[int]] = [[] for _ in prompts]
-        self._tokenizer, self._ids, self._quiet = tokenizer, ids, quiet
-        self._openings = [prompt + "\n" * chat for prompt in prompts]
-        self._shown = 0
-
-    def text(self, index: int) -> str:
-        # A token's leading space can depend on the token before it.
-        before = self._ids[index][-4:]
-        start, whole = (
-            self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for ids in (before, before + self.tokens[index])
-        )
-        return str(whole[len(start) :])
-
-    def add(self, index: int, token: int) -> None:
-        self.tokens[index].append(token)
-        if index == 0 and not self._quiet:
-            self._show((self._openings[0] + self.text(0)).rstrip("\ufffd"))  # half of a character waits for the rest
-
-    def finish(self) -> None:
-        self._show("\n\n".join(opening + self.text(index) for index, opening in enumerate(self._openings)) + "\n")
-
-    def _show(self, text: str) -> None:
-        if not self._quiet:
-            encoding = sys.stdout.encoding or "utf-8"
-            print(text[self._shown :].encode(encoding, "replace").decode(encoding), end="", flush=True)
-            self._shown = max(self._shown, len(text))
+def _stop_tokens(model: Any, tokenizer: Any, chat: bool) -> list[int]:
+    """The model's EOS tokens. A chat also stops at the tokenizer's, since a fine-tune may name its own only there."""
+    declared = model.generation_config.eos_token_id
+    tokens = list(declared) if isinstance(declared, list | tuple) else [declared]
+    if chat:
+        tokens += [tokenizer.eos_token_id, getattr(tokenizer, "eot_token_id", None)]
+    return [token for token in tokens if token is not None]

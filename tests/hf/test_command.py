@@ -46,3 +46,21 @@ def test_a_wrong_request_exits_with_2(folder, capsys, arguments, message):
 def test_a_folder_without_a_model_exits_with_2(tmp_path, capsys):
     assert main(["generate", str(tmp_path), "hello"]) == 2
     assert "config.json" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("role", ["eos_token", "eot_token"])
+def test_only_a_chat_stops_at_the_tokenizers_end_of_turn(folder, tmp_path, capsys, role):
+    [tokens] = own_tokens(tiny_model("llama"), [[5, 6]], 4)
+    end = tokens.index(tokens[2])
+    core = transformers.AutoTokenizer.from_pretrained(folder).backend_tokenizer
+    special = {role: f"w{tokens[end]}", "chat_template": "{{ messages[0].content }}"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(tmp_path)
+    tiny_model("llama").save_pretrained(tmp_path)
+
+    def output(*flags):
+        assert main(["generate", str(tmp_path), "w5 w6", "--max-new-tokens", "4", "--json", *flags]) == 0
+        [only] = json.loads(capsys.readouterr().out)["outputs"]
+        return only["tokens"], only["text"]
+
+    assert output("--chat") == (tokens[: end + 1], "".join(f" w{token}" for token in tokens[:end]))
+    assert output() == (tokens, "".join(f" w{token}" for token in tokens))

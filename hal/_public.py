@@ -1,0 +1,44 @@
+"""The names that `hal` exports."""
+
+from hal._backend.backend import Backend
+from hal._backend.capabilities import Capabilities
+from hal._backend.plan import AttentionCall, BasePlan, Plan
+from hal._backend.plugins import hookimpl
+from hal._backend.registry import get_backend
+from hal._cache.cache import KVCache
+from hal._cache.eviction.policy import Eviction
+from hal._cache.step import CacheStep
+from hal._core.errors import HalError, OutOfBlocksError, UnavailableError, UnsupportedError
+from hal._core.layer import LayerCache
+from hal._core.layout import get_kv_cache_layout, set_kv_cache_layout
+from hal._core.merge import merge_states
+from hal._core.meta import Capacity, ForwardMeta, ForwardMode
+from hal._core.specs import AttentionSpec, CacheSpec
+from hal._core.step import Step
+
+__all__ = [
+    "AttentionCall",
+    "AttentionSpec",
+    "Backend",
+    "BasePlan",
+    "CacheSpec",
+    "CacheStep",
+    "Capabilities",
+    "Capacity",
+    "Eviction",
+    "ForwardMeta",
+    "ForwardMode",
+    "HalError",
+    "KVCache",
+    "LayerCache",
+    "OutOfBlocksError",
+    "Plan",
+    "Step",
+    "UnavailableError",
+    "UnsupportedError",
+    "get_backend",
+    "get_kv_cache_layout",
+    "hookimpl",
+    "merge_states",
+    "set_kv_cache_layout",
+]
