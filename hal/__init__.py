@@ -13,7 +13,8 @@ else:
 
     def _load() -> dict[str, object]:
         public = importlib.import_module("hal._public")
-        globals().update({name: getattr(public, name) for name in ("__all__", *public.__all__)})
+        for name in ("__all__", *public.__all__):
+            globals().setdefault(name, getattr(public, name))  # a name that a program has patched stays so
         return globals()
 
     def __getattr__(name: str) -> object:
