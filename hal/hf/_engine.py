@@ -1,33 +1,32 @@
 """A proved model, its pool, and the loop that generates."""
 
 import contextlib
-import dataclasses
-import os
+import contextvars
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import torch
-from transformers import PreTrainedModel
 
 from hal._backend.backend import Backend
-from hal._backend.registry import get_backend
 from hal._cache.cache import KVCache
 from hal._cache.eviction.policy import Eviction
 from hal._core import values
-from hal._core.errors import HalError, UnsupportedError, summarise
-from hal._core.specs import AttentionSpec, CacheSpec
+from hal._core.errors import HalError, UnsupportedError
+from hal._core.meta import Capacity
+from hal.hf._freshness import FreshCache, Freshness
 from hal.hf._hooks import HookedModel
-from hal.hf._paged import paged_logits
-from hal.hf._proof import prove
+from hal.hf._paged import Batch, paged_logits
+from hal.hf._proof import prepare
+from hal.hf._recipe import CacheOptions
 from hal.hf._sampling import Sampling, SamplingOptions
 from hal.hf._scheduler import Request, Scheduler, fixed_chunk
-from hal.hf._survey import survey
 
 _SMALLEST_DEFAULT_POOL = 256 << 20
 _BATCH_TOKENS = 1024
 
 Prompts = Sequence[Sequence[int]]
-Specs = list[tuple[CacheSpec, AttentionSpec]]
+Labels = str | Sequence[str | None] | None
+"""One for all prompts, or one for each."""
 
 
 class Engine:
@@ -37,6 +36,7 @@ class Engine:
     max_batch_tokens: the most tokens in one forward pass.
     evict_to_tokens: a budget for each sequence, or a whole `hal.Eviction`. It turns on per-head paging.
     kv_dtype, kv_scales, block_size, layout: the CacheSpec's dtype (by default the model's), scales and so on.
+    prefix_caching, host_memory, max_truncate, capacity: as for `hal.KVCache`.
     """
 
     def __init__(
@@ -51,87 +51,97 @@ class Engine:
         kv_scales: str | None = None,
         block_size: int = 16,
         layout: str | None = None,
+        prefix_caching: bool = True,
+        host_memory: int | str = 0,
+        max_truncate: int = 0,
+        capacity: Capacity | None = None,
     ) -> None:
-        if not isinstance(model, PreTrainedModel) or model.config.is_encoder_decoder or not model.can_generate():
-            raise UnsupportedError(
-                f"hal.hf needs a causal model, not a {type(model).__name__}. Use AutoModelForCausalLM."
-            )
-        if model.device.type == "meta":
-            raise HalError("The model is on the meta device, so it has no weights. Load them first.")
+        self._hooked = HookedModel(model)
         self._budget = values.integer(
             "max_batch_tokens", _BATCH_TOKENS if max_batch_tokens is None else max_batch_tokens
         )
-        self._eviction = evict_to_tokens if isinstance(evict_to_tokens, Eviction | None) else Eviction(evict_to_tokens)
-        with _refusing(model):
-            self._hooked = HookedModel(model)
-            self._survey = survey(self._hooked)
-        plain = [
-            (dataclasses.replace(layer.cache, block_size=block_size, layout=layout), layer.attention)
-            for layer in self._survey.layers
-        ]
-        stored: dict[str, Any] = {"per_head": self._eviction is not None, "scales": kv_scales}
-        stored |= {} if kv_dtype is None else {"dtype": kv_dtype}
-        self._specs = [(dataclasses.replace(spec, **stored), attention) for spec, attention in plain]
-        if kv_scales is not None and (first := self._specs[0][0]).scale_kind == "layer" and "int" in str(first.dtype):
-            raise UnsupportedError(
-                f"{first.dtype} with 'layer' scales needs calibrated scales, which hal.hf lacks. Use kv_scales='token'."
-            )
-        self._backend = _backend_for(backend, self._specs + plain, self._hooked.device)
+        if capacity is not None:
+            self._budget = min(self._budget, values.instance("capacity", capacity, Capacity).tokens)
+        options = CacheOptions(
+            backend=backend,
+            evict_to_tokens=evict_to_tokens,
+            kv_dtype=kv_dtype,
+            kv_scales=kv_scales,
+            block_size=block_size,
+            layout=layout,
+            prefix_caching=prefix_caching,
+            host_memory=host_memory,
+            max_truncate=max_truncate,
+            capacity=capacity,
+        )
+        self._recipe = prepare(self._hooked, options)
+        self._freshness = Freshness(self._hooked)
         self._grows = memory is None
-        self._cache = None if memory is None else KVCache(self._specs, memory, self._backend)
-
-        def small_cache(tokens: int) -> KVCache:
-            return KVCache(plain, KVCache.memory_for(plain, [tokens] * 2, backend=self._backend), self._backend)
-
-        with _refusing(model):
-            prove(self._hooked, self._survey, small_cache)
-        self._stamp = self._hooked.weights_stamp()
+        self._cache = None if memory is None else FreshCache(self._freshness, **self._recipe.arguments(memory))
 
     @property
     def cache(self) -> KVCache:
         """The pool. Without `memory`, a call that needs a larger one replaces it."""
-        return self._cache or self._grow([])
+        return self._pool()
 
     def generate(
-        self, prompts: Prompts, max_new_tokens: int = 32, **sampling: Unpack[SamplingOptions]
+        self,
+        prompts: Prompts,
+        max_new_tokens: int = 32,
+        *,
+        adapter: Labels = None,
+        salt: Labels = None,
+        **sampling: Unpack[SamplingOptions],
     ) -> list[list[int]]:
         """Each prompt's new tokens, up to and including an EOS. It is greedy unless told otherwise.
 
+        adapter, salt: one for all prompts, or a list. Only prompts with the same of both share prefixes. On a peft
+        model a prompt runs under the adapter that it names.
         sampling: temperature, top_k, top_p, min_p, repetition_penalty, seed, and eos_token_id (by default the
         model's; [] never stops).
         """
-        stream = self.stream(prompts, max_new_tokens, **sampling)
+        stream = self.stream(prompts, max_new_tokens, adapter=adapter, salt=salt, **sampling)
         new_tokens: list[list[int]] = [[] for _ in prompts]
         for index, token in stream:
             new_tokens[index].append(token)
         return new_tokens
 
     def stream(
-        self, prompts: Prompts, max_new_tokens: int = 32, **sampling: Unpack[SamplingOptions]
+        self,
+        prompts: Prompts,
+        max_new_tokens: int = 32,
+        *,
+        adapter: Labels = None,
+        salt: Labels = None,
+        **sampling: Unpack[SamplingOptions],
     ) -> Iterator[tuple[int, int]]:
         """As `generate`, but yields (the prompt's index, a token) as each token is chosen."""
         if unknown := sampling.keys() - SamplingOptions.__annotations__:
             known = ", ".join(SamplingOptions.__annotations__)
             raise HalError(f"There is no option {', '.join(sorted(unknown))}. The sampling options are: {known}.")
-        if self._eviction is not None and self._eviction.when == "manual":
+        eviction = self._recipe.eviction
+        if eviction is not None and eviction.when == "manual":
             raise HalError("With when='manual' nothing would evict here. Use 'prompt' or 'continual', or call forward.")
         sampler, new = Sampling(**sampling), values.integer("max_new_tokens", max_new_tokens, least=0)
         stops = sampler.stop_tokens(self._hooked.model)
         listed = [self._token_ids(f"Prompt {index}", each) for index, each in enumerate(_listed("prompts", prompts))]
+        adapters, salts = _for_each("adapter", adapter, len(listed)), _for_each("salt", salt, len(listed))
         if not new or not listed:
             return iter(())
         lengths = [len(tokens) + new - 1 for tokens in listed]  # the last token is never run
         self._require_length(max(lengths))
-        cache = self._grow(lengths) if self._grows else self.cache
-        chunk = fixed_chunk(self._eviction, self._budget) or 1
+        cache = self._pool(lengths)
+        chunk = fixed_chunk(eviction, self._budget) or 1
         for index, tokens in enumerate(listed):
-            if not cache.can_fit(len(tokens), new - 1, chunk, self._eviction):
+            if not cache.can_fit(len(tokens), new - 1, chunk, eviction):
                 raise HalError(
                     f"Prompt {index} ({len(tokens)} tokens, and {new} new) can never fit in a cache of "
                     f"{cache.stats().nbytes:,} bytes. Give it more memory, or ask for fewer tokens."
                 )
-        pairs = enumerate(zip(listed, sampler.generators(len(listed)), strict=True))
-        requests = [Request(index, tokens, len(tokens) + new, generator) for index, (tokens, generator) in pairs]
+        requests = [
+            Request(index, listed[index], len(listed[index]) + new, generator, adapters[index], salts[index])
+            for index, generator in enumerate(sampler.generators(len(listed)))
+        ]
         return self._run(cache, requests, sampler, stops)
 
     def forward(
@@ -151,50 +161,66 @@ class Engine:
         if after_layer is not None and not callable(after_layer):
             raise HalError(f"after_layer must be a function of the layer's index, not {values.show(after_layer)}.")
         checked = {request: self._token_ids(f"Request {values.show(request)}", ids) for request, ids in batch.items()}
-        self._require_length(max(self.cache.length(request) + len(ids) for request, ids in checked.items()))
-        return paged_logits(
-            self._hooked,
-            self._survey.layers,
-            self.cache,
-            checked,
-            every_token=values.flag("every_token", every_token),
-            after_call=None if after_layer is None else lambda call: after_layer(call.index),
-        )
+        cache, every_token = self._pool(), values.flag("every_token", every_token)
+        self._require_length(max(cache.length(request) + len(ids) for request, ids in checked.items()))
+        cache.require_fresh({request: len(ids) for request, ids in checked.items()})
+        runs_under = {self._hooked.adapters.resolve(cache.adapter(request)) for request in checked}
+        if len(runs_under) > 1:
+            raise HalError("A step runs under one adapter, but these requests have several. Give each its own call.")
+        if after_layer is not None:  # it may run the model itself, and must find it as the caller left it
+            after_layer = _in_this_context(after_layer)
+        self._freshness.idle = True
+        return self._logits(cache, checked, runs_under.pop(), every_token=every_token, after_layer=after_layer)
 
     def _run(
-        self, cache: KVCache, requests: list[Request], sampler: Sampling, stops: set[int]
+        self, cache: FreshCache, requests: list[Request], sampler: Sampling, stops: set[int]
     ) -> Iterator[tuple[int, int]]:
-        if (stamp := self._hooked.weights_stamp()) != self._stamp:
-            if [each[:2] for each in stamp] != [each[:2] for each in self._stamp]:
-                raise HalError("The model's weights have changed in number, dtype or device. Make a new Engine for it.")
-            self._stamp = stamp
-            cache.reset_prefixes()
-        with contextlib.closing(Scheduler(cache, requests, self._budget, self._eviction)) as scheduler:
+        adapters = list({request.adapter for request in requests})
+        self._freshness.doubt()
+        versions = self._freshness.versions(adapters)
+        with contextlib.closing(Scheduler(cache, self._recipe, requests, self._budget)) as scheduler:
             while scheduler:
-                batch = scheduler.next_batch()
-                logits = paged_logits(self._hooked, self._survey.layers, cache, batch)
-                ready = {row: each for row, each in enumerate(batch) if cache.length(each) == len(each.tokens)}
-                if not ready:
-                    continue
-                histories, generators = zip(*((each.tokens, each.generator) for each in ready.values()), strict=True)
-                for request, token in zip(
-                    ready.values(), sampler.pick(logits[list(ready)], histories, generators), strict=True
-                ):
+                # The caller has the model between two tokens, and may switch its adapter.
+                if (current := self._freshness.versions(adapters)) != versions:
+                    versions = current
+                    scheduler.restart()
+                for request, token in self._next_tokens(cache, scheduler.next_batch(), sampler):
                     request.tokens.append(token)
                     if token in stops or len(request.tokens) == request.end:
                         scheduler.finish(request)
                     yield request.index, token
+        self._freshness.idle = True
 
-    def _grow(self, lengths: Sequence[int]) -> KVCache:
-        wanted = KVCache.memory_for(self._specs, lengths, self._budget, backend=self._backend)
-        stats = None if self._cache is None else self._cache.stats()
-        if self._cache is not None and stats is not None and (stats.nbytes >= wanted or self._cache._in_use()):
+    def _next_tokens(
+        self, cache: KVCache, batch: dict[Request, list[int]], sampler: Sampling
+    ) -> list[tuple[Request, int]]:
+        """Runs a step for each adapter in the batch, and picks a token for each request that has none left to run."""
+        by_adapter: dict[str | None, dict[Request, list[int]]] = {}
+        for request, tokens in batch.items():
+            by_adapter.setdefault(self._hooked.adapters.resolve(request.adapter), {})[request] = tokens
+        picked: list[tuple[Request, int]] = []
+        for adapter, part in by_adapter.items():
+            logits = self._logits(cache, part, adapter)
+            if ready := {index: each for index, each in enumerate(part) if cache.length(each) == len(each.tokens)}:
+                histories, generators = zip(*((each.tokens, each.generator) for each in ready.values()), strict=True)
+                picked += zip(ready.values(), sampler.pick(logits[list(ready)], histories, generators), strict=True)
+        return picked
+
+    def _logits(self, cache: KVCache, batch: Batch, adapter: str | None, **options: Any) -> torch.Tensor:
+        overrides = list(self._hooked.adapters.switched_to(adapter))
+        return paged_logits(self._hooked, self._recipe.found, cache, batch, overrides=overrides, **options)
+
+    def _pool(self, lengths: Sequence[int] = ()) -> FreshCache:
+        """The pool, replaced by a larger one if it may grow, holds no request, and lacks room for the lengths."""
+        if self._cache is not None and not (self._grows and lengths and not self._cache._in_use()):
             return self._cache
+        wanted = self._recipe.memory_for(lengths, self._budget)
+        held = 0 if self._cache is None else self._cache.stats().nbytes
         # Twice the need leaves room for prefixes, and makes regrowing rare.
-        size = min(max(2 * wanted, _SMALLEST_DEFAULT_POOL), _spare_memory(self._backend.device))
-        if self._cache is None or stats is None or size > 1.1 * stats.nbytes:
+        size = self._recipe.spare_memory(max(2 * wanted, _SMALLEST_DEFAULT_POOL))
+        if self._cache is None or (held < wanted and size > 1.1 * held):
             self._cache = None  # frees the old pool first
-            self._cache = KVCache(self._specs, size, self._backend)
+            self._cache = FreshCache(self._freshness, **self._recipe.arguments(size))
         return self._cache
 
     def _token_ids(self, name: str, tokens: object) -> list[int]:
@@ -208,7 +234,10 @@ class Engine:
         ]
 
     def _require_length(self, tokens: int) -> None:
-        for cause, limit in self._survey.limits.items():
+        capacity = self._recipe.options.capacity
+        if capacity is not None and tokens > capacity.kv_len and self._recipe.eviction is None:
+            raise HalError(f"A sequence would run {tokens} tokens, but capacity.kv_len is {capacity.kv_len}. Raise it.")
+        for cause, limit in self._recipe.found.limits.items():
             if tokens > limit:
                 raise UnsupportedError(
                     f"A sequence would run {tokens} tokens, but hal.hf runs this model for at most {limit}: {cause}. "
@@ -229,6 +258,12 @@ def generate(
     kv_scales: str | None = None,
     block_size: int = 16,
     layout: str | None = None,
+    prefix_caching: bool = True,
+    host_memory: int | str = 0,
+    max_truncate: int = 0,
+    capacity: Capacity | None = None,
+    adapter: Labels = None,
+    salt: Labels = None,
     **sampling: Unpack[SamplingOptions],
 ) -> list[list[int]]:
     """`Engine(model, ...).generate(prompts, ...)`: lists of token ids in, and each one's new tokens out."""
@@ -242,19 +277,26 @@ def generate(
         kv_scales=kv_scales,
         block_size=block_size,
         layout=layout,
+        prefix_caching=prefix_caching,
+        host_memory=host_memory,
+        max_truncate=max_truncate,
+        capacity=capacity,
     )
-    return engine.generate(prompts, max_new_tokens, **sampling)
+    return engine.generate(prompts, max_new_tokens, adapter=adapter, salt=salt, **sampling)
 
 
-@contextlib.contextmanager
-def _refusing(model: Any) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        why = error if isinstance(error, UnsupportedError) else f"a trial run failed ({summarise(error)})"
-        raise UnsupportedError(
-            f"hal.hf cannot run this {type(model).__name__}: {str(why).rstrip('.')}. Use its own generate()."
-        ) from error
+def _in_this_context(callback: Callable[[int], object]) -> Callable[[int], object]:
+    context = contextvars.copy_context()
+    return lambda layer: context.run(callback, layer)
+
+
+def _for_each(name: str, labels: Labels, prompts: int) -> list[str | None]:
+    listed: list[Any] = list(labels) if isinstance(labels, list | tuple) else [labels] * prompts
+    if len(listed) != prompts or not all(isinstance(label, str | None) for label in listed):
+        raise HalError(
+            f"{name} must be a str, or a list with a str or None for each prompt, not {values.show(labels)}."
+        )
+    return listed
 
 
 def _listed(name: str, items: Any) -> list[Any]:
@@ -262,21 +304,3 @@ def _listed(name: str, items: Any) -> list[Any]:
     if not isinstance(items, list | tuple | range):
         raise HalError(f"{name} must be a list, not {values.show(items)}. Prompts are lists of token ids.")
     return list(items)
-
-
-def _backend_for(backend: Backend | str | None, specs: Specs, device: torch.device) -> Backend:
-    if not isinstance(backend, Backend):
-        able = [get_backend(backend, spec=spec, attention=each, device=device) for spec, each in dict.fromkeys(specs)]
-        backend = min(able, key=lambda each: each.priority)
-    if backend.device != device:
-        raise HalError(f"The model is on {device}, but the backend is on {backend.device}. Move the model with .to().")
-    if reasons := dict.fromkeys(reason for pair in specs for reason in backend.unsupported(*pair)):
-        raise UnsupportedError(" ".join(reasons))
-    return backend
-
-
-def _spare_memory(device: torch.device) -> int:
-    """The most that a pool takes without being told to."""
-    if device.type == "cpu":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-    return int(torch.get_device_module(device).mem_get_info(device)[0] * 0.8)

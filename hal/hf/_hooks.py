@@ -1,10 +1,9 @@
-"""Routes a model's attention calls to us for one forward pass, and then puts the model back."""
+"""Routes a model's attention calls to the engine for one forward pass, unseen by other threads."""
 
 import contextlib
 import inspect
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -12,21 +11,11 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-_NAME = "kv_hal"
+from hal.hf._call import Call
+from hal.hf._overrides import Override, overriding
+from hal.hf._wrappers import Adapters, causal_model, uncompiled
 
-
-@dataclass(frozen=True)
-class Call:
-    """One call of the attention function. q, key and value are [1, heads, tokens, dim], after RoPE."""
-
-    index: int
-    module: Any
-    q: torch.Tensor
-    key: torch.Tensor
-    value: torch.Tensor
-    mask: object
-    options: dict[str, Any]
-
+_NAME = "kv_hal_engine"
 
 Attend = Callable[[Call], torch.Tensor]
 """Gives [1, tokens, heads, value_dim]."""
@@ -40,7 +29,6 @@ class _Pass:
 
 
 _pass: ContextVar[_Pass] = ContextVar("hal.hf pass")
-_locks: weakref.WeakKeyDictionary[torch.nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
 
 
 def _attention(
@@ -65,41 +53,39 @@ AttentionInterface.register(_NAME, _attention)
 AttentionMaskInterface.register(_NAME, _mask)
 
 
-def _latent_only(latent: torch.Tensor, rope: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.cat([latent, rope], -1), latent
-
-
-def _sample(weight: torch.Tensor) -> str:
-    """Its first numbers, because torch does not track changes through `.data`, by which adapters are merged."""
-    if type(weight) is not torch.nn.Parameter or weight.is_meta or not weight.numel():
-        return ""
-    row = weight.detach()[None][(0,) * weight.ndim]
-    return repr(row.reshape(-1)[:8].tolist())  # as text, so that a NaN equals itself
-
-
 class HookedModel:
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self.config = model.config.get_text_config(decoder=True)
-        self.embedding = model.get_input_embeddings()
+    """`given` is what the user passed, and `model` the transformers model inside it."""
+
+    def __init__(self, given: Any) -> None:
+        self.given, self.model = given, causal_model(given)
+        self.config = self.model.config.get_text_config(decoder=True)
+        self.embedding = self.model.get_input_embeddings()
         self.device: torch.device = next(self.embedding.parameters()).device
         self.vocab_size: int = getattr(self.embedding, "num_embeddings", None) or self.config.vocab_size
-        self._modules = list(model.modules())
-        found = (getattr(module, "config", None) for module in self._modules)
-        self._configs = list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
-        parameters = inspect.signature(model.forward).parameters
+        parameters = inspect.signature(type(self.model).forward).parameters
         self._picks_rows = "logits_to_keep" in parameters
         self.cache_keyword = "cache" if "cache" in parameters else "past_key_values"
-        self.lock = _locks.setdefault(model, threading.RLock())
+        self.find_parts()
 
-    def own_logits(self, tokens: Sequence[int]) -> torch.Tensor:
-        """[tokens, vocab], by the model's own plain attention. Its SDPA path drops options such as softcap."""
-        with self._borrowed("eager", ()):
-            ids = self._row(tokens)
-            logits: torch.Tensor = self.model(
-                input_ids=ids, attention_mask=torch.ones_like(ids), return_dict=True
-            ).logits
-            return logits[0].float()
+    def find_parts(self) -> None:
+        """Lists the model's modules and configs. It is called again after the model has changed."""
+        self.modules: list[torch.nn.Module] = list(self.given.modules())
+        found = (getattr(module, "config", None) for module in self.modules)
+        self._configs = list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
+        self._uncompiled = list(uncompiled(self.modules))
+        self.adapters = Adapters(self.given, self.modules)
+
+    def trial_tokens(self, count: int) -> list[int]:
+        """The same random text each time, without the tokens that a model treats apart."""
+        tokens = random.Random(0).choices(range(self.vocab_size), k=count)
+        special = {getattr(self.config, name, None) for name in ("pad_token_id", "image_token_id", "video_token_id")}
+        return [(token + 1) % self.vocab_size if token in special else token for token in tokens]
+
+    def own_output(self, tokens: Sequence[int], overrides: Iterable[Override] = ()) -> Any:
+        """The model's output by its own plain attention. Its SDPA path drops options such as softcap."""
+        with self._borrowed("eager", overrides):
+            ids = self._batch_of_one(tokens)
+            return self.given(input_ids=ids, attention_mask=torch.ones_like(ids), return_dict=True)
 
     def logits(
         self,
@@ -107,47 +93,38 @@ class HookedModel:
         positions: Sequence[int] | torch.Tensor,
         attend: Attend,
         *,
-        rows: Sequence[int] | None = None,
+        only: Sequence[int] | None = None,
         make_mask: Callable[..., object] | None = None,
-        latent_modules: Sequence[Any] = (),
+        overrides: Iterable[Override] = (),
         **inputs: object,
     ) -> tuple[torch.Tensor, int]:
-        """float32 [rows, vocab] with attention done by `attend`, and how many times that was called."""
-        inputs = {"input_ids": self._row(tokens), "position_ids": self._row(positions), "use_cache": False, **inputs}
-        if rows is not None and self._picks_rows:
-            inputs["logits_to_keep"] = self._row(rows)[0]
+        """float32 [tokens, vocab] with attention done by `attend`, and how many times that was called.
+
+        only: the indices of the tokens whose logits are wanted, if not all are.
+        """
+        ids, position_ids = self._batch_of_one(tokens), self._batch_of_one(positions)
+        inputs = {"input_ids": ids, "position_ids": position_ids, "use_cache": False, **inputs}
+        if only is not None and self._picks_rows:
+            inputs["logits_to_keep"] = self._batch_of_one(only)[0]
         current = _Pass(attend, make_mask)
         token = _pass.set(current)
         try:
-            with self._borrowed(_NAME, latent_modules):
+            with self._borrowed(_NAME, overrides):
                 logits = self.model(**inputs, return_dict=True).logits[0]
         finally:
             _pass.reset(token)
-        return (logits if rows is None or self._picks_rows else logits[list(rows)]).float(), current.calls
+        return (logits if only is None or self._picks_rows else logits[list(only)]).float(), current.calls
 
-    def weights_stamp(self) -> list[tuple[object, ...]]:
-        """Each weight's dtype and device, then what changes when the weight does."""
-        return [
-            (each.dtype, each.device, each.data_ptr(), 0 if each.is_inference() else each._version, _sample(each))
-            for each in self.model.parameters()
-        ]
-
-    def _row(self, numbers: Sequence[int] | torch.Tensor) -> torch.Tensor:
+    def _batch_of_one(self, numbers: Sequence[int] | torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(numbers, dtype=torch.int64, device=self.device)[None]
 
     @contextlib.contextmanager
-    def _borrowed(self, implementation: str, latent_modules: Sequence[Any]) -> Iterator[None]:
+    def _borrowed(self, implementation: str, overrides: Iterable[Override]) -> Iterator[None]:
+        changes: list[Override] = [(module, "training", False) for module in self.modules if module.training]
+        changes += [(config, "_attn_implementation_internal", implementation) for config in self._configs]
         with (
-            self.lock,
-            contextlib.ExitStack() as undo,
+            overriding([*changes, *self._uncompiled, *overrides]),
             torch.no_grad(),
             torch.autocast(self.device.type, enabled=False),
         ):
-            changes: list[tuple[object, str, object]] = [(m, "training", False) for m in self._modules if m.training]
-            changes += [(config, "_attn_implementation_internal", implementation) for config in self._configs]
-            changes += [(module, "expand_kv", _latent_only) for module in latent_modules]
-            for owner, name, value in changes:
-                state = vars(owner)
-                undo.callback(state.__setitem__, name, state[name]) if name in state else undo.callback(state.pop, name)
-                state[name] = value
             yield

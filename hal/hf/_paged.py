@@ -1,64 +1,96 @@
 """One forward pass over a ragged batch, with attention through the pool."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from hal._cache.cache import KVCache
 from hal._cache.step import CacheStep
-from hal._core.errors import UnsupportedError
-from hal.hf._hooks import Call, HookedModel
-from hal.hf._survey import Layer
+from hal._core.errors import HalError, UnsupportedError
+from hal.hf._call import Call
+from hal.hf._hooks import HookedModel
+from hal.hf._overrides import Override
+from hal.hf._survey import Layer, Survey
+
+Batch = Mapping[Any, Sequence[int]]
 
 
-def paged_logits(
+def paged_logits(hooked: HookedModel, found: Survey, cache: KVCache, batch: Batch, **options: Any) -> torch.Tensor:
+    """`step_logits`, in a step of its own."""
+    with cache.step(batch) as step:
+        return step_logits(hooked, found, step, batch, **options)
+
+
+def step_logits(
     hooked: HookedModel,
-    layers: Sequence[Layer],
-    cache: KVCache,
-    batch: Mapping[Any, Sequence[int]],
+    found: Survey,
+    step: CacheStep,
+    batch: Batch,
     *,
     every_token: bool = False,
-    after_call: Callable[[Call], object] | None = None,
+    after_layer: Callable[[int], object] | None = None,
+    overrides: Iterable[Override] = (),
 ) -> torch.Tensor:
-    """float32 [requests, vocab] for each request's last token, or [tokens, vocab]."""
-    with cache.step(batch) as step:
+    """float32 [requests, vocab] for each request's last token, or [tokens, vocab].
 
-        def attend(call: Call) -> torch.Tensor:
-            if call.index >= len(layers) or call.mask is not None:
-                raise _changed()
-            out = _attend(step, layers[call.index], call)
-            if after_call is not None:
-                after_call(call)
-            return out
+    It raises if a number is not finite, so that the step is abandoned and no later request can hit its keys.
+    """
+    layers = found.layers
+    sums: list[torch.Tensor] = []
 
-        logits, calls = hooked.logits(
-            [token for tokens in batch.values() for token in tokens],
-            step.positions,
-            attend,
-            rows=None if every_token else [end - 1 for end in itertools.accumulate(step.q_lens)],
-            latent_modules=[layer.module for layer in layers if layer.cache.latent_dim],
-        )
-        if calls != len(layers):
+    def attend(call: Call) -> torch.Tensor:
+        if call.index >= len(layers) or call.mask is not None:
             raise _changed()
+        layer = layers[call.index]
+        q, key, value = (each[0].transpose(0, 1) for each in (call.q, call.key, call.value))
+        out = attend_in_pool(step, layer, q, key, value, sinks=call.options.get("s_aux"))
+        if layer.writes:
+            sums.extend(each.sum(dtype=torch.float32) for each in (key, value))
+            if after_layer is not None:
+                after_layer(layer.stored_in)
+        return out[None]
+
+    latents = [(layer.module, "expand_kv", _latent_only) for layer in layers if layer.cache.latent_dim]
+    logits, calls = hooked.logits(
+        [token for tokens in batch.values() for token in tokens],
+        step.positions,
+        attend,
+        only=None if every_token else [end - 1 for end in itertools.accumulate(step.q_lens)],
+        overrides=[*latents, *overrides],
+    )
+    if calls != len(layers):
+        raise _changed()
+    if not torch.cat([logits.amax(-1), torch.stack(sums)]).isfinite().all():
+        raise HalError(
+            "The model's logits are not finite, or its keys or values are not. "
+            "Check its weights, or use a dtype of wider range."
+        )
     return logits
 
 
-def _changed() -> UnsupportedError:
-    return UnsupportedError("The model's attention calls differ from those that were proved. Make a new Engine for it.")
-
-
-def _attend(step: CacheStep, layer: Layer, call: Call) -> torch.Tensor:
-    q, key = call.q[0].transpose(0, 1), call.key[0].transpose(0, 1)
-    sinks = call.options.get("s_aux")
+def attend_in_pool(
+    step: CacheStep, layer: Layer, q: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any
+) -> torch.Tensor:
+    """[tokens, heads, value_dim], from q, key and value [tokens, heads, dim]. For MLA, `key` is the latent and RoPE."""
     if not layer.cache.latent_dim:
-        return step.attend(call.index, q, key, call.value[0].transpose(0, 1), sinks=sinks)[None]
+        written = (key, value) if layer.writes else (None, None)
+        return step.attend(layer.stored_in, q, *written, **options)
     # The keys' up-projection moves onto the queries, and the values' onto the output.
     latent_dim = layer.cache.value_dim
     plain_dim = q.shape[2] - (layer.cache.head_dim - latent_dim)
     up = layer.module.kv_b_proj.weight.view(q.shape[1], -1, latent_dim)
-    q = torch.cat([call.q[0, :, :, :plain_dim] @ up[:, :plain_dim], call.q[0, :, :, plain_dim:]], -1).transpose(0, 1)
-    latents = step.attend(call.index, q, key, sinks=sinks)
+    by_head = q.transpose(0, 1)
+    q = torch.cat([by_head[..., :plain_dim] @ up[:, :plain_dim], by_head[..., plain_dim:]], -1).transpose(0, 1)
+    latents = step.attend(layer.stored_in, q, key if layer.writes else None, **options)
     out: torch.Tensor = latents.transpose(0, 1) @ up[:, plain_dim:].mT
-    return out.transpose(0, 1).contiguous()[None]
+    return out.transpose(0, 1).contiguous()
+
+
+def _latent_only(latent: torch.Tensor, rope: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.cat([latent, rope], -1), latent
+
+
+def _changed() -> UnsupportedError:
+    return UnsupportedError("The model's attention calls differ from those that were proved. Make a new Engine for it.")

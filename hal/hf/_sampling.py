@@ -84,8 +84,6 @@ class Sampling:
             rows = zip(histories, logits, strict=True)
             logits = torch.cat([penalise(torch.tensor([seen], device=row.device), row[None]) for seen, row in rows])
         peaks, best = logits.max(-1, keepdim=True)
-        if not peaks.isfinite().all():
-            raise HalError("The model's logits are not finite. Check its weights, or use a dtype of wider range.")
         if not self._temperature:
             return best[:, 0].tolist()
         logits = (logits - peaks) / max(self._temperature, 1e-30)

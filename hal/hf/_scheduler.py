@@ -8,6 +8,7 @@ import torch
 
 from hal._cache.cache import KVCache
 from hal._cache.eviction.policy import Eviction
+from hal.hf._recipe import Recipe
 
 _SHORTEST_FIXED_CHUNK = 32
 
@@ -20,8 +21,13 @@ class Request:
     end: int
     """It is done at this many tokens."""
     generator: torch.Generator | None
+    adapter: str | None = None
+    salt: str | None = None
     started: bool = False
     offloaded: bool = False
+    leader: "Request | None" = None
+    """A running request whose prompt starts with the same `shared` tokens. This one waits to hit them."""
+    shared: int = 0
 
 
 def fixed_chunk(eviction: Eviction | None, max_batch_tokens: int) -> int | None:
@@ -32,19 +38,23 @@ def fixed_chunk(eviction: Eviction | None, max_batch_tokens: int) -> int | None:
 
 
 class Scheduler:
-    def __init__(
-        self, cache: KVCache, requests: Iterable[Request], max_batch_tokens: int, eviction: Eviction | None
-    ) -> None:
-        self._cache, self._max_batch_tokens, self._eviction = cache, max_batch_tokens, eviction
-        self._chunk = fixed_chunk(eviction, max_batch_tokens)
+    def __init__(self, cache: KVCache, recipe: Recipe, requests: Iterable[Request], max_batch_tokens: int) -> None:
+        self._cache, self._max_batch_tokens, self._eviction = cache, max_batch_tokens, recipe.eviction
+        self._chunk = fixed_chunk(recipe.eviction, max_batch_tokens)
+        self._block_size, self._shares = recipe.format.block_size, recipe.options.prefix_caching
+        capacity = recipe.options.capacity
+        self._most_running = max_batch_tokens if capacity is None else capacity.seqs
         self._waiting = deque(requests)
+        self._following: list[Request] = []
+        """Requests that wait for their leader, oldest first. They are older than those in `_waiting`."""
         self._running: list[Request] = []
 
     def __bool__(self) -> bool:
-        return bool(self._running or self._waiting)
+        return bool(self._running or self._waiting or self._following)
 
     def next_batch(self) -> dict[Request, list[int]]:
         """Each request's tokens for one step. The oldest always advances, at the cost of the youngest if need be."""
+        self._release_followers()
         cache, running = self._cache, self._running
         batch: dict[Request, list[int]] = {}
         budget, reserved, may_admit = self._max_batch_tokens, 0, True
@@ -87,19 +97,52 @@ class Scheduler:
         self._running.remove(request)
         self._cache.free(request)
 
+    def restart(self) -> None:
+        """Drops all that is stored, so that every request runs its tokens again."""
+        self.close()
+        self._waiting.extendleft(reversed(self._running + self._following))
+        self._running, self._following = [], []
+        for request in self._waiting:
+            request.started = request.offloaded = False
+
     def close(self) -> None:
         for request in (*self._running, *self._waiting):
             if request in self._cache:
                 self._cache.free(request)
 
     def _admit(self) -> bool:
-        if not self._waiting:
-            return False
-        request = self._waiting.popleft()
-        self._running.append(request)
-        if not request.offloaded:
-            self._cache.add(request, request.tokens, eviction=self._eviction)
-        return True
+        while self._waiting and len(self._running) < self._most_running:
+            request = self._waiting.popleft()
+            if self._shares and not request.offloaded and self._finds_leader(request):
+                self._following.append(request)
+                continue
+            self._running.append(request)
+            if not request.offloaded:
+                labels = {"adapter": request.adapter, "salt": request.salt}
+                self._cache.add(request, request.tokens, eviction=self._eviction, **labels)
+            return True
+        return False
+
+    def _finds_leader(self, request: Request) -> bool:
+        """Whether a running request is about to store blocks that this one would otherwise store again."""
+        size = self._block_size
+        for other in self._running if len(request.tokens) > size else ():
+            stored = self._cache.length(other)
+            if len(other.tokens) - stored > 1 and (other.adapter, other.salt) == (request.adapter, request.salt):
+                # The last token must run in any case, to give logits.
+                shared = _common_blocks(request.tokens, other.tokens, len(request.tokens) - 1, size) * size
+                if shared > stored:
+                    request.leader, request.shared = other, shared
+                    return True
+        return False
+
+    def _release_followers(self) -> None:
+        running = set(self._running)
+        for request in self._following:
+            if request.leader not in running or self._cache.length(request.leader) >= request.shared:
+                request.leader = None
+        self._waiting.extendleft(request for request in reversed(self._following) if request.leader is None)
+        self._following = [request for request in self._following if request.leader is not None]
 
     def _preempt(self, request: Request) -> None:
         self._waiting.appendleft(request)
@@ -110,3 +153,9 @@ class Scheduler:
             self._cache.offload(request)
             request.offloaded = True
         request.started = False
+
+
+def _common_blocks(first: list[int], second: list[int], most_tokens: int, block_size: int) -> int:
+    blocks = min(most_tokens, len(second)) // block_size
+    spans = (slice(block * block_size, (block + 1) * block_size) for block in range(blocks))
+    return next((block for block, span in enumerate(spans) if first[span] != second[span]), blocks)

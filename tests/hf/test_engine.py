@@ -43,6 +43,52 @@ def test_a_second_call_runs_only_what_follows_the_shared_prefix(llama):
     assert tokens == own_tokens(llama, [[*prefix, 9, 8]], 3)
 
 
+@pytest.mark.parametrize("budget", [1024, 24])
+def test_samples_of_one_prompt_store_it_once(llama, budget):
+    engine, prompts = hal.hf.Engine(llama, max_batch_tokens=budget), prompts_of(100) * 8
+    most = max(engine.cache.stats().used_blocks for _ in engine.stream(prompts, 6, temperature=1.0, seed=0))
+    assert (engine.cache.stats().hit_tokens, most) == (7 * 96, 6 + 8)
+
+
+def test_prompts_that_wait_for_a_common_prefix_do_not_hold_up_others(llama):
+    first, second = prompts_of(40, 40)
+    prompts = [first, [*first[:35], 9], second, [*second[:20], 9]]
+    tokens, sizes = watch_steps(llama, hal.hf.Engine(llama), prompts, 2)
+    assert sizes == [40 + 40, 2 + 4 + 5, 2]
+    assert tokens == own_tokens(llama, prompts, 2)
+
+
+@pytest.mark.parametrize("label", ["adapter", "salt"])
+def test_only_requests_with_the_same_label_share(llama, label):
+    engine, prompts = hal.hf.Engine(llama), prompts_of(40)
+    assert engine.generate(prompts * 3, 2, **{label: ["x", "y", "x"]}) == own_tokens(llama, prompts, 2) * 3
+    engine.generate(prompts, 1)
+    assert engine.cache.stats().hit_tokens == 32
+    assert engine.cache.add("mine", prompts[0], **{label: "y"}) == 32
+
+
+def test_the_pools_options_are_passed_on(llama):
+    first, second = prompts_of(40, 60)
+    for options, hits in [({"prefix_caching": False}, 0), ({}, 0), ({"host_memory": "1MiB"}, 32)]:
+        engine = hal.hf.Engine(llama, memory=64 * TOKEN_BYTES, **options)
+        engine.generate([first, second], 1)
+        assert engine.generate([first], 2) == own_tokens(llama, [first], 2)
+        assert engine.cache.stats().hit_tokens == hits
+    model = tiny_model("mistral")
+    engine = hal.hf.Engine(model, max_truncate=30)
+    engine.cache.add("a", second)
+    engine.forward({"a": second})
+    engine.cache.truncate("a", 30)
+    assert [[engine.forward({"a": [5]}).argmax()]] == own_tokens(model, [[*second[:30], 5]], 1)
+
+
+def test_steps_keep_within_a_capacity(llama):
+    engine, prompts = hal.hf.Engine(llama, capacity=hal.Capacity(seqs=2, tokens=8, kv_len=32)), prompts_of(20, 1, 2, 3)
+    assert engine.generate(prompts, 4) == own_tokens(llama, prompts, 4)
+    with pytest.raises(hal.HalError, match=r"capacity\.kv_len is 32"):
+        engine.generate(prompts, 14)
+
+
 def test_new_weights_forget_the_old_prefixes():
     model, prompts = tiny_model("llama"), prompts_of(64)
     engine = hal.hf.Engine(model)
@@ -188,6 +234,9 @@ def test_a_quantised_cache_is_used_and_stays_close(llama):
         ([[1]], {"kv_dtype": "bfloat16"}, "query dtype float32"),
         ([[1]], {"evict_to_tokens": 0}, "evict_to_tokens"),
         ([[1]], {"memory": "lots"}, "lots"),
+        ([[1]], {"salt": ["a", "b"]}, "for each prompt"),
+        ([[1]], {"adapter": 3}, "adapter must be a str"),
+        ([[1]], {"capacity": 3}, "capacity must be a Capacity"),
     ],
 )
 def test_bad_input_names_its_cause(llama, prompts, options, message):

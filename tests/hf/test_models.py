@@ -6,7 +6,7 @@ import transformers
 
 import hal
 import hal.hf
-from tests.hf.tiny import EXPERTS, FAMILIES, own_tokens, prompts_of, tiny_model
+from tests.hf.tiny import EXPERTS, FAMILIES, MIXED_WINDOW, own_tokens, prompts_of, tiny_model
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -48,13 +48,30 @@ def test_mla_caches_the_latent_alone(family):
     assert key.shape[-1] == 32 + 8
 
 
+@pytest.mark.parametrize("family", ["gemma3n_text", "gemma4_text"])
+def test_layers_that_read_an_earlier_layers_keys_store_none(family):
+    layers = {"num_hidden_layers": 6, "num_kv_shared_layers": 4, "layer_types": MIXED_WINDOW["layer_types"] * 3}
+    sizes = {"vocab_size_per_layer_input": 211, "hidden_size_per_layer_input": 8, "global_head_dim": 16}
+    model, prompts = tiny_model(family, **layers, **sizes, sliding_window=11), prompts_of(40, 3)
+    engine = hal.hf.Engine(model, max_batch_tokens=13)
+    assert engine.generate(prompts, 6) == own_tokens(model, prompts, 6)
+    assert len(engine.cache.layers) == 2
+    written = []
+    engine.cache.add("a", [1])
+    engine.forward({"a": [1]}, after_layer=written.append)
+    assert written == [0, 1]
+
+
 def test_the_model_is_left_as_it_was_found():
     model = tiny_model("deepseek_v3", attention_dropout=0.5).train()
     model.set_attn_implementation("sdpa")
     model.model.norm.eval()
 
     def state():
-        modules = [(module.training, sorted(vars(module)), len(module._forward_hooks)) for module in model.modules()]
+        modules = [
+            (type(module), module.training, sorted(vars(module)), len(module._forward_hooks))
+            for module in model.modules()
+        ]
         return modules, copy.deepcopy(vars(model.config))
 
     before = state()

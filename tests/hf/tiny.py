@@ -67,3 +67,8 @@ def own_tokens(model, prompts, count, **options):
         for ids in (torch.tensor([prompt]) for prompt in prompts)
     )
     return [output[0, len(prompt) :].tolist() for output, prompt in zip(outputs, prompts, strict=True)]
+
+
+def own_logits(model, prompt):
+    with torch.no_grad():
+        return model(torch.tensor([prompt])).logits[0]

@@ -1,0 +1,205 @@
+"""Notices when a model stops computing what it did, so that nothing cached outlives it."""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hal._cache.cache import KVCache
+from hal._core import values
+from hal._core.errors import HalError
+from hal.hf._call import Call, token_local
+from hal.hf._hooks import HookedModel
+
+_PROBE_TOKENS = 4
+_LEAST_TOLERANCE = 1e-6
+
+
+@dataclass(eq=False)
+class Version:
+    """The model, under one adapter, for as long as it computes the same thing. Versions compare by identity."""
+
+    probe: torch.Tensor
+
+
+class Freshness:
+    """Watches a model, and drops the prefixes of its `pools` when it has changed.
+
+    Its modules' attributes are cheap to compare, so they are compared every time. When one differs, or after
+    `doubt`, the weights are stamped and a few tokens are run as a probe.
+    """
+
+    def __init__(self, hooked: HookedModel) -> None:
+        self._hooked = hooked
+        self.pools: weakref.WeakSet[KVCache] = weakref.WeakSet()
+        self._versions: dict[str | None, Version] = {}
+        self._probes: dict[str | None, torch.Tensor] = {}
+        self._stamp = _weights_stamp(hooked.model)
+        self._attributes = _Attributes(hooked)
+        self.idle = False
+        """Whether a call of the engine has ended since the last probe. Many requests in a row need only one."""
+        self._tolerance = _LEAST_TOLERANCE
+        if hooked.device.type != "cpu":  # there, two runs need not round alike
+            self._tolerance += 4 * _distance(self._probe(None), self._probe(None))
+
+    def doubt(self) -> None:
+        self._probes.clear()
+        self.idle = False
+
+    def versions(self, adapters: Iterable[str | None]) -> dict[str | None, Version]:
+        if self._attributes.changed():
+            self._hooked.find_parts()
+            self.doubt()
+        if not self._probes:
+            self._check_weights()
+        return {adapter: self._version(adapter) for adapter in adapters}
+
+    def last_version(self, adapter: str | None) -> Version:
+        return self._versions.get(adapter) or self.versions([adapter])[adapter]
+
+    def _version(self, adapter: str | None) -> Version:
+        runs_under = self._hooked.adapters.resolve(adapter)
+        if runs_under not in self._probes:
+            self._probes[runs_under] = self._probe(runs_under)
+            self._attributes = _Attributes(self._hooked)
+        probe, known = self._probes[runs_under], self._versions.get(adapter)
+        if known is not None and (known.probe is probe or _distance(probe, known.probe) <= self._tolerance):
+            return known
+        if known is not None:
+            self._drop_prefixes()
+        self._versions[adapter] = Version(probe)
+        return self._versions[adapter]
+
+    def _drop_prefixes(self) -> None:
+        for pool in self.pools:
+            pool.reset_prefixes()
+
+    def _check_weights(self) -> None:
+        stamp = _weights_stamp(self._hooked.model)
+        if [each[:2] for each in stamp] != [each[:2] for each in self._stamp]:
+            raise HalError("The model's weights have changed in number, dtype or device. Make a new Engine for it.")
+        if stamp != self._stamp:
+            self._drop_prefixes()
+            self._versions.clear()
+            self._stamp = stamp
+
+    def _probe(self, adapter: str | None) -> torch.Tensor:
+        """A digest of every layer's queries, keys and values, and of the logits, for a few tokens."""
+        hooked = self._hooked
+        digests: list[torch.Tensor] = []
+
+        def attend(call: Call) -> torch.Tensor:
+            digests.extend(each.sum(-1, dtype=torch.float32).flatten() for each in (call.q, call.key, call.value))
+            return token_local(call)
+
+        # Hooks on the embedding are how programs watch the tokens that run, and these tokens are no request's.
+        unhooked = hooked.embedding, "_call_impl", hooked.embedding.forward
+        overrides = [unhooked, *hooked.adapters.switched_to(adapter)]
+        tokens = hooked.trial_tokens(_PROBE_TOKENS)
+        logits, _ = hooked.logits(tokens, range(len(tokens)), attend, only=[len(tokens) - 1], overrides=overrides)
+        return torch.cat([*digests, logits[0, :256]]).cpu().double().nan_to_num(0.0, 0.0, 0.0)
+
+
+def _distance(probe: torch.Tensor, known: torch.Tensor) -> float:
+    return float((probe - known).norm() / known.norm().clamp_min(1e-300)) if probe.shape == known.shape else 1.0
+
+
+def _weights_stamp(model: Any) -> list[tuple[object, ...]]:
+    """Each weight's dtype and device, then what changes when the weight does."""
+    return [(each.dtype, each.device, each.data_ptr(), _writes(each), _sample(each)) for each in model.parameters()]
+
+
+def _writes(weight: torch.Tensor) -> int:
+    return 0 if weight.is_inference() else weight._version  # noqa: SLF001, RUF100 (torch has no public counter)
+
+
+def _sample(weight: torch.Tensor) -> str:
+    """Its first numbers, because torch does not track changes through `.data`, by which adapters are merged."""
+    if type(weight) is not torch.nn.Parameter or weight.is_meta or not weight.numel():
+        return ""
+    first = weight.detach()[None][(0,) * weight.ndim]
+    return repr(first.reshape(-1)[:8].tolist())  # as text, so that a NaN equals itself
+
+
+class _Attributes:
+    """Which object each module's attribute is, down to the entries of its dicts, and each weight's count of writes."""
+
+    def __init__(self, hooked: HookedModel) -> None:
+        own = [vars(module) for module in hooked.modules]
+        self._dicts = own + [value for each in own for value in each.values() if isinstance(value, dict)]
+        self._weights = list(hooked.model.parameters())
+        self._objects, self._writes = self._read()
+
+    def changed(self) -> bool:
+        objects, writes = self._read()
+        same_objects = len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
+        return not same_objects or writes != self._writes
+
+    def _read(self) -> tuple[list[object], list[int]]:
+        objects = itertools.chain.from_iterable(map(dict.values, filter(None, self._dicts)))
+        return list(objects), list(map(_writes, self._weights))
+
+
+class FreshCache(KVCache):
+    """An engine's pool. It drops stale prefixes before a request enters, and knows which model made each request."""
+
+    def __init__(self, freshness: Freshness, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._freshness = freshness
+        freshness.pools.add(self)
+        self._made_by: dict[Hashable, tuple[str | None, Version]] = {}
+
+    def add(self, request: Hashable, tokens: Any, *, adapter: str | None = None, **options: Any) -> int:
+        version = self._checked_version(adapter)
+        hit = super().add(request, tokens, adapter=adapter, **options)
+        self._made_by[request] = adapter, version
+        return hit
+
+    def import_sequence(self, request: Hashable, *arguments: Any, **options: Any) -> int:
+        return self._arrive(super().import_sequence, request, *arguments, **options)
+
+    def receive_sequence(self, request: Hashable, *arguments: Any, **options: Any) -> int:
+        return self._arrive(super().receive_sequence, request, *arguments, **options)
+
+    def fork(self, parent: Hashable, child: Hashable) -> None:
+        super().fork(parent, child)
+        self._made_by[child] = self._made_by[parent]
+
+    def free(self, request: Hashable) -> None:
+        super().free(request)
+        self._made_by.pop(request, None)
+
+    def require_fresh(self, counts: Mapping[Hashable, int]) -> None:
+        """Refuses a step of so many tokens for each request, if one holds keys that the model no longer gives."""
+        size = self.layers[0].spec.block_size
+        lengths = {request: self.length(request) for request in counts}
+        # A step that follows a hit starts a block, and one that makes a prefix fills a block.
+        if any(length % size == 0 or length % size + counts[request] >= size for request, length in lengths.items()):
+            self._freshness.doubt()
+        current = self._freshness.versions({self.adapter(request) for request in counts})
+        for request, length in lengths.items():
+            adapter = self.adapter(request)
+            if length and self._made_by[request][1] is not current[adapter]:
+                raise HalError(
+                    f"The model has changed since request {values.show(request)} got its keys. "
+                    "Free the request, and add it again."
+                )
+            self._made_by[request] = adapter, current[adapter]
+
+    def adapter(self, request: Hashable) -> str | None:
+        return self._made_by[request][0]
+
+    def _checked_version(self, adapter: str | None) -> Version:
+        if self._freshness.idle:
+            self._freshness.doubt()
+        return self._freshness.versions([adapter])[adapter]
+
+    def _arrive(self, enter: Callable[..., int], request: Hashable, *arguments: Any, **options: Any) -> int:
+        self._checked_version(None)
+        length = enter(request, *arguments, **options)
+        self._made_by[request] = None, self._freshness.last_version(None)
+        return length

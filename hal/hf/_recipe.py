@@ -1,0 +1,114 @@
+"""How to make a pool for a surveyed model."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hal._backend.backend import Backend
+from hal._backend.registry import get_backend
+from hal._cache.cache import KVCache
+from hal._cache.eviction.policy import Eviction
+from hal._core.errors import HalError, UnsupportedError
+from hal._core.meta import Capacity
+from hal._core.specs import AttentionSpec, CacheSpec
+from hal.hf._hooks import HookedModel
+from hal.hf._scales import calibrated_scales
+from hal.hf._survey import Survey
+
+Specs = list[tuple[CacheSpec, AttentionSpec]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheOptions:
+    """What `Engine` and `PagedCache` are told about their pool, except its size."""
+
+    backend: Backend | str | None
+    evict_to_tokens: int | Eviction | None
+    kv_dtype: str | torch.dtype | None
+    kv_scales: str | None
+    block_size: int
+    layout: str | None
+    prefix_caching: bool
+    host_memory: int | str
+    max_truncate: int
+    capacity: Capacity | None
+
+
+class Recipe:
+    """It keeps no reference to the model itself."""
+
+    def __init__(self, hooked: HookedModel, found: Survey, options: CacheOptions) -> None:
+        self.found, self.options = found, options
+        budget = options.evict_to_tokens
+        self.eviction = budget if isinstance(budget, Eviction | None) else Eviction(budget)
+        self.specs = self.specs_in(options.kv_dtype, options.kv_scales, per_head=self.eviction is not None)
+        self.format = self.specs[0][0]
+        if self.format.scale_kind == "layer" and "int" in str(self.format.dtype):
+            raise UnsupportedError(
+                f"{self.format.dtype} with 'layer' scales needs calibrated scales, which hal.hf lacks. "
+                "Use kv_scales='token'."
+            )
+        if self.format.scale_kind not in (None, "layer", "token"):
+            raise UnsupportedError(f"hal.hf has no {options.kv_scales!r} scales. Use kv_scales='layer' or 'token'.")
+        self.backend = _backend_for(options.backend, self.specs + self.specs_in(None), hooked.device)
+        self.scales = self._calibrated(hooked) if self.format.scale_kind == "layer" else {}
+
+    def specs_in(self, dtype: str | torch.dtype | None, scales: str | None = None, per_head: bool = False) -> Specs:
+        """The layers in a format. A dtype of None is the model's own."""
+        changes: dict[str, Any] = {"block_size": self.options.block_size, "layout": self.options.layout}
+        changes |= {"per_head": per_head, "scales": scales} | ({} if dtype is None else {"dtype": dtype})
+        return [(dataclasses.replace(layer.cache, **changes), layer.attention) for layer in self.found.stored]
+
+    def arguments(self, memory: int | str) -> dict[str, Any]:
+        """KVCache's keywords."""
+        passed_on = ("prefix_caching", "host_memory", "max_truncate", "capacity")
+        options = {name: getattr(self.options, name) for name in passed_on}
+        return {"layers": self.specs, "memory": memory, "backend": self.backend, **options, **self.scales}
+
+    def memory_for(self, lengths: Sequence[int], chunk: int | None = None) -> int:
+        most_back = self.options.max_truncate
+        return KVCache.memory_for(self.specs, lengths, chunk, backend=self.backend, max_truncate=most_back)
+
+    def spare_memory(self, wanted: int) -> int:
+        """As much of `wanted` as a pool takes without being told to."""
+        device = self.backend.device
+        if device.type == "cpu":
+            most = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+        else:
+            most = int(torch.get_device_module(device).mem_get_info(device)[0] * 0.8)
+        return min(wanted, most)
+
+    def trial_pool(self, specs: Specs, tokens: int, **scales: Any) -> KVCache:
+        """A pool for two sequences of so many tokens."""
+        memory = KVCache.memory_for(specs, [tokens] * 2, backend=self.backend)
+        return KVCache(specs, memory, self.backend, prefix_caching=False, **scales)
+
+    def _calibrated(self, hooked: HookedModel) -> dict[str, list[float | None]]:
+        stored = self.found.stored
+        if (scales := calibrated_scales(hooked.model, [layer.module for layer in stored])) is None:
+            return {}
+        # Checkpoints are calibrated for e4m3fn, and e4m3fnuz has about half of its range.
+        factor = 2.0 if self.format.dtype == "float8_e4m3fnuz" else 1.0
+        k_scales, v_scales = scales
+        return {
+            "k_scales": [scale * factor for scale in k_scales],
+            "v_scales": [
+                None if layer.cache.latent_dim else scale * factor
+                for layer, scale in zip(stored, v_scales, strict=True)
+            ],
+        }
+
+
+def _backend_for(backend: Backend | str | None, specs: Specs, device: torch.device) -> Backend:
+    if not isinstance(backend, Backend):
+        able = [get_backend(backend, spec=spec, attention=each, device=device) for spec, each in dict.fromkeys(specs)]
+        backend = min(able, key=lambda each: each.priority)
+    if backend.device != device:
+        raise HalError(f"The model is on {device}, but the backend is on {backend.device}. Move the model with .to().")
+    if reasons := dict.fromkeys(reason for pair in specs for reason in backend.unsupported(*pair)):
+        raise UnsupportedError(" ".join(reasons))
+    return backend
