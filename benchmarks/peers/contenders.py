@@ -1,12 +1,8 @@
 """Each contender prepares a problem, and returns a function that attends over copy i of its cache."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
-from workloads import Problem
-
-Run = Callable[[int], torch.Tensor | None]
+from workloads import Problem, Run, head_major_caches
 
 
 def kv_hal(problem: Problem) -> Run:
@@ -65,14 +61,6 @@ def sdpa(problem: Problem) -> Run:
         return out.reshape(q.shape).transpose(1, 2)[..., : work.latent_dim]
 
     return run
-
-
-def head_major_caches(
-    problem: Problem, rows: torch.Tensor, slots: torch.Tensor, blocks: int, size: int
-) -> list[torch.Tensor]:
-    cache = rows.new_zeros(blocks, rows.shape[1], size, rows.shape[2])
-    cache[slots // size, :, slots % size] = rows
-    return [cache.clone() for _ in range(problem.copies)]
 
 
 def ipex(problem: Problem, block_size: int = 128) -> Run:

@@ -5,9 +5,8 @@ import openvino as ov
 import openvino.opset13 as ops
 import torch
 import torch.nn.functional as F
-from contenders import Run, head_major_caches
 from openvino._pyopenvino.op import _PagedAttentionExtension
-from workloads import Problem
+from workloads import Problem, Run, head_major_caches
 
 BLOCK_SIZE = 32  # its only one
 # Without bf16 instructions it refuses bf16, and computes in float32 over a float16 cache.
@@ -59,7 +58,7 @@ def prepare(problem: Problem) -> Run:
         head_major_caches(problem, rows.to(CACHE), slots, blocks, BLOCK_SIZE) for rows in (problem.keys, problem.values)
     ]
     newest = (lengths.cumsum(0)[:, None] + torch.arange(-work.queries, 0)).flatten()
-    counts = -(-lengths // BLOCK_SIZE)
+    counts = (lengths + BLOCK_SIZE - 1) // BLOCK_SIZE
     rows = {"q": problem.q, "k": problem.keys[newest], "v": problem.values[newest]}
     feed = {name: tensor.flatten(1).to(COMPUTE) for name, tensor in rows.items()} | {
         "key_cache.0": caches[0][0],

@@ -1,8 +1,13 @@
 """The shapes that are raced, their random data, and the float64 answer."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+
+Run = Callable[[int], torch.Tensor | None]
+"""Attends over one copy of a problem's cache."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Problem:
         self.values = self.keys[..., : work.latent_dim] if work.latent_dim else torch.randn_like(self.keys)
         self.nbytes = self.keys.nbytes * (1 if work.latent_dim else 2)
         # A model's layers push each other out of the processor's caches, and so do these copies.
-        self.copies = -(-(384 << 20) // self.nbytes) if work.queries < 16 else 3
+        self.copies = math.ceil((384 << 20) / self.nbytes) if work.queries < 16 else 3
 
     def paging(self, block_size: int) -> tuple[torch.Tensor, torch.Tensor, int]:
         """A shuffled block table [seqs, blocks], each token's slot, and the number of blocks."""
@@ -70,3 +75,11 @@ class Problem:
             right.append(logits.where(seen, -torch.inf).softmax(1) @ values[:, 0].double())
         answer = torch.cat(right)
         return float((out.reshape(len(self.q), self.work.heads, -1)[:, 0] - answer).norm() / answer.norm())
+
+
+def head_major_caches(
+    problem: Problem, rows: torch.Tensor, slots: torch.Tensor, blocks: int, size: int
+) -> list[torch.Tensor]:
+    cache = rows.new_zeros(blocks, rows.shape[1], size, rows.shape[2])
+    cache[slots // size, :, slots % size] = rows
+    return [cache.clone() for _ in range(problem.copies)]
