@@ -13,7 +13,7 @@ class Format(enum.Enum):
 
 class Scales(enum.Enum):
     none = 0
-    layer = 1
+    fixed = 1
     token = 2
 
 def supported_isas() -> list[str]: ...
@@ -21,11 +21,10 @@ def supported_isas() -> list[str]: ...
 class Layer:
     def __init__(
         self,
-        isa_index: int,
+        isa: str,
         format: Format,
         scales: Scales,
         per_head: bool,
-        has_value: bool,
         sizes: Sequence[int],
         byte_strides: Sequence[Sequence[int]],
         /,
@@ -33,28 +32,34 @@ class Layer:
     def copy_rows(
         self,
         inward: bool,
-        addresses: Sequence[int],
+        addresses: Sequence[int | None],
         slots: int,
         is_int64: bool,
         count: int,
         dtype: Format,
         key: int,
         key_strides: Sequence[int],
-        value: int,
+        value: int | None,
         value_strides: Sequence[int],
         threads: int,
         /,
     ) -> None: ...
 
+class Options:
+    def __init__(
+        self, kv_heads: int, group: int, scale: float, softcap: float, causal: bool, window: int, chunk: int, top_k: int
+    ) -> None: ...
+
+class Mask:
+    def __init__(self, data: int, is_bool: bool, shape: Sequence[int], strides: Sequence[int], /) -> None: ...
+
+class Scores:
+    def __init__(self, data: int, strides: Sequence[int], chosen: int | None, /) -> None: ...
+
 class Plan:
     def __init__(
         self,
-        kv_heads: int,
-        group: int,
-        scale: float,
-        causal: bool,
-        window: int,
-        softcap: float,
+        options: Options,
         block_size: int,
         blocks_needed: int,
         sizes: Sequence[int],
@@ -62,23 +67,24 @@ class Plan:
         table_starts: int,
         kv_lens: int,
         q_lens: int,
+        key_ranges: int | None,
         /,
     ) -> None: ...
     def run(
         self,
         layer: Layer,
-        addresses: Sequence[int],
+        addresses: Sequence[int | None],
         dtype: Format,
         q: int,
         q_strides: Sequence[int],
         out: int,
         out_strides: Sequence[int],
-        lse: int,
-        sinks: int,
-        slopes: int,
-        scores: int,
-        score_strides: Sequence[int],
-        chosen: int,
+        lse: int | None,
+        sinks: int | None,
+        slopes: int | None,
+        mask: Mask | None,
+        indices: int | None,
+        scores: Scores | None,
         threads: int,
         /,
     ) -> None: ...

@@ -9,6 +9,7 @@ import hal
 
 FLOATS = ["float32", "float16", "bfloat16"]
 QUANTISED = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "int8", "int4"]
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 REFERENCE = hal.get_backend("reference")
 
 
@@ -25,12 +26,26 @@ class Batch:
         plan = backend.plan(self.spec, self.attention, self.meta)
         return plan.run(self.q, self.layer, return_lse=True, **self.options, **more)
 
+    def slots(self, seq, kv_head):
+        """Those of one list's keys, in order."""
+        index, size = (seq, kv_head) if self.spec.per_head else seq, self.spec.block_size
+        keys = torch.arange(self.meta.kv_lens[index])
+        return self.meta.block_tables[index][keys // size] * size + keys % size
+
+
+def spoil(layer, slots, number=torch.nan):
+    """Puts the number in every key and value of the slots, or in their scales if they have their own."""
+    size = layer.spec.block_size
+    for tensor in layer.block_tensors().values():
+        if tensor.is_floating_point():
+            layer.as_nhd(tensor)[slots // size, slots % size] = number
+
 
 def make_batch(spec, attention, kv_lens, q_lens, dtype):
     """kv_lens is [seqs], or [seqs, heads] for a per-head spec."""
     lengths = torch.tensor(kv_lens)
     size, heads = spec.block_size, spec.num_kv_heads
-    counts = (-(-lengths // size)).flatten().tolist()
+    counts = ((lengths + size - 1) // size).flatten().tolist()
     scales = {"k_scale": 0.05, "v_scale": 0.03} if spec.scale_kind == "layer" else {}
     layer = REFERENCE.allocate(spec, sum(counts) + 1, **({"k_scale": 0.05} if scales and spec.latent_dim else scales))
     for tensor in layer.block_tensors().values():

@@ -25,7 +25,7 @@ double largest_error(const Isa& isa, Format format, int queries) {
   const Scales kind = is_quantised(format) ? Scales::token : Scales::none;
   const Cache cache{format, kind, false, kKeys / kBlock, kBlock, 1, kDim, kDim, paged, paged, scaled, scaled};
 
-  Batch batch{{1, kGroup, 0.125f, true, 0, 0}, 1, 1, kBlock, {}, {kKeys}, {0}, {0, queries}};
+  Batch batch{{1, kGroup, 0.125f, 0, true, 0, 0, 0}, 1, 1, kBlock, {}, {kKeys}, {0}, {0, queries}, {}};
   std::vector<i64> slots;
   for (int block = kKeys / kBlock; block--;) batch.block_ids.push_back(block);
   for (int key = 0; key < kKeys; ++key) slots.push_back(batch.block_ids[key / kBlock] * kBlock + key % kBlock);
@@ -33,8 +33,7 @@ double largest_error(const Isa& isa, Format format, int queries) {
   read_rows(isa, cache, slots, {bytes(rows), kDim * 4, 0}, {}, 2);
   const Attention& kernel = *isa.attention(format, Format::float32);
   const Rows q_rows{bytes(q), kGroup * kDim * 4, kDim * 4}, out_rows{bytes(out), q_rows.token, q_rows.head};
-  attend(kernel, {batch, cache, Format::float32, q_rows, out_rows, nullptr, nullptr, nullptr},
-         Schedule(batch, 2 * kDim, 2, kernel.panel_rows));
+  attend(kernel, {batch, cache, Format::float32, q_rows, out_rows}, Schedule(batch, 2 * kDim, 2, kernel.panel_queries));
 
   double largest = 0;
   const auto note = [&](double error) { largest = std::isnan(error) ? kInf : std::max(largest, error); };

@@ -4,9 +4,7 @@ import pytest
 import torch
 
 import hal
-from tests.cpu.batches import FLOATS, QUANTISED, REFERENCE, Batch, make_batch, random_batch
-
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
+from tests.cpu.batches import FLOATS, QUANTISED, REFERENCE, TOLERANCE, Batch, make_batch, random_batch, spoil
 
 
 @pytest.mark.parametrize("first_seed", range(0, 180, 30))
@@ -66,6 +64,24 @@ def test_a_nan_in_a_live_key_reaches_the_output(cpu, cache, queries):
     layer.key[0, 0, 2, 0] = torch.nan
     plan = cpu.plan(spec, hal.AttentionSpec(num_heads=queries), hal.ForwardMeta([[0]], [5], [1]))
     assert plan.run(torch.ones(1, queries, 8, dtype=layer.key.dtype), layer).isnan().all()
+
+
+@pytest.mark.parametrize("number", [torch.nan, torch.inf])
+@pytest.mark.parametrize("cache", ["bfloat16", "int8"])
+def test_numbers_that_are_not_finite_stay_in_their_sequence(cpu, cache, number):
+    spec = hal.CacheSpec(num_kv_heads=2, head_dim=72, dtype=cache)
+    kv_lens, q_lens = [700, 700, 3, 70, 133, 33], [1, 70, 1, 2, 41, 19]
+    batch = make_batch(spec, hal.AttentionSpec(num_heads=6), kv_lens, q_lens, torch.bfloat16)
+
+    def results():
+        scores = torch.zeros(6, 2, 700)
+        out, lse = batch.run(cpu, scores=scores)
+        return out[71:], lse[71:], scores[2:]
+
+    right = results()
+    batch.q[:71:2] = number
+    spoil(batch.layer, torch.cat([batch.slots(0, 0), batch.slots(1, 0)]), number)
+    assert all(map(torch.equal, results(), right))
 
 
 def test_python_threads_can_share_a_plan(cpu):

@@ -2,6 +2,7 @@
 // Python, and the indices in them here.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -17,7 +18,8 @@ namespace {
 
 using Address = std::uintptr_t;
 using Strides = std::array<i64, 3>;
-using LayerAddresses = std::array<Address, 4>;  // key, value, k_scale, v_scale; 0 for what it lacks
+using OptionalAddress = std::optional<Address>;
+using LayerAddresses = std::array<OptionalAddress, 4>;  // key, value, k_scale, v_scale
 
 struct Refusal : std::runtime_error {
   using std::runtime_error::runtime_error;
@@ -28,20 +30,40 @@ char* memory_at(Address address) {
   return reinterpret_cast<char*>(address);
 }
 
+template <class T>
+T* optional_at(OptionalAddress address) {
+  return address ? reinterpret_cast<T*>(memory_at(*address)) : nullptr;
+}
+
 Rows rows_at(Address address, const Strides& strides, Format dtype) {
   const i64 size = bits_of(dtype) / 8;
   return {memory_at(address), strides[0] * size, strides[1] * size};
 }
 
-// A layer's geometry. Addresses come with each call, because a tensor moves when it is put in shared memory.
+void make_mask(Mask* mask, Address data, bool is_bool, const std::array<i64, 3>& shape, const Strides& strides) {
+  const i64 size = is_bool ? 1 : sizeof(float), head_stride = shape[1] > 1 ? strides[1] : 0;
+  new (mask) Mask{{memory_at(data), strides[0] * size, head_stride * size}, shape[2], is_bool};
+}
+
+void make_scores(Scores* scores, Address data, const Strides& strides, OptionalAddress chosen) {
+  new (scores) Scores{optional_at<float>(data), strides[0], strides[1], strides[2], optional_at<std::uint8_t>(chosen)};
+}
+
+const Isa* find_isa(const std::string& name) {
+  for (const Isa* isa : supported_isas()) {
+    if (name == isa->name) return isa;
+  }
+  throw Refusal("This processor lacks the instruction set " + name + ". Unset HAL_CPU_ISA.");
+}
+
+// A layer's geometry. Its addresses come with each call.
 struct Layer {
   const Isa* isa;
   Cache geometry;
-  bool has_value;
 
-  Layer(int isa_index, Format format, Scales scales, bool per_head, bool has_value, const std::array<i64, 5>& sizes,
+  Layer(const std::string& isa_name, Format format, Scales scales, bool per_head, const std::array<i64, 5>& sizes,
         const std::array<Strides, 4>& byte_strides)
-      : isa(supported_isas().at(isa_index)), has_value(has_value) {
+      : isa(find_isa(isa_name)) {
     const auto [num_blocks, block_size, heads, key_dim, value_dim] = sizes;
     if (std::max(key_dim, value_dim) > kMaxDim || key_dim % 8 || value_dim % 8) {
       throw Refusal("The cpu kernels take head sizes in multiples of 8 up to 576. Use another backend.");
@@ -55,11 +77,10 @@ struct Layer {
 
   Cache at(const LayerAddresses& addresses) const {
     Cache cache = geometry;
-    cache.key.data = memory_at(addresses[0]);
-    if (has_value) cache.value.data = memory_at(addresses[1]);
-    if (cache.scales != Scales::none) cache.k_scale.data = memory_at(addresses[2]);
-    if (cache.scales != Scales::none && has_value) cache.v_scale.data = memory_at(addresses[3]);
-    if (!has_value) cache.value = cache.key, cache.v_scale = cache.k_scale;
+    const auto& [key, value, k_scale, v_scale] = addresses;
+    cache.key.data = optional_at<char>(key), cache.k_scale.data = optional_at<char>(k_scale);
+    cache.value.data = optional_at<char>(value), cache.v_scale.data = optional_at<char>(v_scale);
+    if (!value) cache.value = cache.key, cache.v_scale = cache.k_scale;
     return cache;
   }
 
@@ -80,11 +101,10 @@ struct Layer {
   }
 
   void copy_rows(bool inward, const LayerAddresses& addresses, Address slots, bool is_int64, i64 count, Format dtype,
-                 Address key, const Strides& key_strides, Address value, const Strides& value_strides,
+                 Address key, const Strides& key_strides, OptionalAddress value, const Strides& value_strides,
                  int threads) const {
     const Cache cache = at(addresses);
-    const Rows keys = rows_at(key, key_strides, dtype),
-               values = has_value ? rows_at(value, value_strides, dtype) : Rows{};
+    const Rows keys = rows_at(key, key_strides, dtype), values = value ? rows_at(*value, value_strides, dtype) : Rows{};
     const std::vector<i64> checked = slots_at(slots, is_int64, count);
     const nb::gil_scoped_release unlocked;
     if (inward) return write_rows(*isa, cache, checked, dtype, keys, values, threads);
@@ -105,45 +125,42 @@ struct Plan {
   i64 blocks_needed;
   std::shared_ptr<const Schedule> schedule;
 
-  Plan(i64 kv_heads, i64 group, float scale, bool causal, i64 window, float softcap, i64 block_size, i64 blocks_needed,
-       const std::array<i64, 3>& sizes, Address block_ids, Address table_starts, Address kv_lens, Address q_lens)
+  Plan(const Options& options, i64 block_size, i64 blocks_needed, const std::array<i64, 3>& sizes, Address block_ids,
+       Address table_starts, Address kv_lens, Address q_lens, OptionalAddress key_ranges)
       : blocks_needed(blocks_needed) {
     const auto [seqs, lists, ids] = sizes;
-    batch = {{kv_heads, group, scale, causal, window, softcap},
-             seqs,
-             lists,
-             block_size,
-             copy_of<std::int32_t>(block_ids, ids),
-             copy_of<std::int32_t>(kv_lens, seqs * lists),
-             copy_of<i64>(table_starts, seqs * lists),
-             {0}};
+    batch.options = options, batch.seqs = seqs, batch.lists = lists, batch.block_size = block_size;
+    batch.block_ids = copy_of<std::int32_t>(block_ids, ids);
+    batch.table_starts = copy_of<i64>(table_starts, seqs * lists);
+    batch.kv_lens = copy_of<std::int32_t>(kv_lens, seqs * lists);
+    batch.q_starts = {0};
     for (const i64 q_len : copy_of<std::int32_t>(q_lens, seqs)) batch.q_starts.push_back(batch.q_starts.back() + q_len);
+    if (key_ranges) batch.key_ranges = copy_of<std::int32_t>(*key_ranges, 2 * batch.q_starts.back());
   }
 
   void run(const Layer& layer, const LayerAddresses& addresses, Format dtype, Address q, const Strides& q_strides,
-           Address out, const Strides& out_strides, Address lse, Address sinks, Address slopes, Address scores,
-           const Strides& score_strides, Address chosen, int threads) {
+           Address out, const Strides& out_strides, OptionalAddress lse, OptionalAddress sinks, OptionalAddress slopes,
+           const std::optional<Mask>& mask, OptionalAddress indices, const std::optional<Scores>& scores, int threads) {
     const Call call{batch,
                     layer.at(addresses),
                     dtype,
                     rows_at(q, q_strides, dtype),
                     rows_at(out, out_strides, dtype),
-                    reinterpret_cast<float*>(lse),
-                    reinterpret_cast<float*>(sinks),
-                    reinterpret_cast<float*>(slopes)};
+                    optional_at<float>(lse),
+                    optional_at<float>(sinks),
+                    optional_at<float>(slopes),
+                    mask.value_or(Mask{}),
+                    optional_at<std::int32_t>(indices)};
     if (blocks_needed > call.cache.num_blocks) throw Refusal("A block id is outside the layer. Correct it.");
     const Attention& kernel = *layer.isa->attention(call.cache.format, dtype);
-    if (!schedule || schedule->threads != threads || schedule->panel_rows != kernel.panel_rows) {
+    if (!schedule || schedule->threads != threads || schedule->panel_queries != kernel.panel_queries) {
       schedule =
-          std::make_shared<Schedule>(batch, call.cache.key_dim + call.cache.value_dim, threads, kernel.panel_rows);
+          std::make_shared<Schedule>(batch, call.cache.key_dim + call.cache.value_dim, threads, kernel.panel_queries);
     }
     const std::shared_ptr<const Schedule> held = schedule;
     const nb::gil_scoped_release unlocked;
     attend(kernel, call, *held);
-    if (!scores) return;
-    const auto [seq, head, key] = score_strides;
-    add_scores(kernel, call,
-               {reinterpret_cast<float*>(scores), seq, head, key, reinterpret_cast<std::uint8_t*>(chosen)}, threads);
+    if (scores) add_scores(kernel, call, *scores, threads);
   }
 };
 
@@ -152,6 +169,7 @@ struct Plan {
 
 NB_MODULE(_native, m) {
   using namespace hal;
+  using namespace nb::literals;
   nb::set_leak_warnings(false);  // an engine may well hold a plan until the process ends
   static const nb::handle hal_error = nb::object(nb::module_::import_("hal").attr("HalError")).release();
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
@@ -181,12 +199,18 @@ NB_MODULE(_native, m) {
       .value("int4", Format::int4);
   nb::enum_<Scales>(m, "Scales")
       .value("none", Scales::none)
-      .value("layer", Scales::layer)
+      .value("fixed", Scales::fixed)
       .value("token", Scales::token);
   nb::class_<Layer>(m, "Layer")
-      .def(nb::init<int, Format, Scales, bool, bool, const std::array<i64, 5>&, const std::array<Strides, 4>&>())
+      .def(nb::init<const std::string&, Format, Scales, bool, const std::array<i64, 5>&,
+                    const std::array<Strides, 4>&>())
       .def("copy_rows", &Layer::copy_rows);
+  nb::class_<Options>(m, "Options")
+      .def(nb::init<i64, i64, float, float, bool, i64, i64, i64>(), "kv_heads"_a, "group"_a, "scale"_a, "softcap"_a,
+           "causal"_a, "window"_a, "chunk"_a, "top_k"_a);
+  nb::class_<Mask>(m, "Mask").def("__init__", make_mask);
+  nb::class_<Scores>(m, "Scores").def("__init__", make_scores);
   nb::class_<Plan>(m, "Plan")
-      .def(nb::init<i64, i64, float, bool, i64, float, i64, i64, const Strides&, Address, Address, Address, Address>())
+      .def(nb::init<const Options&, i64, i64, const Strides&, Address, Address, Address, Address, OptionalAddress>())
       .def("run", &Plan::run);
 }

@@ -8,35 +8,62 @@ constexpr i64 kPiecesPerSequence = 256;
 constexpr i64 kShortestSplit = 256;
 // In multiply-adds: below this, waking a thread or sharing out a unit costs more than it saves.
 constexpr double kSmallestTask = 1 << 19;
-// Streaming a key from memory takes about as long as multiplying it by this many rows.
-constexpr i64 kRowsPerRead = 6;
+// Streaming a key from memory takes about as long as multiplying it by this many queries.
+constexpr i64 kQueriesPerRead = 6;
 
-void add_units(const Batch& batch, i64 seq, int panel_rows, std::vector<Unit>& units) {
+// The leading tokens that can share their reads of the keys. A gap between their keys ends the run, as top_k does.
+Span leading_run(const Batch& batch, i64 seq, Span tokens) {
+  if (batch.options.top_k) return {tokens.begin, tokens.begin + 1};
+  if (batch.key_ranges.empty()) return tokens;
+  Span seen;
+  for (i64 token = tokens.begin; token < tokens.end; ++token) {
+    const Span keys = batch.visible(seq, 0, token), both = seen.joined(keys);
+    if (both.size() >= seen.size() + keys.size() + kSplitAlign) return {tokens.begin, token};
+    seen = both;
+  }
+  return tokens;
+}
+
+void find_candidates(const Batch& batch, Unit& unit) {
   const Options& options = batch.options;
-  const i64 rows = batch.q_len(seq) * options.group;
-  if (!rows) return;
-  // The wide kernel has the faster products, but it takes many rows to repay its copy of the keys.
-  const bool narrow = rows <= (batch.kv_len(seq, 0) < kSplitAlign ? 32 : 64);
-  const i64 most_rows = std::clamp<i64>(rows * options.kv_heads / 16, kUnitRows / 2, kUnitRows);
-  const i64 unit_rows = narrow ? rows : round_up(cdiv(rows, cdiv(rows, most_rows)), panel_rows);
+  const i64 first_token = unit.first_query / options.group;
+  const i64 end_token = cdiv(unit.first_query + unit.queries, options.group);
+  unit.candidates = unit.seen_by_all = batch.visible(unit.seq, unit.first_head, first_token);
+  for (i64 token = first_token + 1; token < end_token; ++token) {
+    const Span keys = batch.visible(unit.seq, unit.first_head, token);
+    unit.candidates = unit.candidates.joined(keys), unit.seen_by_all = unit.seen_by_all.within(keys);
+  }
+  unit.sifted = options.top_k;
+  if (options.top_k) unit.candidates = {0, options.top_k};
+}
+
+void cut_into_splits(i64 most_splits, Unit& unit) {
+  unit.split_base = unit.candidates.begin / kSplitAlign * kSplitAlign;
+  const i64 length = unit.candidates.end - unit.split_base;
+  // A unit of many heads can also be shared out by head.
+  const i64 shortest = kShortestSplit * (!unit.narrow ? 4 : unit.heads >= 8 ? 2 : 1);
+  unit.split_len = std::max(round_up(cdiv(length, most_splits), kSplitAlign), shortest);
+  unit.splits = std::max<i64>(cdiv(length, unit.split_len), 1);
+}
+
+void add_units(const Batch& batch, i64 seq, Span run, int panel_queries, std::vector<Unit>& units) {
+  const Options& options = batch.options;
+  const i64 queries = run.size() * options.group, all_queries = batch.tokens(seq).size() * options.group;
+  // The wide kernel has the faster products, but it takes many queries to repay its copy of the keys.
+  const bool narrow = queries <= (batch.kv_len(seq, 0) < kSplitAlign ? 32 : 64);
+  const i64 most_queries = std::clamp<i64>(all_queries * options.kv_heads / 16, kUnitQueries / 2, kUnitQueries);
+  const i64 unit_queries = narrow ? queries : round_up(cdiv(queries, cdiv(queries, most_queries)), panel_queries);
   // The narrow kernel walks several heads of a block together, in address order.
-  const i64 unit_heads = narrow && batch.lists == 1 ? kUnitRows / rows : 1;
-  const i64 most_splits = std::max<i64>(kPiecesPerSequence / (cdiv(rows, unit_rows) * options.kv_heads), 1);
+  const i64 unit_heads = narrow && batch.lists == 1 ? kUnitQueries / queries : 1;
+  const i64 most_splits = std::max<i64>(kPiecesPerSequence / (cdiv(all_queries, unit_queries) * options.kv_heads), 1);
   for (i64 head = 0; head < options.kv_heads; head += unit_heads) {
-    for (i64 row = 0; row < rows; row += unit_rows) {
+    for (i64 query = 0; query < queries; query += unit_queries) {
       Unit unit{};
       unit.seq = seq, unit.narrow = narrow;
       unit.first_head = head, unit.heads = std::min(unit_heads, options.kv_heads - head);
-      unit.first_row = row, unit.rows = std::min(unit_rows, rows - row);
-      const i64 last_query = (row + unit.rows - 1) / options.group;
-      unit.key_begin = batch.first_key(batch.position(seq, head, row / options.group));
-      unit.key_end = batch.end_key(batch.position(seq, head, last_query), batch.kv_len(seq, head));
-      unit.split_base = unit.key_begin / kSplitAlign * kSplitAlign;
-      const i64 span = unit.key_end - unit.split_base;
-      // A unit of many heads can also be shared out by head.
-      const i64 shortest = kShortestSplit * (!narrow ? 4 : unit.heads >= 8 ? 2 : 1);
-      unit.split_len = std::max(round_up(cdiv(span, most_splits), kSplitAlign), shortest);
-      unit.splits = std::max<i64>(cdiv(span, unit.split_len), 1);
+      unit.first_query = run.begin * options.group + query, unit.queries = std::min(unit_queries, queries - query);
+      find_candidates(batch, unit);
+      cut_into_splits(most_splits, unit);
       units.push_back(unit);
     }
   }
@@ -44,12 +71,18 @@ void add_units(const Batch& batch, i64 seq, int panel_rows, std::vector<Unit>& u
 
 }  // namespace
 
-Schedule::Schedule(const Batch& batch, i64 row_elements, int threads, int panel_rows)
-    : threads(threads), panel_rows(panel_rows) {
+Schedule::Schedule(const Batch& batch, i64 row_elements, int threads, int panel_queries)
+    : threads(threads), panel_queries(panel_queries) {
   std::vector<Unit> whole;
-  for (i64 seq = 0; seq < batch.seqs; ++seq) add_units(batch, seq, panel_rows, whole);
+  for (i64 seq = 0; seq < batch.seqs; ++seq) {
+    for (Span rest = batch.tokens(seq); !rest.empty();) {
+      const Span run = leading_run(batch, seq, rest);
+      add_units(batch, seq, run, panel_queries, whole);
+      rest.begin = run.end;
+    }
+  }
   const auto cost = [&](const Unit& unit) {
-    return double(unit.key_end - unit.key_begin + 8) * unit.heads * (unit.rows + kRowsPerRead) * row_elements;
+    return double(unit.candidates.size() + 8) * unit.heads * (unit.queries + kQueriesPerRead) * row_elements;
   };
   std::stable_sort(whole.begin(), whole.end(), [&](const Unit& a, const Unit& b) { return cost(a) > cost(b); });
   double left = 0;
@@ -75,7 +108,7 @@ Schedule::Schedule(const Batch& batch, i64 row_elements, int threads, int panel_
         left -= count * split_cost;
       }
       units.push_back(unit);
-      most_rows = std::max(most_rows, unit.rows * unit.heads);
+      most_queries = std::max(most_queries, unit.queries * unit.heads);
     }
   }
   useful_threads = int(std::clamp<i64>(tasks.size(), 1, useful_threads));

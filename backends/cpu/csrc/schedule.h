@@ -13,13 +13,13 @@ struct Task {
 };
 
 struct Schedule {
-  int threads, panel_rows;  // what it was made for
+  int threads, panel_queries;  // what it was made for
   int useful_threads = 1;
-  i64 most_rows = 0;  // of any unit, over its heads
+  i64 most_queries = 0;  // of any unit, over its heads
   std::vector<Unit> units;
   std::vector<Task> tasks;  // longest first
 
-  Schedule(const Batch& batch, i64 row_elements, int threads, int panel_rows);
+  Schedule(const Batch& batch, i64 row_elements, int threads, int panel_queries);
 };
 
 }  // namespace hal

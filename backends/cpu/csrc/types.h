@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <optional>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -16,7 +18,8 @@ namespace hal {
 using i64 = std::int64_t;
 
 enum class Format { float32, float16, bfloat16, float8_e4m3fn, float8_e5m2, float8_e4m3fnuz, int8, int4 };
-enum class Scales { none, layer, token };
+// Fixed scales are one for a layer, or one for each of its KV heads.
+enum class Scales { none, fixed, token };
 
 constexpr int kMaxDim = 576;
 constexpr float kInf = std::numeric_limits<float>::infinity();
@@ -51,7 +54,7 @@ struct BlockCursor {
   }
 };
 
-// A cache or scale tensor. Strides are in bytes; a "layer" scale has at most one, between heads.
+// A cache or scale tensor. Strides are in bytes; a fixed scale has at most one, between heads.
 struct Paged {
   char* data = nullptr;
   i64 block = 0, offset = 0, head = 0;
@@ -79,30 +82,73 @@ struct Rows {
   char* at(i64 t, i64 h) const { return data + t * token + h * head; }
 };
 
-struct Options {
-  i64 kv_heads, group;
-  float scale;
-  bool causal;
-  i64 window;     // 0 is none
-  float softcap;  // 0 is none
+// The numbers from `begin` up to `end`. It is empty if they are equal or crossed.
+struct Span {
+  i64 begin = 0, end = 0;
+
+  bool empty() const { return begin >= end; }
+  i64 size() const { return std::max<i64>(end - begin, 0); }
+  bool holds(i64 number) const { return begin <= number && number < end; }
+  bool holds(Span other) const { return begin <= other.begin && other.end <= end; }
+  Span moved(i64 by) const { return {begin + by, end + by}; }
+  Span within(Span other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
+  // The least span that holds both.
+  Span joined(Span other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {std::min(begin, other.begin), std::max(end, other.end)};
+  }
 };
 
-// One step. Each sequence has `lists` block lists: one, or one for each KV head.
+// A rule that is 0 is switched off.
+struct Options {
+  i64 kv_heads, group;
+  float scale, softcap;
+  bool causal;
+  i64 window, chunk, top_k;
+};
+
+// One step. Each sequence has `lists` block lists: one, or one for each KV head. Tokens count through the whole batch.
 struct Batch {
   Options options;
   i64 seqs, lists, block_size;
   std::vector<std::int32_t> block_ids, kv_lens;
   std::vector<i64> table_starts, q_starts;
+  std::vector<std::int32_t> key_ranges;  // [tokens, 2], or empty
 
   i64 list(i64 seq, i64 head) const { return seq * lists + (lists > 1 ? head : 0); }
   BlockList table(i64 seq, i64 head) const { return {block_ids.data(), table_starts[list(seq, head)]}; }
   i64 kv_len(i64 seq, i64 head) const { return kv_lens[list(seq, head)]; }
-  i64 q_len(i64 seq) const { return q_starts[seq + 1] - q_starts[seq]; }
+  Span tokens(i64 seq) const { return {q_starts[seq], q_starts[seq + 1]}; }
 
-  // Where a sequence's query stands among its keys; negative if there are more queries than keys.
-  i64 position(i64 seq, i64 head, i64 query) const { return kv_len(seq, head) - q_len(seq) + query; }
-  i64 first_key(i64 position) const { return options.window ? std::max<i64>(position - options.window + 1, 0) : 0; }
-  i64 end_key(i64 position, i64 length) const { return options.causal ? std::max<i64>(position + 1, 0) : length; }
+  // Where a token stands among its sequence's keys; negative if there are more tokens than keys.
+  i64 position(i64 seq, i64 head, i64 token) const { return kv_len(seq, head) - (q_starts[seq + 1] - token); }
+
+  // The keys that the rules of position let a token see: causal, window, chunk and key range. Empty is {0, 0}.
+  Span visible(i64 seq, i64 head, i64 token) const {
+    const i64 at = position(seq, head, token);
+    Span keys{0, options.causal ? at + 1 : kv_len(seq, head)};
+    if (options.window) keys.begin = std::max(keys.begin, at - options.window + 1);
+    if (options.chunk) keys.begin = std::max(keys.begin, at - at % options.chunk);
+    if (!key_ranges.empty()) keys = keys.within({key_ranges[2 * token], key_ranges[2 * token + 1]});
+    return keys.empty() ? Span{} : keys;
+  }
+};
+
+// One head of one token. The queries of a KV head are numbered through the batch, a token's group at a time.
+struct Query {
+  i64 token, head;
+
+  Query(const Options& options, i64 kv_head, i64 number)
+      : token(number / options.group), head(kv_head * options.group + number % options.group) {}
+
+  i64 lse_index(const Options& options) const { return token * options.kv_heads * options.group + head; }
+};
+
+// [tokens, heads, width]. Its last column is its sequence's last key. `lines.data` is null if there is no mask.
+struct Mask {
+  Rows lines;
+  i64 width = 0;
+  bool is_bool = false;  // else float32
 };
 
 struct Call {
@@ -110,9 +156,11 @@ struct Call {
   Cache cache;
   Format dtype;  // of q and out
   Rows q, out;
-  float* lse;
-  const float* sinks;
-  const float* slopes;
+  float* lse = nullptr;
+  const float* sinks = nullptr;
+  const float* slopes = nullptr;
+  Mask mask = {};
+  const std::int32_t* indices = nullptr;  // [tokens, top_k]
 };
 
 struct Scores {
@@ -121,19 +169,23 @@ struct Scores {
   const std::uint8_t* chosen;
 };
 
-// Attention for some KV heads of one sequence. Row r is query r / group, in head r % group of the group.
-// Its keys are cut into splits, whose results are folded together from left to right.
+// Attention for some queries of some KV heads of one sequence.
+//
+// It goes through candidates: the positions of keys, or with top_k the columns of its one token's indices.
+// They are cut into splits, whose results are folded together from left to right.
 struct Unit {
-  i64 seq, first_head, heads, first_row, rows;
-  i64 key_begin, key_end, split_base, split_len, splits;
+  i64 seq, first_head, heads, first_query, queries;
+  Span candidates;
+  Span seen_by_all;  // the keys that no rule of position hides from any of its queries
+  i64 split_base, split_len, splits;
   bool narrow;
+  bool sifted;  // it has one token, and reads a candidate only if that token sees it
 
-  i64 split_begin(i64 split) const { return std::max(key_begin, split_base + split * split_len); }
-  i64 split_end(i64 split) const { return std::min(key_end, split_base + (split + 1) * split_len); }
+  Span split(i64 index) const { return Span{0, split_len}.moved(split_base + index * split_len).within(candidates); }
 };
 
-// Rows in a unit, over all its heads.
-constexpr int kUnitRows = 256;
+// Queries in a unit, over all its heads.
+constexpr int kUnitQueries = 256;
 // Splits start at multiples of this, and so do both kernels' tiles within them.
 constexpr int kSplitAlign = 128;
 
@@ -142,14 +194,14 @@ using State = float*;
 
 // Attention for one cache format, query dtype and instruction set.
 struct Attention {
-  int panel_rows;
-  i64 (*state_floats)(const Cache&, i64 rows);
-  i64 (*scratch_floats)(const Cache&, i64 rows);
+  int panel_queries;
+  i64 (*state_floats)(const Cache&, i64 queries);
+  i64 (*scratch_floats)(const Cache&, i64 queries);
   void (*prepare)(const Call&, const Unit&, float* scratch);
   void (*attend)(const Call&, const Unit&, i64 split, State, float* scratch);
-  void (*fold)(const Cache&, i64 rows, State into, State next);
-  void (*finish)(const Call&, const Unit&, State);
-  void (*score)(const Call&, const Scores&, i64 seq, i64 head, i64 key_begin, i64 key_end, float* scratch);
+  void (*fold)(const Cache&, i64 queries, State into, State next);
+  void (*finish)(const Call&, const Unit&, State, float* scratch);
+  void (*score)(const Call&, const Scores&, i64 seq, i64 head, Span keys, float* scratch);
 };
 
 // One row into or out of the cache. `scale` is null if the format is not quantised.

@@ -15,13 +15,15 @@ HAL_INLINE void with_constant(int value, const Body& body) {
   body(std::integral_constant<int, Most>());
 }
 
-// Cuts `rows` into groups of at most Most, as evenly as it can, and calls body(constant size, first row).
+// Cuts `total` into groups of at most Most, as evenly as it can, and calls body(constant size, first).
 template <int Most, class Body>
-HAL_INLINE void for_even_groups(i64 rows, const Body& body) {
-  for (int row = 0, groups = int(cdiv(rows, Most)); groups; --groups) {
-    const int count = (int(rows) - row + groups - 1) / groups;
-    with_constant<Most>(count, [&](auto constant) { body(constant, row); });
-    row += count;
+HAL_INLINE void for_even_groups(i64 total, const Body& body) {
+  // Only a total of more than two groups needs a division.
+  for (int first = 0, groups = int(cdiv(total, Most)); groups; --groups) {
+    const int left = int(total) - first;
+    const int count = groups == 1 ? left : groups == 2 ? (left + 1) / 2 : (left + groups - 1) / groups;
+    with_constant<Most>(count, [&](auto constant) { body(constant, first); });
+    first += count;
   }
 }
 

@@ -44,26 +44,29 @@ HAL_INLINE Vec tanh(Vec x) {
   return x2 < 0.0625f ? series : quotient;
 }
 
-// What follows the scale: softcap, ALiBi and the masks.
+// For each lane's query: its position, the span of keys that `Batch::visible` gives it, and its ALiBi slope.
+struct Viewpoint {
+  Ints position, begin, end;
+  Vec slope;
+};
+
+// The one hook between scaled dot products and the softmax: softcap, ALiBi and every rule that hides a key.
 struct LogitRule {
   float softcap;
   bool alibi;
-  std::int32_t nearest, farthest;  // of the distances from a query back to a key that it sees
 
-  explicit LogitRule(const Call& call) : softcap(call.batch.options.softcap), alibi(call.slopes) {
-    const Options& options = call.batch.options;
-    nearest = options.causal ? 0 : INT32_MIN;
-    farthest = options.window ? std::int32_t(options.window - 1) : INT32_MAX;
-  }
+  explicit LogitRule(const Call& call) : softcap(call.batch.options.softcap), alibi(call.slopes) {}
 
-  // Whether `apply` changes nothing for distances from `least` to `most`.
-  bool is_idle(i64 least, i64 most) const { return !softcap && !alibi && least >= nearest && most <= farthest; }
+  // Whether `apply` changes nothing for a key that is visible and has no bias.
+  bool is_idle() const { return !softcap && !alibi; }
 
-  HAL_INLINE Vec apply(Vec logits, Ints distance, Vec slope) const {
+  // `bias` is a vector of the mask's, or null. A hidden logit is replaced, since it may be NaN.
+  HAL_INLINE Vec apply(Vec logits, Ints keys, const Viewpoint& from, const float* bias) const {
     if (softcap) logits = softcap * tanh(logits / softcap);
-    if (alibi) logits = fma(-slope, abs(to_float(distance)), logits);
-    logits = distance < nearest ? splat(-kInf) : logits;
-    return distance > farthest ? splat(-kInf) : logits;
+    if (alibi) logits = fma(-from.slope, abs(to_float((Ints)((Words)from.position - (Words)keys))), logits);
+    if (bias) logits = load(bias) == -kInf ? splat(-kInf) : logits + load(bias);
+    logits = keys < from.begin ? splat(-kInf) : logits;
+    return keys < from.end ? logits : splat(-kInf);
   }
 };
 

@@ -6,9 +6,14 @@
 namespace hal {
 namespace {
 
+// A whole tile of such keys and values fits well in L1.
+constexpr i64 kShortRowBytes = 160;
+
 // The columns that prefetching runs ahead by. On Zen 5, about 128 cache lines is best: further ahead, loads stall on
 // lines that were asked for but have not come.
-constexpr int lead_columns(i64 row_bytes) { return row_bytes <= 160 ? kNarrowTile : row_bytes <= 320 ? 32 : 16; }
+constexpr int lead_columns(i64 row_bytes) {
+  return row_bytes <= kShortRowBytes ? kNarrowTile : row_bytes <= 320 ? 32 : 16;
+}
 
 // Where lines are fetched to. The values are __builtin_prefetch's.
 enum Locality { kL1Only = 0, kL2 = 2, kL1 = 3 };
@@ -22,6 +27,16 @@ HAL_INLINE Locality locality_for(bool used_at_once) {
   return used_at_once ? kL1Only : kL1;
 }
 
+// Zen 4 streams much faster into L2 than into L1, from a whole tile ahead. Loading from L2 costs more than that gains
+// once a cache line feeds more than four multiply-adds.
+HAL_INLINE bool streams_through_l2([[maybe_unused]] i64 multiply_adds_per_line) {
+#if HAL_LANES == 16
+  return __builtin_cpu_is("amdfam19h") && multiply_adds_per_line <= 4;
+#else
+  return false;
+#endif
+}
+
 // The rows to fetch while one pass is computed, by column.
 struct FetchList {
   const char* rows[kNarrowTile];
@@ -29,7 +44,9 @@ struct FetchList {
 
   HAL_INLINE void add(const char* base, const i64* __restrict offsets, int first, int end) {
     const char** __restrict to = rows + count;
-    for (int column = first; column < end; ++column) *to++ = base + offsets[column];
+    for (i64 column = first; column < end; column += kStreams, to += kStreams) {
+      for (int stream = 0; stream < kStreams; ++stream) to[stream] = base + offsets[column + stream];
+    }
     count += std::max(end - first, 0);
   }
 };
@@ -38,13 +55,13 @@ struct FetchList {
 // The arithmetic ticks it from its inner loops, so memory is busy all the time.
 class StreamFetcher {
  public:
-  StreamFetcher(const FetchList& list, i64 row_bytes, i64 ticks, bool used_at_once)
+  StreamFetcher(const FetchList& list, i64 row_bytes, i64 ticks, Locality locality)
       : rows(list.rows),
         row_bytes(row_bytes),
         lines(list.count / kStreams * cdiv(row_bytes, 64)),
         ticks(ticks),
         credit(-ticks),
-        locality(locality_for(used_at_once)) {}
+        locality(locality) {}
 
   HAL_INLINE void tick() {
     for (credit += lines; credit >= 0; credit -= ticks) {

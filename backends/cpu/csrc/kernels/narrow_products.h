@@ -1,4 +1,4 @@
-// The narrow kernel's two products, for R rows of one head and one tile. Both read straight from the cache.
+// The narrow kernel's two products, for R queries of one head and one tile. Both read straight from the cache.
 #pragma once
 
 #include "narrow_fetch.h"
@@ -30,6 +30,9 @@ struct TileRows {
 template <class Reader, int R>
 __attribute__((noinline)) void dot_keys(const float* queries, const TileRows keys, StreamFetcher& shared, float* dots) {
   StreamFetcher fetcher = shared;
+  // Each run of four lanes holds a part of the sums of four keys. Adding the runs up later keeps it off the loop's
+  // critical path.
+  Vec quads[R][kNarrowTile / kStreams];
   for (i64 column = 0; column < keys.columns; column += kStreams) {
     Vec pairs[R][2];
     HAL_UNROLL
@@ -61,7 +64,15 @@ __attribute__((noinline)) void dot_keys(const float* queries, const TileRows key
         for (int k = 0; k < kKeysAtOnce; k += 2) pairs[r][(first + k) / 2] = zip_add<1, 4>(sums[r][k], sums[r][k + 1]);
       }
     }
-    store_sums(pairs, dots + column, kNarrowTile);
+    HAL_UNROLL
+    for (int r = 0; r < R; ++r) quads[r][column / kStreams] = zip_add<2, 4>(pairs[r][0], pairs[r][1]);
+  }
+  for (i64 spare = keys.columns; spare % kLanes; spare += kStreams) {
+    for (int r = 0; r < R; ++r) quads[r][spare / kStreams] = Vec{};
+  }
+  for (i64 column = 0; column < keys.columns; column += kLanes) {
+    HAL_UNROLL
+    for (int r = 0; r < R; ++r) store(dots + r * kNarrowTile + column, sum_quads(quads[r] + column / kStreams));
   }
   shared = fetcher;
 }
@@ -100,7 +111,7 @@ HAL_INLINE void add_value_slices(const float* weights, const TileRows& values, c
   }
 }
 
-// Adds the weighted values to R rows of sums. Row r's weights are at weights + r * kNarrowTile.
+// Adds the weighted values to the sums of R queries. Query r's weights are at weights + r * kNarrowTile.
 template <class Reader, int R>
 __attribute__((noinline)) void add_values(const float* weights, const TileRows values, StreamFetcher& shared,
                                           float* sums, i64 stride) {

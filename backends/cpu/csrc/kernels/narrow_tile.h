@@ -1,6 +1,7 @@
 // Where the narrow kernel's next keys lie.
 #pragma once
 
+#include "keys.h"
 #include "slices.h"
 
 namespace hal {
@@ -11,29 +12,45 @@ constexpr int kStreams = 4;
 constexpr int kNarrowTile = 64;
 constexpr int kStreamKeys = kNarrowTile / kStreams;
 
-// Keys [begin, end) of one block list, as columns: column c is the next key of stream c % kStreams.
-// Spare columns repeat the last key, with position -1.
+// Puts kNarrowTile numbers in column order. read(key) gives the kLanes that start at the tile's key of that number.
+template <class Read>
+HAL_INLINE void interleave_streams(const Read& read, float* to) {
+  for (int key = 0; key < kStreamKeys; key += kLanes, to += kStreams * kLanes) {
+    const auto stream = [&](int index) HAL_LAMBDA { return read(index * kStreamKeys + key); };
+    Vec even[2] = {stream(0), stream(2)}, odd[2] = {stream(1), stream(3)};
+    zip(even), zip(odd);
+    for (int half = 0; half < 2; ++half) {
+      Vec both[2] = {even[half], odd[half]};
+      zip(both);
+      store(to + 2 * half * kLanes, both[0]), store(to + (2 * half + 1) * kLanes, both[1]);
+    }
+  }
+}
+
+// The keys of some candidates, as columns: column c is the next key of stream c % kStreams.
+// Spare columns repeat a key, with position -1.
 struct NarrowTile {
-  i64 begin, end;
+  Span candidates;
   int columns;
-  bool streams_in_blocks;  // the tile is full, and no stream crosses into another block
+  bool whole;              // it holds kNarrowTile consecutive keys
+  bool streams_in_blocks;  // and no stream crosses into another block
   alignas(64) std::int32_t positions[kNarrowTile];
   i64 keys[kNarrowTile], values[kNarrowTile], k_scales[kNarrowTile], v_scales[kNarrowTile];  // byte offsets
 
-  void locate(const Cache& cache, const BlockList table, i64 first, i64 limit) {
-    begin = first, end = std::min(limit, (first / kNarrowTile + 1) * kNarrowTile);
-    columns = int(round_up(end - begin, kStreams));
-    streams_in_blocks = end - begin == kNarrowTile && cache.block_size % kStreamKeys == 0;
-    if (streams_in_blocks) return locate_whole_streams(cache, table);
+  void locate(const Cache& cache, const Keys& source, Span span) {
+    candidates = span;
+    whole = span.size() == kNarrowTile && !source.is_sifted();
+    streams_in_blocks = whole && locate_whole_streams(cache, source.table);
+    if (streams_in_blocks) return;
     std::fill(positions, positions + kNarrowTile, -1);
-    for (int stream = 0, key = 0; stream < kStreams; ++stream) {
-      for (int column = stream; column < columns; column += kStreams, ++key) {
-        if (begin + key < end) positions[column] = std::int32_t(begin + key);
-      }
-    }
-    const BlockCursor start(table, cache.block_size, begin);
-    fill(cache.key, start, keys), fill(cache.value, start, values);
-    if (cache.scales == Scales::token) fill(cache.k_scale, start, k_scales), fill(cache.v_scale, start, v_scales);
+    source.is_sifted() ? locate_sifted(cache, source) : locate_consecutive(cache, source.table);
+  }
+
+  // One line of the mask, by column.
+  HAL_INLINE void read_mask(const MaskReader& mask, const char* line, float* to) const {
+    if (whole)
+      return interleave_streams([&](int key) HAL_LAMBDA { return mask.biases(line, candidates.begin + key); }, to);
+    for (int c = 0; c < kNarrowTile; ++c) to[c] = positions[c] < 0 ? 0 : mask.bias(line, positions[c]);
   }
 
   bool has_dense_streams(const Paged& scales) const { return streams_in_blocks && scales.offset == sizeof(float); }
@@ -46,38 +63,62 @@ struct NarrowTile {
       for (int c = 0; c < columns; ++c) to[c] = load<float>(base + offsets[c]);
       return;
     }
-    for (int c = 0; c < kNarrowTile; c += kStreams * kLanes) {
-      const auto stream = [&](int index) HAL_LAMBDA { return load(base + offsets[c + index]); };
-      Vec even[2] = {stream(0), stream(2)}, odd[2] = {stream(1), stream(3)};
-      zip(even), zip(odd);
-      for (int half = 0; half < 2; ++half) {
-        Vec both[2] = {even[half], odd[half]};
-        zip(both);
-        store(to + c + 2 * half * kLanes, both[0]), store(to + c + (2 * half + 1) * kLanes, both[1]);
-      }
-    }
+    const auto read = [&](int key)
+                          HAL_LAMBDA { return load(base + offsets[key % kStreamKeys * kStreams + key / kStreamKeys]); };
+    interleave_streams(read, to);
   }
 
  private:
-  void locate_whole_streams(const Cache& cache, const BlockList table) {
-    for (int c = 0; c < kNarrowTile; ++c)
-      positions[c] = std::int32_t(begin) + c % kStreams * kStreamKeys + c / kStreams;
+  // Returns false, having done nothing, if a stream crosses into another block.
+  bool locate_whole_streams(const Cache& cache, const BlockList table) {
+    const i64 begin = candidates.begin;
     const auto start = [&](int stream) { return BlockCursor(table, cache.block_size, begin + stream * kStreamKeys); };
     const BlockCursor starts[kStreams] = {start(0), start(1), start(2), start(3)};
+    for (const BlockCursor& at : starts) {
+      if (at.offset + kStreamKeys > cache.block_size) return false;
+    }
+    columns = kNarrowTile;
+    for (int c = 0; c < kNarrowTile; ++c) {
+      positions[c] = std::int32_t(begin) + c % kStreams * kStreamKeys + c / kStreams;
+    }
     const auto fill_from_starts = [&](const Paged tensor, i64* offsets) HAL_LAMBDA {
-      using Row = i64 __attribute__((vector_size(kStreams * sizeof(i64))));
-      Row row;
-      for (int stream = 0; stream < kStreams; ++stream) row[stream] = tensor.offset_of(starts[stream]);
-      for (int c = 0; c < kNarrowTile; c += kStreams, row += tensor.offset) std::memcpy(offsets + c, &row, sizeof row);
+      using Offsets = i64 __attribute__((vector_size(kStreams * sizeof(i64))));
+      Offsets next;
+      for (int stream = 0; stream < kStreams; ++stream) next[stream] = tensor.offset_of(starts[stream]);
+      for (int c = 0; c < kNarrowTile; c += kStreams, next += tensor.offset)
+        std::memcpy(offsets + c, &next, sizeof next);
     };
     fill_from_starts(cache.key, keys), fill_from_starts(cache.value, values);
-    if (cache.scales != Scales::token) return;
+    if (cache.scales != Scales::token) return true;
     fill_from_starts(cache.k_scale, k_scales), fill_from_starts(cache.v_scale, v_scales);
+    return true;
+  }
+
+  void locate_consecutive(const Cache& cache, const BlockList table) {
+    columns = int(round_up(candidates.size(), kStreams));
+    for (i64 stream = 0, key = candidates.begin; stream < kStreams; ++stream) {
+      for (i64 column = stream; column < columns && key < candidates.end; column += kStreams) {
+        positions[column] = std::int32_t(key++);
+      }
+    }
+    const BlockCursor start(table, cache.block_size, candidates.begin);
+    fill(cache.key, start, keys), fill(cache.value, start, values);
+    if (cache.scales == Scales::token) fill(cache.k_scale, start, k_scales), fill(cache.v_scale, start, v_scales);
+  }
+
+  void locate_sifted(const Cache& cache, const Keys& source) {
+    const int count = source.list(candidates, positions);
+    columns = int(round_up(count, kStreams));
+    for (int c = 0; c < columns; ++c) {
+      const BlockCursor at(source.table, cache.block_size, positions[std::min(c, count - 1)]);
+      keys[c] = cache.key.offset_of(at), values[c] = cache.value.offset_of(at);
+      k_scales[c] = cache.k_scale.offset_of(at), v_scales[c] = cache.v_scale.offset_of(at);
+    }
   }
 
   HAL_INLINE void fill(const Paged tensor, BlockCursor at, i64* __restrict offsets) const {
     const i64 count = columns;
-    i64 left = end - begin - 1, offset = tensor.offset_of(at);
+    i64 left = candidates.size() - 1, offset = tensor.offset_of(at);
     for (int stream = 0; stream < kStreams; ++stream) {
       for (i64 column = stream; column < count; column += kStreams) {
         offsets[column] = offset;

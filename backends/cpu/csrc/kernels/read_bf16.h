@@ -84,10 +84,14 @@ struct Bf16Reader {
     });
   }
 
-  static HAL_INLINE void restore(Vec (&sums)[2]) {
-    if (bits_of(F) == 8) return;
-    const Vec low = shuffle<Zip<4, kLanes, 0>>(sums[0], sums[1]);
-    sums[1] = shuffle<Zip<4, kLanes, 1>>(sums[0], sums[1]), sums[0] = low;
+  static HAL_INLINE void output(Vec (&sums)[2], Format, char* out, int column, int dim) {
+    if (bits_of(F) != 8) {
+      const Vec low = shuffle<Zip<4, kLanes, 0>>(sums[0], sums[1]);
+      sums[1] = shuffle<Zip<4, kLanes, 1>>(sums[0], sums[1]), sums[0] = low;
+    }
+    const __m512i rounded = round_to_bf16(sums[0], sums[1]);
+    if (column + kSlice <= dim) return _mm512_storeu_si512(out + 2 * column, rounded);
+    _mm512_mask_storeu_epi16(out + 2 * column, (1u << (dim - column)) - 1, rounded);
   }
 
   static HAL_INLINE void weights_along(Vec first, Vec second, Vec (&out)[kOperands]) {

@@ -38,12 +38,13 @@ struct FloatReader {
     }
   }
 
-  // Puts a pair of sums of `values` back in column order.
-  static HAL_INLINE void restore(Vec (&sums)[2]) {
+  // Writes a pair of sums of `values` to an output of `dim` elements, from `column` on.
+  static HAL_INLINE void output(Vec (&sums)[2], Format dtype, char* out, int column, int dim) {
     if (decodes_unzipped(F)) zip(sums);
+    encode_floats(dtype, out, column, dim, sums[0]), encode_floats(dtype, out, column + kLanes, dim, sums[1]);
   }
 
-  // The operands for two vectors of weights: of consecutive keys, or of two keys for the same rows.
+  // The operands for two vectors of weights: of consecutive keys, or of two keys for the same queries.
   static HAL_INLINE void weights_along(Vec first, Vec second, Vec (&out)[kOperands]) {
     out[0] = first, out[1] = second;
   }

@@ -1,4 +1,4 @@
-// Adds up each key's squared attention probability, in a second pass that takes each row's LSE from the first.
+// Adds up each key's squared attention probability, in a second pass that takes each query's LSE from the first.
 #pragma once
 
 #include "wide_panel.h"
@@ -6,50 +6,56 @@
 namespace hal {
 namespace {
 
+// Adds the share of the scratch's first panel to scores[position * stride].
 template <class Reader, int N>
-void score_panel(const Call& call, const Panel<Reader>& panel, const float* lse, WideTile<Reader>& tile, i64 key_begin,
-                 i64 key_end, float* logits, float* scores, i64 stride) {
-  key_begin = std::max(key_begin, call.batch.first_key(panel.positions[0]));
-  key_end = std::min(key_end, call.batch.end_key(panel.positions[panel.rows - 1], key_end));
-  for (i64 key = key_begin; key < key_end; key = tile.end) {
-    tile.template stage<false>(key, key_end);
-    TileFetcher fetcher(call.cache, tile.table, tile.head, tile.end, key_end, kWideTile / (2 * kPatchHeight), false);
+void score_panel(const Call& call, const WideScratch<Reader>& scratch, const float* lse, const Keys& source, i64 head,
+                 Span rest, float* scores, i64 stride) {
+  const Panel<Reader>& panel = scratch.panel(0);
+  WideTile<Reader> tile(call.cache, source, head, scratch.tile);
+  while (!rest.empty()) {
+    tile.template stage<false>(rest);
+    rest.begin = tile.candidates.end;
+    TileFetcher fetcher(call.cache, source, head, rest, kWideTile / (2 * kPatchHeight), false);
     Vec peaks[N] = {};
-    panel.logits(call, tile, 0, tile.end - key, logits, peaks, [&] { fetcher.fetch_some(); });
-    for (i64 i = 0; i < tile.end - key; ++i) {
+    panel.logits(call, tile, {0, tile.count}, scratch.logits, scratch.biases, peaks, [&] { fetcher.fetch_some(); });
+    for (i64 key = 0; key < tile.count; ++key) {
       Vec squares{};
       for (int n = 0; n < N; ++n) {
         // Rounding in this pass may put a logit just above the LSE.
-        const Vec below = max(Vec{}, load(lse + n * kLanes) - load(logits + i * kPanel + n * kLanes));
+        const Vec below = max(Vec{}, load(lse + n * kLanes) - load(scratch.logits + key * kPanel + n * kLanes));
         squares += exp<true>(below * -2);
       }
-      scores[(key + i) * stride] += sum_of_lanes(squares);
+      scores[tile.positions[key] * stride] += sum_of_lanes(squares);
     }
   }
 }
 
 template <class Reader>
-void score(const Call& call, const Scores& scores, i64 seq, i64 head, i64 key_begin, i64 key_end, float* memory) {
-  const Batch& batch = call.batch;
+void score(const Call& call, const Scores& scores, i64 seq, i64 head, Span keys, float* memory) {
+  const Options& options = call.batch.options;
   const WideScratch<Reader> scratch(call.cache, memory);
-  WideTile<Reader> tile(call, seq, head, scratch.tile);
   Panel<Reader>& panel = scratch.panel(0);
-  const i64 all_rows = batch.q_len(seq) * batch.options.group;
-  for (i64 row = 0; row < all_rows;) {
-    i64 rows[kPanel], count = 0;
+  const Span tokens = call.batch.tokens(seq);
+  for (i64 number = tokens.begin * options.group; number < tokens.end * options.group;) {
+    // With top_k each token has its own keys, so it needs its own panels.
+    const i64 token = number / options.group, end = (options.top_k ? token + 1 : tokens.end) * options.group;
+    i64 numbers[kPanel], count = 0;
     float lse[kPanel];
     std::fill_n(lse, kPanel, kInf);  // spare lanes add nothing
-    for (; row < all_rows && count < kPanel; ++row) {
-      const QueryRow where(batch, seq, head, row);
-      if (scores.chosen && !scores.chosen[where.token]) continue;
-      lse[count] = std::max(call.lse[where.lse_index(batch)], kLowest);
-      rows[count++] = row;
+    for (; number < end && count < kPanel; ++number) {
+      const Query query(options, head, number);
+      if (scores.chosen && !scores.chosen[query.token]) continue;
+      lse[count] = std::max(call.lse[query.lse_index(options)], kLowest);
+      numbers[count++] = number;
     }
-    if (!count) return;
-    panel.pack(call, seq, head, count, [&](i64 lane) { return rows[lane]; });
+    if (!count) continue;
+    panel.pack(call, seq, head, count, [&](i64 lane) { return numbers[lane]; });
+    const Span seen = panel.seen_by_any.within(keys);
+    Keys source(call, seq, head);
+    if (options.top_k) source.sift(call, token, seen);
     const auto add = count > kLanes ? score_panel<Reader, 2> : score_panel<Reader, 1>;
-    add(call, panel, lse, tile, key_begin, key_end, scratch.logits, scores.data + seq * scores.seq + head * scores.head,
-        scores.key);
+    add(call, scratch, lse, source, head, options.top_k ? Span{0, options.top_k} : seen,
+        scores.data + seq * scores.seq + head * scores.head, scores.key);
   }
 }
 

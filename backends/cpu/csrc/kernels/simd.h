@@ -36,6 +36,7 @@ HAL_INLINE void store(float* to, Vec v) {
 }
 
 HAL_INLINE Vec splat(float x) { return x - Vec{}; }
+HAL_INLINE Ints splat_int(i64 x) { return Ints{} + std::int32_t(x); }
 
 // Lane i of the result is lane Pick::lane(i) of a and b laid end to end.
 template <class Pick, std::size_t... I>
@@ -82,6 +83,7 @@ HAL_INLINE HalfVec half_of(Halves h) {
   return (HalfVec)(High ? _mm512_extracti64x4_epi64((__m512i)h, 1) : _mm512_castsi512_si256((__m512i)h));
 }
 
+HAL_INLINE bool any_lane(Ints i) { return _mm512_test_epi32_mask((__m512i)i, (__m512i)i); }
 HAL_INLINE Ints widen(Bytes b) { return (Ints)_mm512_cvtepi8_epi32((__m128i)b); }
 HAL_INLINE Halves widen(BytePairs b) { return (Halves)_mm512_cvtepi8_epi16((__m256i)b); }
 HAL_INLINE Words widen(HalfVec h) { return (Words)_mm512_cvtepu16_epi32((__m256i)h); }
@@ -103,6 +105,7 @@ HAL_INLINE HalfVec half_of(Halves h) {
   return (HalfVec)(High ? _mm256_extracti128_si256((__m256i)h, 1) : _mm256_castsi256_si128((__m256i)h));
 }
 
+HAL_INLINE bool any_lane(Ints i) { return !_mm256_testz_si256((__m256i)i, (__m256i)i); }
 HAL_INLINE Ints widen(Bytes b) { return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)b)); }
 HAL_INLINE Halves widen(BytePairs b) { return (Halves)_mm256_cvtepi8_epi16((__m128i)b); }
 HAL_INLINE Words widen(HalfVec h) { return (Words)_mm256_cvtepu16_epi32((__m128i)h); }
@@ -150,6 +153,7 @@ HAL_INLINE HalfVec half_of(Halves h) {
   return HalfVec{h[4 * High], h[4 * High + 1], h[4 * High + 2], h[4 * High + 3]};
 }
 
+HAL_INLINE bool any_lane(Ints i) { return i[0] | i[1] | i[2] | i[3]; }
 HAL_INLINE Ints widen(Bytes b) { return __builtin_convertvector(b, Ints); }
 HAL_INLINE Halves widen(BytePairs b) { return (Halves) __builtin_convertvector(b, Shorts); }
 HAL_INLINE Words widen(HalfVec h) { return __builtin_convertvector(h, Words); }
@@ -185,30 +189,14 @@ HAL_INLINE Vec zip_add(Vec a, Vec b) {
   return shuffle<Zip<Run, Span, 0>>(a, b) + shuffle<Zip<Run, Span, 1>>(a, b);
 }
 
-// to[r * stride + k] = the sum of the lanes of a row's vector k, given the zip_add<1, 4> of its vectors 0 and 1, and 2
-// and 3.
-template <int R>
-HAL_INLINE void store_sums(const Vec (&v)[R][2], float* to, int stride) {
-  constexpr int kRowsPerVec = kLanes / 4;
-  Vec quads[round_up(R, kRowsPerVec)] = {};
-  HAL_UNROLL
-  for (int r = 0; r < R; ++r) quads[r] = zip_add<2, 4>(v[r][0], v[r][1]);
+// Adds up each vector's runs of four lanes. Lanes 4 * i to 4 * i + 3 of the result are those of quads[i].
+HAL_INLINE Vec sum_quads(const Vec* quads) {
 #if HAL_LANES == 16
-  const Vec sums = zip_add<8, 16>(zip_add<4, 16>(quads[0], quads[1]), zip_add<4, 16>(quads[2], quads[3]));
-  _mm_storeu_ps(to, _mm512_castps512_ps128(sums));
-  if (R > 1) _mm_storeu_ps(to + stride, _mm512_extractf32x4_ps(sums, 1));
-  if (R > 2) _mm_storeu_ps(to + 2 * stride, _mm512_extractf32x4_ps(sums, 2));
-  if (R > 3) _mm_storeu_ps(to + 3 * stride, _mm512_extractf32x4_ps(sums, 3));
+  return zip_add<8, 16>(zip_add<4, 16>(quads[0], quads[1]), zip_add<4, 16>(quads[2], quads[3]));
 #elif HAL_LANES == 8
-  HAL_UNROLL
-  for (int r = 0; r < R; r += 2) {
-    const Vec sums = zip_add<4, 8>(quads[r], quads[r + 1]);
-    _mm_storeu_ps(to + r * stride, _mm256_castps256_ps128(sums));
-    if (r + 1 < R) _mm_storeu_ps(to + (r + 1) * stride, _mm256_extractf128_ps(sums, 1));
-  }
+  return zip_add<4, 8>(quads[0], quads[1]);
 #else
-  HAL_UNROLL
-  for (int r = 0; r < R; ++r) store(to + r * stride, quads[r]);
+  return quads[0];
 #endif
 }
 

@@ -1,5 +1,5 @@
-// Attention for many rows of one head, as in prefill, where arithmetic is the limit.
-// Rows lie across the lanes, so the softmax needs no sum or maximum within a vector.
+// Attention for many queries of one head, as in prefill, where arithmetic is the limit.
+// Queries lie across the lanes, so the softmax needs no sum or maximum within a vector.
 #pragma once
 
 #include "wide_panel.h"
@@ -13,24 +13,26 @@ class Wide {
   Wide(const Call& call, const Unit& unit, float* memory) : call(call), unit(unit), scratch(call.cache, memory) {}
 
   void prepare() const {
-    for (i64 row = 0; row < unit.rows; row += kPanel) {
-      scratch.panel(row / kPanel)
-          .pack(call, unit.seq, unit.first_head, std::min<i64>(kPanel, unit.rows - row),
-                [&](i64 lane) { return unit.first_row + row + lane; });
+    for (i64 first = 0; first < unit.queries; first += kPanel) {
+      scratch.panel(first / kPanel)
+          .pack(call, unit.seq, unit.first_head, std::min<i64>(kPanel, unit.queries - first),
+                [&](i64 lane) { return unit.first_query + first + lane; });
     }
   }
 
-  void attend(i64 begin, i64 end, const Softmax& softmax) const {
-    WideTile<Reader> tile(call, unit.seq, unit.first_head, scratch.tile);
-    const i64 panels = cdiv(unit.rows, kPanel);
+  void attend(Span rest, const Softmax& softmax) const {
+    const Keys source(call, unit);
+    WideTile<Reader> tile(call.cache, source, unit.first_head, scratch.tile);
+    const i64 panels = cdiv(unit.queries, kPanel);
     const i64 patches =
-        panels * (kWideTile / (2 * kPatchHeight)) + slices_in(call.cache.value_dim) * cdiv(unit.rows, kPatchHeight);
-    for (i64 key = begin; key < end; key = tile.end) {
-      tile.template stage<true>(key, end);
-      TileFetcher fetcher(call.cache, tile.table, tile.head, tile.end, end, patches);
+        panels * (kWideTile / (2 * kPatchHeight)) + slices_in(call.cache.value_dim) * cdiv(unit.queries, kPatchHeight);
+    while (!rest.empty()) {
+      tile.template stage<true>(rest);
+      rest.begin = tile.candidates.end;
+      TileFetcher fetcher(call.cache, source, tile.head, rest, patches);
       for (i64 index = 0; index < panels; ++index) {
-        scratch.panel(index).rows > kLanes ? attend_panel<2>(tile, index, softmax, fetcher)
-                                           : attend_panel<1>(tile, index, softmax, fetcher);
+        scratch.panel(index).queries > kLanes ? attend_panel<2>(tile, index, softmax, fetcher)
+                                              : attend_panel<1>(tile, index, softmax, fetcher);
       }
     }
   }
@@ -43,15 +45,15 @@ class Wide {
   template <int N>
   void attend_panel(const WideTile<Reader>& tile, i64 index, const Softmax& softmax, TileFetcher& fetcher) const {
     const Panel<Reader>& panel = scratch.panel(index);
-    const auto [first, end] = panel.visible(call.batch, tile);
-    if (first >= end) return;
+    const Span keys = panel.visible(tile);
+    if (keys.empty()) return;
     float *const old_peaks = softmax.peaks + index * kPanel, *const totals = softmax.totals + index * kPanel;
     Vec peaks[N], added[N];
     for (int n = 0; n < N; ++n) peaks[n] = load(old_peaks + n * kLanes);
-    panel.logits(call, tile, first, end, scratch.logits, peaks, [&] { fetcher.fetch_some(); });
-    const i64 pairs = cdiv(end - first, 2);
-    if ((end - first) % 2) std::fill_n(scratch.logits + (end - first) * kPanel, kPanel, -kInf);
-    weigh(tile, first, pairs, peaks, added);
+    panel.logits(call, tile, keys, scratch.logits, scratch.biases, peaks, [&] { fetcher.fetch_some(); });
+    const i64 pairs = cdiv(keys.size(), 2);
+    if (keys.size() % 2) std::fill_n(scratch.logits + keys.size() * kPanel, kPanel, -kInf);
+    weigh(tile, keys.begin, pairs, peaks, added);
 
     alignas(64) float keep[kPanel];
     for (int n = 0; n < N; ++n) {
@@ -60,17 +62,17 @@ class Wide {
       store(totals + n * kLanes, fma(factor, load(totals + n * kLanes), added[n]));
     }
     for (int slice = 0; slice < slices_in(call.cache.value_dim); ++slice) {
-      const float* values = tile.values + slice * kStagedSlice<Reader> + first * Reader::kOperands * kLanes;
-      for_even_groups<kPatchHeight>(panel.rows, [&](auto count, i64 row) {
-        sum_values<Reader, count>(scratch.logits + row, values, pairs * Reader::kOperands, keep + row,
-                                  softmax.sums + (index * kPanel + row) * softmax.stride + slice * kSlice,
+      const float* values = tile.values + slice * kStagedSlice<Reader> + keys.begin * Reader::kOperands * kLanes;
+      for_even_groups<kPatchHeight>(panel.queries, [&](auto count, i64 query) {
+        sum_values<Reader, count>(scratch.logits + query, values, pairs * Reader::kOperands, keep + query,
+                                  softmax.sums + (index * kPanel + query) * softmax.stride + slice * kSlice,
                                   softmax.stride);
         fetcher.fetch_some();
       });
     }
   }
 
-  // Turns logits into the weights' operands, in place, and gives each row's total.
+  // Turns logits into the weights' operands, in place, and gives each query's total.
   template <int N>
   HAL_INLINE void weigh(const WideTile<Reader>& tile, i64 first, i64 pairs, const Vec (&peaks)[N],
                         Vec (&totals)[N]) const {

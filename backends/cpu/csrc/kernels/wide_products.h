@@ -1,4 +1,4 @@
-// The wide kernel's two matrix products, over staged keys and values and a panel of rows.
+// The wide kernel's two matrix products, over staged keys and values and a panel of queries.
 #pragma once
 
 #include "slices.h"
@@ -10,6 +10,13 @@ constexpr int kPanel = 2 * kLanes;
 constexpr int kWideTile = 128;
 // Broadcast operands in a patch of sums that fills the registers.
 constexpr int kPatchHeight = kLanes == 16 ? 8 : 6;
+
+// Turns kLanes numbers of each of kLanes queries into a panel's order, to[number][kPanel].
+HAL_INLINE void store_transposed(Vec (&square)[kLanes], float* to) {
+  transpose(square);
+  HAL_UNROLL
+  for (int i = 0; i < kLanes; ++i) store(to + i * kPanel, square[i]);
+}
 
 // sums[m][n] += a[m * Across + k * Along] times b[k * kPanel + n * kLanes], for each k up to `depth`.
 template <class Reader, int Across, int Along, int M, int N>
@@ -31,7 +38,7 @@ HAL_INLINE void multiply_patch(const float* a, const float* b, i64 depth, Vec (&
 template <class Reader>
 constexpr int kStagedSlice = (kWideTile + 2 * kPatchHeight) * Reader::kOperands * kLanes + 16;
 
-// dots[key][kPanel] for M keys and N vectors of rows. keys: [slice][key][operands]. queries: [operand lane][kPanel].
+// dots[key][kPanel] for M keys and N vectors of queries. keys: [slice][key][operands]. queries: [operand lane][kPanel].
 template <class Reader, int M, int N>
 __attribute__((noinline)) void multiply_keys(const float* keys, const float* queries, int slices, float* dots) {
   constexpr int kDepth = Reader::kOperands * kLanes;
@@ -47,19 +54,19 @@ __attribute__((noinline)) void multiply_keys(const float* keys, const float* que
   }
 }
 
-// One slice of M rows of sums, scaled by keep[m], gains weights[operand][kPanel] times values[operand][kSlice].
+// One slice of M queries' sums, scaled by keep[m], gains weights[operand][kPanel] times values[operand][kSlice].
 template <class Reader, int M>
 __attribute__((noinline)) void sum_values(const float* weights, const float* values, i64 depth, const float* keep,
-                                          float* rows, i64 stride) {
+                                          float* totals, i64 stride) {
   Vec sums[M][2] = {};
   HAL_UNROLL
-  for (int m = 0; m < M; ++m) __builtin_prefetch(rows + m * stride), __builtin_prefetch(rows + m * stride + kLanes);
+  for (int m = 0; m < M; ++m) __builtin_prefetch(totals + m * stride), __builtin_prefetch(totals + m * stride + kLanes);
   multiply_patch<Reader, 1, kPanel>(weights, values, depth, sums);
   HAL_UNROLL
   for (int m = 0; m < M; ++m) {
-    float* const row = rows + m * stride;
-    store(row, fma(splat(keep[m]), load(row), sums[m][0]));
-    store(row + kLanes, fma(splat(keep[m]), load(row + kLanes), sums[m][1]));
+    float* const total = totals + m * stride;
+    store(total, fma(splat(keep[m]), load(total), sums[m][0]));
+    store(total + kLanes, fma(splat(keep[m]), load(total + kLanes), sums[m][1]));
   }
 }
 

@@ -1,6 +1,7 @@
 // A tile of one head's keys and values, decoded once for all the panels that use it.
 #pragma once
 
+#include "keys.h"
 #include "state.h"
 #include "wide_products.h"
 
@@ -10,35 +11,44 @@ namespace {
 template <class Reader>
 struct WideTile {
   const Cache& cache;
-  const BlockList table;
+  const Keys& source;
   i64 head;
   float *keys, *values;  // [slice][key][operands] and [slice][operand][kSlice]
-  i64 begin = 0, end = 0;
+  Span candidates;
+  i64 count = 0;  // of keys
+  std::int32_t positions[kWideTile];
   float k_scales[kWideTile + 1], v_scales[kWideTile + 1];
 
   static i64 floats(const Cache& cache) {
     return round_up((slices_in(cache.key_dim) + slices_in(cache.value_dim)) * kStagedSlice<Reader>, 16);
   }
 
-  WideTile(const Call& call, i64 seq, i64 head, float* memory)
-      : cache(call.cache),
-        table(call.batch.table(seq, head)),
+  WideTile(const Cache& cache, const Keys& source, i64 head, float* memory)
+      : cache(cache),
+        source(source),
         head(head),
         keys(memory),
         values(memory + slices_in(cache.key_dim) * kStagedSlice<Reader>) {}
 
   bool has_scales() const { return is_quantised(Reader::kFormat) && cache.scales == Scales::token; }
 
-  // Stages the keys from `first` to the next multiple of kWideTile, or to `limit`. An odd last one is doubled.
+  // Stages the keys of the leading tile of `rest`. An odd last one is doubled.
   template <bool WithValues>
-  void stage(i64 first, i64 limit) {
+  void stage(Span rest) {
     constexpr int kPairFloats = 2 * Reader::kOperands * kLanes;
-    begin = first, end = std::min(limit, (first / kWideTile + 1) * kWideTile);
-    BlockCursor at(table, cache.block_size, begin);
-    for (i64 key = 0; key < end - begin; key += 2) {
-      if (key) at.advance();
+    const bool sifted = source.is_sifted();
+    candidates = leading_tile(rest, kWideTile);
+    count = sifted ? source.list(candidates, positions) : candidates.size();
+    if (!count) return;
+    for (i64 key = 0; !sifted && key < count; ++key) positions[key] = std::int32_t(candidates.begin + key);
+    BlockCursor at(source.table, cache.block_size, positions[0]);
+    const auto move_to = [&](i64 key) HAL_LAMBDA {
+      sifted ? void(at = BlockCursor(source.table, cache.block_size, positions[key])) : at.advance();
+    };
+    for (i64 key = 0; key < count; key += 2) {
+      if (key) move_to(key);
       const BlockCursor a = at;
-      if (key + 1 < end - begin) at.advance();
+      if (key + 1 < count) move_to(key + 1);
       const auto copy = [&](const Paged& from, int dim, float* to, auto read) HAL_LAMBDA {
         const char *row_a = from.at(a, head), *row_b = from.at(at, head);
         for_slices<Reader::kFormat>(dim, [&](i64 slice, auto slice_of) HAL_LAMBDA {
@@ -77,28 +87,40 @@ struct WideTile {
 // Fetches the next tile's rows a few at a time, between the patches of this tile's products.
 class TileFetcher {
  public:
-  TileFetcher(const Cache& cache, const BlockList table, i64 head, i64 begin, i64 end, i64 calls, bool values = true)
+  TileFetcher(const Cache& cache, const Keys& source, i64 head, Span rest, i64 calls, bool values = true)
       : cache(cache),
+        source(source),
         head(head),
         values(values && cache.value.data != cache.key.data),
-        at(table, cache.block_size, begin),
-        left(std::clamp<i64>(end - begin, 0, kWideTile)),
-        rows_per_call(cdiv(left, calls)) {}
+        left(leading_tile(rest, kWideTile)),
+        rows_per_call(cdiv(left.size(), calls)) {
+    if (!source.is_sifted() && !left.empty()) at.emplace(source.table, cache.block_size, left.begin);
+  }
 
   void fetch_some() {
-    for (i64 count = std::min(left, rows_per_call); count; --count, --left, at.advance()) {
-      prefetch_row(cache.key.at(at, head), cache.key_dim, cache.format);
-      if (values) prefetch_row(cache.value.at(at, head), cache.value_dim, cache.format);
+    for (const i64 end = std::min(left.end, left.begin + rows_per_call); left.begin < end; ++left.begin) {
+      if (at) {
+        fetch(*at);
+        at->advance();
+      } else if (const i64 key = source.position(left.begin); key >= 0) {
+        fetch(BlockCursor(source.table, cache.block_size, key));
+      }
     }
   }
 
  private:
   const Cache& cache;
+  const Keys& source;
   const i64 head;
   const bool values;
-  BlockCursor at;
-  i64 left;
+  Span left;
+  std::optional<BlockCursor> at;  // at the first of `left`, unless they are sifted
   const i64 rows_per_call;
+
+  HAL_INLINE void fetch(const BlockCursor& key) const {
+    prefetch_row(cache.key.at(key, head), cache.key_dim, cache.format);
+    if (values) prefetch_row(cache.value.at(key, head), cache.value_dim, cache.format);
+  }
 };
 
 }  // namespace

@@ -1,0 +1,59 @@
+"""Attention in the native module."""
+
+import torch
+
+import hal
+from hal_backends.cpu import _native
+from hal_backends.cpu._layers import FORMATS, NativeLayers, address, addresses
+
+
+class NativeKernel:
+    """Serves every step. Within it, each sequence takes the narrow or the wide kernel, by its number of queries."""
+
+    name = "native"
+
+    def __init__(self, layers: NativeLayers) -> None:
+        self._layers = layers
+
+    def plan(self, plan: hal.BasePlan, step: hal.Step) -> _native.Plan:
+        spec, attention = plan.spec, plan.attention
+        options = _native.Options(
+            kv_heads=spec.num_kv_heads,
+            group=attention.num_heads // spec.num_kv_heads,
+            scale=plan.scale,
+            softcap=attention.softcap or 0.0,
+            causal=attention.causal,
+            window=attention.window or 0,
+            chunk=0,
+            top_k=0,
+        )
+        return _native.Plan(
+            options,
+            spec.block_size,
+            step.blocks_needed,
+            (*step.kv_lens.shape, step.block_ids.numel()),
+            step.block_ids.data_ptr(),
+            step.table_starts.data_ptr(),
+            step.kv_lens.data_ptr(),
+            step.q_lens.data_ptr(),
+            None,
+        )
+
+    def run(self, plan: hal.BasePlan, state: _native.Plan, call: hal.AttentionCall) -> None:
+        q, out, scores = call.q, call.out, call.scores
+        state.run(
+            self._layers[call.layer],
+            addresses(call.layer),
+            FORMATS[q.dtype],
+            q.data_ptr(),
+            q.stride(),
+            out.data_ptr(),
+            out.stride(),
+            address(call.lse),
+            address(call.sinks),
+            address(call.alibi_slopes),
+            None,
+            None,
+            None if scores is None else _native.Scores(scores.data_ptr(), scores.stride(), address(call.score_queries)),
+            torch.get_num_threads(),
+        )
