@@ -1,14 +1,17 @@
 """The names that `hal` exports."""
 
 from hal._backend.backend import Backend
+from hal._backend.call import AttentionCall
 from hal._backend.capabilities import Capabilities
-from hal._backend.plan import AttentionCall, BasePlan, Plan
+from hal._backend.kernel import Kernel
+from hal._backend.plan import BasePlan, Plan
 from hal._backend.plugins import hookimpl
 from hal._backend.registry import get_backend
 from hal._cache.cache import KVCache
 from hal._cache.eviction.policy import Eviction
 from hal._cache.step import CacheStep
 from hal._core.errors import HalError, OutOfBlocksError, UnavailableError, UnsupportedError
+from hal._core.fields import Field
 from hal._core.layer import LayerCache
 from hal._core.layout import get_kv_cache_layout, set_kv_cache_layout
 from hal._core.merge import merge_states
@@ -26,10 +29,12 @@ __all__ = [
     "Capabilities",
     "Capacity",
     "Eviction",
+    "Field",
     "ForwardMeta",
     "ForwardMode",
     "HalError",
     "KVCache",
+    "Kernel",
     "LayerCache",
     "OutOfBlocksError",
     "Plan",

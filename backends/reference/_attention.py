@@ -21,11 +21,11 @@ class ReferencePlan(hal.BasePlan):
 
     def _attend_head(self, call: hal.AttentionCall, seq: int, head: int, start: int, q_len: int) -> None:
         spec, layer, device = self.spec, call.layer, call.q.device
-        row = seq, head if spec.per_head else 0
-        kv_len, window = int(self.step.kv_lens[row]), self.attention.window
-        first = 0 if window is None else max(0, kv_len - q_len - window + 1)
+        listing = seq, head if spec.per_head else 0
+        kv_len = int(self.step.kv_lens[listing])
+        first = _first_key(self.attention, max(kv_len - q_len, 0))
         positions = torch.arange(first, kv_len, device=device)
-        listed = int(self.step.table_starts[row]) + positions // spec.block_size
+        listed = int(self.step.table_starts[listing]) + positions // spec.block_size
         blocks = self.step.block_ids[listed.to(self.step.block_ids.device)].to(device).long()
         where = blocks * spec.block_size + positions % spec.block_size, torch.full_like(positions, head)
         keys = gather(layer, layer.key, layer.k_scale, *where).float()
@@ -36,16 +36,53 @@ class ReferencePlan(hal.BasePlan):
             count = min(_QUERY_CHUNK, q_len - offset)
             tokens = slice(start + offset, start + offset + count)
             distance = torch.arange(count, device=device)[:, None] + (kv_len - q_len + offset) - positions
-            weights, lse = self._weights(call, call.q[tokens, heads].float() @ keys.T, distance[:, None], heads)
-            call.out[tokens, heads] = weights @ values.float()
+            dots = call.q[tokens, heads].float() @ keys.T
+            bias = self._bias(call, tokens, heads, positions, distance)
+            if bias is None:
+                weights, lse = self._weights(call, dots, distance[:, None], heads)
+                call.out[tokens, heads] = weights @ values.float()
+            else:
+                weights, lse = self._weights(call, dots, distance[:, None], heads, bias)
+                call.out[tokens, heads] = _weighted_sum(weights, values.float())
             if call.lse is not None:
                 call.lse[tokens, heads] = lse
             if call.scores is not None:
                 chosen = weights if call.score_queries is None else weights[call.score_queries[tokens]]
                 call.scores[seq, head, first:kv_len] += chosen.square().sum((0, 1))
 
+    def _bias(
+        self, call: hal.AttentionCall, tokens: slice, heads: slice, positions: torch.Tensor, distance: torch.Tensor
+    ) -> torch.Tensor | None:
+        """What chunk, key_ranges, top_k and mask add to the logits: [queries, group or 1, keys], -inf to hide.
+
+        positions: [keys], which end at the list's last key. distance: [queries, keys].
+        """
+        attention, ranges = self.attention, self.step.key_ranges
+        if not (attention.chunk or attention.key_ranges or attention.top_k or attention.mask):
+            return None
+        seen = torch.ones_like(distance, dtype=torch.bool)
+        if attention.chunk is not None:
+            seen &= (positions + distance) // attention.chunk == positions // attention.chunk
+        if ranges is not None:
+            begin, end = ranges[tokens].to(positions.device).split(1, dim=1)
+            seen &= (begin <= positions) & (positions < end)
+        if call.indices is not None:
+            seen &= torch.stack([torch.isin(positions, chosen) for chosen in call.indices[tokens]])
+        bias = _as_bias(seen[:, None])
+        if call.mask is None:
+            return bias
+        mask = call.mask[tokens, heads] if call.mask.shape[1] > 1 else call.mask[tokens]
+        # Padding on the left, or cutting if it is negative, keeps the last column on the last key.
+        aligned = torch.nn.functional.pad(_as_bias(mask), (len(positions) - mask.shape[2], 0))
+        return aligned.masked_fill(bias == -math.inf, -math.inf)
+
     def _weights(
-        self, call: hal.AttentionCall, dots: torch.Tensor, distance: torch.Tensor, heads: slice
+        self,
+        call: hal.AttentionCall,
+        dots: torch.Tensor,
+        distance: torch.Tensor,
+        heads: slice,
+        bias: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Probabilities [queries, group, keys] and LSE [queries, group]. distance: [queries, 1, keys]."""
         attention = self.attention
@@ -54,6 +91,8 @@ class ReferencePlan(hal.BasePlan):
             logits = attention.softcap * torch.tanh(logits / attention.softcap)
         if call.alibi_slopes is not None:
             logits = logits - call.alibi_slopes[heads, None] * distance.abs()
+        if bias is not None:
+            logits = (logits + bias).masked_fill(bias == -math.inf, -math.inf)
         if attention.causal:
             logits = logits.masked_fill(distance < 0, -math.inf)
         if attention.window is not None:
@@ -64,3 +103,23 @@ class ReferencePlan(hal.BasePlan):
         logits = torch.cat([logits, sink], dim=-1)
         lse = logits.logsumexp(-1)
         return logits.softmax(-1)[..., :-1].masked_fill(lse[..., None] == -math.inf, 0.0), lse
+
+
+def _first_key(attention: hal.AttentionSpec, query: int) -> int:
+    """The first position that a window or a chunk lets the query at this position see."""
+    in_window = 0 if attention.window is None else query - attention.window + 1
+    return max(in_window, 0 if attention.chunk is None else query - query % attention.chunk)
+
+
+def _as_bias(mask: torch.Tensor) -> torch.Tensor:
+    return torch.where(mask, 0.0, -math.inf).float() if mask.dtype is torch.bool else mask
+
+
+def _weighted_sum(weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """`weights @ values`, in which a value that is not finite reaches only the queries that see its key."""
+    finite = values.isfinite().all(-1)
+    out = weights[..., finite] @ values[finite]
+    for key in (~finite & (weights != 0).flatten(0, 1).any(0)).nonzero().flatten().tolist():
+        weight = weights[..., key, None]
+        out += torch.where(weight == 0, 0.0, weight * values[key])
+    return out

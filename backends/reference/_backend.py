@@ -26,6 +26,11 @@ class ReferenceBackend(hal.Backend):
         alibi=True,
         lse=True,
         scores=True,
+        chunk=True,
+        key_ranges=True,
+        mask=True,
+        top_k=True,
+        head_scales=True,
     )
 
     def describe(self) -> dict[str, str]:

@@ -26,7 +26,7 @@ def scatter(
         scales[index] = scale
         scale = scale.masked_fill(scale == 0, 1.0)
     else:
-        scale = scales
+        scale = scales[heads] if spec.scale_kind == "head" else scales
     stored = (rows / scale.reshape(-1, 1)).clamp(-largest, largest)
     if spec.storage_dtype.is_floating_point:
         stored = stored.to(spec.storage_dtype).view(torch.int8)
@@ -49,7 +49,7 @@ def gather(
         stored = torch.stack([(stored << 4) >> 4, stored >> 4], dim=-1).flatten(1)
     else:
         stored = stored.view(spec.storage_dtype)
-    scale = scales[index] if spec.scale_kind == "token" else scales
+    scale = scales[index] if spec.scale_kind == "token" else scales[heads] if spec.scale_kind == "head" else scales
     return stored.float() * scale.reshape(-1, 1)
 
 

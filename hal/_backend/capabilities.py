@@ -1,7 +1,9 @@
 """What a backend serves, as data, and the reasons for refusal that follow from it."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from hal._core.dtypes import FLOATS, dtype_name
 from hal._core.errors import HalError
@@ -10,9 +12,20 @@ from hal._core.specs import AttentionSpec, CacheSpec
 from hal._core.values import integer
 
 
+class _ClassClaim(int):
+    """True, as a backend's class holds it. `Capabilities` takes it for False, so it cannot be copied to another."""
+
+    def __repr__(self) -> str:
+        return "True"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """Everything is off until declared. Refusals and conformance cases both derive from this."""
+    """Everything is off until declared. Refusals and conformance cases both derive from this.
+
+    A capability that version 0.1.0 did not have holds only for the class that names it. Neither a subclass nor
+    `dataclasses.replace(Parent.capabilities)` inherits it, since a plugin's kernel may never have heard of it.
+    """
 
     dtypes: tuple[str, ...] = ()
     """Cache formats."""
@@ -45,14 +58,48 @@ class Capabilities:
     """torch.distributed can send the device's tensors without a copy through the host."""
     notes: Mapping[str, str] = field(default_factory=dict, hash=False)
     """By dtype or feature name: why it is missing, or what to use instead. Added to the refusal."""
+    own_layout: bool = False
+    """Shapes and byte order are the backend's own: only `store` and `load` interpret a block. Axis 0 is the block."""
+    reads_whole_blocks: bool = False
+    """Unused slots of a block in use must be finite."""
+
+    # Each flag from here on is held only by the class that names it.
+    chunk: bool = False
+    key_ranges: bool = False
+    mask: bool = False
+    top_k: bool = False
+    head_scales: bool = False
+    """A quantised cache may have `scales="head"`."""
+    device_lengths: bool = False
+    """The kernels take `Step.device_kv_lens`. Without it, lengths on the device are copied to the host."""
+    copies_views: bool = False
+    """`load` fills strided views too, and it and `store` copy floats bit for bit, faster than torch's indexing."""
 
     def __post_init__(self) -> None:
+        vars(self).update({name: False for name in _NAMED_ONLY if isinstance(getattr(self, name), _ClassClaim)})
         for name in ("dtypes", "query_dtypes"):
             object.__setattr__(self, name, tuple(map(dtype_name, getattr(self, name))))
         object.__setattr__(self, "layouts", tuple(map(parse_layout, self.layouts)))
         integer("head_dim_multiple", self.head_dim_multiple)
         if not self.layouts:
             raise HalError("Capabilities.layouts is empty. Declare 'NHD', 'HND' or both.")
+
+
+_FIELDS = [each.name for each in dataclasses.fields(Capabilities)]
+_NAMED_ONLY = _FIELDS[_FIELDS.index("chunk") :]
+
+
+def for_class(given: Capabilities) -> Capabilities:
+    """What a backend's class holds: without another class's claims, and with its own marked."""
+    held = dataclasses.replace(given)
+    vars(held).update({name: _ClassClaim(True) for name in _NAMED_ONLY if getattr(held, name)})
+    return held
+
+
+def for_instance(held: Capabilities) -> Capabilities:
+    """The class's capabilities in plain bools, which an instance may narrow with `dataclasses.replace`."""
+    claims: dict[str, Any] = {name: bool(getattr(held, name)) for name in _NAMED_ONLY}
+    return dataclasses.replace(held, **claims)
 
 
 _FEATURE_NAMES = {
@@ -67,6 +114,11 @@ _FEATURE_NAMES = {
     "alibi": "ALiBi (alibi)",
     "lse": "return_lse",
     "scores": "key scores",
+    "chunk": "chunked attention (chunk)",
+    "key_ranges": "a range of keys for each query (key_ranges)",
+    "mask": "a mask",
+    "top_k": "attention over chosen keys (top_k)",
+    "head_scales": "scales for each head (head_scales)",
 }
 
 
@@ -92,7 +144,8 @@ def _missing_features(name: str, declared: Capabilities, **needed: bool) -> list
 
 def cache_reasons(name: str, declared: Capabilities, spec: CacheSpec) -> Iterator[str]:
     yield from _not_among(name, declared, "cache dtype", spec.dtype, declared.dtypes)
-    yield from _not_among(name, declared, "scales", spec.scale_kind, declared.scales)
+    if spec.scale_kind != "head":
+        yield from _not_among(name, declared, "scales", spec.scale_kind, declared.scales)
     if not spec.per_head:
         yield from _not_among(name, declared, "layout", spec.layout, declared.layouts)
     if declared.block_sizes is not None:
@@ -111,6 +164,7 @@ def cache_reasons(name: str, declared: Capabilities, spec: CacheSpec) -> Iterato
         mla=spec.latent_dim is not None,
         value_head_dim="value_head_dim" in widths,
         per_head=spec.per_head,
+        head_scales=spec.scale_kind == "head",
     )
 
 
@@ -123,6 +177,10 @@ def attention_reasons(name: str, declared: Capabilities, attention: AttentionSpe
         softcap=attention.softcap is not None,
         sinks=attention.sinks,
         alibi=attention.alibi,
+        chunk=attention.chunk is not None,
+        key_ranges=attention.key_ranges,
+        mask=attention.mask,
+        top_k=attention.top_k is not None,
     )
 
 

@@ -1,83 +1,89 @@
 """Plans: checked and scheduled once a step, run once a layer."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, TypedDict, Unpack, overload, runtime_checkable
+import math
+import threading
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Unpack, overload, runtime_checkable
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from hal._backend import traced
+from hal._backend.call import (
+    AttentionCall,
+    RunOptions,
+    add_scores,
+    checked_indices,
+    checked_mask,
+    checked_per_head,
+    require_option,
+)
 from hal._backend.capabilities import input_dtypes, missing_feature
-from hal._core.dtypes import FLOATS, storage_dtype
+from hal._backend.kernel import Choice, Kernels, eligible, kernels_of
+from hal._backend.storage import Storage
+from hal._core import memory
+from hal._core.dtypes import storage_dtype
 from hal._core.errors import HalError, UnsupportedError
-from hal._core.layer import LayerCache, require_layer
+from hal._core.handles import HasHandle
+from hal._core.layer import LayerCache, require_layer, starts_within
 from hal._core.meta import Capacity, ForwardMeta
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal._core.step import Step, check_capacity, make_step
-from hal._core.tensors import overlap, require_dense, require_tensor, require_writable
+from hal._core.tensors import leading, overlap, require_dense, require_made, require_tensor, require_writable
+from hal._core.tracing import untraced
 from hal._core.values import flag, instance
 
-if TYPE_CHECKING:
-    from hal._backend.backend import Backend
-
-_FLOAT_DTYPES = (*map(storage_dtype, FLOATS), torch.float64)
-
-
-class _RunOptions(TypedDict, total=False):
-    out: torch.Tensor | None
-    sinks: torch.Tensor | None
-    alibi_slopes: torch.Tensor | None
-    scores: torch.Tensor | None
-    score_queries: torch.Tensor | None
+Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor | None]
 
 
 @runtime_checkable
 class Plan(Protocol):
     """One step's attention, for any layer of the spec that it was planned for."""
 
+    if TYPE_CHECKING:  # `isinstance` asks only for what a plan has always had
+
+        @property
+        def kernel(self) -> str: ...
+
+        @property
+        def passed_over(self) -> Mapping[str, str]: ...
+
     @overload
     def run(
-        self, q: torch.Tensor, layer: LayerCache, *, return_lse: Literal[False] = False, **options: Unpack[_RunOptions]
+        self, q: torch.Tensor, layer: LayerCache, *, return_lse: Literal[False] = False, **options: Unpack[RunOptions]
     ) -> torch.Tensor: ...
 
     @overload
     def run(
-        self, q: torch.Tensor, layer: LayerCache, *, return_lse: Literal[True], **options: Unpack[_RunOptions]
+        self, q: torch.Tensor, layer: LayerCache, *, return_lse: Literal[True], **options: Unpack[RunOptions]
     ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
     def update(self, meta: ForwardMeta) -> None:
         """Moves to the next step. A refused update leaves the plan as it was."""
 
 
-@dataclass(slots=True)
-class AttentionCall:
-    """The checked arguments of one `run`, all on the backend's device. There is at least one token.
+class _Account:
+    """A plan's attribute that asks its choice of kernels. A plugin's plan may still use the name for its own."""
 
-    q: [tokens, heads, head_dim], and out: [tokens, heads, value_dim] in q's dtype. Their last axes have
-        stride 1, and `out` overlaps no input.
-    lse: float32 [tokens, heads], contiguous. It is there if the caller wants it or wants scores.
-    sinks, alibi_slopes: float32 [heads], contiguous.
-    scores: float32 [seqs, kv_heads, max_kv_len or more], any strides. To be added to.
-    score_queries: bool [tokens], contiguous. None is all of them.
+    def __init__(self, ask: Any) -> None:
+        self._ask, self.__doc__ = ask, ask.__doc__
+
+    def __get__(self, plan: object, owner: type) -> Any:
+        return self if plan is None else self._ask(plan)
+
+
+class BasePlan(HasHandle):
+    """A `Plan` that makes every check, and hands the work to the first of the backend's `kernels` that accepts it.
+
+    A backend with one kernel may instead override `attend`, and `schedule` if it prepares anything.
+    Calls to `update` and `run` from several threads take turns.
     """
 
-    q: torch.Tensor
-    layer: LayerCache
-    out: torch.Tensor
-    lse: torch.Tensor | None = None
-    sinks: torch.Tensor | None = None
-    alibi_slopes: torch.Tensor | None = None
-    scores: torch.Tensor | None = None
-    score_queries: torch.Tensor | None = None
-
-
-class BasePlan:
-    """A `Plan` that makes every check. A backend adds `attend`, and `schedule` if it prepares anything."""
-
     bounds_block_ids: ClassVar[bool] = False
-    """The kernels bound and flag block ids, so tables on the device may stay there unchecked."""
+    """The kernels bound and flag block ids and top-k indices, so those on the device may stay there unchecked."""
 
     def __init__(
-        self, backend: "Backend", spec: CacheSpec, attention: AttentionSpec, capacity: Capacity | None = None
+        self, backend: Storage, spec: CacheSpec, attention: AttentionSpec, capacity: Capacity | None = None
     ) -> None:
         self.backend = backend
         self.spec = spec
@@ -87,21 +93,45 @@ class BasePlan:
         self.step: Step
         names = input_dtypes(backend.capabilities, spec) if attention.dtype is None else (str(attention.dtype),)
         self._q_dtypes: Collection[torch.dtype] = tuple(map(storage_dtype, names))
+        self._turn = threading.RLock()
+        self._half_updated = False
+        self._eligible: tuple[Kernels, dict[str, str]] | None = None
+        self._choice: Choice | None = None
+        self.take_handle()
+
+    @_Account
+    def kernel(self) -> str:
+        """The name of the kernel that served this step's last run, or that is first in line for it."""
+        return type(self).__name__ if self._choice is None or self._replaces_kernels() else self._choice.name
+
+    @_Account
+    def passed_over(self) -> Mapping[str, str]:
+        """By name, why each of the backend's other kernels is not `kernel`."""
+        return {} if self._choice is None or self._replaces_kernels() else self._choice.passed_over
 
     def schedule(self, step: Step) -> None:
         """Prepares what every layer of `step` shares. If it raises, the last step must still run."""
+        if self._choice is not None and self.capacity is not None:
+            self._choice = Choice(self, step, self._choice.kernels, self._choice.refused, settled=True)
+        elif kernels := kernels_of(self.backend):
+            self._eligible = self._eligible or eligible(kernels, self.spec, self.attention, self.capacity)
+            self._choice = Choice(self, step, *self._eligible, settled=False)
 
     def attend(self, call: AttentionCall) -> None:
         """Fills `call.out`, and `call.lse` and `call.scores` if they are given, for `self.step`."""
-        raise UnsupportedError(f"{type(self).__name__} has no kernel. Override BasePlan.attend.")
+        if self._choice is None:
+            raise UnsupportedError(f"{type(self).__name__} has no kernel. Override BasePlan.attend.")
+        self._choice.run(self, call)
 
+    @untraced("a plan")
     def update(self, meta: ForwardMeta) -> None:
         """Moves to the next step. A refused update leaves the plan as it was."""
-        step = make_step(self.spec, self.attention, meta, self.backend.device if self.bounds_block_ids else None)
+        keep_on = self.backend.device if self.bounds_block_ids else None
+        step = make_step(self.spec, self.attention, meta, keep_on, self.backend.capabilities.device_lengths)
         if self.capacity is not None:
             check_capacity(step, self.capacity)
-        self.schedule(step)
-        self.step = step
+        with self._turn:
+            self._move_to(step)
 
     def run(
         self,
@@ -114,79 +144,139 @@ class BasePlan:
         alibi_slopes: torch.Tensor | None = None,
         scores: torch.Tensor | None = None,
         score_queries: torch.Tensor | None = None,
-    ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor | None]:
+        mask: torch.Tensor | None = None,
+        indices: torch.Tensor | None = None,
+        padded: bool = False,
+    ) -> Result:
         """Attends q [tokens, heads, head_dim], sequences back to back, over the layer.
 
         Returns out [tokens, heads, value_dim], and with `return_lse` also float32 lse [tokens, heads].
-        sinks, alibi_slopes: [heads], given exactly when the AttentionSpec turns them on.
+        sinks, alibi_slopes: [heads]. Like mask and indices, they are given exactly when the AttentionSpec says so.
         scores: float32 [seqs, kv_heads, longest or more]. Each key's squared attention probability is
             added to it, summed over the key's query group and over the queries where `score_queries`
             (bool [tokens], by default all) is true.
+        mask: [tokens, heads or 1, width], whose last column is the sequence's last key. A bool mask's True is seen.
+            A float mask is added after the softcap. Keys before the first column are visible.
+        indices: int32 [tokens, top_k], distinct positions in any order. -1 is none.
+        padded: the tensors with a row for each query may go on past the step's. Those rows of the result are 0.
         """
-        attention, device, tokens = self.attention, self.backend.device, self.step.tokens
-        self._check_layer(layer)
-        require_tensor("q", q, (tokens, attention.num_heads, self.spec.head_dim), self._q_dtypes, device)
-        shape = tokens, attention.num_heads, self.spec.value_dim
+        options = sinks, alibi_slopes, scores, score_queries, mask, indices
+        if is_dynamo_compiling():
+            return traced.run(self, q, layer, return_lse, out, padded, options)
+        try:
+            with self._turn:
+                if self._half_updated:
+                    self._move_to(self.step)
+                if padded is not False and flag("padded", padded):
+                    return self._run_padded(q, layer, return_lse, out, *options)
+                return self._check_and_attend(q, layer, return_lse, out, *options)
+        except memory.OUT_OF_MEMORY_TYPES as error:
+            memory.raise_if_out_of_memory(error, "attention")
+            raise
+
+    def _move_to(self, step: Step) -> None:
+        """After Ctrl-C here, the kernels may hold one step and the checks another, so `run` schedules again."""
+        was_half_updated, self._half_updated = self._half_updated, True
+        try:
+            self.schedule(step)
+        except HalError:
+            self._half_updated = was_half_updated
+            raise
+        self.step = step
+        self._half_updated = False
+
+    def _check_and_attend(
+        self,
+        q: torch.Tensor,
+        layer: LayerCache,
+        return_lse: bool,
+        out: torch.Tensor | None,
+        sinks: torch.Tensor | None,
+        alibi_slopes: torch.Tensor | None,
+        scores: torch.Tensor | None,
+        score_queries: torch.Tensor | None,
+        mask: torch.Tensor | None,
+        indices: torch.Tensor | None,
+    ) -> Result:
+        attention, step, device = self.attention, self.step, self.backend.device
+        spans, tokens, heads = self._check_layer(layer), step.tokens, attention.num_heads
+        q = require_tensor("q", q, (tokens, heads, self.spec.head_dim), self._q_dtypes, device)
+        if q.stride()[2] != 1:
+            q = require_made(q.clone(memory_format=torch.contiguous_format))
+        shape, target, direct = (tokens, heads, self.spec.value_dim), None, False
         if out is not None:
-            require_writable("out", require_tensor("out", out, shape, (q.dtype,), device))
-        if q.stride(2) != 1:
-            q = q.contiguous()
-        direct = out is not None and out.stride(2) == 1 and not (layer._holds(out) or overlap(out, q))
-        call = AttentionCall(q, layer, out if direct and out is not None else q.new_empty(shape))
+            target = require_tensor("out", out, shape, (q.dtype,), device)
+            require_writable("out", target)
+            direct = target.stride()[2] == 1 and not (starts_within(target, spans) or overlap(target, q))
+        call = AttentionCall(q, layer, target if direct and target is not None else require_made(q.new_empty(*shape)))
         if attention.sinks or sinks is not None:
-            call.sinks = self._per_head("sinks", sinks, "sinks")
+            require_option("sinks", sinks, "sinks", attention.sinks, "with one number for each query head")
+            call.sinks = checked_per_head("sinks", sinks, call)
         if attention.alibi or alibi_slopes is not None:
-            call.alibi_slopes = self._per_head("alibi_slopes", alibi_slopes, "alibi")
+            require_option(
+                "alibi_slopes", alibi_slopes, "alibi", attention.alibi, "with one number for each query head"
+            )
+            call.alibi_slopes = checked_per_head("alibi_slopes", alibi_slopes, call)
+        if attention.mask or mask is not None:
+            require_option("mask", mask, "mask", attention.mask, "of shape [tokens, heads or 1, width]")
+            call.mask = checked_mask(mask, call)
+            if direct and overlap(call.out, call.mask):
+                call.mask = call.mask.clone(memory_format=torch.contiguous_format)
+        if attention.top_k or indices is not None:
+            require_option("indices", indices, "top_k", attention.top_k, "of shape [tokens, top_k]")
+            call.indices = checked_indices(indices, attention.top_k or 0, call, step, not self.bounds_block_ids)
         if scores is not None or score_queries is not None:
-            self._add_scores(call, scores, score_queries)
+            self._require("scores")
+            add_scores(call, step, scores, score_queries)
         if return_lse is not False and flag("return_lse", return_lse):
             self._require("lse")
         if return_lse or scores is not None:
-            call.lse = q.new_empty(shape[:2], dtype=torch.float32)
+            call.lse = require_made(q.new_empty(tokens, heads, dtype=torch.float32))
         if tokens:
             self.attend(call)
-        if out is None:
-            out = call.out
-        elif not direct:
+        if target is not None and not direct:
             with torch.inference_mode():
-                out.copy_(call.out)
-        return (out, call.lse) if return_lse else out
+                target.copy_(call.out)
+        result = call.out if out is None else out
+        return (result, call.lse) if return_lse else result
 
-    def _check_layer(self, layer: LayerCache) -> None:
-        require_layer(layer, self.backend.device)
-        spec = self.spec
-        if layer.spec._geometry != spec._geometry:
-            raise HalError(f"This plan is for {spec}, but the layer is {layer.spec}. Plan for the layer's spec.")
-        self.backend._accept(layer)
+    def _run_padded(
+        self, q: torch.Tensor, layer: LayerCache, return_lse: bool, out: torch.Tensor | None, *options: Any
+    ) -> Result:
+        tokens, (*others, score_queries, mask, indices) = self.step.tokens, options
+        q = require_dense("q", q)
+        if q.shape[:1] == (tokens,):
+            return self._check_and_attend(q, layer, return_lse, out, *options)
+        real, shape = leading("q", q, tokens), (q.shape[0], self.attention.num_heads, self.spec.value_dim)
+        whole = q.new_empty(*shape) if out is None else require_tensor("out", out, shape, (q.dtype,), q.device)
+        require_writable("out", whole)
+        by_query = {"score_queries": score_queries, "mask": mask, "indices": indices}
+        trimmed = (None if given is None else leading(name, given, tokens) for name, given in by_query.items())
+        result = self._check_and_attend(real, layer, return_lse, whole[:tokens], *others, *trimmed)
+        with torch.inference_mode():
+            whole[tokens:] = 0
+        out = whole if out is None else out
+        if not return_lse:
+            return out
+        return out, torch.nn.functional.pad(result[1], (0, 0, 0, shape[0] - tokens), value=-math.inf)  # type: ignore[arg-type]
+
+    def _check_layer(self, layer: LayerCache) -> list[tuple[int, int]]:
+        spans = require_layer(layer, self.backend.device)
+        if layer.spec.geometry != self.spec.geometry:
+            raise HalError(f"This plan is for {self.spec}, but the layer is {layer.spec}. Plan for the layer's spec.")
+        self.backend.check_layer(layer)
         if self.step.blocks_needed > layer.num_blocks:
             raise HalError(
                 f"block_tables holds block id {self.step.blocks_needed - 1}, but the layer has "
                 f"{layer.num_blocks} blocks. Block ids must be from 0 to {layer.num_blocks - 1}."
             )
+        return spans
 
     def _require(self, feature: str) -> None:
         if not getattr(self.backend.capabilities, feature):
             raise UnsupportedError(missing_feature(self.backend.name, self.backend.capabilities, feature))
 
-    def _per_head(self, name: str, tensor: torch.Tensor | None, option: str) -> torch.Tensor:
-        if not getattr(self.attention, option):
-            raise HalError(f"{name} was passed, but the plan has {option}=False. Plan AttentionSpec({option}=True).")
-        if tensor is None:
-            raise HalError(f"The plan has {option}=True, so run needs {name}= with one number for each query head.")
-        require_tensor(name, tensor, (self.attention.num_heads,), _FLOAT_DTYPES, self.backend.device)
-        return tensor.detach().float().contiguous()
-
-    def _add_scores(self, call: AttentionCall, scores: torch.Tensor | None, chosen: torch.Tensor | None) -> None:
-        self._require("scores")
-        if scores is None:
-            raise HalError("score_queries was passed without scores. Pass the tensor to add the scores to.")
-        step, device = self.step, self.backend.device
-        width = max((step.max_kv_len, *require_dense("scores", scores).shape[-1:]))
-        require_tensor("scores", scores, (len(step.q_lens), self.spec.num_kv_heads, width), (torch.float32,), device)
-        require_writable("scores", scores)
-        if any(overlap(scores, other) for other in (call.q, call.out, *call.layer.block_tensors().values())):
-            raise HalError("scores overlaps q, out or the cache in memory. Give it a tensor of its own.")
-        call.scores = scores
-        if chosen is not None:
-            require_tensor("score_queries", chosen, (step.tokens,), (torch.bool,), device)
-            call.score_queries = chosen.contiguous()
+    def _replaces_kernels(self) -> bool:
+        """Whether a plugin has put its own `attend` in front of the kernels that its backend inherited."""
+        lister: Any = next(kind for kind in type(self.backend).__mro__ if "kernels" in vars(kind))
+        return bool(vars(lister)["kernels"]) and type(self).attend is not lister.plan_class.attend

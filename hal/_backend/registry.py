@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 
 import torch
 
@@ -49,6 +50,28 @@ def get_backend(
         raise UnavailableError(f"Backend {backend.name} is unavailable. {reason}")
     if reasons := _reasons(backend, spec, attention):
         raise UnsupportedError(" ".join(reasons))
+    return backend
+
+
+def backend_for(
+    layers: Sequence[tuple[CacheSpec, AttentionSpec]],
+    backend: Backend | str | None = None,
+    device: torch.device | None = None,
+) -> Backend:
+    """One backend that serves all of a model's layers: the given or named one, or else the best."""
+    distinct = list(dict.fromkeys(layers))
+    if backend is None:
+        # The layer that is hardest to serve decides.
+        candidates = [get_backend(spec=spec, attention=attention, device=device) for spec, attention in distinct]
+        backend = min(candidates, key=lambda each: (any(each.unsupported(*pair) for pair in distinct), -each.priority))
+    elif isinstance(backend, str):
+        backend = get_backend(backend, device=device)
+    values.instance("backend", backend, Backend)
+    if device is not None and backend.device != device:
+        raise HalError(f"The model is on {device}, but the backend is on {backend.device}. Move the model with .to().")
+    for pair in distinct:
+        if reasons := backend.unsupported(*pair):
+            raise UnsupportedError(f"Layer {layers.index(pair)}: {' '.join(reasons)}")
     return backend
 
 

@@ -1,11 +1,14 @@
 """One layer's cache tensors."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
+from typing import NamedTuple, Self
 
 import torch
 
-from hal._core.errors import HalError
+from hal._core.errors import HalError, UnsupportedError
+from hal._core.fields import attention_fields
+from hal._core.handles import HasHandle
 from hal._core.specs import CacheSpec
 from hal._core.tensors import extent, overlap, require_dense, require_tensor, require_writable
 from hal._core.values import instance
@@ -13,25 +16,50 @@ from hal._core.values import instance
 Shape = tuple[int, ...]
 
 
-def cache_shapes(spec: CacheSpec, layout: str, num_blocks: int) -> tuple[Shape, Shape]:
-    """The key's and the value's shapes in storage elements; the value's is () for MLA."""
-    outer: Shape
+def _entry_axes(spec: CacheSpec, layout: str | None, num_blocks: int) -> Shape:
+    """The axes that come before a field's own."""
     if spec.per_head:
-        outer = num_blocks, spec.block_size
-    elif layout == "NHD":
-        outer = num_blocks, spec.block_size, spec.num_kv_heads
-    else:
-        outer = num_blocks, spec.num_kv_heads, spec.block_size
-    packing = 2 if spec.dtype == "int4" else 1
-    return (*outer, spec.head_dim // packing), (() if spec.latent_dim else (*outer, spec.value_dim // packing))
+        return num_blocks, spec.block_size
+    if layout == "NHD":
+        return num_blocks, spec.block_size, spec.num_kv_heads
+    return num_blocks, spec.num_kv_heads, spec.block_size
+
+
+def cache_shapes(spec: CacheSpec, layout: str, num_blocks: int) -> tuple[Shape, Shape]:
+    """The key's and the value's standard shapes in storage elements; the value's is () for MLA."""
+    axes = _entry_axes(spec, layout, num_blocks)
+    shapes = {each.name: (*axes, *each.shape) for each in attention_fields(spec)}
+    return shapes["key"], shapes.get("value", ())
+
+
+def field_shapes(spec: CacheSpec, num_blocks: int) -> dict[str, Shape]:
+    """By name, the standard shape of each block tensor, in storage elements."""
+    axes = _entry_axes(spec, spec.layout, num_blocks)
+    return {each.name: (*axes, *each.shape) for each in attention_fields(spec)}
+
+
+def fixed_scales(spec: CacheSpec) -> tuple[str, ...]:
+    """The names of the scales that belong to the whole layer or to its heads, and so to no block."""
+    if spec.scale_kind not in ("layer", "head"):
+        return ()
+    return ("k_scale",) if spec.latent_dim else ("k_scale", "v_scale")
+
+
+class _Checked(NamedTuple):
+    """What a tensor was like when its layer was made."""
+
+    shape: torch.Size
+    strides: Shape
+    dtype: torch.dtype
+    extent: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LayerCache:
+class LayerCache(HasHandle):
     """The tensors of one layer, from `Backend.allocate` or `Backend.wrap`. What it lacks is None.
 
-    `spec.layout` is the layout that was settled for it. "token" scales are shaped like their cache
-    tensor without its last axis; a "layer" scale has one element.
+    `spec.layout` is the layout that was settled for it. "token" scales are shaped like their cache tensor without
+    its last axis, "head" scales are [kv_heads], and a "layer" scale has one element.
     """
 
     spec: CacheSpec
@@ -39,85 +67,129 @@ class LayerCache:
     value: torch.Tensor | None = None
     k_scale: torch.Tensor | None = None
     v_scale: torch.Tensor | None = None
+    own_layout: str | None = field(default=None, kw_only=True)
+    """The name of the backend whose own shapes and byte order the blocks have, or None for the standard ones."""
+    read_only: InitVar[bool] = field(default=False, kw_only=True)
+    """Nothing will write it, so its tensors may overlap."""
     num_blocks: int = field(init=False)
     device: torch.device = field(init=False)
-    _made_with: tuple[tuple[torch.Tensor, torch.Size, Shape, torch.dtype, int], ...] = field(init=False)
+    form: str = field(init=False)
+    """Equal for layers that differ only in their addresses and contents. A backend may cache by it."""
+    _checked: dict[str, _Checked] = field(init=False)
 
-    def __post_init__(self) -> None:
-        spec, key = instance("spec", self.spec, CacheSpec), require_dense("key", self.key)
+    def __post_init__(self, read_only: bool) -> None:
+        spec, key, held = instance("spec", self.spec, CacheSpec), require_dense("key", self.key), vars(self)
         if spec.layout is None:
             raise HalError("A layer's spec must name its layout. Make layers with Backend.allocate or Backend.wrap.")
         if not key.ndim or not len(key):
             raise HalError(f"key has shape {tuple(key.shape)}, which holds no block. A cache needs at least one.")
-        object.__setattr__(self, "num_blocks", len(key))
-        object.__setattr__(self, "device", key.device)
-        key_shape, value_shape = cache_shapes(spec, spec.layout, len(key))
-        self._check_pair("key", "k_scale", key_shape)
-        if value_shape:
-            self._check_pair("value", "v_scale", value_shape)
-        elif self.value is not None or self.v_scale is not None:
-            raise HalError("An MLA cache has no value tensor and no v_scale. Pass None.")
-        for (name, tensor), (other_name, other) in itertools.combinations(self.block_tensors().items(), 2):
-            if overlap(tensor, other):
-                raise HalError(f"{name} and {other_name} overlap in memory. Give each its own elements.")
-        held = (t for t in (key, self.value, self.k_scale, self.v_scale) if t is not None)
-        object.__setattr__(self, "_made_with", tuple((t, t.shape, t.stride(), t.dtype, extent(t)) for t in held))
+        held.update(num_blocks=len(key), device=key.device)
+        shapes = field_shapes(spec, len(key))
+        tensors = {each.name: self._field(each.name, shapes[each.name], each.dtype) for each in attention_fields(spec)}
+        if not read_only:
+            _require_own_memory(tensors)
+        tensors |= {name: self._fixed_scale(name) for name in fixed_scales(spec)}
+        for name, given in held.items():
+            if name not in tensors and name in ("value", "k_scale", "v_scale") and given is not None:
+                raise self._unwanted(name)
+        checked = {name: _Checked(t.shape, t.stride(), t.dtype, extent(t)) for name, t in tensors.items()}
+        form = repr(
+            (spec.geometry, spec.layout, self.own_layout, len(key), [each.strides for each in checked.values()])
+        )
+        held.update(tensors, _checked=checked, form=form)
+        self.take_handle()
 
-    def _check_pair(self, name: str, scale_name: str, shape: Shape) -> None:
-        tensor = require_tensor(name, getattr(self, name), shape, (self.spec.storage_dtype,), self.device)
-        if shape[-1] > 1 and tensor.stride(-1) != 1:
-            raise HalError(f"{name}'s last axis has stride {tensor.stride(-1)}. Only the outer axes may be strided.")
-        require_writable(name, tensor)
-        scale = getattr(self, scale_name)
-        if self.spec.scale_kind is None:
-            if scale is not None:
-                raise HalError(f"A {self.spec.dtype} cache has no scales. Drop {scale_name}.")
-        elif self.spec.scale_kind == "token":
-            require_writable(scale_name, require_tensor(scale_name, scale, shape[:-1], (torch.float32,), self.device))
-        else:
-            single = (1,) * require_dense(scale_name, scale).ndim
-            require_tensor(scale_name, scale, single, (torch.float32,), self.device)
+    def _field(self, name: str, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        tensor = getattr(self, name)
+        if self.own_layout is not None:  # the backend has checked all but the number of blocks
+            shape = self.num_blocks, *require_dense(name, tensor).shape[1:]
+        checked = require_tensor(name, tensor, shape, (dtype,), self.device)
+        if not name.endswith("scale") and shape[-1] > 1 and checked.stride(-1) != 1:
+            raise HalError(f"{name}'s last axis has stride {checked.stride(-1)}. Only the outer axes may be strided.")
+        return checked
+
+    def _fixed_scale(self, name: str) -> torch.Tensor:
+        scale = require_dense(name, getattr(self, name))
+        shape = (self.spec.num_kv_heads,) if self.spec.scale_kind == "head" else (1,) * scale.ndim
+        if not require_tensor(name, scale, shape, (torch.float32,), self.device).is_contiguous():
+            raise HalError(f"{name} has stride {scale.stride(0)}, but must be contiguous. Call .contiguous().")
+        return scale
+
+    def _unwanted(self, name: str) -> HalError:
+        if self.spec.latent_dim and name != "k_scale":
+            return HalError("An MLA cache has no value tensor and no v_scale. Pass None.")
+        return HalError(f"A {self.spec.dtype} cache has no scales. Drop {name}.")
 
     @property
     def nbytes(self) -> int:
         """Bytes of all its tensors, scales included."""
-        return sum(tensor.nbytes for tensor, *_ in self._made_with)
+        return sum(getattr(self, name).nbytes for name in self._checked)
 
     def block_tensors(self) -> dict[str, torch.Tensor]:
         """By name, the tensors whose first axis is the block: all that copying a block must copy."""
-        names = ("key", "value", "k_scale", "v_scale") if self.spec.scale_kind == "token" else ("key", "value")
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        fixed = fixed_scales(self.spec)
+        return {name: getattr(self, name) for name in self._checked if name not in fixed}
 
     def as_nhd(self, tensor: torch.Tensor) -> torch.Tensor:
         """One of `block_tensors` as a view [blocks, block_size, kv_heads, ...], whatever the layout.
 
         With per-head paging the head axis has stride 0.
         """
+        if self.own_layout is not None:
+            raise UnsupportedError(f"This layer's blocks are in {self.own_layout}'s own layout. Use read and write.")
         if self.spec.per_head:
             return tensor.unsqueeze(2).expand(*tensor.shape[:2], self.spec.num_kv_heads, *tensor.shape[2:])
         return tensor if self.spec.layout == "NHD" else tensor.transpose(1, 2)
 
-    def _holds(self, other: torch.Tensor) -> bool:
-        """Whether `other` starts within the span of one of the layer's tensors."""
-        start = other.data_ptr()
-        for tensor, _, _, _, size in self._made_with:  # noqa: SIM110 (a generator costs more than the test)
-            if 0 <= start - tensor.data_ptr() < size:
-                return True
-        return False
+    def over(self, key: torch.Tensor, value: torch.Tensor | None) -> Self | None:
+        """A layer to read, over checked tensors of this one's shapes and dtype. None if their strides differ."""
+        if key.stride() != self._checked["key"].strides or (value is None) != (self.value is None):
+            return None
+        if value is not None and value.stride() != self._checked["value"].strides:
+            return None
+        layer = object.__new__(type(self))
+        vars(layer).update(vars(self), key=key, value=value, compile_handle=None)
+        return layer
+
+    def spans(self) -> list[tuple[int, int]]:
+        """Where each tensor starts and ends now. Refuses one that was reshaped or freed since it was checked."""
+        held, spans = self.__dict__, []
+        for name, (shape, strides, dtype, size) in self._checked.items():
+            tensor = held[name]
+            start, storage = tensor.data_ptr(), tensor.untyped_storage()
+            if (
+                tensor.shape != shape
+                or tensor.stride() != strides
+                or tensor.dtype is not dtype
+                or start + size > storage.data_ptr() + storage.nbytes()
+            ):
+                raise HalError("One of the layer's tensors was resized or replaced in place. Wrap the tensors again.")
+            spans.append((start, start + size))
+        return spans
 
     def __repr__(self) -> str:
         return f"LayerCache({self.spec}, num_blocks={self.num_blocks}, device={self.device})"
 
 
-def require_layer(layer: LayerCache, device: torch.device) -> None:
-    """Refuses a layer on another device, or one whose tensors were reshaped in place since it was checked."""
-    if instance("layer", layer, LayerCache).device != device:
-        raise HalError(f"The layer is on {layer.device}, but this backend is on {device}. Use the layer's backend.")
-    for tensor, shape, strides, dtype, size in layer._made_with:
-        if (
-            tensor.shape != shape
-            or tensor.stride() != strides
-            or tensor.dtype is not dtype
-            or tensor.untyped_storage().nbytes() < size + tensor.storage_offset() * dtype.itemsize
-        ):
-            raise HalError("One of the layer's tensors was resized or replaced in place. Wrap the tensors again.")
+def _require_own_memory(tensors: dict[str, torch.Tensor]) -> None:
+    for name, tensor in tensors.items():
+        require_writable(name, tensor)
+    for (name, tensor), (other_name, other) in itertools.combinations(tensors.items(), 2):
+        if overlap(tensor, other):
+            raise HalError(f"{name} and {other_name} overlap in memory. Give each its own elements.")
+
+
+def require_layer(layer: LayerCache, device: torch.device) -> list[tuple[int, int]]:
+    """Refuses a layer on another device, or one whose tensors have changed in place. Returns its `spans`."""
+    if not isinstance(layer, LayerCache) or layer.device != device:
+        found = instance("layer", layer, LayerCache).device
+        raise HalError(f"The layer is on {found}, but this backend is on {device}. Use the layer's backend.")
+    return layer.spans()
+
+
+def starts_within(tensor: torch.Tensor, spans: list[tuple[int, int]]) -> bool:
+    address = tensor.data_ptr()
+    for start, end in spans:  # noqa: SIM110 (a generator costs more than the test)
+        if start <= address < end:
+            return True
+    return False

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import errno
 import math
 import mmap
 import weakref
@@ -16,9 +17,34 @@ _HUGE_PAGE = 2 << 20
 _spare_pages: collections.deque[mmap.mmap] = collections.deque(maxlen=1)
 
 
+OUT_OF_MEMORY_TYPES = MemoryError, RuntimeError, OSError
+"""The exceptions by which Python, torch and the system may say that memory ran out."""
+_OUT_OF_MEMORY_WORDS = "can't allocate memory", "not enough memory", "out of memory", "bad_alloc"
+
+
+def raise_if_out_of_memory(error: BaseException, what: str) -> None:
+    """For an `except OUT_OF_MEMORY_TYPES` clause, on a path where even `allocating` would cost too much."""
+    if (
+        isinstance(error, MemoryError | torch.OutOfMemoryError)
+        or getattr(error, "errno", None) == errno.ENOMEM
+        or any(words in str(error) for words in _OUT_OF_MEMORY_WORDS)
+    ):
+        raise HalError(f"Cannot allocate memory for {what} ({summarise(error)}). Free some, or ask for less.") from None
+
+
+@contextlib.contextmanager
+def allocating(what: str) -> Iterator[None]:
+    """Turns running out of memory, on the host or a device, into a `HalError`. It is also a decorator."""
+    try:
+        yield
+    except OUT_OF_MEMORY_TYPES as error:
+        raise_if_out_of_memory(error, what)
+        raise
+
+
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     nbytes = math.prod(shape) * dtype.itemsize
-    with _allocating(nbytes, device):
+    with _for_a_cache(nbytes, device):
         if device.type != "cpu" or not _is_mapped(nbytes):
             return torch.zeros(shape, dtype=dtype, device=device)
         return torch.frombuffer(_aligned(_new_pages(nbytes), nbytes), dtype=dtype).view(shape)
@@ -28,7 +54,7 @@ def recycled_bytes(nbytes: int) -> torch.Tensor:
     """uint8 [nbytes] on the host, with any contents. Fresh pages cost more than a copy, so freed ones are reused."""
     if not _is_mapped(nbytes):
         return zeros((nbytes,), torch.uint8, torch.device("cpu"))
-    with _allocating(nbytes, torch.device("cpu")):
+    with _for_a_cache(nbytes, torch.device("cpu")):
         pages = _take_spare(nbytes) or _new_pages(nbytes)
         owner = _aligned(pages, nbytes)
         weakref.finalize(owner, _keep, pages).atexit = False
@@ -36,7 +62,7 @@ def recycled_bytes(nbytes: int) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _allocating(nbytes: int, device: torch.device) -> Iterator[None]:
+def _for_a_cache(nbytes: int, device: torch.device) -> Iterator[None]:
     try:
         # An inference tensor would refuse the engine's own writes outside inference mode.
         with torch.inference_mode(False):

@@ -5,6 +5,7 @@ import math
 import torch
 
 from hal._core.errors import HalError
+from hal._core.memory import allocating
 from hal._core.tensors import require_dense, require_tensor
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -18,14 +19,22 @@ def merge_states(
     out_a, out_b: [tokens, heads, dim]. lse_a, lse_b: float32 [tokens, heads], natural logarithms.
     A part whose LSE is -inf saw no key, and what its output holds is ignored.
     """
+    if torch.compiler.is_dynamo_compiling():  # a graph's tensors have no memory to check
+        return _merge(out_a, lse_a, out_b, lse_b)
     shape, device = tuple(require_dense("out_a", out_a).shape), out_a.device
     if not shape:
         raise HalError("out_a is a single number, but must be [tokens, heads, dim].")
-    require_tensor("out_a", out_a, shape, _FLOATS, device)
-    require_tensor("out_b", out_b, shape, (out_a.dtype,), device)
-    require_tensor("lse_a", lse_a, shape[:-1], (torch.float32, torch.float64), device)
-    require_tensor("lse_b", lse_b, shape[:-1], (lse_a.dtype,), device)
+    out_a = require_tensor("out_a", out_a, shape, _FLOATS, device)
+    out_b = require_tensor("out_b", out_b, shape, (out_a.dtype,), device)
+    lse_a = require_tensor("lse_a", lse_a, shape[:-1], (torch.float32, torch.float64), device)
+    lse_b = require_tensor("lse_b", lse_b, shape[:-1], (lse_a.dtype,), device)
+    with allocating("merge_states"):
+        return _merge(out_a, lse_a, out_b, lse_b)
 
+
+def _merge(
+    out_a: torch.Tensor, lse_a: torch.Tensor, out_b: torch.Tensor, lse_b: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     def share(out: torch.Tensor, lse: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
         # The difference of two large LSEs is exact, where subtracting their rounded sum is not.
         weight = torch.sigmoid(lse - other)[..., None]

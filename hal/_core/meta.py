@@ -4,6 +4,7 @@ import enum
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Number
 from typing import Self
 
 import numpy as np
@@ -11,8 +12,10 @@ import torch
 
 from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
+from hal._core.memory import allocating
 from hal._core.ragged import RaggedTables
 from hal._core.tensors import Indices, index_tensor
+from hal._core.tracing import untraced
 from hal._core.values import INT32_MAX, integer
 
 
@@ -44,9 +47,11 @@ class Capacity:
     """Queries in all."""
     kv_len: int
     """The longest sequence."""
+    q_len: int | None = None
+    """The most queries of one sequence, if that is fewer than `tokens`. Say 1 for a plan that only decodes."""
 
     def __post_init__(self) -> None:
-        for name in ("seqs", "tokens", "kv_len"):
+        for name in ("seqs", "tokens", "kv_len", *(() if self.q_len is None else ("q_len",))):
             object.__setattr__(self, name, integer(f"Capacity.{name}", getattr(self, name)))
 
 
@@ -57,6 +62,8 @@ class _MetaFields:
     block_tables: torch.Tensor = field(repr=False)
     kv_lens: torch.Tensor
     q_lens: torch.Tensor
+    key_ranges: torch.Tensor | None = None
+    max_kv_len: torch.Tensor | None = None
 
 
 class ForwardMeta(_MetaFields):
@@ -66,6 +73,9 @@ class ForwardMeta(_MetaFields):
     kv_lens: [seqs], this step's tokens included. For per-head paging: [seqs, kv_heads], or the same
         flat, or as seqs * kv_heads + 1 cumulative offsets.
     q_lens: [seqs].
+    key_ranges: [tokens, 2], for `AttentionSpec(key_ranges=True)`. A query sees begin <= position < end.
+    cu_seqlens_q, cu_seqlens_k: cumulative offsets from 0, in place of q_lens or kv_lens.
+    max_kv_len: an upper bound on kv_lens, as one number or [seqs]. With it, kv_lens may stay on the device.
 
     Tensors are not copied here: a plan makes its own copy.
     """
@@ -74,19 +84,55 @@ class ForwardMeta(_MetaFields):
     """What `ragged` was given."""
     _block_size: int | None = None
 
-    def __init__(self, block_tables: Indices, kv_lens: Indices, q_lens: Indices) -> None:
+    @untraced("a batch")
+    def __init__(
+        self,
+        block_tables: Indices,
+        kv_lens: "Indices | None" = None,
+        q_lens: "Indices | None" = None,
+        *,
+        key_ranges: "Indices | None" = None,
+        cu_seqlens_q: "Indices | None" = None,
+        cu_seqlens_k: "Indices | None" = None,
+        max_kv_len: "int | Indices | None" = None,
+    ) -> None:
         tables = index_tensor("block_tables", block_tables, padding=-1)
-        keys, queries = _host_tensor("kv_lens", kv_lens), _host_tensor("q_lens", q_lens)
+        queries = _lengths("q_lens", q_lens, "cu_seqlens_q", cu_seqlens_q, on_host=True)
+        keys = _lengths("kv_lens", kv_lens, "cu_seqlens_k", cu_seqlens_k, on_host=max_kv_len is None)
         if tables.shape == (0,):
             tables = tables.reshape(0, 0)
         if tables.ndim == 3 and keys.ndim == 1:
             keys = _unflatten(keys, *tables.shape[:2])
-        vars(self).update(block_tables=tables, kv_lens=keys, q_lens=queries)
-        check_shapes(self)
-        checked_lengths("kv_lens", keys)
+        vars(self).update(
+            block_tables=tables,
+            kv_lens=keys,
+            q_lens=queries,
+            key_ranges=_ranges(key_ranges),
+            max_kv_len=_bounds(max_kv_len, queries.numel()),
+        )
+        _check_shapes(self)
+        if max_kv_len is None:
+            checked_lengths("kv_lens", keys)
         checked_lengths("q_lens", queries)
 
     @classmethod
+    @untraced("a batch")
+    def contiguous(
+        cls,
+        kv_lens: "Indices | None" = None,
+        q_lens: "Indices | None" = None,
+        *,
+        key_ranges: "Indices | None" = None,
+        cu_seqlens_q: "Indices | None" = None,
+        cu_seqlens_k: "Indices | None" = None,
+    ) -> Self:
+        """A batch in which sequence i has block i to itself: for `Backend.plan_uncached`, or a contiguous cache."""
+        queries = _lengths("q_lens", q_lens, "cu_seqlens_q", cu_seqlens_q, on_host=True)
+        tables = torch.from_numpy(np.arange(queries.numel(), dtype=np.int32)[:, None])
+        return cls(tables, kv_lens, queries, key_ranges=key_ranges, cu_seqlens_k=cu_seqlens_k)
+
+    @classmethod
+    @untraced("a batch")
     def ragged(
         cls,
         block_ids: Indices,
@@ -94,6 +140,7 @@ class ForwardMeta(_MetaFields):
         kv_lens: Indices,
         q_lens: Indices,
         *,
+        key_ranges: "Indices | None" = None,
         block_size: int | None = None,
     ) -> Self:
         """A batch whose list i is `block_ids[table_offsets[i]:table_offsets[i + 1]]`. The plan checks the numbers.
@@ -108,12 +155,14 @@ class ForwardMeta(_MetaFields):
             ragged_tables=tables,
             kv_lens=_host_tensor("kv_lens", kv_lens),
             q_lens=_host_tensor("q_lens", q_lens),
+            key_ranges=_ranges(key_ranges),
             _block_size=None if block_size is None else integer("block_size", block_size),
         )
-        check_shapes(meta)
+        _check_shapes(meta)
         return meta
 
     @cached_property
+    @allocating("dense block tables")
     def block_tables(self) -> torch.Tensor:  # type: ignore[override]
         """A ragged batch's tables, padded with -1. They are made only if something asks for them."""
         assert self.ragged_tables is not None
@@ -129,15 +178,27 @@ class ForwardMeta(_MetaFields):
         return ForwardMode.MIXED if (q_lens == 1).any() else ForwardMode.EXTEND
 
 
-def check_shapes(meta: ForwardMeta) -> None:
+def check_again(meta: ForwardMeta) -> None:
+    """A batch's tensors are the caller's, who may have resized or freed one since the batch was made."""
+    ragged = meta.ragged_tables
+    tables = {"block_tables": meta.block_tables} if ragged is None else vars(ragged)
+    lengths = {"kv_lens": meta.kv_lens, "q_lens": meta.q_lens, "max_kv_len": meta.max_kv_len}
+    for name, tensor in (*tables.items(), *lengths.items(), ("key_ranges", meta.key_ranges)):
+        if tensor is not None:
+            index_tensor(name, tensor)
+    _check_shapes(meta)
+
+
+def _check_shapes(meta: ForwardMeta) -> None:
     """Refuses tables and lengths that describe different batches."""
     if meta.ragged_tables is not None:
         return _check_ragged_shapes(meta, meta.ragged_tables)
     shape = tuple(meta.block_tables.shape)
     if len(shape) not in (2, 3):
         raise HalError(f"block_tables has shape {shape}, but must be [seqs, blocks] or [seqs, kv_heads, blocks].")
-    for name, tensor, wanted in (("kv_lens", meta.kv_lens, shape[:-1]), ("q_lens", meta.q_lens, shape[:1])):
-        if tensor.shape != wanted:
+    for name, wanted in (("kv_lens", shape[:-1]), ("q_lens", shape[:1]), ("max_kv_len", shape[:1])):
+        tensor = getattr(meta, name)
+        if tensor is not None and tensor.shape != wanted:
             raise HalError(f"{name} has shape {tuple(tensor.shape)}, but block_tables of shape {shape} need {wanted}.")
     return None
 
@@ -168,15 +229,52 @@ def _check_ragged_shapes(meta: ForwardMeta, tables: RaggedTables) -> None:
 def _host_tensor(name: str, lengths: object) -> torch.Tensor:
     tensor = index_tensor(name, lengths)
     if not tensor.is_cpu:
-        raise HalError(f"{name} is on {tensor.device}, but lengths live on the host. Pass a CPU tensor or a list.")
+        bound = ", or give max_kv_len" if name in ("kv_lens", "cu_seqlens_k") else ""
+        raise HalError(
+            f"{name} is on {tensor.device}, but lengths live on the host. Pass a CPU tensor or a list{bound}."
+        )
     return tensor
+
+
+def _lengths(name: str, lengths: object, offsets_name: str, offsets: object, *, on_host: bool) -> torch.Tensor:
+    """The lengths, whether they were given as such or as cumulative offsets."""
+    if (lengths is None) == (offsets is None):
+        raise HalError(f"Pass either {name} or {offsets_name}, and not both.")
+    read = _host_tensor if on_host else index_tensor
+    return read(name, lengths) if offsets is None else _differences(offsets_name, read(offsets_name, offsets))
+
+
+def _differences(name: str, offsets: torch.Tensor) -> torch.Tensor:
+    if offsets.ndim != 1 or not len(offsets):
+        raise HalError(f"{name} has shape {tuple(offsets.shape)}, but must be flat, with one more than the lengths.")
+    if not offsets.is_cpu:
+        return offsets.diff()  # a decrease gives a negative length, which is refused where lengths are checked
+    numbers = offsets.numpy()
+    if numbers[0] != 0 or (numbers[1:] < numbers[:-1]).any():
+        raise HalError(f"{name} as cumulative offsets must start at 0 and never decrease.")
+    return torch.from_numpy(numbers[1:] - numbers[:-1])
+
+
+def _ranges(key_ranges: object) -> torch.Tensor | None:
+    if key_ranges is None:
+        return None
+    ranges = index_tensor("key_ranges", key_ranges)
+    return ranges.reshape(0, 2) if ranges.shape == (0,) else ranges
+
+
+def _bounds(max_kv_len: object, seqs: int) -> torch.Tensor | None:
+    """[seqs], on the host."""
+    if max_kv_len is None:
+        return None
+    if isinstance(max_kv_len, Number):
+        return torch.from_numpy(np.full(seqs, integer("max_kv_len", max_kv_len, least=0)))
+    bounds = _host_tensor("max_kv_len", max_kv_len)
+    return bounds if bounds.ndim else bounds.expand(seqs)
 
 
 def _unflatten(lengths: torch.Tensor, seqs: int, heads: int) -> torch.Tensor:
     if len(lengths) == seqs * heads + 1:
-        if lengths[0] != 0 or bool((lengths[1:] < lengths[:-1]).any()):
-            raise HalError("kv_lens as cumulative offsets must start at 0 and never decrease.")
-        lengths = lengths.diff()
+        lengths = _differences("kv_lens", lengths)
     if len(lengths) != seqs * heads:
         raise HalError(
             f"kv_lens has {len(lengths)} entries, but per-head block_tables for {seqs} sequences of {heads} heads "

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 
@@ -12,15 +12,20 @@ from hal._core import values
 from hal._core.dtypes import QUANTISED_MAX, dtype_name, storage_dtype
 from hal._core.errors import HalError, summarise
 from hal._core.layout import parse_layout
+from hal._core.validation import Count, Flag, Positive, Real, validate
 
 _LARGEST_SOFTCAP = 1e30
 
 
 @dataclass(frozen=True)
 class _Spec:
+    _added_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields that version 0.1.0 does not know."""
+
     def to_json(self) -> str:
-        """The spec as a JSON object of its fields."""
-        return json.dumps(dataclasses.asdict(self))
+        """The spec as a JSON object. Newer options appear only when on, so that older releases can read the rest."""
+        fields = dataclasses.asdict(self)
+        return json.dumps({name: value for name, value in fields.items() if value or name not in self._added_fields})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
@@ -40,26 +45,21 @@ class _Spec:
 class CacheSpec(_Spec):
     """One layer's cache on one rank. `dtype` and `layout` are kept as canonical names."""
 
-    num_kv_heads: int
-    head_dim: int
-    block_size: int = 16
+    num_kv_heads: Count
+    head_dim: Count
+    block_size: Count = 16
     dtype: str | torch.dtype
-    value_head_dim: int | None = None
+    value_head_dim: Count | None = None
     layout: str | None = None
-    per_head: bool = False
+    per_head: Flag = False
     scales: str | None = None
-    latent_dim: int | None = None
+    latent_dim: Count | None = None
 
     def __post_init__(self) -> None:
-        for field in ("num_kv_heads", "head_dim", "block_size"):
-            self._settle(field, values.integer(field, getattr(self, field)))
-        for field in ("value_head_dim", "latent_dim"):
-            if getattr(self, field) is not None:
-                self._settle(field, values.integer(field, getattr(self, field)))
+        validate(self)
         self._settle("dtype", dtype_name(self.dtype))
         if self.layout is not None:
             self._settle("layout", parse_layout(self.layout))
-        values.flag("per_head", self.per_head)
         if self.latent_dim is not None and (
             self.num_kv_heads != 1 or self.value_head_dim is not None or self.latent_dim > self.head_dim
         ):
@@ -71,8 +71,8 @@ class CacheSpec(_Spec):
 
     def _check_quantisation(self) -> None:
         if self.scales is not None:
-            if not isinstance(self.scales, str) or self.scales not in ("layer", "token"):
-                raise HalError(f"scales must be 'layer', 'token' or None, not {values.show(self.scales)}.")
+            if not isinstance(self.scales, str) or self.scales not in ("layer", "head", "token"):
+                raise HalError(f"scales must be 'layer', 'head', 'token' or None, not {values.show(self.scales)}.")
             if self.dtype not in QUANTISED_MAX:
                 raise HalError(f"A {self.dtype} cache has no scales. Drop scales=, or use a quantised dtype.")
         if self.dtype == "int4" and (self.head_dim % 2 or self.value_dim % 2):
@@ -116,13 +116,13 @@ class CacheSpec(_Spec):
 
     @cached_property
     def scale_kind(self) -> str | None:
-        """`scales` with the dtype's default filled in: "layer", "token", or None if not quantised."""
+        """`scales` with the dtype's default filled in: "layer", "head", "token", or None if not quantised."""
         if self.dtype not in QUANTISED_MAX:
             return None
         return self.scales or ("token" if self.dtype in ("int8", "int4") else "layer")
 
     @cached_property
-    def _geometry(self) -> tuple[object, ...]:
+    def geometry(self) -> tuple[object, ...]:
         """Equal for two specs if a plan for one can run on a layer of the other."""
         sizes = self.num_kv_heads, self.head_dim, self.value_dim, self.latent_dim, self.block_size
         return *sizes, self.dtype, self.per_head, self.scale_kind
@@ -130,32 +130,34 @@ class CacheSpec(_Spec):
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec(_Spec):
-    """One layer's attention on one rank. `dtype` is the queries', if it is known."""
+    """One layer's attention on one rank. A query sees a key only if every rule that is on allows it."""
 
-    num_heads: int
-    scale: float | None = None
-    causal: bool = True
-    window: int | None = None
-    softcap: float | None = None
-    sinks: bool = False
-    alibi: bool = False
+    num_heads: Count
+    scale: Real | None = None
+    causal: Flag = True
+    window: Count | None = None
+    softcap: Positive | None = None
+    sinks: Flag = False
+    alibi: Flag = False
     dtype: str | torch.dtype | None = None
+    """The queries', if it is known."""
+    chunk: Count | None = None
+    """A query sees only the keys whose position // chunk is its own."""
+    key_ranges: Flag = False
+    """Each step's `ForwardMeta` gives every query a range of positions."""
+    mask: Flag = False
+    """Each run takes a bool or additive `mask`."""
+    top_k: Count | None = None
+    """Each run takes `indices`, this many positions for each query."""
+
+    _added_fields = "chunk", "key_ranges", "mask", "top_k"
 
     def __post_init__(self) -> None:
-        self._settle("num_heads", values.integer("num_heads", self.num_heads))
-        for field in ("causal", "sinks", "alibi"):
-            values.flag(field, getattr(self, field))
-        if self.scale is not None:
-            self._settle("scale", values.real("scale", self.scale))
-        if self.softcap is not None:
-            self._settle("softcap", values.positive("softcap", self.softcap))
-            if self.softcap > _LARGEST_SOFTCAP:
-                raise HalError(
-                    f"softcap is {self.softcap:g}, so logits over it would underflow. For no cap, pass None."
-                )
+        validate(self)
+        if self.softcap is not None and self.softcap > _LARGEST_SOFTCAP:
+            raise HalError(f"softcap is {self.softcap:g}, so logits over it would underflow. For no cap, pass None.")
         if self.dtype is not None:
             self._settle("dtype", dtype_name(self.dtype))
-        if self.window is not None:
-            self._settle("window", values.integer("window", self.window))
-            if not self.causal:
-                raise HalError("A window needs causal=True. Drop window=, or make the attention causal.")
+        for rule in ("window", "chunk"):
+            if getattr(self, rule) is not None and not self.causal:
+                raise HalError(f"A {rule} needs causal=True. Drop {rule}=, or make the attention causal.")

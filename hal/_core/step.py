@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
-from hal._core.meta import Capacity, ForwardMeta, check_shapes, checked_lengths
+from hal._core.memory import allocating
+from hal._core.meta import Capacity, ForwardMeta, check_again, checked_lengths
 from hal._core.ragged import RaggedTables
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal._core.values import INT32_MAX, instance
@@ -25,6 +26,8 @@ class _StepFields:
     tokens: int
     max_kv_len: int
     blocks_needed: int
+    key_ranges: torch.Tensor | None = None
+    device_kv_lens: torch.Tensor | None = None
 
 
 class Step(_StepFields):
@@ -37,6 +40,9 @@ class Step(_StepFields):
     block_tables: the same ids as int32 [seqs, L, blocks]. A ragged batch is made dense only if this is asked for.
     kv_lens: int32 [seqs, L], on the host.
     q_lens: int32 [seqs], on the host.
+    key_ranges: int32 [tokens, 2] on the host, with 0 <= begin <= end <= the sequence's longest list; or None.
+    device_kv_lens: int32 [seqs, L], unchecked, only for a backend with `device_lengths`. If they are there, kv_lens
+        are upper bounds, and the tables are dense, unchecked and on the device.
     """
 
     _ragged: RaggedTables
@@ -48,6 +54,7 @@ class Step(_StepFields):
         return step
 
     @cached_property
+    @allocating("dense block tables")
     def block_tables(self) -> torch.Tensor:  # type: ignore[override]
         ends = self._ragged.offsets.numpy()[1:] - self.table_starts.numpy().ravel()
         tables = self._ragged.dense(ends, padding=0)
@@ -63,33 +70,94 @@ class Step(_StepFields):
         return torch.from_numpy(np.arange(seqs * lists, dtype=np.int64).reshape(seqs, lists) * width)
 
 
-def make_step(spec: CacheSpec, attention: AttentionSpec, meta: ForwardMeta, keep_on: torch.device | None) -> Step:
-    """Tables that are on `keep_on` stay there unchecked. Any others are checked on the host."""
-    check_shapes(instance("meta", meta, ForwardMeta))  # again: its tensors are the caller's to change
+def make_step(
+    spec: CacheSpec, attention: AttentionSpec, meta: ForwardMeta, keep_on: torch.device | None, keep_lengths: bool
+) -> Step:
+    """Tables on `keep_on` stay there unchecked, and with `keep_lengths` so do lengths. The host checks the rest."""
+    check_again(instance("meta", meta, ForwardMeta))
     q_lens = checked_lengths("q_lens", meta.q_lens)
-    kv_lens = checked_lengths("kv_lens", meta.kv_lens).reshape(len(q_lens), _lists_per_sequence(spec, meta))
-    tokens, longest = int(q_lens.sum()), int(kv_lens.max(initial=0))
+    tokens, lists = int(q_lens.sum()), (len(q_lens), _lists_per_sequence(spec, meta))
     if tokens > INT32_MAX:
         raise HalError(f"q_lens add up to {tokens}, but a step holds at most {INT32_MAX} tokens. Split the batch.")
-    columns = _Columns.of(spec, attention, kv_lens, q_lens)
-    fields = {"kv_lens": _int32(kv_lens), "q_lens": _int32(q_lens), "tokens": tokens, "max_kv_len": longest}
+    on_device = keep_lengths and meta.max_kv_len is not None and meta.kv_lens.device == keep_on
+    kv_lens = _upper_bounds(spec, meta, lists) if on_device else _exact_lengths(meta, lists)
+    longest, columns = int(kv_lens.max(initial=0)), _Columns.of(spec, attention, kv_lens, q_lens)
+    fields: dict[str, Any] = {
+        "kv_lens": _int32(kv_lens),
+        "q_lens": _int32(q_lens),
+        "tokens": tokens,
+        "max_kv_len": longest,
+        "key_ranges": _copy_ranges(attention, meta.key_ranges, kv_lens, q_lens),
+        "device_kv_lens": _unchecked(meta.kv_lens).reshape(lists) if on_device else None,
+    }
     if meta.ragged_tables is not None:
         ragged, starts, blocks_needed = _copy_ragged(meta.ragged_tables, columns, keep_on)
         return Step.from_ragged(ragged, torch.from_numpy(starts), blocks_needed=blocks_needed, **fields)
-    width, given = cdiv(longest, spec.block_size), meta.block_tables.shape[-1]
+    tables = meta.block_tables.to(keep_on) if on_device else meta.block_tables
+    width, given = cdiv(longest, spec.block_size), tables.shape[-1]
     if width > given:
         raise HalError(
             f"kv_lens holds {longest}, which needs {width} blocks of {spec.block_size}, "
             f"but block_tables has {given} for each sequence. Add blocks, or correct the length."
         )
-    tables, blocks_needed = _copy_dense(meta.block_tables[..., :width].reshape(*kv_lens.shape, width), columns, keep_on)
-    return Step(tables, blocks_needed=blocks_needed, **fields)  # type: ignore[arg-type]
+    tables, blocks_needed = _copy_dense(tables, width, columns, keep_on)
+    return Step(tables, blocks_needed=blocks_needed, **fields)
 
 
 def check_capacity(step: Step, capacity: Capacity) -> None:
-    for name, size in (("seqs", len(step.q_lens)), ("tokens", step.tokens), ("kv_len", step.max_kv_len)):
+    sizes = {"seqs": len(step.q_lens), "tokens": step.tokens, "kv_len": step.max_kv_len}
+    if capacity.q_len is not None:
+        sizes["q_len"] = int(step.q_lens.numpy().max(initial=0))
+    for name, size in sizes.items():
         if size > getattr(capacity, name):
             raise HalError(f"This step needs {name}={size}, more than the plan's {capacity}. Plan a larger capacity.")
+
+
+def longest_lists(kv_lens: np.ndarray, q_lens: np.ndarray) -> np.ndarray:
+    """[tokens]: for each query, how many keys its sequence's longest list has. kv_lens: [seqs, L]."""
+    return np.repeat(kv_lens.max(axis=1, initial=0), q_lens)
+
+
+def _exact_lengths(meta: ForwardMeta, lists: tuple[int, int]) -> np.ndarray:
+    kv_lens = checked_lengths("kv_lens", meta.kv_lens.cpu()).reshape(lists)
+    if meta.max_kv_len is not None:
+        bounds = checked_lengths("max_kv_len", meta.max_kv_len)
+        if (beyond := (kv_lens > bounds[:, None]).any(axis=1)).any():
+            seq = int(beyond.argmax())
+            raise HalError(
+                f"kv_lens holds {kv_lens[seq].max()} for sequence {seq}, but max_kv_len is {bounds[seq]}. "
+                "Raise the bound, or correct the length."
+            )
+    return kv_lens
+
+
+def _upper_bounds(spec: CacheSpec, meta: ForwardMeta, lists: tuple[int, int]) -> np.ndarray:
+    """No list can be longer than its table, however loose its bound is."""
+    assert meta.max_kv_len is not None
+    bounds = np.minimum(checked_lengths("max_kv_len", meta.max_kv_len), meta.block_tables.shape[-1] * spec.block_size)
+    return np.repeat(bounds[:, None], lists[1], axis=1)
+
+
+def _copy_ranges(
+    attention: AttentionSpec, given: torch.Tensor | None, kv_lens: np.ndarray, q_lens: np.ndarray
+) -> torch.Tensor | None:
+    if given is None:
+        if attention.key_ranges:
+            raise HalError("The plan has key_ranges=True, so its ForwardMeta needs key_ranges= of shape [tokens, 2].")
+        return None
+    if not attention.key_ranges:
+        raise HalError("key_ranges was passed, but the plan has key_ranges=False. Plan AttentionSpec(key_ranges=True).")
+    if given.shape != (q_lens.sum(), 2):
+        raise HalError(f"key_ranges has shape {tuple(given.shape)}, but must have shape ({q_lens.sum()}, 2).")
+    ranges, keys = given.cpu().numpy().copy(), longest_lists(kv_lens, q_lens)
+    begin, end = ranges.T
+    if (wrong := (begin < 0) | (begin > end) | (end > keys)).any():
+        token = int(wrong.argmax())
+        raise HalError(
+            f"key_ranges holds [{begin[token]}, {end[token]}] for query {token}, whose sequence has {keys[token]} "
+            f"keys. A range needs 0 <= begin <= end <= {keys[token]}."
+        )
+    return _int32(ranges)
 
 
 @dataclass(frozen=True)
@@ -102,8 +170,10 @@ class _Columns:
     @classmethod
     def of(cls, spec: CacheSpec, attention: AttentionSpec, kv_lens: np.ndarray, q_lens: np.ndarray) -> Self:
         end = followed = cdiv(kv_lens, spec.block_size)
-        if attention.window is not None:
-            first_key = np.maximum(kv_lens - q_lens[:, None] - attention.window + 1, 0)
+        if attention.window or attention.chunk:
+            first_query = np.maximum(kv_lens - q_lens[:, None], 0)
+            behind = first_query % attention.chunk if attention.chunk else first_query
+            first_key = first_query - np.minimum(behind, (attention.window or INT32_MAX) - 1)
             followed = end - first_key // spec.block_size
         return cls(end, followed * (q_lens > 0)[:, None])
 
@@ -129,19 +199,22 @@ def _lists_per_sequence(spec: CacheSpec, meta: ForwardMeta) -> int:
     raise HalError(f"{found} not per_head. Pass [seqs{blocks}], or set per_head=True.")
 
 
-def _copy_dense(tables: torch.Tensor, columns: _Columns, keep_on: torch.device | None) -> tuple[torch.Tensor, int]:
-    """An int32 copy of tables [seqs, L, blocks], with 0 where attention does not follow, and the blocks it needs."""
+def _copy_dense(
+    tables: torch.Tensor, width: int, columns: _Columns, keep_on: torch.device | None
+) -> tuple[torch.Tensor, int]:
+    """An int32 copy [seqs, L, width], with 0 where attention does not follow, and the blocks that it needs."""
+    shape = *columns.end.shape, width
     if tables.device == keep_on:
-        return _unchecked(tables), 0
-    column, end = np.arange(tables.shape[2], dtype=np.int32), columns.end.astype(np.int32)[..., None]
+        return _unchecked(tables[..., :width]).reshape(shape), 0
+    column, end = np.arange(width, dtype=np.int32), columns.end.astype(np.int32)[..., None]
     live = column < end
     if (first := columns.end - columns.followed).any():
         live &= column >= first.astype(np.int32)[..., None]
-    ids = tables.cpu().numpy() * live
+    ids = tables.cpu().numpy()[..., :width].reshape(shape) * live
     largest = _largest_id(ids)
     if largest >= INT32_MAX:
-        index, entry = divmod(_first_bad_id(ids), tables.shape[2])
-        raise _bad_id("block_tables", ids.reshape(-1, tables.shape[2])[index, entry], entry, columns.name(index))
+        index, entry = divmod(_first_bad_id(ids), width)
+        raise _bad_id("block_tables", ids.reshape(-1, width)[index, entry], entry, columns.name(index))
     return _int32(ids), largest + 1 if columns.followed.any() else 0
 
 

@@ -1,96 +1,183 @@
-"""Checks of tensors' metadata. None of them reads a tensor's elements or waits for a device."""
+"""Checks of tensor arguments. None of them reads a tensor's elements or waits for a device."""
 
 import array
+import operator
 from collections.abc import Collection, Sequence
 from types import SimpleNamespace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from hal._core.dtypes import dtype_name
 from hal._core.errors import HalError
+from hal._core.values import MOST_INDICES
 
-Indices: TypeAlias = "torch.Tensor | Sequence[int] | Sequence[Sequence[int]] | Sequence[Sequence[Sequence[int]]]"
+Indices: TypeAlias = (
+    "torch.Tensor | np.ndarray | Sequence[int] | Sequence[Sequence[int]] | Sequence[Sequence[Sequence[int]]]"
+)
 
 INDEX_DTYPES = (torch.int64, torch.int32)
-_STRIDED = torch.strided
+_LISTS = list, tuple, range
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
+_PLAIN_FUNCTIONS = vars(Tensor)["__torch_function__"].__func__, torch.nn.Parameter.__torch_function__
 
 
-def require_dense(name: str, tensor: object) -> torch.Tensor:
-    if not isinstance(tensor, torch.Tensor):
-        raise HalError(f"{name} must be a torch.Tensor, not {'None' if tensor is None else type(tensor).__name__}.")
-    if tensor.layout is not _STRIDED or tensor.is_nested:
-        raise HalError(f"{name} is sparse or nested. Pass a dense tensor.")
+def require_dense(name: str, given: object) -> Tensor:
+    """The gate for every tensor argument. Returns a tensor whose address, shape and strides lead to its numbers."""
+    tensor = given if type(given) is Tensor else _plain(name, given)
+    try:
+        if tensor.is_nested:
+            raise _not_in_memory(name, tensor)
+        storage = tensor.untyped_storage()
+        room = storage.data_ptr() + storage.nbytes() - tensor.data_ptr()
+    except RuntimeError:
+        raise _not_in_memory(name, tensor) from None
+    if room < extent(tensor) and tensor.numel() and not tensor.is_meta:
+        raise HalError(f"{name}'s storage was freed or shrunk, so its numbers are gone. Pass a tensor that has them.")
+    if tensor.is_neg():  # only complex tensors have the conjugate bit, and no argument may be complex
+        raise HalError(f"{name} is a lazily negated view, so its memory holds other numbers. Call .resolve_neg().")
     return tensor
+
+
+def _plain(name: str, given: object) -> Tensor:
+    """A Parameter as it is, and a subclass that changes no operation as a plain tensor over the same memory."""
+    if not isinstance(given, Tensor):
+        raise HalError(f"{name} must be a torch.Tensor, not {'None' if given is None else type(given).__name__}.")
+    kind = type(given)
+    if kind is torch.nn.Parameter:
+        return given
+    function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    if kind.__torch_dispatch__ is not _PLAIN_DISPATCH or function not in _PLAIN_FUNCTIONS:
+        raise HalError(
+            f"{name} is a {kind.__name__}, whose numbers may not be what its memory holds. "
+            "Pass a plain tensor, such as a DTensor's .to_local()."
+        )
+    if given.layout is not torch.strided:
+        raise _not_in_memory(name, given)
+    return Tensor.as_subclass(given, Tensor)
+
+
+def _not_in_memory(name: str, tensor: Tensor) -> HalError:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return HalError(f"{name} is sparse or nested. Pass a dense tensor.")
+    return HalError(f"{name} has no memory of its own, as inside vmap, grad or functionalize. Pass a plain tensor.")
+
+
+def require_made(tensor: Tensor) -> Tensor:
+    """Checks a tensor that torch has just made for a kernel: a mode or a transform may have made a stand-in."""
+    try:
+        if type(tensor) is Tensor and (tensor.data_ptr() or not tensor.numel()):
+            return tensor
+    except RuntimeError:
+        pass
+    raise HalError("New tensors have no memory here, as under FakeTensorMode or torch.func. Call kv-hal outside it.")
 
 
 def require_tensor(
     name: str, tensor: object, shape: tuple[int, ...], dtypes: Collection[torch.dtype], device: torch.device
-) -> torch.Tensor:
+) -> Tensor:
     dense = require_dense(name, tensor)
     if dense.shape != shape:
         raise HalError(f"{name} has shape {tuple(dense.shape)}, but must have shape {shape}.")
     if dense.dtype not in dtypes:
         wanted = " or ".join(map(dtype_name, dtypes))
-        raise HalError(f"{name} has dtype {dtype_name(dense.dtype)}, but must be {wanted}. Convert it with .to().")
+        raise HalError(f"{name} has dtype {dtype_name(dense.dtype)}, but must be {wanted}. {_mend(dense, dtypes)}")
     if dense.device != device:
         raise HalError(f"{name} is on device {dense.device}, but must be on {device}. Move it with .to().")
     return dense
 
 
-def index_tensor(name: str, indices: object, padding: int | None = None) -> torch.Tensor:
+def _mend(tensor: Tensor, dtypes: Collection[torch.dtype]) -> str:
+    if tensor.dtype in (torch.uint8, torch.int8) and any(dtype is not torch.bool for dtype in dtypes):
+        return "If it holds another format's bytes, reinterpret them with .view(dtype)."
+    return "Convert it with .to()."
+
+
+def leading(name: str, given: object, count: int) -> Tensor:
+    """The first `count` rows of a tensor that may be padded past them."""
+    tensor = require_dense(name, given)
+    rows = tensor.shape[0] if tensor.ndim else -1
+    if rows < count:
+        raise HalError(f"{name} has shape {tuple(tensor.shape)}, but needs at least {count} rows, one for each token.")
+    return tensor if rows == count else tensor[:count]
+
+
+def index_tensor(name: str, indices: object, padding: int | None = None) -> Tensor:
     """An int32 or int64 tensor, from one or from nested lists. With `padding`, innermost lists may be ragged."""
-    if isinstance(indices, list | tuple | range):
+    if isinstance(indices, Tensor):
+        tensor = require_dense(name, indices)
+        if tensor.dtype not in INDEX_DTYPES:
+            raise HalError(f"{name} has dtype {dtype_name(tensor.dtype)}, but must be int32 or int64.")
+        if tensor.is_meta:
+            raise HalError(f"{name} is on the meta device, so it has no values. Pass a real tensor.")
+        if tensor.numel() > MOST_INDICES:
+            raise too_many(name)
+        return tensor
+    if isinstance(indices, _LISTS):
         return torch.from_numpy(_from_lists(name, indices, padding))
     if isinstance(indices, np.ndarray) and indices.dtype in (np.int32, np.int64):
+        if indices.size > MOST_INDICES:
+            raise too_many(name)
         return torch.from_numpy(indices.copy())
-    if not isinstance(indices, torch.Tensor):
-        raise HalError(f"{name} must be an int32 or int64 tensor, or a list, not {type(indices).__name__}.")
-    if require_dense(name, indices).dtype not in INDEX_DTYPES:
-        raise HalError(f"{name} has dtype {dtype_name(indices.dtype)}, but must be int32 or int64.")
-    if indices.is_meta:
-        raise HalError(f"{name} is on the meta device, so it has no values. Pass a real tensor.")
-    return indices
+    raise HalError(f"{name} must be an int32 or int64 tensor, or a list, not {type(indices).__name__}.")
 
 
-def _is_row(item: object) -> bool:
-    return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0
+def too_many(name: str) -> HalError:
+    return HalError(f"{name} holds more than {MOST_INDICES:,} numbers, which is the limit. Split the work.")
 
 
-def _from_lists(name: str, lists: Sequence[object], padding: int | None) -> np.ndarray:
+def _is_list(item: object) -> bool:
+    return isinstance(item, _LISTS) or getattr(item, "ndim", 0) > 0
+
+
+def _from_lists(name: str, nested: Sequence[object], padding: int | None) -> np.ndarray:
     outer: list[int] = []
-    rows: list = [lists]  # type: ignore[type-arg]
+    lists: list[Any] = [nested]
     try:
-        while len(outer) < 2 and len(rows[0]) and _is_row(rows[0][0]):
-            outer.append(len(rows[0]))
-            if any(len(row) != outer[-1] for row in rows):
+        while len(outer) < 2 and len(lists[0]) and _is_list(lists[0][0]):
+            outer.append(len(lists[0]))
+            if any(len(each) != outer[-1] for each in lists):
                 raise ValueError("its lists differ in length")
-            rows = [item for row in rows for item in row]
-        width = max(map(len, rows))
+            if len(lists) * outer[-1] > MOST_INDICES:
+                raise too_many(name)
+            lists = [item for each in lists for item in each]
+        width = max(map(len, lists))
+        if len(lists) * width > MOST_INDICES:
+            raise too_many(name)
         flat = array.array("q")
-        for row in rows:
-            if len(row) and isinstance(row[0], bool):
-                raise TypeError("it holds booleans")
-            flat.fromlist(row if isinstance(row, list) else list(row))
-            if len(row) < width:
+        for each in lists:
+            _append(flat, each)
+            if len(each) < width:
                 if padding is None:
                     raise ValueError("its lists differ in length")
-                flat.fromlist([padding] * (width - len(row)))
+                flat.extend(array.array("q", [padding]) * (width - len(each)))
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise HalError(f"{name} must be evenly nested lists of 64-bit integers: {error}.") from None
     return np.frombuffer(flat, dtype=np.int64).reshape(*outer, width)
 
 
-def extent(tensor: torch.Tensor) -> int:
+def _append(flat: "array.array[int]", numbers: Any) -> None:
+    if isinstance(numbers, Tensor):
+        numbers = require_dense("A list's tensor", numbers).tolist()
+    if len(numbers) and isinstance(numbers[0], bool):
+        raise TypeError("it holds booleans")
+    if isinstance(numbers, list):
+        flat.fromlist(numbers)
+    else:
+        flat.extend(iter(numbers))
+
+
+def extent(tensor: Tensor) -> int:
     """Bytes from the tensor's first element to the end of its last."""
-    if not tensor.numel():
-        return 0
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
+    if tensor.is_contiguous():  # as every empty tensor is
+        return tensor.nbytes
+    shape, strides = tensor.shape, tensor.stride()
+    return (sum(map(operator.mul, shape, strides)) - sum(strides) + 1) * tensor.itemsize
 
 
-def require_writable(name: str, tensor: torch.Tensor) -> None:
+def require_writable(name: str, tensor: Tensor) -> None:
     """Refuses views such as `expand` makes, in which one write would land in several elements."""
     if tensor.is_contiguous():
         return
@@ -101,12 +188,12 @@ def require_writable(name: str, tensor: torch.Tensor) -> None:
         reach += (size - 1) * stride
 
 
-def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+def overlap(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors on one device share a byte. Interleaved views that do not are told apart."""
     if not -extent(second) < second.data_ptr() - first.data_ptr() < extent(first) or first.is_meta:
         return False
 
-    def addresses(tensor: torch.Tensor) -> np.ndarray:
+    def addresses(tensor: Tensor) -> np.ndarray:
         # numpy solves for a common address without reading one, so device pointers are safe.
         size = tensor.element_size()
         interface = {

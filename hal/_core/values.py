@@ -8,7 +8,10 @@ from typing import TypeVar
 from hal._core.errors import HalError
 
 INT32_MAX = 2**31 - 1
-_FLOAT32_MAX = 3.4028234663852886e38
+FLOAT32_MAX = 3.4028234663852886e38
+SMALLEST_FLOAT32 = 2.0**-126
+MOST_INDICES = 2**28
+"""The most slots, block ids, lengths or token ids that one argument may hold."""
 
 _T = TypeVar("_T")
 
@@ -36,14 +39,14 @@ def real(name: str, value: object) -> float:
             number = float(value)
         except OverflowError:
             number = math.inf
-        if abs(number) <= _FLOAT32_MAX:
+        if abs(number) <= FLOAT32_MAX:
             return number
     raise HalError(f"{name} must be a finite float32 number, not {show(value)}.")
 
 
 def positive(name: str, value: object) -> float:
     number = real(name, value)
-    if number < 2.0**-126:
+    if number < SMALLEST_FLOAT32:
         raise HalError(f"{name} must be a positive float32 number, not {show(value)}.")
     return number
 

@@ -1,0 +1,125 @@
+"""The arguments of one run of a plan, and the checks of its optional tensors."""
+
+from dataclasses import dataclass
+from typing import TypedDict
+
+import numpy as np
+import torch
+
+from hal._core.dtypes import FLOATS, storage_dtype
+from hal._core.errors import HalError
+from hal._core.layer import LayerCache
+from hal._core.step import Step, longest_lists
+from hal._core.tensors import INDEX_DTYPES, overlap, require_dense, require_made, require_tensor, require_writable
+from hal._core.values import INT32_MAX
+
+_FLOAT_DTYPES = (*map(storage_dtype, FLOATS), torch.float64)
+
+
+class RunOptions(TypedDict, total=False):
+    out: torch.Tensor | None
+    sinks: torch.Tensor | None
+    alibi_slopes: torch.Tensor | None
+    scores: torch.Tensor | None
+    score_queries: torch.Tensor | None
+    mask: torch.Tensor | None
+    indices: torch.Tensor | None
+    padded: bool
+
+
+@dataclass(slots=True)
+class AttentionCall:
+    """The checked arguments of one `run`, all on the backend's device. There is at least one token.
+
+    q: [tokens, heads, head_dim], and out: [tokens, heads, value_dim] in q's dtype. Their last axes have
+        stride 1, and `out` overlaps no input.
+    lse: float32 [tokens, heads], contiguous. It is there if the caller wants it or wants scores.
+    sinks, alibi_slopes: float32 [heads], contiguous.
+    scores: float32 [seqs, kv_heads, max_kv_len or more], any strides. To be added to.
+    score_queries: bool [tokens], contiguous. None is all of them.
+    mask: bool or float32 [tokens, heads or 1, width], with a width of at least 1. Its last axis has stride 1, and
+        the others may have any, 0 too. The last column is a list's last key.
+    indices: int32 [tokens, top_k], contiguous. They are distinct, and -1 or within the sequence's longest list,
+        unless the plan has `bounds_block_ids`: then they are unchecked.
+    """
+
+    q: torch.Tensor
+    layer: LayerCache
+    out: torch.Tensor
+    lse: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None
+    alibi_slopes: torch.Tensor | None = None
+    scores: torch.Tensor | None = None
+    score_queries: torch.Tensor | None = None
+    mask: torch.Tensor | None = None
+    indices: torch.Tensor | None = None
+
+
+def require_option(name: str, given: object, option: str, planned: object, needs: str) -> None:
+    """Refuses a tensor whose option is off, and an option without its tensor."""
+    if not planned:
+        switch = "..." if planned is None else "True"
+        raise HalError(
+            f"{name} was passed, but the plan has {option}={planned}. Plan AttentionSpec({option}={switch})."
+        )
+    if given is None:
+        raise HalError(f"The plan has {option}={planned}, so run needs {name}= {needs}.")
+
+
+def checked_per_head(name: str, given: object, call: AttentionCall) -> torch.Tensor:
+    tensor = require_tensor(name, given, (call.q.shape[1],), _FLOAT_DTYPES, call.layer.device)
+    return require_made(tensor.detach().float().contiguous())
+
+
+def checked_mask(given: object, call: AttentionCall) -> torch.Tensor:
+    mask, (tokens, heads, _) = require_dense("mask", given), call.q.shape
+    if mask.ndim != 3 or mask.shape[0] != tokens or mask.shape[1] not in (1, heads):
+        raise HalError(f"mask has shape {tuple(mask.shape)}, but must be [{tokens}, {heads} or 1, width].")
+    require_tensor("mask", mask, mask.shape, (torch.bool, *_FLOAT_DTYPES), call.layer.device)
+    if not mask.shape[2]:  # every key is before its first column
+        return require_made(mask.new_ones(tokens, 1, 1, dtype=torch.bool))
+    dtype = torch.bool if mask.dtype is torch.bool else torch.float32
+    if mask.dtype is dtype and mask.stride(2) == 1:
+        return mask.detach()
+    # An axis that was only expanded stays so, and costs no memory.
+    distinct = mask.detach()[: tokens if mask.stride(0) else 1, : heads if mask.stride(1) else 1]
+    return require_made(distinct.new_empty(distinct.shape, dtype=dtype).copy_(distinct)).expand(mask.shape)
+
+
+def checked_indices(given: object, top_k: int, call: AttentionCall, step: Step, on_host: bool) -> torch.Tensor:
+    """With `on_host`, their values are checked too. Otherwise the kernels bound them."""
+    indices = require_tensor("indices", given, (step.tokens, top_k), INDEX_DTYPES, call.layer.device)
+    if not on_host:
+        bounded = indices if indices.dtype is torch.int32 else indices.clamp(-2, INT32_MAX).int()
+        return require_made(bounded.contiguous())
+    numbers = indices.cpu().numpy()
+    # Sorted as unsigned numbers, equal positions are neighbours and -1 comes last.
+    ordered = np.sort(numbers.view(f"u{numbers.itemsize}"), axis=1).view(numbers.dtype)
+    keys = longest_lists(step.kv_lens.numpy(), step.q_lens.numpy())
+    if (wild := (ordered < -1) | (ordered >= keys[:, None])).any():
+        token, column = np.argwhere(wild)[0]
+        raise HalError(
+            f"indices holds {ordered[token, column]} for query {token}, whose sequence has {keys[token]} keys. "
+            "Use positions within the sequence, or -1 for none."
+        )
+    if (repeated := (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any():
+        token, column = np.argwhere(repeated)[0]
+        raise HalError(f"indices holds {ordered[token, column]} twice for query {token}. Replace repeats with -1.")
+    return require_made(torch.from_numpy(np.ascontiguousarray(ordered, dtype=np.int32)).to(indices.device))
+
+
+def add_scores(call: AttentionCall, step: Step, scores: torch.Tensor | None, chosen: torch.Tensor | None) -> None:
+    if scores is None:
+        raise HalError("score_queries was passed without scores. Pass the tensor to add the scores to.")
+    layer, width = call.layer, max((step.max_kv_len, *require_dense("scores", scores).shape[-1:]))
+    shape = len(step.q_lens), layer.spec.num_kv_heads, width
+    call.scores = require_tensor("scores", scores, shape, (torch.float32,), layer.device)
+    require_writable("scores", call.scores)
+    others = call.q, call.out, *layer.block_tensors().values()
+    if any(overlap(call.scores, other) for other in others):
+        raise HalError("scores overlaps q, out or the cache in memory. Give it a tensor of its own.")
+    if call.mask is not None and overlap(call.scores, call.mask):
+        raise HalError("scores overlaps mask in memory. Give it a tensor of its own.")
+    if chosen is not None:
+        chosen = require_tensor("score_queries", chosen, (step.tokens,), (torch.bool,), layer.device)
+        call.score_queries = require_made(chosen.contiguous())

@@ -1,0 +1,119 @@
+"""A backend's ordered list of kernels, and the choice among them."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Generic, TypeAlias, TypeVar, cast
+
+from hal._backend.call import AttentionCall
+from hal._core.errors import UnsupportedError
+from hal._core.meta import Capacity
+from hal._core.specs import AttentionSpec, CacheSpec
+from hal._core.step import Step
+
+_VARIABLE = "HAL_KERNEL"
+
+_Plan = TypeVar("_Plan")
+_State = TypeVar("_State")
+
+
+class Kernel(Generic[_Plan, _State]):
+    """One way to compute attention. A backend lists its kernels, and a plan takes the first that accepts the work.
+
+    A kernel serves many plans, so it keeps nothing of a step: `plan` returns that, and `run` is given it back.
+    Each `unsupported` method returns a sentence that says why not, or None.
+    """
+
+    name: str
+    opt_in: bool = False
+    """It runs only where HAL_KERNEL names it."""
+
+    def unsupported(self, spec: CacheSpec, attention: AttentionSpec, capacity: Capacity | None) -> str | None:
+        """Why it can serve no step of such a plan."""
+        return None
+
+    def unsupported_step(self, plan: _Plan, step: Step) -> str | None:
+        """Why it cannot serve this step. A plan with a capacity keeps its first choice, so there it is an error."""
+        return None
+
+    def unsupported_call(self, plan: _Plan, call: AttentionCall) -> str | None:
+        """Why it cannot serve this one run, which then goes to the next kernel."""
+        return None
+
+    def plan(self, plan: _Plan, step: Step) -> _State:
+        """What every layer of `step` shares; by default the step itself. If it raises, the last step must still run."""
+        return cast(_State, step)
+
+    def run(self, plan: _Plan, state: _State, call: AttentionCall) -> None:
+        """Fills `call.out`, and `call.lse` and `call.scores` if they are given."""
+        raise UnsupportedError(f"{type(self).__name__} cannot attend. Override Kernel.run.")
+
+
+Kernels: TypeAlias = Sequence[Kernel[Any, Any]]
+
+
+def kernels_of(backend: object) -> Kernels:
+    """A plugin that is older than `Kernel` may keep something else under the name `kernels`."""
+    kernels = getattr(backend, "kernels", ())
+    return kernels if isinstance(kernels, tuple | list) and all(isinstance(k, Kernel) for k in kernels) else ()
+
+
+def eligible(
+    kernels: Kernels, spec: CacheSpec, attention: AttentionSpec, capacity: Capacity | None
+) -> tuple[Kernels, dict[str, str]]:
+    """The kernels that accept such a plan, in the order to try them, and by name why each other does not."""
+    asked, accepted, refused = os.environ.get(_VARIABLE, "").strip(), [], {}
+    if asked and all(kernel.name != asked for kernel in kernels):
+        refused[asked] = f"{_VARIABLE} names it, but this backend has no such kernel."
+    for kernel in sorted(kernels, key=lambda each: each.name != asked) if asked else kernels:
+        if kernel.opt_in and kernel.name != asked:
+            refused[kernel.name] = f"It runs only when asked for. Set {_VARIABLE}={kernel.name}."
+        elif reason := kernel.unsupported(spec, attention, capacity):
+            refused[kernel.name] = reason
+        else:
+            accepted.append(kernel)
+    return accepted, refused
+
+
+def no_kernel(what: str, refused: dict[str, str]) -> str:
+    return " ".join([f"No kernel can serve {what}.", *(f"{name}: {reason}" for name, reason in refused.items())])
+
+
+class Choice:
+    """The kernels that accept one step, and what those in use have planned for it."""
+
+    def __init__(self, plan: Any, step: Step, kernels: Kernels, refused: dict[str, str], settled: bool) -> None:
+        """With `settled`, a graph may hold any of `kernels`, so none may drop out."""
+        self._step = step
+        dropped = {each.name: reason for each in kernels if (reason := each.unsupported_step(plan, step))}
+        self.kernels = [kernel for kernel in kernels if kernel.name not in dropped]
+        self.refused = refused | dropped
+        if dropped and settled:
+            raise UnsupportedError(no_kernel("this step, as a plan with a capacity keeps its kernels", dropped))
+        if not self.kernels:
+            raise UnsupportedError(no_kernel("this step", self.refused))
+        # A replayed graph never reaches `run`, so under a capacity no fallback can wait to be planned there.
+        in_use = self.kernels[:1] if plan.capacity is None else self.kernels
+        self._states = {kernel.name: kernel.plan(plan, step) for kernel in in_use}
+        self._declined: dict[str, str] = {}
+
+    @property
+    def name(self) -> str:
+        """The kernel that served the last run, or before any run the first in line."""
+        return self.kernels[len(self._declined)].name
+
+    @property
+    def passed_over(self) -> dict[str, str]:
+        later = self.kernels[len(self._declined) + 1 :]
+        return self.refused | self._declined | {kernel.name: f"{self.name} comes before it." for kernel in later}
+
+    def run(self, plan: Any, call: AttentionCall) -> None:
+        declined: dict[str, str] = {}
+        for kernel in self.kernels:
+            if reason := kernel.unsupported_call(plan, call):
+                declined[kernel.name] = reason
+                continue
+            if kernel.name not in self._states:
+                self._states[kernel.name] = kernel.plan(plan, self._step)
+            self._declined = declined
+            return kernel.run(plan, self._states[kernel.name], call)
+        raise UnsupportedError(no_kernel("this run", self.refused | declined))

@@ -1,0 +1,103 @@
+"""Turns the forms in which engines hold caches, scales, rows and slots into the one form that kernels take."""
+
+from collections.abc import Collection, Sequence
+from typing import TypeAlias
+
+import torch
+
+from hal._core import values
+from hal._core.errors import HalError
+from hal._core.fields import attention_fields
+from hal._core.layer import starts_within
+from hal._core.specs import CacheSpec
+from hal._core.tensors import index_tensor, leading, require_dense, require_made, require_tensor
+
+Scale: TypeAlias = float | Sequence[float] | torch.Tensor | None
+
+
+def stored_tensors(
+    spec: CacheSpec, key: torch.Tensor, value: torch.Tensor | None, may_be_packed: bool
+) -> dict[str, torch.Tensor]:
+    """Views of an engine's cache as "key" and "value", in the spec's storage dtype."""
+    widths = [each.shape[0] for each in attention_fields(spec) if each.shape]
+    if value is not None:
+        tensors = {"key": key, "value": require_dense("value", value)}
+    elif may_be_packed and len(widths) == 2 and key.shape[-1:] == (sum(widths),):
+        tensors = {"key": key[..., : widths[0]], "value": key[..., widths[0] :]}
+    else:
+        tensors = {"key": key}
+    if str(spec.dtype).startswith("float8"):
+        return {name: t.view(spec.storage_dtype) if t.dtype is torch.uint8 else t for name, t in tensors.items()}
+    return tensors
+
+
+def fixed_scale(name: str, given: Scale, spec: CacheSpec, device: torch.device, live: bool) -> torch.Tensor:
+    """A "layer" or "head" scale. With `live`, a tensor is kept, so that the engine may change its numbers later."""
+    tensor = require_dense(name, given) if isinstance(given, torch.Tensor) else None
+    if tensor is not None and tensor.is_meta:
+        raise HalError(f"{name} is on the meta device, so it has no values. Pass a real tensor.")
+    by_head = spec.scale_kind == "head"
+    heads = spec.num_kv_heads if by_head else 1
+    listed = given if isinstance(given, list | tuple) else [1.0 if given is None else given]
+    shape = (len(listed),) if tensor is None else tuple(tensor.shape)
+    if torch.Size(shape).numel() not in (1, heads):
+        wanted = f"'head' scales are {heads} numbers." if by_head else "a 'layer' scale is one number."
+        fix = "" if by_head else " For one number a head, use CacheSpec(scales='head')."
+        raise HalError(f"{name} has shape {shape}, but {wanted}{fix}")
+    numbers = [values.positive(name, number) for number in (listed if tensor is None else tensor.flatten().tolist())]
+    if live and tensor is not None:
+        return tensor
+    with torch.inference_mode(False):
+        scale = torch.tensor(numbers, dtype=torch.float32, device=device)
+        return scale.expand(heads).contiguous() if by_head else scale.reshape(())
+
+
+def checked_slots(spec: CacheSpec, slot_mapping: object, tokens: int | None) -> torch.Tensor:
+    """[tokens], or [tokens, kv_heads] with per-head paging. Their values are the backend's to check."""
+    slots = index_tensor("slot_mapping", slot_mapping)
+    if spec.per_head:
+        if slots.shape == (0,):
+            slots = slots.reshape(0, spec.num_kv_heads)
+        if slots.ndim != 2 or slots.shape[1] != spec.num_kv_heads:
+            wanted = f"[tokens, {spec.num_kv_heads}]"
+            raise HalError(f"slot_mapping has shape {tuple(slots.shape)}, but a per_head cache needs {wanted}.")
+    elif slots.ndim != 1:
+        raise HalError(f"slot_mapping has shape {tuple(slots.shape)}, but must be [tokens] unless per_head is set.")
+    return slots if tokens is None else leading("slot_mapping", slots, values.integer("tokens", tokens, least=0))
+
+
+def checked_rows(
+    name: str,
+    given: object,
+    shape: tuple[int, int, int],
+    padded: bool,
+    dtypes: Collection[torch.dtype],
+    device: torch.device,
+    spans: list[tuple[int, int]],
+) -> torch.Tensor:
+    """Rows that a kernel can read while it writes the layer whose tensors lie in `spans`."""
+    rows = require_tensor(name, leading(name, given, shape[0]) if padded else given, shape, dtypes, device)
+    if rows.stride()[2] != 1 or starts_within(rows, spans):
+        return require_made(rows.detach().clone(memory_format=torch.contiguous_format))
+    return rows
+
+
+def joined_latent(
+    spec: CacheSpec,
+    parts: Sequence[object],
+    tokens: int,
+    padded: bool,
+    dtypes: Collection[torch.dtype],
+    device: torch.device,
+) -> torch.Tensor:
+    """MLA's keys [tokens, 1, head_dim], from a latent and a rotary part, each [tokens, dim] or [tokens, 1, dim]."""
+    if len(parts) != 2:
+        raise HalError(f"key has {len(parts)} parts, but must be one tensor, or MLA's latent and rotary parts.")
+    widths = {"The latent part": spec.value_dim, "The rotary part": spec.head_dim - spec.value_dim}
+    checked = []
+    for given, (name, width) in zip(parts, widths.items(), strict=True):
+        part = leading(name, given, tokens) if padded else require_dense(name, given)
+        part = require_tensor(name, part[:, None] if part.ndim == 2 else part, (tokens, 1, width), dtypes, device)
+        checked.append(part.detach())
+        dtypes = (part.dtype,)
+    return torch.cat(checked, dim=2)

@@ -1,0 +1,93 @@
+"""The torch operators behind `traced`. Each finds its objects by their handles, and makes the eager call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hal._backend.plan import BasePlan
+from hal._backend.storage import Storage
+from hal._core.handles import owner_of
+from hal._core.tensors import require_tensor
+
+_LIBRARY = torch.library.Library("hal", "FRAGMENT")
+_Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def define(name: str, arguments: str, returns: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Registers `torch.ops.hal.<name>(ORDER, *arguments)`. `fake` makes empty results of the right shapes."""
+    # A graph of CUDA launches would replay one step's plan for ever.
+    tags = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
+    _LIBRARY.define(f"{name}(Tensor(order!) order, {arguments}) -> {returns}", tags=tags)
+    _LIBRARY.impl(name, lambda order, *args: real(*args), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"hal::{name}", lambda order, *args: fake(*args), lib=_LIBRARY)
+
+
+# These call the base classes: whatever a subclass does around its `super()` call has been traced into the graph.
+
+
+def _write(
+    backend: torch.Tensor, layer: torch.Tensor, parts: list[torch.Tensor], value: Any, slots: Any, tokens: int | None
+) -> None:
+    key = parts[0] if len(parts) == 1 else parts
+    Storage.write(owner_of(backend), owner_of(layer), key, value, slots, tokens=tokens)
+
+
+def _read(
+    backend: torch.Tensor, layer: torch.Tensor, slots: Any, heads: int, widths: list[int], dtype: Any, device: Any
+) -> _Pair:
+    key, value = Storage.read(owner_of(backend), owner_of(layer), slots, dtype=dtype)
+    return key, key.new_empty(len(key), heads, 0) if value is None else value
+
+
+def _fake_read(backend: Any, layer: Any, slots: Any, heads: int, widths: list[int], dtype: Any, device: Any) -> _Pair:
+    key, value = (torch.empty(slots.shape[0], heads, width, dtype=dtype, device=device) for width in widths)
+    return key, value
+
+
+_OPTIONS = "sinks", "alibi_slopes", "scores", "score_queries", "mask", "indices"
+
+
+def _run(
+    plan: torch.Tensor, layer: torch.Tensor, q: torch.Tensor, width: int, return_lse: bool, padded: bool, *tensors: Any
+) -> Any:
+    options = dict(zip(_OPTIONS, tensors, strict=True))
+    result = BasePlan.run(owner_of(plan), q, owner_of(layer), return_lse=return_lse, padded=padded, **options)
+    return result if return_lse else (result, q.new_empty(0, dtype=torch.float32))
+
+
+def _fake_run(plan: Any, layer: Any, q: torch.Tensor, width: int, return_lse: bool, *others: Any) -> _Pair:
+    return q.new_empty(*q.shape[:2], width), q.new_empty(q.shape[:2] if return_lse else 0, dtype=torch.float32)
+
+
+def _refuse_out(out: torch.Tensor, result: torch.Tensor) -> None:
+    require_tensor("out", out, tuple(result.shape), (result.dtype,), result.device)
+
+
+def _nothing(*arguments: object) -> None:
+    return None
+
+
+define(
+    "write",
+    "Tensor backend, Tensor layer, Tensor[] key, Tensor? value, Tensor slots, SymInt? tokens",
+    "()",
+    _write,
+    _nothing,
+)
+define(
+    "read",
+    "Tensor backend, Tensor layer, Tensor slots, SymInt heads, SymInt[] widths, ScalarType dtype, Device device",
+    "(Tensor, Tensor)",
+    _read,
+    _fake_read,
+)
+define(
+    "run",
+    "Tensor plan, Tensor layer, Tensor q, SymInt width, bool return_lse, bool padded, Tensor? sinks, "
+    "Tensor? alibi_slopes, Tensor(scores!)? scores, Tensor? score_queries, Tensor? mask, Tensor? indices",
+    "(Tensor, Tensor)",
+    _run,
+    _fake_run,
+)
+define("refuse_out", "Tensor out, Tensor result", "()", _refuse_out, _nothing)

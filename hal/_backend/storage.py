@@ -1,0 +1,277 @@
+"""The half of a backend that makes, writes and reads layers. `Backend` adds attention."""
+
+import dataclasses
+import warnings
+from collections.abc import Collection, Sequence
+from typing import ClassVar, TypeAlias
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from hal._backend import capabilities as declared
+from hal._backend import traced
+from hal._backend.capabilities import Capabilities
+from hal._backend.operands import Scale, checked_rows, checked_slots, fixed_scale, joined_latent, stored_tensors
+from hal._core import memory, values
+from hal._core.dtypes import dtype_name, storage_dtype
+from hal._core.errors import HalError, UnavailableError, UnsupportedError
+from hal._core.fields import attention_fields
+from hal._core.handles import HasHandle
+from hal._core.layer import LayerCache, Shape, cache_shapes, field_shapes, fixed_scales, require_layer
+from hal._core.layout import get_kv_cache_layout
+from hal._core.specs import CacheSpec
+from hal._core.tensors import Indices, require_dense, require_made
+from hal._core.tracing import untraced
+
+Key: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
+"""Keys, or for MLA also their latent and rotary parts."""
+
+_MOST_FORMS = 256
+_yielded: set[tuple[str, str]] = set()
+
+
+class Storage(HasHandle):
+    """Makes the checks, and leaves the copying to `store` and `load`."""
+
+    name: ClassVar[str]
+    capabilities: Capabilities = Capabilities()
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._available = False
+        self._input_dtypes: dict[str, Collection[torch.dtype]] = {}
+        self.take_handle()
+
+    # What an engine calls.
+
+    def unsupported(self, spec: CacheSpec) -> list[str]:
+        """Every reason why this backend cannot keep such a layer."""
+        return list(declared.cache_reasons(self.name, self.capabilities, values.instance("spec", spec, CacheSpec)))
+
+    def resolve(self, spec: CacheSpec) -> CacheSpec:
+        """The spec with the layout that `allocate` gives it. Refuses what this backend cannot serve here."""
+        self._require_usable(spec)
+        return spec if spec.layout else dataclasses.replace(spec, layout=self._layout(spec))
+
+    def get_kv_cache_shape(self, spec: CacheSpec, num_blocks: int) -> tuple[Shape, Shape]:
+        """The key's and the value's shapes; the value's is () for MLA. Needs no device."""
+        self._require_support(spec)
+        return cache_shapes(spec, self._layout(spec), values.integer("num_blocks", num_blocks, most=2**63 - 1))
+
+    @untraced("a layer")
+    def allocate(self, spec: CacheSpec, num_blocks: int, *, k_scale: Scale = None, v_scale: Scale = None) -> LayerCache:
+        """A zeroed layer of `num_blocks` blocks. `k_scale` and `v_scale` are for "layer" and "head" scales."""
+        spec = self.resolve(spec)
+        shapes = self._block_shapes(spec, values.integer("num_blocks", num_blocks))
+        if spec.scale_kind == "token" and (k_scale is not None or v_scale is not None):
+            raise HalError("'token' scales are computed by write. Drop k_scale and v_scale, or use scales='layer'.")
+        tensors = self._settle_scales(spec, live=False, k_scale=k_scale, v_scale=v_scale)
+        tensors |= {
+            each.name: memory.zeros(shapes[each.name], each.dtype, self.device) for each in attention_fields(spec)
+        }
+        return LayerCache(spec, **tensors, own_layout=self._own_layout)
+
+    @untraced("a layer")
+    def wrap(
+        self,
+        spec: CacheSpec,
+        key: torch.Tensor,
+        value: torch.Tensor | None = None,
+        *,
+        k_scale: Scale = None,
+        v_scale: Scale = None,
+    ) -> LayerCache:
+        """A layer over the engine's own tensors, without a copy. Outer axes may have any strides.
+
+        Without `value`, `key` may hold a key and then a value in each row. An fp8 cache may be held as uint8.
+        """
+        self._require_usable(spec)
+        if (key := require_dense("key", key)).device != self.device:
+            raise HalError(f"key is on device {key.device}, but this backend is on {self.device}. Move it with .to().")
+        tensors = stored_tensors(spec, key, value, may_be_packed=self._own_layout is None)
+        spec = self._settle_own(spec, tensors) if self._own_layout else self._settle_standard(spec, key)
+        tensors |= self._settle_scales(spec, live=True, k_scale=k_scale, v_scale=v_scale)
+        layer = LayerCache(spec, **tensors, own_layout=self._own_layout)
+        self.check_layer(layer)
+        return layer
+
+    def write(
+        self,
+        layer: LayerCache,
+        key: Key,
+        value: torch.Tensor | None,
+        slot_mapping: Indices,
+        *,
+        tokens: int | None = None,
+    ) -> None:
+        """Stores key [tokens, kv_heads, head_dim] and value [tokens, kv_heads, value_dim].
+
+        For MLA, value is None, and key may be a pair: the latent and the rotary part.
+        slot_mapping: [tokens], or [tokens, kv_heads] with per-head paging. Slot -1 is skipped.
+        tokens: if it is given, rows and slots may be padded past this many, and the rest are ignored.
+        """
+        if is_dynamo_compiling():
+            return traced.write(self, layer, key, value, slot_mapping, tokens)
+        try:
+            spans = require_layer(layer, self.device)
+            spec, dtypes, padded = layer.spec, self.check_layer(layer), tokens is not None
+            slots = self.check_slots(layer, checked_slots(spec, slot_mapping, tokens))
+            count, heads = slots.shape[0], spec.num_kv_heads
+            if spec.latent_dim and isinstance(key, tuple | list):
+                key = joined_latent(spec, key, count, padded, dtypes, self.device)
+            rows = checked_rows("key", key, (count, heads, spec.head_dim), padded, dtypes, self.device, spans)
+            if not spec.latent_dim:
+                shape = count, heads, spec.value_dim
+                value = checked_rows("value", value, shape, padded, (rows.dtype,), self.device, spans)
+            elif value is not None:
+                raise HalError("An MLA cache has no value: the latent is the key's leading columns. Pass value=None.")
+            return self.store(layer, rows, value, slots) if count else None
+        except memory.OUT_OF_MEMORY_TYPES as error:
+            memory.raise_if_out_of_memory(error, "a write")
+            raise
+
+    def read(
+        self, layer: LayerCache, slot_mapping: Indices, *, dtype: str | torch.dtype | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The keys and values in the slots, shaped as `write` takes them. Slot -1 gives zeros.
+
+        `dtype` is by default the cache's own, or float32 if that is quantised.
+        """
+        if is_dynamo_compiling():
+            return traced.read(self, layer, slot_mapping, dtype)
+        require_layer(layer, self.device)
+        self.check_layer(layer)
+        spec = layer.spec
+        native = torch.float32 if spec.scale_kind else spec.storage_dtype
+        wanted = native if dtype is None else storage_dtype(dtype_name(dtype))
+        if wanted not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
+            raise HalError(f"read cannot give dtype {dtype}. Ask for float32, float16, bfloat16 or float64.")
+        with memory.allocating("a read"):
+            slots = self.check_slots(layer, checked_slots(spec, slot_mapping, None))
+            entries = slots.shape[0], spec.num_kv_heads
+            key = require_made(torch.empty(*entries, spec.head_dim, dtype=native, device=self.device))
+            value = None if layer.value is None else key.new_empty(*entries, spec.value_dim)
+            if slots.shape[0]:
+                self.load(layer, slots, key, value)
+            return key.to(wanted), None if value is None else value.to(wanted)
+
+    def check_layer(self, layer: LayerCache) -> Collection[torch.dtype]:
+        """Refuses a layer, perhaps another backend's, that this one cannot serve. Returns what q, k and v may be."""
+        dtypes = self._input_dtypes.get(layer.form)
+        if dtypes is None:
+            self._require_usable(layer.spec)
+            if layer.own_layout != self._own_layout:
+                held = f"{layer.own_layout}'s own" if layer.own_layout else "the standard"
+                raise UnsupportedError(
+                    f"The layer's blocks are in {held} layout, which {self.name} does not use. "
+                    "Read them with the backend that made the layer, and write them with this one."
+                )
+            if not self.capabilities.strided and not all(t.is_contiguous() for t in layer.block_tensors().values()):
+                raise UnsupportedError(declared.missing_feature(self.name, self.capabilities, "strided"))
+            if len(self._input_dtypes) >= _MOST_FORMS:  # a contiguous cache has a new form at every length
+                self._input_dtypes.clear()
+            names = declared.input_dtypes(self.capabilities, layer.spec)
+            dtypes = self._input_dtypes[layer.form] = tuple(map(storage_dtype, names))
+        return dtypes
+
+    # What a vendor overrides.
+
+    def unavailable(self) -> str | None:
+        """Why it cannot run on this machine and how to mend that, or None if it can."""
+        if self.device.type == "meta":
+            return "The meta device holds no data. Use a real device."
+        try:
+            if torch.empty(0, device=self.device).device == self.device:
+                return None
+        except (RuntimeError, AssertionError, ImportError):
+            pass
+        return f"This torch cannot use device {self.device}. Check the device's name, its driver and torch's build."
+
+    def check_slots(self, layer: LayerCache, slots: torch.Tensor) -> torch.Tensor:
+        """Refuses slots outside the layer, and returns them on the device. Override it if kernels check."""
+        if slots.numel():
+            least, most = map(int, torch.aminmax(slots))
+            count = layer.num_blocks * layer.spec.block_size
+            if least < -1 or most >= count:
+                raise HalError(
+                    f"slot_mapping holds slot {least if least < -1 else most}, but the layer has {count} slots. "
+                    f"Slots must be from 0 to {count - 1}, or -1 for padding."
+                )
+        return slots.to(self.device)
+
+    def store(self, layer: LayerCache, key: torch.Tensor, value: torch.Tensor | None, slots: torch.Tensor) -> None:
+        """`write`, after its checks. There is a token; last axes have stride 1; slots are int32 or int64."""
+        raise UnsupportedError(f"{self.name} cannot write. Override Backend.store.")
+
+    def load(self, layer: LayerCache, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor | None) -> None:
+        """`read`, after its checks: fills contiguous `key` and `value`, float32 if the cache is quantised."""
+        raise UnsupportedError(f"{self.name} cannot read. Override Backend.load.")
+
+    # The checks.
+
+    @property
+    def _own_layout(self) -> str | None:
+        return self.name if self.capabilities.own_layout else None
+
+    def _require_support(self, spec: CacheSpec) -> None:
+        if reasons := self.unsupported(spec):
+            raise UnsupportedError(" ".join(reasons))
+
+    def _require_usable(self, spec: CacheSpec) -> None:
+        self._require_support(spec)
+        self._require_device()
+
+    def _require_device(self) -> None:
+        if not self._available:
+            if reason := self.unavailable():
+                raise UnavailableError(f"Backend {self.name} is unavailable. {reason}")
+            self._available = True
+
+    def _layout(self, spec: CacheSpec) -> str:
+        layouts = self.capabilities.layouts
+        if spec.layout is None:  # `unsupported` may narrow what is declared
+            layouts = tuple(x for x in layouts if not self.unsupported(dataclasses.replace(spec, layout=x))) or layouts
+        preferred = spec.layout or get_kv_cache_layout() or layouts[0]
+        if preferred in layouts or spec.per_head:
+            return preferred
+        if (self.name, preferred) not in _yielded:
+            _yielded.add((self.name, preferred))
+            message = f"{self.name} has only the {layouts[0]} layout, so the preference for {preferred} is set aside."
+            warnings.warn(message, stacklevel=3)
+        return layouts[0]
+
+    def _block_shapes(self, spec: CacheSpec, num_blocks: int) -> dict[str, Shape]:
+        """By name, each block tensor's shape. The key's and the value's may be the backend's own."""
+        shapes = field_shapes(spec, num_blocks)
+        for name, shape in zip(("key", "value"), self.get_kv_cache_shape(spec, num_blocks), strict=True):
+            if name in shapes:
+                if tuple(shape[:1]) != (num_blocks,):
+                    raise HalError(f"{self.name} shapes {num_blocks} blocks as {shape}, but axis 0 must be the block.")
+                shapes[name] = tuple(shape)
+        return shapes
+
+    def _settle_standard(self, spec: CacheSpec, key: torch.Tensor) -> CacheSpec:
+        """The spec with the layout that the key's shape shows."""
+        if spec.layout is not None:
+            return spec
+        fitting = [name for name in ("NHD", "HND") if key.shape[1:3] == cache_shapes(spec, name, 1)[0][1:3]]
+        if spec.num_kv_heads == spec.block_size > 1 and not spec.per_head:
+            raise HalError(
+                f"num_kv_heads and block_size are both {spec.block_size}, so the shape cannot tell the layout. "
+                "Name it: CacheSpec(layout='NHD') or 'HND'."
+            )
+        return dataclasses.replace(spec, layout=fitting[0] if len(fitting) == 1 else self._layout(spec))
+
+    def _settle_own(self, spec: CacheSpec, tensors: dict[str, torch.Tensor]) -> CacheSpec:
+        """The spec with its layout, once the tensors are known to have this backend's shapes."""
+        spec = self.resolve(spec)
+        shapes = self._block_shapes(spec, max((*tensors["key"].shape[:1], 1)))
+        for name, tensor in tensors.items():
+            if tensor.shape != shapes.get(name, tensor.shape):
+                raise HalError(f"{name} has shape {tuple(tensor.shape)}, but must have shape {shapes[name]}.")
+        return spec
+
+    def _settle_scales(self, spec: CacheSpec, live: bool, **given: Scale) -> dict[str, torch.Tensor]:
+        """Fixed scales as tensors. Any others stay as they were given, for `LayerCache` to check."""
+        fixed = {name: fixed_scale(name, given[name], spec, self.device, live) for name in fixed_scales(spec)}
+        return given | fixed  # type: ignore[return-value]

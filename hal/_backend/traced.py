@@ -1,0 +1,62 @@
+"""What torch.compile traces in place of `write`, `read` and `run`: one call of an operator from `operators`.
+
+No graph is given the cache. It has only a layer's handle, so it can neither copy the cache nor trip over layers that
+are views of one buffer. Instead, every operator claims to change `ORDER`, which keeps the calls in their order.
+"""
+
+from typing import Any
+
+import torch
+
+from hal._core.dtypes import dtype_name, storage_dtype
+from hal._core.layer import LayerCache
+
+with torch.inference_mode(False):
+    ORDER = torch.zeros(1, device="cpu")
+
+
+def write(backend: Any, layer: LayerCache, key: Any, value: Any, slot_mapping: Any, tokens: int | None) -> None:
+    parts = [part.detach() for part in (key if isinstance(key, tuple | list) else [key])]
+    handles = backend.compile_handle, layer.compile_handle
+    torch.ops.hal.write(ORDER, *handles, parts, detached(value), _slots(slot_mapping), tokens)
+
+
+def read(backend: Any, layer: LayerCache, slot_mapping: Any, dtype: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+    spec, handles = layer.spec, (backend.compile_handle, layer.compile_handle)
+    if dtype is None:
+        dtype = torch.float32 if spec.scale_kind else spec.storage_dtype
+    widths = [spec.head_dim, 0 if spec.latent_dim else spec.value_dim]
+    wanted = dtype if isinstance(dtype, torch.dtype) else storage_dtype(dtype_name(dtype))
+    key, value = torch.ops.hal.read(
+        ORDER, *handles, _slots(slot_mapping), spec.num_kv_heads, widths, wanted, layer.device
+    )
+    return key, None if spec.latent_dim else value
+
+
+def run(
+    plan: Any, q: torch.Tensor, layer: LayerCache, return_lse: bool, out: Any, padded: bool, options: tuple[Any, ...]
+) -> Any:
+    handles, tensors = (plan.compile_handle, layer.compile_handle), [detached(option) for option in options]
+    result, lse = torch.ops.hal.run(ORDER, *handles, q.detach(), plan.spec.value_dim, return_lse, padded, *tensors)
+    result = into(out, result)
+    return (result, lse) if return_lse else result
+
+
+def detached(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """Attention has no gradient here, as in an eager call."""
+    return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
+
+
+def into(out: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
+    """`result`, or `out` with its numbers. A misfit is refused when the graph runs, as `copy_` would convert it."""
+    if out is None:
+        return result
+    if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
+        torch.ops.hal.refuse_out(ORDER, out.detach(), result)
+    else:
+        out.detach().copy_(result)
+    return out
+
+
+def _slots(slot_mapping: Any) -> torch.Tensor:
+    return slot_mapping if isinstance(slot_mapping, torch.Tensor) else torch.tensor(slot_mapping, device="cpu")

@@ -1,0 +1,164 @@
+"""Attention over keys and values that are in no paged cache. It reduces to the backend's ordinary plan."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Mapping
+from typing import Literal, Unpack, overload
+
+import numpy as np
+import torch
+
+from hal._backend.call import RunOptions
+from hal._backend.plan import Plan, Result
+from hal._backend.storage import Storage
+from hal._core.arithmetic import cdiv
+from hal._core.errors import HalError
+from hal._core.layer import LayerCache
+from hal._core.meta import ForwardMeta, check_again, checked_lengths
+from hal._core.specs import CacheSpec
+from hal._core.tensors import require_dense, require_tensor, too_many
+from hal._core.tracing import untraced
+from hal._core.values import MOST_INDICES, instance, integer
+
+
+class UncachedPlan:
+    """One step's attention over the keys and values that each `run` is given. See `Backend.plan_uncached`."""
+
+    in_place: bool
+    """Whether the kernels read the given tensors where they lie. Otherwise each run copies them into blocks."""
+
+    def __init__(
+        self,
+        backend: Storage,
+        make_plan: Callable[[CacheSpec, ForwardMeta], Plan],
+        spec: CacheSpec,
+        meta: ForwardMeta,
+        length: int | None,
+    ) -> None:
+        check_again(instance("meta", meta, ForwardMeta))
+        if spec.scale_kind or spec.per_head or meta.kv_lens.ndim != 1:
+            raise HalError(
+                "Attention with no cache takes float keys, and one length for each sequence. "
+                "Give the spec the queries' dtype, and drop per_head."
+            )
+        kv_lens = checked_lengths("kv_lens", meta.kv_lens.cpu())
+        self._backend, self._turn = backend, threading.Lock()
+        self._layer: LayerCache | None = None
+        self._entries: tuple[int, ...] = int(kv_lens.sum()), spec.num_kv_heads
+        in_place = None
+        if length is not None:
+            if kv_lens.max(initial=0) > (length := integer("length", length, least=0)):
+                raise HalError(f"kv_lens holds {kv_lens.max()}, but length is {length}. Correct one of them.")
+            self._entries = len(kv_lens), spec.num_kv_heads, length
+            in_place = _as_one_block(backend, spec, length) if length and len(kv_lens) else None
+        self.in_place, self._spec = in_place is not None, in_place or spec
+        if in_place is None:
+            meta, self._slots, self._blocks = _in_blocks(spec.block_size, meta, kv_lens, length)
+        else:
+            meta = ForwardMeta.contiguous(kv_lens, meta.q_lens, key_ranges=meta.key_ranges)
+        self._plan = make_plan(self._spec, meta)
+
+    @property
+    def kernel(self) -> str:
+        return self._plan.kernel
+
+    @property
+    def passed_over(self) -> Mapping[str, str]:
+        return self._plan.passed_over
+
+    @overload
+    def run(
+        self,
+        q: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor | None,
+        *,
+        return_lse: Literal[False] = False,
+        **options: Unpack[RunOptions],
+    ) -> torch.Tensor: ...
+
+    @overload
+    def run(
+        self,
+        q: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor | None,
+        *,
+        return_lse: Literal[True],
+        **options: Unpack[RunOptions],
+    ) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+    @untraced("attention")
+    def run(
+        self,
+        q: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor | None,
+        *,
+        return_lse: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> Result:
+        """As `Plan.run`, over key and value [sum(kv_lens), kv_heads, dim], or [seqs, kv_heads, length, dim]."""
+        with self._turn:
+            layer = self._view(key, value) if self.in_place else self._copy(key, value, options.get("padded", False))
+            return self._plan.run(q, layer, return_lse=return_lse, **options)  # type: ignore[call-overload,no-any-return]
+
+    def _view(self, key: torch.Tensor, value: torch.Tensor | None) -> LayerCache:
+        key = self._checked("key", key, self._spec.head_dim)
+        if value is not None:
+            value = self._checked("value", value, self._spec.value_dim)
+        if self._spec.layout == "NHD":
+            key, value = key.transpose(1, 2), None if value is None else value.transpose(1, 2)
+        layer = None if self._layer is None else self._layer.over(key, value)
+        if layer is None:
+            layer = self._layer = LayerCache(self._spec, key, value, read_only=True)
+        return layer
+
+    def _copy(self, key: torch.Tensor, value: torch.Tensor | None, padded: bool) -> LayerCache:
+        if self._layer is None:
+            self._layer, self._slots = (
+                self._backend.allocate(self._spec, self._blocks),
+                self._slots.to(self._backend.device),
+            )
+        if len(self._entries) == 3:
+            key = self._checked("key", key, self._spec.head_dim).transpose(1, 2).flatten(0, 1)
+            if value is not None:
+                value = self._checked("value", value, self._spec.value_dim).transpose(1, 2).flatten(0, 1)
+        elif padded:
+            self._backend.write(self._layer, key, value, self._slots, tokens=len(self._slots))
+            return self._layer
+        self._backend.write(self._layer, require_dense("key", key), value, self._slots)
+        return self._layer
+
+    def _checked(self, name: str, given: object, width: int) -> torch.Tensor:
+        tensor = require_tensor(name, given, (*self._entries, width), (self._spec.storage_dtype,), self._backend.device)
+        return tensor if tensor.stride()[3] == 1 else tensor.contiguous()
+
+
+def _as_one_block(backend: Storage, spec: CacheSpec, length: int) -> CacheSpec | None:
+    """The spec under which [seqs, kv_heads, length, dim] is a layer of one block a sequence, if that is served."""
+    offer = backend.capabilities
+    if offer.strided and not (offer.own_layout or offer.reads_whole_blocks):
+        for layout in ("HND", "NHD"):
+            candidate = dataclasses.replace(spec, block_size=length, layout=layout)
+            if not backend.unsupported(candidate):
+                return candidate
+    return None
+
+
+def _in_blocks(
+    block_size: int, meta: ForwardMeta, kv_lens: np.ndarray, length: int | None
+) -> tuple[ForwardMeta, torch.Tensor, int]:
+    """Gives each sequence a run of blocks. Returns the batch, the slot of each given token, and the blocks in all."""
+    given = kv_lens if length is None else np.full(len(kv_lens), length)
+    if given.sum() > MOST_INDICES:
+        raise too_many("The keys' slot mapping")
+    offsets = np.concatenate([[0], np.cumsum(cdiv(kv_lens, block_size))])
+    positions = np.arange(given.sum()) - np.repeat(np.cumsum(given) - given, given)
+    slots = np.repeat(offsets[:-1] * block_size, given) + positions
+    slots[positions >= np.repeat(kv_lens, given)] = -1
+    blocks = int(offsets[-1])
+    paged = ForwardMeta.ragged(
+        np.arange(blocks), offsets, kv_lens, meta.q_lens, key_ranges=meta.key_ranges, block_size=block_size
+    )
+    return paged, torch.from_numpy(slots), max(blocks, 1)

@@ -1,0 +1,43 @@
+"""Tensors that stand for Python objects in a compiled graph.
+
+A graph takes a tensor as an input and asks nothing of its value, so one graph serves every plan and layer.
+"""
+
+import itertools
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from hal._core.errors import HalError
+
+_numbers = itertools.count()
+_owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class HasHandle:
+    """An object that operators can find. Its constructor calls `take_handle`, and a copy takes its own."""
+
+    compile_handle: torch.Tensor
+
+    def take_handle(self) -> None:
+        number = next(_numbers)
+        _owners[number] = self
+        # A graph would be compiled again for an inference tensor.
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                vars(self)["compile_handle"] = torch.from_numpy(np.array([number]))
+        else:
+            vars(self)["compile_handle"] = torch.from_numpy(np.array([number]))
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.take_handle()
+
+
+def owner_of(handle: torch.Tensor) -> Any:
+    try:
+        return _owners[int(handle)]
+    except KeyError:
+        raise HalError("A compiled graph was given a plan or layer that no longer exists. Keep it alive.") from None
