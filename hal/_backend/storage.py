@@ -69,7 +69,7 @@ class Storage(HasHandle):
         tensors |= {
             each.name: memory.zeros(shapes[each.name], each.dtype, self.device) for each in attention_fields(spec)
         }
-        return LayerCache(spec, **tensors, own_layout=self._own_layout)
+        return LayerCache(spec, **tensors, own_layout=self._own_layout, read_only=False)
 
     @untraced("a layer")
     def wrap(
@@ -91,7 +91,7 @@ class Storage(HasHandle):
         tensors = stored_tensors(spec, key, value, may_be_packed=self._own_layout is None)
         spec = self._settle_own(spec, tensors) if self._own_layout else self._settle_standard(spec, key)
         tensors |= self._settle_scales(spec, live=True, k_scale=k_scale, v_scale=v_scale)
-        layer = LayerCache(spec, **tensors, own_layout=self._own_layout)
+        layer = LayerCache(spec, **tensors, own_layout=self._own_layout, read_only=False)
         self.check_layer(layer)
         return layer
 

@@ -35,7 +35,7 @@ def read(backend: Any, layer: LayerCache, slot_mapping: Any, dtype: Any) -> tupl
 
 def run(
     plan: Any, q: torch.Tensor, layer: LayerCache, return_lse: bool, out: Any, padded: bool, options: tuple[Any, ...]
-) -> Any:
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     handles, tensors = (plan.compile_handle, layer.compile_handle), [detached(option) for option in options]
     result, lse = torch.ops.hal.run(ORDER, *handles, q.detach(), plan.spec.value_dim, return_lse, padded, *tensors)
     result = into(out, result)

@@ -9,7 +9,7 @@ _Count = TypeVar("_Count", int, np.ndarray)
 
 def cdiv(count: _Count, size: int | np.ndarray) -> _Count:
     """`count / size`, rounded up."""
-    return (count + (size - 1)) // size  # type: ignore[return-value]
+    return (count + (size - 1)) // size  # type: ignore[no-any-return]
 
 
 def round_up(count: int, multiple: int) -> int:

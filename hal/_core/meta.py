@@ -163,7 +163,7 @@ class ForwardMeta(_MetaFields):
 
     @cached_property
     @allocating("dense block tables")
-    def block_tables(self) -> torch.Tensor:  # type: ignore[override]
+    def block_tables(self) -> torch.Tensor:
         """A ragged batch's tables, padded with -1. They are made only if something asks for them."""
         assert self.ragged_tables is not None
         lengths = checked_lengths("kv_lens", self.kv_lens).ravel()

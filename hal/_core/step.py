@@ -55,7 +55,7 @@ class Step(_StepFields):
 
     @cached_property
     @allocating("dense block tables")
-    def block_tables(self) -> torch.Tensor:  # type: ignore[override]
+    def block_tables(self) -> torch.Tensor:
         ends = self._ragged.offsets.numpy()[1:] - self.table_starts.numpy().ravel()
         tables = self._ragged.dense(ends, padding=0)
         return tables.view(*self.kv_lens.shape, tables.shape[1])
