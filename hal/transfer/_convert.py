@@ -1,49 +1,82 @@
 """Packed rows from one number format to another: bit for bit where that is possible, else by value."""
 
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
 import torch
 
 from hal._core.dtypes import QUANTISED_MAX
 from hal._core.layer import LayerCache
 from hal._core.specs import CacheSpec
-from hal.transfer._manifest import LAYER_SCALES, SnapshotLayer, row_fields, scale_name, spec_of
+from hal.transfer._manifest import FIXED_SCALES, FixedScale, SnapshotLayer, row_fields, scale_name, spec_of
 from hal.transfer._rows import Rows
 
 _TILE_ELEMENTS = 1 << 17  # keeps the float32 temporaries small, and in the processor's cache
 
 
-def layer_scales(layer: LayerCache) -> dict[str, float | None]:
-    """Its "layer" scales as numbers, by name."""
-    held = {name: getattr(layer, name) for name in LAYER_SCALES}
-    by_layer = layer.spec.scale_kind == "layer"
-    return {name: float(scale.item()) if by_layer and scale is not None else None for name, scale in held.items()}
+def layer_scales(layer: LayerCache) -> dict[str, FixedScale]:
+    """Its "layer" or "head" scales as numbers, by name."""
+
+    def numbers(scale: torch.Tensor | None) -> FixedScale:
+        if scale is None or layer.spec.scale_kind == "token":
+            return None
+        return tuple(scale.tolist()) if layer.spec.scale_kind == "head" else float(scale.item())
+
+    return {name: numbers(getattr(layer, name)) for name in FIXED_SCALES}
 
 
-def is_exact(source: SnapshotLayer, spec: CacheSpec, scales: dict[str, float | None]) -> bool:
-    """Whether `convert` leaves every row as it is."""
-    return source.dtype == spec.dtype and all(getattr(source, name) == scale for name, scale in scales.items())
+class Format(NamedTuple):
+    """How some heads' rows are stored. `scales` has, by name, each head's fixed scale, if they have one."""
+
+    spec: CacheSpec
+    scales: dict[str, tuple[float, ...]]
+
+    @classmethod
+    def of(cls, spec: CacheSpec, scales: Mapping[str, FixedScale], heads: Sequence[int]) -> Self:
+        each = {
+            name: tuple(scale[head] if isinstance(scale, tuple) else scale for head in heads)
+            for name, scale in scales.items()
+            if scale is not None
+        }
+        return cls(spec, each)
+
+    @classmethod
+    def described(cls, layer: SnapshotLayer, heads: Sequence[int]) -> Self:
+        return cls.of(spec_of(layer), {name: getattr(layer, name) for name in FIXED_SCALES}, heads)
+
+    def equals(self, other: "Format") -> bool:
+        """Whether `convert` leaves every row as it is."""
+        return (self.spec.dtype, self.scales) == (other.spec.dtype, other.scales)
 
 
-def convert(rows: Rows, source: SnapshotLayer, spec: CacheSpec, scales: dict[str, float | None]) -> Rows:
-    """`rows` as a layer of `spec` with the "layer" `scales` stores them. Those scales are never changed."""
+def convert(rows: Rows, lengths: Sequence[int], old: Format, new: Format) -> Rows:
+    """`rows`, of heads with `lengths`, as `new` stores them. Its fixed scales are never changed."""
     converted = dict(rows)
-    for field in row_fields(spec):
+    for field in row_fields(new.spec):
         name, scale = field.name, scale_name(field)
-        stored, old, new = rows[name], getattr(source, scale), scales[scale]
-        if source.dtype == spec.dtype and old == new:
+        same_dtype = old.spec.dtype == new.spec.dtype
+        if same_dtype and old.scales.get(scale) == new.scales.get(scale):
             continue
-        factors = rows.get(scale)
-        if old is not None:
-            factors = stored.new_full(stored.shape[:1], old, dtype=torch.float32)
-        if source.dtype != spec.dtype or spec.scale_kind != "token":
-            converted[name], factors = _by_value(stored, factors, spec_of(source), spec, new)
+        stored, factors = rows[name], converted.pop(scale, None)
+        if scale in old.scales:
+            factors = _for_each_row(old.scales[scale], lengths, stored.device)
+        if not same_dtype or new.spec.scale_kind != "token":
+            divisors = _for_each_row(new.scales[scale], lengths, stored.device) if scale in new.scales else None
+            converted[name], factors = _by_value(stored, factors, old.spec, new.spec, divisors)
         if factors is not None:
             converted[scale] = factors
     return converted
 
 
+def _for_each_row(scales: Sequence[float], lengths: Sequence[int], device: torch.device) -> torch.Tensor:
+    by_head = torch.tensor(scales, dtype=torch.float32, device="cpu")
+    return by_head.repeat_interleave(torch.tensor(lengths, device="cpu")).to(device)
+
+
 def _by_value(
-    stored: torch.Tensor, factors: torch.Tensor | None, old: CacheSpec, new: CacheSpec, scale: float | None
+    stored: torch.Tensor, factors: torch.Tensor | None, old: CacheSpec, new: CacheSpec, divisors: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The new rows, and their token scales. `factors` and `divisors` [entries] are the old and the fixed new scales."""
     entries, width = len(stored), stored.shape[1] * (2 if old.dtype == "int4" else 1)
     shape = entries, width // (2 if new.dtype == "int4" else 1)
     out = stored.new_empty(shape, dtype=torch.int8 if new.scale_kind else new.storage_dtype)
@@ -54,19 +87,17 @@ def _by_value(
         numbers = _decode(stored[part], old)
         if factors is not None:
             numbers = numbers * factors[part, None]
-        if not new.scale_kind:
-            largest = torch.finfo(new.storage_dtype).max
-            out[part] = torch.where(numbers.isinf(), numbers, numbers.clamp(-largest, largest))
-            continue
-        if token_scales is None:
-            divisor = numbers.new_tensor(scale)
-        else:
+        if divisors is not None:
+            out[part] = _encode(numbers / divisors[part, None], new)
+        elif token_scales is not None:
             # An infinity would make the scale infinite, and every number of its row NaN.
             numbers = numbers.clamp(torch.finfo(torch.float32).min, torch.finfo(torch.float32).max)
             divisor = numbers.abs().amax(1, keepdim=True) / numbers.new_tensor(QUANTISED_MAX[str(new.dtype)])
             token_scales[part] = divisor[:, 0]
-            divisor = divisor.masked_fill(divisor == 0, 1.0)
-        out[part] = _encode(numbers / divisor, new)
+            out[part] = _encode(numbers / divisor.masked_fill(divisor == 0, 1.0), new)
+        else:
+            largest = torch.finfo(new.storage_dtype).max
+            out[part] = torch.where(numbers.isinf(), numbers, numbers.clamp(-largest, largest))
     return out, token_scales
 
 
@@ -84,3 +115,7 @@ def _encode(numbers: torch.Tensor, spec: CacheSpec) -> torch.Tensor:
         return numbers.to(spec.storage_dtype).view(torch.int8)
     whole = numbers.nan_to_num(0.0).round().to(torch.int8)
     return (whole[:, 0::2] & 0xF) | (whole[:, 1::2] << 4) if spec.dtype == "int4" else whole
+
+
+def is_exact(source: SnapshotLayer, spec: CacheSpec, scales: Mapping[str, FixedScale]) -> bool:
+    return Format.described(source, [0]).equals(Format.of(spec, scales, [0]))

@@ -12,7 +12,7 @@ from hal._core import values
 from hal._core.errors import HalError, UnsupportedError, summarise
 from hal.transfer import _safetensors
 from hal.transfer._drafts import replacing
-from hal.transfer._manifest import Manifest, packed_fields
+from hal.transfer._manifest import Manifest
 from hal.transfer._rows import Rows, allocate
 
 _FORMAT = "kv-hal-snapshot"
@@ -21,7 +21,7 @@ _NEWEST_VERSION = 2
 
 def save(path: str | os.PathLike[str], manifest: Manifest, rows: list[Rows]) -> None:
     target = _path(path)
-    text, tensors = json.dumps(manifest.to_object(), separators=(",", ":")), _named(rows)
+    text, tensors = json.dumps(manifest.to_object(), separators=(",", ":")), _named(manifest, rows)
     for name, tensor in tensors.items():
         if tensor.dtype not in _safetensors.DTYPE_CODES:
             raise UnsupportedError(f"A file cannot hold {name}, which is {tensor.dtype}. Declare the field as uint8.")
@@ -72,18 +72,18 @@ def _read(source: Path, reader: _safetensors.Reader) -> tuple[Manifest, list[Row
     if version != str(manifest.version):
         raise _damaged(source, f"Its format version is {values.show(version)}.")
     # The table has been held to the file's size, so a manifest that agrees with it is safe to allocate.
-    layers = [(packed_fields(layer), sum(layer.lengths)) for layer in manifest.layers]
+    groups = manifest.tensor_counts()
     claimed = {
-        f"layers.{index}.{x.name}": (_safetensors.DTYPE_CODES.get(x.dtype), [entries, *x.shape], entries * x.nbytes)
-        for index, (fields, entries) in enumerate(layers)
-        for x in fields
+        f"{prefix}.{x.name}": (_safetensors.DTYPE_CODES.get(x.dtype), [count, *x.shape], count * x.nbytes)
+        for prefix, counts in zip(_prefixes(manifest), groups, strict=True)
+        for x, count in counts.items()
     }
     found = {name: (x.dtype, x.shape, x.data_offsets[1] - x.data_offsets[0]) for name, x in reader.table.items()}
     for name in claimed | found:
         if claimed.get(name) != found.get(name):
             raise _damaged(source, f"Its manifest gives {name!r} as {claimed.get(name)}, but it is {found.get(name)}.")
-    rows = allocate(layers)
-    tensors = _named(rows)
+    rows = allocate(groups)
+    tensors = _named(manifest, rows)
     for name, tensor in tensors.items():
         reader.read_into(name, tensor)
     if _sum(text, tensors) != reader.metadata.get("checksum"):
@@ -91,8 +91,14 @@ def _read(source: Path, reader: _safetensors.Reader) -> tuple[Manifest, list[Row
     return manifest, rows
 
 
-def _named(rows: list[Rows]) -> Rows:
-    return {f"layers.{index}.{name}": tensor for index, layer in enumerate(rows) for name, tensor in layer.items()}
+def _prefixes(manifest: Manifest) -> list[str]:
+    groups = {"layers": manifest.layers, "states": manifest.states}
+    return [f"{kind}.{index}" for kind, group in groups.items() for index in range(len(group))]
+
+
+def _named(manifest: Manifest, rows: list[Rows]) -> Rows:
+    groups = zip(_prefixes(manifest), rows, strict=True)
+    return {f"{prefix}.{name}": tensor for prefix, group in groups for name, tensor in group.items()}
 
 
 def _sum(manifest: str, tensors: Rows) -> str:

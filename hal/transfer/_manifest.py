@@ -1,14 +1,14 @@
 """What a snapshot says of itself. The same description heads a file and opens a transfer.
 
-A key with a default came with version 2. It is written only where it differs from the default, so that a description
-which needs none of them is one of version 1.
+A key with a default belongs to version 2. It is written only where it differs from the default, so that a description
+which needs nothing of version 2 is one of version 1.
 """
 
 import dataclasses
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 import torch
@@ -23,6 +23,8 @@ from hal.transfer._shard import HeadShard
 Count = Annotated[int, msgspec.Meta(ge=0, le=values.INT32_MAX)]
 Size = Annotated[int, msgspec.Meta(ge=1, le=values.INT32_MAX)]
 TokenId = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+FixedScale = float | tuple[float, ...] | None
+FIXED_SCALES = "k_scale", "v_scale"
 
 
 class FieldRecord(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -31,13 +33,18 @@ class FieldRecord(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     dtype: str
     shape: tuple[Size, ...]
+    per: Literal["entry", "token", "sequence"]
+    shards: tuple[Size, ...] | None
+
+    def __post_init__(self) -> None:
+        self.field()
 
     @classmethod
     def of(cls, field: Field) -> Self:
-        return cls(field.name, dtype_name(field.dtype), field.shape)
+        return cls(field.name, dtype_name(field.dtype), field.shape, field.per, field.shards)
 
     def field(self) -> Field:
-        return Field(self.name, storage_dtype(dtype_name(self.dtype)), self.shape)
+        return Field(self.name, storage_dtype(dtype_name(self.dtype)), self.shape, per=self.per, shards=self.shards)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,14 +65,14 @@ class SnapshotLayer:
     value_dim: Size
     latent_dim: Size | None
     scales: str | None
-    """None, "layer" or "token"."""
-    k_scale: float | None
-    v_scale: float | None
-    """The "layer" scales."""
+    """None, "layer", "head" or "token"."""
+    k_scale: FixedScale
+    v_scale: FixedScale
+    """The "layer" scale, or the "head" scale of each of `heads`."""
     scores: bool
     """Each entry has a running eviction score, and the position of its token."""
     fields: tuple[FieldRecord, ...] = ()
-    """What else each entry has, such as a sparse indexer's key."""
+    """What else each entry or token has, such as a sparse indexer's key."""
 
     def __post_init__(self) -> None:
         HeadShard(self.total_kv_heads, self.tp_size, self.tp_rank)
@@ -78,23 +85,30 @@ class SnapshotLayer:
         spec = spec_of(self)
         if (spec.scale_kind, spec.value_dim) != (self.scales, self.value_dim):
             raise HalError("scales does not suit dtype, or value_dim is not latent_dim.")
-        scaled = [scale_name(row) for row in row_fields(spec)] if self.scales == "layer" else []
-        for name in LAYER_SCALES:
-            if name in scaled:
-                values.positive(name, getattr(self, name))
-            elif getattr(self, name) is not None:
-                raise HalError(f"{name} is set, but the layer has no such 'layer' scale.")
+        self._check_fixed_scales(spec)
         names = [field.name for field in (*attention_fields(spec), *self.extras)]
         if len(set(names)) < len(names):
             raise HalError(f"Two of a layer's fields have the same name: {values.show(names)}.")
+        for record in self.fields:
+            if record.per == "sequence" or (record.per == "token" and len(set(self.lengths)) > 1):
+                raise HalError(f"Field {values.show(record.name)} cannot be per {record.per} in this layer.")
+
+    def _check_fixed_scales(self, spec: CacheSpec) -> None:
+        scaled = [scale_name(row) for row in row_fields(spec)] if self.scales in ("layer", "head") else []
+        for name in FIXED_SCALES:
+            scale = getattr(self, name)
+            if name not in scaled:
+                if scale is not None:
+                    raise HalError(f"{name} is set, but the layer has no such 'layer' scale.")
+            elif self.scales == "layer":
+                values.positive(name, scale)
+            elif not isinstance(scale, tuple) or len([values.positive(name, x) for x in scale]) != len(self.heads):
+                raise HalError(f"{name} must list a scale for each head, not {values.show(scale)}.")
 
     @property
     def extras(self) -> tuple[Field, ...]:
         """The fields that it holds besides those that attention reads."""
         return *(SCORE_FIELDS if self.scores else ()), *(record.field() for record in self.fields)
-
-
-LAYER_SCALES = "k_scale", "v_scale"
 
 
 def row_fields(spec: CacheSpec) -> list[Field]:
@@ -125,11 +139,11 @@ def spec_of(layer: SnapshotLayer) -> CacheSpec:
     )
 
 
-def packed_fields(layer: SnapshotLayer) -> tuple[Field, ...]:
-    """The layer's tensors, in the order in which they are summed and sent. Quantised numbers are kept as bytes."""
+def packed_fields(layer: SnapshotLayer, per: str) -> tuple[Field, ...]:
+    """The layer's tensors for each "entry" or each "token", in order. Quantised numbers are kept as bytes."""
     stored = attention_fields(spec_of(layer))
     as_bytes = (dataclasses.replace(x, dtype=torch.uint8) if x.dtype.itemsize == 1 else x for x in stored)
-    return *as_bytes, *layer.extras
+    return tuple(field for field in (*as_bytes, *layer.extras) if field.per == per)
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -141,8 +155,13 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     adapter: str | None
     salt: str | None
     layers: Annotated[tuple[SnapshotLayer, ...], msgspec.Meta(min_length=1)]
+    states: tuple[tuple[FieldRecord, ...], ...] = ()
+    """The fields of each recurrent layer. They are those of the rank that the first of `layers` names."""
 
     def __post_init__(self) -> None:
+        for fields in self.states:
+            if len({x.name for x in fields if x.per == "sequence"}) < len(fields):
+                raise HalError("The fields of a recurrent layer must be per sequence, and have different names.")
         for index, layer in enumerate(self.layers):
             if self.num_tokens is not None and layer.first_position + max(layer.lengths) > self.num_tokens:
                 raise HalError(
@@ -155,7 +174,16 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     @property
     def version(self) -> int:
         """The earliest version of the file format that can hold it."""
-        return 2 if _has_options(self.layers) else 1
+        return 2 if self.states or any(layer.fields or layer.scales == "head" for layer in self.layers) else 1
+
+    def tensor_counts(self) -> list[dict[Field, int]]:
+        """For each layer, and then each recurrent layer: the fields in order, with the length of each one's tensor."""
+        layers = [
+            dict.fromkeys(packed_fields(layer, "entry"), sum(layer.lengths))
+            | dict.fromkeys(packed_fields(layer, "token"), layer.lengths[0])
+            for layer in self.layers
+        ]
+        return layers + [{record.field(): 1 for record in fields} for fields in self.states]
 
     def to_object(self) -> dict[str, Any]:
         layers = msgspec.convert(self.layers, _LayerRecords, from_attributes=True)
@@ -173,17 +201,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         return manifest
 
 
-_OPTIONS = {x.name: x.default for x in dataclasses.fields(SnapshotLayer) if x.default is not dataclasses.MISSING}
-
 # `SnapshotLayer` is public as a dataclass, and msgspec refuses unknown keys and omits defaults only for a Struct.
 _LayerRecord = msgspec.defstruct(
     "Layer",
-    [(x.name, x.type, _OPTIONS.get(x.name, msgspec.NODEFAULT)) for x in dataclasses.fields(SnapshotLayer)],
+    [
+        (x.name, x.type) if x.default is dataclasses.MISSING else (x.name, x.type, x.default)
+        for x in dataclasses.fields(SnapshotLayer)
+    ],
     forbid_unknown_fields=True,
     omit_defaults=True,
 )
 _LayerRecords: Any = list[_LayerRecord]  # type: ignore[valid-type]
-
-
-def _has_options(layers: Iterable[SnapshotLayer]) -> bool:
-    return any(getattr(layer, name) != default for layer in layers for name, default in _OPTIONS.items())

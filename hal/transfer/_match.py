@@ -1,14 +1,17 @@
 """Checks what is offered against the receiving rank's layers, and picks one source for each of its heads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from hal._core import values
+from hal._core.dtypes import dtype_name
 from hal._core.errors import HalError
-from hal.transfer._convert import is_exact
-from hal.transfer._manifest import Manifest
+from hal._core.fields import Field
+from hal.transfer._convert import Format
+from hal.transfer._manifest import Manifest, SnapshotLayer
 from hal.transfer._side import Side
+from hal.transfer._states import match_states
 
 
 class Piece(NamedTuple):
@@ -17,6 +20,8 @@ class Piece(NamedTuple):
     source: int
     theirs: range
     ours: range
+    per: str = "entry"
+    """Which fields it brings. Those for each "token" are whole on every rank, and travel as the first head's."""
 
 
 @dataclass(frozen=True)
@@ -44,16 +49,19 @@ def match(side: Side, manifests: Sequence[Manifest], model: str | None) -> list[
             )
     for field in ("model", "num_tokens", "token_ids", "adapter", "salt"):
         _require_alike(field, [getattr(manifest, field) for manifest in manifests])
+    match_states(side.states, side.shards[0], manifests)
     return [_match_layer(side, manifests, index) for index in range(len(side.layers))]
 
 
 def arrives_exact(side: Side, manifests: Sequence[Manifest]) -> bool:
     """Whether `side` stores every row of the sources as it is, with no conversion."""
-    return all(
-        is_exact(theirs, ours.spec, scales)
-        for manifest in manifests
-        for theirs, ours, scales in zip(manifest.layers, side.layers, side.scales, strict=True)
-    )
+    for manifest in manifests:
+        for index, (layer, shard) in enumerate(zip(manifest.layers, side.shards, strict=True)):
+            theirs = [place for place, head in enumerate(layer.heads) if head in shard.heads]
+            ours = [shard.heads.index(layer.heads[place]) for place in theirs]
+            if not Format.described(layer, theirs).equals(side.format(index, ours)):
+                return False
+    return True
 
 
 def _require_alike(field: str, found: list[object]) -> None:
@@ -106,4 +114,22 @@ def _match_layer(side: Side, manifests: Sequence[Manifest], index: int) -> Layer
     if manifests[0].num_tokens is not None:
         _require_alike(f"layer {index}'s first_position", [*firsts])
     lengths = tuple(offers[piece.source].lengths[place] for piece in pieces for place in piece.theirs)
+    if _token_fields(index, side, offers):
+        pieces.append(Piece(pieces[0].source, range(1), range(1), "token"))
     return LayerMatch(pieces, lengths, min(firsts))
+
+
+def _token_fields(index: int, side: Side, offers: Sequence[SnapshotLayer]) -> list[str]:
+    """The layer's fields for each token, in words. The model cannot go on without one, so both sides must agree."""
+
+    def described(fields: Iterable[Field]) -> list[str]:
+        return sorted(f"{x.name}: {dtype_name(x.dtype)} {list(x.shape)}" for x in fields if x.per == "token")
+
+    ours = described(side.extras[index])
+    for offer in offers:
+        if described(offer.extras) != ours:
+            raise HalError(
+                f"The token fields differ in layer {index}: the source has {described(offer.extras)}, but this side "
+                f"has {ours}. Use pools that declare the same token_fields on both sides."
+            )
+    return ours

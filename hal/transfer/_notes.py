@@ -2,13 +2,15 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from hal._core.errors import HalError, summarise
+from hal._core.memory import allocating
 from hal.transfer._manifest import Count
+from hal.transfer._states import StateBytes
 from hal.transfer._transport import DeviceRoute, Transport
 
 _VERSION = 1
@@ -38,6 +40,9 @@ class Reply(Note):
     library: DeviceRoute | None
     senders: list[DeviceRoute | None]
     message_bytes: MessageBytes
+    token_fields: tuple[Count, ...] = ()
+    """The layers whose fields for each token it wants from this sender."""
+    states: tuple[StateBytes, ...] = ()
 
 
 class Verdict(Note):
@@ -61,9 +66,20 @@ class Conversation:
     def catching(self) -> Iterator[None]:
         """Keeps an error for the peers to hear, and goes on."""
         try:
-            yield
+            with allocating("a transfer"):
+                yield
         except Exception as error:
             self._fail(error, f"Rank {self._transport.rank} stopped the transfer: {summarise(error)}")
+
+    def guarded(self, work: Callable[..., object], *arguments: Any) -> Callable[..., None]:
+        """`work`, with its first arguments, as a call that keeps its error and does nothing after a failure."""
+
+        def call(*more: Any) -> None:
+            if self.error is None:
+                with self.catching():
+                    work(*arguments, *more)
+
+        return call
 
     def tell(self, notes: Sequence[Note] = ()) -> None:
         """Sends each peer its note. After a failure, it sends the failure instead."""

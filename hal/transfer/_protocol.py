@@ -13,10 +13,12 @@ from dataclasses import dataclass
 import torch
 
 from hal.transfer._manifest import Manifest
-from hal.transfer._messages import Message, Staging, cut
+from hal.transfer._match import Piece
+from hal.transfer._messages import Cut, Message, Staging, cut
 from hal.transfer._notes import Conversation, Note, Offer, Reply, Verdict
-from hal.transfer._rows import CPU, Rows
+from hal.transfer._rows import carve
 from hal.transfer._source import Source
+from hal.transfer._states import StateBytes
 from hal.transfer._target import Target
 from hal.transfer._transport import Transport, can_send_directly
 
@@ -45,15 +47,8 @@ def send(wire: Wire, talk: Conversation, source: Source | None, await_layer: Cal
     talk.tell([Verdict(direct=direct)] * len(talk.peers))
     if source is None or talk.error is not None:
         return
-
-    def pack(message: Message, rows: Rows) -> None:
-        if talk.error is None:
-            with talk.catching():
-                await_layer(message.layer)
-                source.read(message.layer, message.heads, message.entries, rows)
-
-    messages = _outgoing(source.manifest, dict(zip(talk.peers, replies, strict=True)), wire.message_bytes)
-    wire.staging.send(messages, source.side.backend.device if direct else CPU, direct, pack)
+    wanted = dict(zip(talk.peers, replies, strict=True))
+    wire.staging.send(_outgoing(wire, talk, source, wanted, await_layer), source.side.backend.device, direct)
     with talk.catching():
         await_layer(len(source.manifest.layers))
     talk.tell()
@@ -73,16 +68,7 @@ def receive(wire: Wire, talk: Conversation, open_target: OpenTarget, held: conte
     if target is None or talk.error is not None:
         return
     direct, device = verdicts[0].direct, target.side.backend.device
-
-    def unpack(message: Message, rows: Rows) -> None:
-        if talk.error is None:
-            with talk.catching():
-                key = talk.peers.index(message.peer), message.heads
-                piece = next(x for x in target.matches[message.layer].pieces if (x.source, x.theirs) == key)
-                target.write(message.layer, piece, message.entries, rows)
-
-    sizes = [min(wire.message_bytes, offer.message_bytes) for offer in offers]
-    wire.staging.receive(_incoming(target, talk.peers, sizes), device if direct else CPU, direct, unpack)
+    wire.staging.receive(_incoming(wire, talk, target, offers), device, direct)
     if device.type != "cpu":
         with talk.catching():
             torch.accelerator.current_stream(device).synchronize()
@@ -92,26 +78,55 @@ def receive(wire: Wire, talk: Conversation, open_target: OpenTarget, held: conte
 
 
 def _reply(wire: Wire, target: Target, offers: Sequence[Offer], source: int) -> Reply:
-    wanted = ([piece.theirs for piece in found.pieces if piece.source == source] for found in target.matches)
+    wanted = [[piece for piece in found.pieces if piece.source == source] for found in target.matches]
     return Reply(
-        heads=[[(heads.start, heads.stop) for heads in layer] for layer in wanted],
+        heads=[[(x.theirs.start, x.theirs.stop) for x in pieces if x.per == "entry"] for pieces in wanted],
+        token_fields=tuple(index for index, pieces in enumerate(wanted) if any(x.per == "token" for x in pieces)),
+        states=tuple(piece.theirs for piece in target.state_pieces if piece.source == source),
         library=wire.transport.device_route(target.side.backend),
         senders=[offer.library for offer in offers],
         message_bytes=wire.message_bytes,
     )
 
 
-# Every rank goes by layer, then sender, then receiver, so no two can wait for each other.
+# Every rank goes by layer, then sender, then receiver, so no two can wait for each other. State counts as a last layer.
 
 
-def _outgoing(manifest: Manifest, replies: dict[int, Reply], most_bytes: int) -> Iterator[Message]:
-    for index, layer in enumerate(manifest.layers):
+def _outgoing(
+    wire: Wire, talk: Conversation, source: Source, replies: dict[int, Reply], await_layer: Callable[[int], None]
+) -> Iterator[Message]:
+    def pack(index: int, heads: range, part: Cut, data: torch.Tensor) -> None:
+        await_layer(index)
+        source.read(index, heads, part.entries, carve(data, part.counts))
+
+    def pack_state(part: StateBytes, data: torch.Tensor) -> None:
+        await_layer(len(source.manifest.layers))
+        data.copy_(part.of(source.states))
+
+    most_bytes = {peer: min(wire.message_bytes, reply.message_bytes) for peer, reply in replies.items()}
+    for index, layer in enumerate(source.manifest.layers):
         for peer, reply in replies.items():
-            for start, stop in reply.heads[index]:
-                yield from cut(index, layer, peer, range(start, stop), min(most_bytes, reply.message_bytes))
+            pieces = [(range(start, stop), "entry") for start, stop in reply.heads[index]]
+            pieces += [(range(1), "token")] if index in reply.token_fields else []
+            for heads, per in pieces:
+                for part in cut(layer, heads, per, most_bytes[peer]):
+                    yield Message(peer, part.nbytes, talk.guarded(pack, index, heads, part))
+    for peer, reply in replies.items():
+        for state in reply.states:
+            for run in state.cut(most_bytes[peer]):
+                yield Message(peer, run.stop - run.start, talk.guarded(pack_state, run))
 
 
-def _incoming(target: Target, peers: Sequence[int], most_bytes: Sequence[int]) -> Iterator[Message]:
+def _incoming(wire: Wire, talk: Conversation, target: Target, offers: Sequence[Offer]) -> Iterator[Message]:
+    def unpack(index: int, piece: Piece, part: Cut, data: torch.Tensor) -> None:
+        target.write(index, piece, part.entries, carve(data, part.counts))
+
+    most_bytes = [min(wire.message_bytes, offer.message_bytes) for offer in offers]
     for index, found in enumerate(target.matches):
-        for source, heads, _ in sorted(found.pieces, key=lambda piece: piece.source):
-            yield from cut(index, target.manifests[source].layers[index], peers[source], heads, most_bytes[source])
+        for piece in sorted(found.pieces, key=lambda piece: piece.source):
+            layer = target.manifests[piece.source].layers[index]
+            for part in cut(layer, piece.theirs, piece.per, most_bytes[piece.source]):
+                yield Message(talk.peers[piece.source], part.nbytes, talk.guarded(unpack, index, piece, part))
+    for source, _, state in target.state_pieces:
+        for run in state.cut(most_bytes[source]):
+            yield Message(talk.peers[source], run.stop - run.start, talk.guarded(run.of(target.states).copy_))

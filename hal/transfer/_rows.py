@@ -4,7 +4,7 @@ Rows move as opaque words, so every bit is kept, and any layout or strides reduc
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -16,14 +16,16 @@ from hal._core.fields import Field
 
 Rows = dict[str, torch.Tensor]
 """By field name, contiguous tensors [entries, ...]."""
+Counts = Mapping[Field, int]
+"""How many entries, tokens or sequences of each field lie together."""
 
 _WORDS = {16: torch.complex128, 8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 _ALIGNMENT = 64
 CPU = torch.device("cpu")
 
 
-def packed_bytes(fields: Sequence[Field], entries: int) -> int:
-    return sum(round_up(field.nbytes * entries, _ALIGNMENT) for field in fields)
+def packed_bytes(counts: Counts) -> int:
+    return sum(round_up(field.nbytes * count, _ALIGNMENT) for field, count in counts.items())
 
 
 def padding_bytes(fields: Sequence[Field]) -> int:
@@ -31,24 +33,32 @@ def padding_bytes(fields: Sequence[Field]) -> int:
     return sum(_ALIGNMENT for field in fields if field.nbytes % _ALIGNMENT)
 
 
-def carve(buffer: torch.Tensor, fields: Sequence[Field], entries: int) -> Rows:
+def carve(buffer: torch.Tensor, counts: Counts) -> Rows:
     """Lays the fields one after another in a uint8 buffer."""
     rows, start = {}, 0
-    for field in fields:
-        size = field.nbytes * entries
-        rows[field.name] = buffer[start : start + size].view(field.dtype).view(entries, *field.shape)
+    for field, count in counts.items():
+        size = field.nbytes * count
+        rows[field.name] = buffer[start : start + size].view(field.dtype).view(count, *field.shape)
         start += round_up(size, _ALIGNMENT)
     return rows
 
 
-def allocate(layers: Sequence[tuple[Sequence[Field], int]]) -> list[Rows]:
-    """Host rows for each (fields, entries), in one piece: faults on small pages would cost more than the copy."""
-    sizes = [packed_bytes(*layer) for layer in layers]
-    pieces = memory.recycled_bytes(sum(sizes)).split(sizes)
-    for piece, (fields, entries) in zip(pieces, layers, strict=True):
-        if any(field.nbytes * entries % _ALIGNMENT for field in fields):
+def allocate(groups: Sequence[Counts], device: torch.device = CPU) -> list[Rows]:
+    """Host rows for copies from or to `device`, in one piece: faults on small pages would cost more than the copy."""
+    sizes = [packed_bytes(counts) for counts in groups]
+    pieces = (memory.recycled_bytes(sum(sizes)) if device == CPU else new_bytes(sum(sizes), device)).split(sizes)
+    for piece, counts in zip(pieces, groups, strict=True):
+        if any(field.nbytes * count % _ALIGNMENT for field, count in counts.items()):
             piece.zero_()  # or the padding would hold some other sequence's bytes
-    return [carve(piece, *layer) for piece, layer in zip(pieces, layers, strict=True)]
+    return [carve(piece, counts) for piece, counts in zip(pieces, groups, strict=True)]
+
+
+def new_bytes(nbytes: int, device: torch.device, on_device: bool = False) -> torch.Tensor:
+    """uint8 [nbytes] with any contents: on `device`, or on the host and pinned if the device can copy from that."""
+    accelerator = torch.accelerator.current_accelerator() if device != CPU else None
+    pinned = not on_device and accelerator is not None and accelerator.type == device.type
+    with memory.allocating(f"{nbytes:,} bytes for a transfer"), torch.inference_mode(False):
+        return torch.empty(nbytes, dtype=torch.uint8, device=device if on_device else CPU, pin_memory=pinned)
 
 
 class Places:
@@ -60,7 +70,7 @@ class Places:
     """
 
     def __init__(self, slots: np.ndarray, lengths: tuple[int, ...], first_head: int) -> None:
-        self._slots, self._lengths, self._first_head = slots, lengths, first_head
+        self._slots, self.lengths, self._first_head = slots, lengths, first_head
         self._indices: dict[object, tuple[torch.Tensor, torch.Tensor | None]] = {}
         self._whole_blocks: dict[object, tuple[range, torch.Tensor]] = {}
         self.entries = sum(lengths)
@@ -87,7 +97,7 @@ class Places:
         span, blocks = self._blocks(words)
         if span:
             # A block at a time fills each cache line once, whichever axis is innermost.
-            heads = len(self._lengths)
+            heads = len(self.lengths)
             source = packed.view(heads, -1, packed.shape[1])[:, span.start : span.stop]
             source = source.unflatten(1, (len(blocks), -1)).permute(1, 2, 0, 3)
             words.narrow(2, self._first_head, heads).index_put_((blocks,), source)
@@ -118,10 +128,10 @@ class Places:
         key = size, strides, words.device, done
         if key not in self._indices:
             slots, positions = self._slots, np.arange(self._slots.shape[1])
-            heads = np.arange(len(self._lengths))[:, None] + self._first_head
+            heads = np.arange(len(self.lengths))[:, None] + self._first_head
             block_stride, slot_stride, head_stride = (stride // unit for stride in strides)
             index = slots // size * block_stride + slots % size * slot_stride + heads * head_stride
-            held = positions < np.array(self._lengths)[:, None]
+            held = positions < np.array(self.lengths)[:, None]
             wanted = held & (slots >= 0) & ((positions < done.start) | (positions >= done.stop))
             chosen = np.flatnonzero(wanted[held])
             self._indices[key] = (

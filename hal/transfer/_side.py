@@ -1,7 +1,7 @@
 """One rank's end of a copy: its layers, their shards and a sequence's slots, all checked."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +14,7 @@ from hal._core.fields import SCORE_FIELDS, Field
 from hal._core.layer import LayerCache, require_layer
 from hal._core.specs import CacheSpec
 from hal._core.tensors import Indices, index_tensor
-from hal.transfer._convert import layer_scales
+from hal.transfer._convert import Format, layer_scales
 from hal.transfer._rows import Places, Rows
 from hal.transfer._shard import HeadShard
 
@@ -61,7 +61,12 @@ def leading_padding(table: np.ndarray) -> int:
 
 
 class Side:
-    """`extras` maps, for each layer, its other fields to tensors shaped like token scales plus the field's shape."""
+    """What a rank keeps besides its layers' own tensors is given as fields.
+
+    extras: for each layer, a tensor for each further field. It is shaped like the layer's token scales, or
+        [blocks, block_size] if the field is per token, plus the field's shape.
+    states: the fields of each recurrent layer.
+    """
 
     def __init__(
         self,
@@ -69,6 +74,7 @@ class Side:
         layers: Layers,
         shard: Shards,
         extras: Sequence[Mapping[Field, torch.Tensor]] | None = None,
+        states: Sequence[Sequence[Field]] = (),
         scores: Sequence[torch.Tensor | None] | None = None,
         positions: Sequence[torch.Tensor | None] | None = None,
     ) -> None:
@@ -85,6 +91,7 @@ class Side:
             pairs = zip(scores, positions, strict=True)
             extras = [{} if a is None or b is None else dict(zip(SCORE_FIELDS, (a, b), strict=True)) for a, b in pairs]
         self.extras = extras or [{} for _ in self.layers]
+        self.states = states
         self.scales = [layer_scales(layer) for layer in self.layers]
         self._narrowed: dict[tuple[int, range], LayerCache] = {}
 
@@ -99,19 +106,22 @@ class Side:
             )
         return list(given)
 
+    def format(self, index: int, heads: Sequence[int]) -> Format:
+        return Format.of(self.layers[index].spec, self.scales[index], heads)
+
     def gather(self, index: int, heads: range, places: Places, rows: Rows) -> None:
-        """Fills `rows` from some heads of a layer."""
+        """Fills the fields in `rows` from some heads of a layer."""
         on_device = all(tensor.device == self.backend.device for tensor in rows.values())
         if direct := on_device and self._for_kernels(index, heads, rows):
             self.backend.load(direct[0], places.shared_slots, *direct[1:])
-        for name, tensor in self._tensors(index, extras_only=bool(direct)).items():
+        for name, tensor in self._tensors(index, rows, extras_only=bool(direct)).items():
             places.gather(tensor, rows[name])
 
     def scatter(self, index: int, heads: range, places: Places, rows: Rows) -> None:
-        """The inverse of `gather`. `rows` are on the layer's device, in its format."""
+        """The inverse of `gather`. `rows` are on the layer's device, in its format. Fields that it lacks are skipped."""
         if direct := self._for_kernels(index, heads, rows):
             self.backend.store(*direct, places.shared_slots)
-        for name, tensor in self._tensors(index, extras_only=bool(direct)).items():
+        for name, tensor in self._tensors(index, rows, extras_only=bool(direct)).items():
             places.scatter(tensor, rows[name])
 
     def _for_kernels(
@@ -119,7 +129,7 @@ class Side:
     ) -> tuple[LayerCache, torch.Tensor, torch.Tensor | None] | None:
         """Those heads as a layer, and key and value [entries, heads, dim], if the backend copies them bit for bit."""
         layer, spec = self.layers[index], self.layers[index].spec
-        if not self.backend._copies_views or spec.scale_kind or spec.per_head:
+        if not self.backend._copies_views or spec.scale_kind or spec.per_head or not rows.keys() & layer.block_tensors():
             return None
         if len(heads) < spec.num_kv_heads:
             if (index, heads) not in self._narrowed:
@@ -130,12 +140,13 @@ class Side:
         key, *value = (rows[name].unflatten(0, (len(heads), -1)).transpose(0, 1) for name in layer.block_tensors())
         return layer, key, value[0] if value else None
 
-    def _tensors(self, index: int, extras_only: bool) -> dict[str, torch.Tensor]:
-        """By field name, views [blocks, block_size, kv_heads, ...] of what a layer keeps for an entry."""
+    def _tensors(self, index: int, names: Container[str], extras_only: bool) -> dict[str, torch.Tensor]:
+        """Views [blocks, block_size, kv_heads, ...] of the named fields. One that is per token has a single head."""
         layer = self.layers[index]
-        tensors = {} if extras_only else layer.block_tensors()
-        tensors |= {field.name: tensor for field, tensor in self.extras[index].items()}
-        return {name: layer.as_nhd(tensor) for name, tensor in tensors.items()}
+        views = {} if extras_only else {name: layer.as_nhd(x) for name, x in layer.block_tensors().items()}
+        for field, tensor in self.extras[index].items():
+            views[field.name] = tensor.unsqueeze(2) if field.per == "token" else layer.as_nhd(tensor)
+        return {name: view for name, view in views.items() if name in names}
 
     def tables(self, slot_mapping: SlotMapping) -> list[np.ndarray]:
         """Each layer's slots [kv_heads or 1, tokens], copied to the host. Equal ones are the same object."""

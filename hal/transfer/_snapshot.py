@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from hal._backend.backend import Backend
 from hal._core import values
 from hal._core.errors import HalError
+from hal._core.memory import allocating
 from hal.transfer import _file
 from hal.transfer._manifest import Manifest, SnapshotLayer, packed_fields
 from hal.transfer._match import match
-from hal.transfer._rows import Rows, allocate
+from hal.transfer._rows import Rows, allocate, new_bytes
 from hal.transfer._side import Layers, Shards, Side, SlotMapping
 from hal.transfer._source import Source
 from hal.transfer._target import Target
+
+_WORKING_COPIES = 3  # to store a piece: its copy on the device, the entries that are chosen from it, and indices
 
 
 class Snapshot:
@@ -22,7 +25,7 @@ class Snapshot:
     """
 
     def __init__(self, _manifest: Manifest, _rows: list[Rows]) -> None:
-        self.manifest, self.rows = _manifest, _rows
+        self.manifest, self.rows = _manifest, _rows  # the rows of each layer, and then of each recurrent layer
         self._manifest = _manifest
 
     @property
@@ -47,17 +50,20 @@ class Snapshot:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file. If that fails or is cut short, whatever was at `path` is left as it was."""
-        _file.save(path, self.manifest, self.rows)
+        with allocating("saving a snapshot"):
+            _file.save(path, self.manifest, self.rows)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Snapshot":
         """Reads what `save` wrote in this or any earlier release, and verifies its checksum."""
-        return cls(*_file.load(path))
+        with allocating("loading a snapshot"):
+            return cls(*_file.load(path))
 
     def __repr__(self) -> str:
         return f"<Snapshot of {len(self.layers)} layers, num_tokens={self.num_tokens}, {self.nbytes:,} bytes>"
 
 
+@allocating("an export")
 def export_kv(
     backend: Backend,
     layers: Layers,
@@ -81,6 +87,7 @@ def export_kv(
     return take(Source(Side(backend, layers, shard), slot_mapping, num_tokens, first_position, model=model))
 
 
+@allocating("an import")
 def import_kv(
     backend: Backend,
     layers: Layers,
@@ -108,18 +115,39 @@ def snapshot_list(snapshots: Snapshot | Sequence[Snapshot]) -> list[Snapshot]:
     return [values.instance("Each of snapshots", snapshot, Snapshot) for snapshot in listed]
 
 
+@allocating("an export")
 def take(source: Source) -> Snapshot:
     layers = source.manifest.layers
-    rows = allocate([(packed_fields(layer), sum(layer.lengths)) for layer in layers])
+    rows = allocate(source.manifest.tensor_counts(), source.side.backend.device)
     for index, layer in enumerate(layers):
-        source.read(index, range(len(layer.heads)), None, rows[index])
+        for per, heads in (("entry", range(len(layer.heads))), ("token", range(1))):
+            if part := _rows_of(rows[index], layer, per, heads):
+                source.read(index, heads, None, part)
+    for held, state in zip(rows[len(layers) :], source.states, strict=True):
+        for name, tensor in held.items():
+            tensor[0] = state[name]
     return Snapshot(source.manifest, rows)
 
 
+@allocating("an import")
 def fill(target: Target, snapshots: list[Snapshot]) -> None:
+    """All that needs much memory comes before the first write, so that running out of it changes nothing."""
+    prepared = []
     for index, found in enumerate(target.matches):
         for piece in found.pieces:
             snapshot = snapshots[piece.source]
-            lengths = snapshot.layers[index].lengths
-            part = slice(sum(lengths[: piece.theirs.start]), sum(lengths[: piece.theirs.stop]))
-            target.write(index, piece, None, {name: rows[part] for name, rows in snapshot.rows[index].items()})
+            rows = _rows_of(snapshot.rows[index], snapshot.layers[index], piece.per, piece.theirs)
+            converted = target.convert(index, piece, None, rows)
+            prepared.append((index, piece, {name: tensor.cpu() for name, tensor in converted.items()}))
+    largest = max(sum(tensor.nbytes for tensor in rows.values()) for _, _, rows in prepared)
+    new_bytes(_WORKING_COPIES * largest, target.side.backend.device, on_device=True)  # tried, and freed again
+    for index, piece, rows in prepared:
+        target.store(index, piece, None, rows)
+    for source, theirs, ours in target.state_pieces:
+        ours.of(target.states).copy_(theirs.of(snapshots[source].rows[len(target.matches) :]))
+
+
+def _rows_of(rows: Rows, layer: SnapshotLayer, per: str, heads: range) -> Rows:
+    """Some neighbouring heads of a layer's fields for each "entry" or each "token"."""
+    part = slice(sum(layer.lengths[: heads.start]), sum(layer.lengths[: heads.stop]))
+    return {field.name: rows[field.name][part] for field in packed_fields(layer, per)}

@@ -1,15 +1,19 @@
 """The sending end: describes a sequence's slots, and reads them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from hal._core import values
-from hal.transfer._manifest import Manifest, SnapshotLayer, describe_extras
+from hal.transfer._manifest import FieldRecord, Manifest, SnapshotLayer, describe_extras
 from hal.transfer._rows import Rows
 from hal.transfer._side import Side, SlotMapping, Slots, leading_padding, without_padding
 
 
 class Source:
-    """One rank's part of a sequence that lies in `side`. The arguments are those of `export_kv` and `Manifest`."""
+    """One rank's part of a sequence that lies in `side`. The arguments are those of `export_kv` and `Manifest`.
+
+    read_states: gives each recurrent layer's tensors by name. It is called once, when the forward pass is over.
+    """
 
     def __init__(
         self,
@@ -22,10 +26,11 @@ class Source:
         token_ids: tuple[int, ...] | None = None,
         adapter: str | None = None,
         salt: str | None = None,
+        read_states: Callable[[], Sequence[Rows]] = tuple,
     ) -> None:
         if model is not None:
             values.instance("model", model, str)
-        self.side = side
+        self.side, self._read_states = side, read_states
         tables = side.tables(slot_mapping)
         keys = [(id(table), layer.spec.num_kv_heads) for table, layer in zip(tables, side.layers, strict=True)]
         known: dict[object, tuple[Slots, int]] = {
@@ -47,8 +52,9 @@ class Source:
             if given[index] is None and num_tokens is not None and not layer.spec.per_head:
                 firsts[index] = max(0, num_tokens - longest[index])
         layers = tuple(self._describe(index, first) for index, first in enumerate(firsts))
+        states = tuple(tuple(map(FieldRecord.of, fields)) for fields in side.states)
         self.manifest = Manifest(
-            model=model, num_tokens=num_tokens, token_ids=token_ids, adapter=adapter, salt=salt, layers=layers
+            model=model, num_tokens=num_tokens, token_ids=token_ids, adapter=adapter, salt=salt, layers=layers, states=states
         )
 
     def _describe(self, index: int, first_position: int) -> SnapshotLayer:
@@ -67,6 +73,10 @@ class Source:
             scales=spec.scale_kind,
             **describe_extras(self.side.extras[index]) | self.side.scales[index],
         )
+
+    @cached_property
+    def states(self) -> list[Rows]:
+        return [{name: tensor.contiguous() for name, tensor in state.items()} for state in self._read_states()]
 
     def read(self, index: int, heads: range, entries: range | None, out: Rows) -> None:
         """Fills `out` with some entries of some of a layer's heads, which are numbered from 0 on this rank."""

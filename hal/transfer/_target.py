@@ -7,11 +7,12 @@ import numpy as np
 
 from hal._core.dtypes import dtype_name
 from hal._core.errors import HalError
-from hal.transfer._convert import convert
+from hal.transfer._convert import Format, convert
 from hal.transfer._manifest import Manifest
 from hal.transfer._match import LayerMatch, Piece
-from hal.transfer._rows import Rows
+from hal.transfer._rows import Rows, new_bytes
 from hal.transfer._side import Side, SlotMapping, Slots, leading_padding, without_padding
+from hal.transfer._states import match_states
 
 
 class Target:
@@ -30,15 +31,33 @@ class Target:
             if key not in known:
                 known[key] = _pair(index, table, found, per_head)
             self._slots.append(known[key])
+        self.state_pieces = match_states(side.states, side.shards[0], manifests)
+        self.states = [
+            {x.name: new_bytes(x.nbytes, side.backend.device).view(x.dtype).view(x.shape) for x in fields}
+            for fields in side.states
+        ]
+        """Each recurrent layer's tensors, on the host. They are whole once the data has landed."""
 
     def write(self, index: int, piece: Piece, entries: range | None, rows: Rows) -> None:
         """Stores some entries of a piece, given in its source's format."""
-        places, layer = self._slots[index].places(piece.ours, entries), self.side.layers[index]
-        if not places.entries:
-            return
-        source = self.manifests[piece.source].layers[index]
-        rows = {name: tensor.to(layer.device) for name, tensor in rows.items()}
-        self.side.scatter(index, piece.ours, places, convert(rows, source, layer.spec, self.side.scales[index]))
+        self.store(index, piece, entries, self.convert(index, piece, entries, rows))
+
+    def convert(self, index: int, piece: Piece, entries: range | None, rows: Rows) -> Rows:
+        """`rows` in this side's format: the same rows if they need no change, and else new ones on its device."""
+        old = Format.described(self.manifests[piece.source].layers[index], piece.theirs)
+        new = self.side.format(index, piece.ours)
+        if old.equals(new) or piece.per != "entry":
+            return rows
+        return convert(self._on_device(rows), self._slots[index].places(piece.ours, entries).lengths, old, new)
+
+    def store(self, index: int, piece: Piece, entries: range | None, rows: Rows) -> None:
+        """Stores what `convert` gave."""
+        places = self._slots[index].places(piece.ours, entries)
+        if places.entries:
+            self.side.scatter(index, piece.ours, places, self._on_device(rows))
+
+    def _on_device(self, rows: Rows) -> Rows:
+        return {name: tensor.to(self.side.backend.device) for name, tensor in rows.items()}
 
 
 def _require_extras(index: int, side: Side, sources: Sequence[Manifest]) -> None:
