@@ -22,6 +22,10 @@ class Facts:
     value_dim: int | None = None
     latent_dim: int | None = None
     window: int | None = None
+    chunk: int | None = None
+    top_k: int | None = None
+    indexer_dim: int | None = None
+    """The width of the key that a sparse attention's indexer keeps for each token."""
     scale: float | None = None
     softcap: float | None = None
     sinks: bool = False
@@ -93,7 +97,7 @@ def _minimax(config: View, layer: Facts) -> None:
 
 ADJUSTMENTS: dict[str, Adjustment] = {
     **dict.fromkeys(("gemma3n_text", "gemma4_text", "gemma4_unified_text", "gpt_neo"), _sets(scale=1.0)),
-    **dict.fromkeys(("gpt_oss", "flint", "granite_swa", "granitemoe_swa"), _sets(sinks=True)),
+    **dict.fromkeys(("gpt_oss", "flint", "granite_swa", "granitemoe_swa", "hy_v4"), _sets(sinks=True)),
     **dict.fromkeys(("gpt2", "gpt_bigcode"), _gpt2),
     **dict.fromkeys(("zamba", "zamba2"), _zamba),
     "bloom": _sets(alibi=True),
@@ -121,6 +125,7 @@ _COMMON = """
     qwen2_5_omni_text qwen2_5_vl_text qwen2_moe qwen2_vl_text qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next
     qwen3_vl_moe_text qwen3_vl_text recurrent_gemma sarvam_mla sarvam_moe seed_oss smollm3 solar_open stablelm
     starcoder2 step3p5 vaultgemma xglm youtu zaya
+    axk2 deepseek_v32 dots3_note_text glm_moe_dsa mistral_large4_text
 """
 RECURRENT = frozenset({"mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"})
 KNOWN = frozenset(_COMMON.split()) | ADJUSTMENTS.keys() | RECURRENT

@@ -60,24 +60,54 @@ def defaulted(config: Any, stated: dict[str, Any]) -> list[str]:
     return [*dict.fromkeys(names[key] for key in missing if held.get(names[key]) not in (None, usual.get(key)))]
 
 
+def ignored_sizes(config: Any, stated: dict[str, Any]) -> list[str]:
+    """The sizes in `stated` that the decoder's config does not have."""
+    held = vars(config)
+    names = {key: config.attribute_map.get(key, key) for key in (*_SIZES, "num_key_value_heads", "head_dim")}
+    spellings = ((spelling, name) for key, name in names.items() for spelling in {key, name})
+    return sorted(key for key, name in spellings if stated.get(key) not in (None, held.get(name)))
+
+
 def _build(kind: Any, data: dict[str, Any]) -> Any:
-    """A null that the class refuses stands for an absent key."""
-    sections = [data, *(part for part in data.values() if isinstance(part, dict))]
+    """The class is stricter about types than JSON is, so each value that it refuses by name gets a second form."""
     while True:
         try:
             return kind.from_dict(copy.deepcopy(data))
         except Exception as error:
-            nulls = [(part, key) for part in sections for key in part if part[key] is None and f"'{key}'" in str(error)]
-            if not nulls:
+            named = [(part, key) for part in _parts(data) for key in part if f"'{key}'" in str(error)]
+            if not any(_retype(kind, part, key, str(error)) for part, key in named):
                 raise HalError(
                     f"transformers refuses this {kind.model_type} config: {summarise(error)[:300]}"
                 ) from None
-        for part, key in nulls:
-            if key in _SIZES or key in (kind.attribute_map.get(size) for size in _SIZES):
-                raise HalError(f"{key} is null, but the cache's size depends on it. Give its value.")
-            del part[key]
-            if key == "num_key_value_heads" and part.get("num_attention_heads") is not None:
-                part[key] = part["num_attention_heads"]
+
+
+def _parts(data: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield data
+    for part in data.values():
+        if isinstance(part, dict):
+            yield from _parts(part)
+
+
+def _retype(kind: Any, part: dict[str, Any], key: str, complaint: str) -> bool:
+    """A null stands for an absent key, and a whole number for a float. Returns whether anything changed."""
+    value = part[key]
+    if value is None:
+        if key in _SIZES or key in (kind.attribute_map.get(size) for size in _SIZES):
+            raise HalError(f"{key} is null, but the cache's size depends on it. Give its value.")
+        del part[key]
+        if key == "num_key_value_heads" and part.get("num_attention_heads") is not None:
+            part[key] = part["num_attention_heads"]
+        return True
+    items = value if isinstance(value, list) else [value]
+    if "float" not in complaint or not any(map(_is_whole, items)):
+        return False
+    floats = [float(item) if _is_whole(item) else item for item in items]
+    part[key] = floats if isinstance(value, list) else floats[0]
+    return True
+
+
+def _is_whole(item: object) -> bool:
+    return type(item) is int and abs(item) <= 2**53
 
 
 @contextlib.contextmanager

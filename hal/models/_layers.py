@@ -8,12 +8,14 @@ from hal.models._families import ADJUSTMENTS, IGNORE_HEAD_DIM, RECURRENT, Facts
 from hal.models._source import MOST_LAYERS
 from hal.models._view import View
 
-FULL, SLIDING, CHUNKED, STATE, SHARED = "full_attention", "sliding_attention", "chunked_attention", "state", "shared"
+FULL, SLIDING, CHUNKED, INDEXED = "full_attention", "sliding_attention", "chunked_attention", "indexed_attention"
+STATE, SHARED = "state", "shared"
 _KINDS = {
     **dict.fromkeys((FULL, "attention", "global"), frozenset({FULL})),
     **dict.fromkeys((SLIDING, "local"), frozenset({SLIDING})),
     **dict.fromkeys(("linear_attention", "mamba", "conv", "recurrent"), frozenset({STATE})),
     **dict.fromkeys(("mlp", "moe"), frozenset[str]()),
+    **dict.fromkeys((INDEXED, "deepseek_sparse_attention"), frozenset({INDEXED})),
     CHUNKED: frozenset({CHUNKED}),
     "hybrid": frozenset({FULL, STATE}),
     "hybrid_sliding": frozenset({SLIDING, STATE}),
@@ -37,7 +39,10 @@ def layer_kinds(config: View) -> list[frozenset[str]]:
                 "Write this model's CacheSpec by hand."
             )
     shared = config.size("num_kv_shared_layers", 0, count - 1) if config.option("num_kv_shared_layers") else 0
-    return [_KINDS[name] for name in names[: count - shared]] + [frozenset({SHARED})] * shared
+    reuses = [index >= count - shared for index in range(count)]
+    if config.option("kv_sharing_modes") is not None:
+        reuses = [mode == "reuse" for mode in config.listed("kv_sharing_modes", count)]
+    return [frozenset({SHARED}) if reuse else _KINDS[name] for name, reuse in zip(names, reuses, strict=True)]
 
 
 def _layer_names(config: View, count: int) -> list[str]:
@@ -59,7 +64,9 @@ def layer_facts(config: View, index: int, kinds: frozenset[str]) -> Facts:
         key = "window_size" if config.family == "gpt_neo" else "sliding_window"
         layer.window = config.size(key, most=values.INT32_MAX)
     if CHUNKED in kinds:
-        layer.beyond_spec = "chunked attention, which is counted as full"
+        layer.chunk = config.size("attention_chunk_size", most=values.INT32_MAX)
+    if INDEXED in kinds:
+        _add_indexer(config, layer)
     layer.softcap = config.option("attn_logit_softcapping")
     layer.alibi = bool(config.option("alibi"))
     if config.family in ADJUSTMENTS:
@@ -70,6 +77,17 @@ def layer_facts(config: View, index: int, kinds: frozenset[str]) -> Facts:
             f"in layer {index}. Mend the config."
         )
     return layer
+
+
+def _add_indexer(config: View, layer: Facts) -> None:
+    if config.option("index_topk") is not None:
+        layer.top_k = config.size("index_topk")
+    else:
+        layer.beyond_spec = "an indexer that chooses blocks of keys for each head"
+    listed = config.option("indexer_types") is not None
+    # A "shared" layer attends to the keys that an earlier layer's indexer chose.
+    if not listed or config.listed("indexer_types", config.size("num_hidden_layers"))[layer.index] != "shared":
+        layer.indexer_dim = config.size("index_head_dim")
 
 
 def _plain(config: View, index: int, heads: int) -> Facts:

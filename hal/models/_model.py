@@ -1,33 +1,23 @@
 """A model's layers as specs for one tensor-parallel rank."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from hal._cache.packing import tensor_bytes
 from hal._core import values
-from hal._core.dtypes import FLOATS, QUANTISED_MAX, dtype_name
+from hal._core.dtypes import FLOATS, QUANTISED_MAX, dtype_name, storage_dtype
 from hal._core.errors import HalError, UnsupportedError
+from hal._core.fields import Field, attention_fields
 from hal._core.specs import AttentionSpec, CacheSpec
-from hal.models import _hosted, _source, _stated
-from hal.models._families import KNOWN, Facts
+from hal.models import _source
+from hal.models._decoder import find_decoder, own_dtype
+from hal.models._families import Facts
 from hal.models._layers import SHARED, STATE, layer_facts, layer_kinds
-from hal.models._view import View
+from hal.models._state import StateLayer, state_fields
 from hal.transfer import HeadShard
-
-_SECTIONS = ("text_config", "llm_config", "language_config")
-# Families that need nothing from transformers, if the file has these keys.
-_SELF_CONTAINED = {
-    "llama": (),
-    "mistral": ("num_key_value_heads", "sliding_window"),
-    "qwen2": ("num_key_value_heads", "use_sliding_window"),
-    "qwen3": ("num_key_value_heads", "use_sliding_window", "head_dim"),
-    "deepseek_v2": ("kv_lora_rank",),
-    "deepseek_v3": ("kv_lora_rank",),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,15 +28,19 @@ class ModelLayer:
     cache: CacheSpec
     attention: AttentionSpec
     shard: HeadShard
+    token_fields: tuple[Field, ...] = ()
+    """What else it keeps for each token: a sparse attention's indexer has a key."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpecs:
-    """What `read_model` found. `notes` name all that is left out of the sizes, or that the file did not say."""
+    """What `read_model` found. `notes` name the layers that store no keys, and all that the file did not say."""
 
     model_type: str
     layers: tuple[ModelLayer, ...]
     notes: tuple[str, ...]
+    states: tuple[tuple[Field, ...], ...] = ()
+    """The fields of each recurrent layer, as `KVCache` takes them."""
     _beyond_spec: str | None = field(default=None, repr=False)
 
     @property
@@ -60,18 +54,24 @@ class ModelSpecs:
         return [(layer.cache, layer.attention) for layer in self.layers]
 
     @property
+    def token_fields(self) -> dict[int, tuple[Field, ...]]:
+        """The layers' `token_fields` by their places in `specs`, as `KVCache` takes them."""
+        return {place: layer.token_fields for place, layer in enumerate(self.layers) if layer.token_fields}
+
+    @property
     def bytes_per_token(self) -> int:
-        """Over all layers of this rank, with "token" scales, and with no window freed."""
-        return sum(
-            sum(tensor_bytes(spec).values()) // spec.block_size * (spec.num_kv_heads if spec.per_head else 1)
-            for spec in (layer.cache for layer in self.layers)
-        )
+        """Over all layers of this rank, with "token" scales and indexer keys, and with no window or chunk freed."""
+        return sum(map(token_bytes, self.layers))
+
+    @property
+    def state_bytes_per_sequence(self) -> int:
+        """Over all recurrent layers of this rank."""
+        return sum(each.nbytes for fields in self.states for each in fields)
 
 
-class _Decoder(NamedTuple):
-    whole: View
-    layer: Callable[[int], View]
-    notes: list[str]
+def token_bytes(layer: ModelLayer) -> int:
+    entry_bytes = sum(each.nbytes for each in attention_fields(layer.cache))
+    return layer.cache.num_kv_heads * entry_bytes + sum(each.nbytes for each in layer.token_fields)
 
 
 def read_model(
@@ -85,34 +85,49 @@ def read_model(
 ) -> ModelSpecs:
     """Each layer's specs, from a config.json, its folder, a hub name, a dict or a transformers config.
 
-    `dtype` is the cache's: by default the model's own, or bfloat16 if the config names none.
+    `dtype` is the cache's: by default the model's own, or bfloat16 if the config names none. Indexer keys and
+    convolutions' state are in the model's dtype, which is taken to be `dtype` too unless that is quantised.
     """
     HeadShard(1, tp_size, tp_rank)
-    options = {"block_size": values.integer("block_size", block_size), "per_head": values.flag("per_head", per_head)}
+    options: dict[str, Any] = {"block_size": values.integer("block_size", block_size), "per_head": values.flag("per_head", per_head)}
     dtype = None if dtype is None else dtype_name(dtype)
     if dtype not in (None, *FLOATS, *QUANTISED_MAX):
         raise HalError(f"A cache cannot be {dtype}. Use one of: {', '.join((*FLOATS, *QUANTISED_MAX))}.")
-    data = _source.load(source)
-    decoder = _decoder(data)
-    dtype = dtype or _own_dtype(data, decoder.notes)
+    data, declared_format = _source.load(source)
+    decoder = find_decoder(data)
+    model_dtype = dtype if dtype in FLOATS else own_dtype(data)
+    if model_dtype is None and dtype is None:
+        decoder.notes.append("The config names no float dtype, so the cache is bfloat16.")
+    model_dtype = model_dtype or "bfloat16"
+    options |= {"dtype": dtype or model_dtype}
     kinds = layer_kinds(decoder.whole)
     attending = [index for index, kind in enumerate(kinds) if kind - {STATE, SHARED}]
-    facts = [layer_facts(decoder.layer(index), index, kinds[index]) for index in attending]
-    beyond_spec = next((layer.beyond_spec for layer in facts if layer.beyond_spec), None)
-    remarks = {
-        "Fixed-size state (Mamba, linear attention or convolution) is left out": [STATE in kind for kind in kinds],
-        "An earlier layer's cache is read, and none is kept": [SHARED in kind for kind in kinds],
-        "There is no attention": [not kind for kind in kinds],
-    }
-    for remark, applies in remarks.items():
-        if any(applies):
-            decoder.notes.append(f"{remark}, in layers {ranges(itertools.compress(itertools.count(), applies))}.")
-    if beyond_spec:
-        decoder.notes.append(f"The model has {beyond_spec}. hal can size its cache, but not attend over it.")
-    layers = tuple(_on_rank(layer, tp_size, tp_rank, dtype, options) for layer in facts)
-    return ModelSpecs(
-        model_type=decoder.whole.family, layers=layers, notes=tuple(decoder.notes), _beyond_spec=beyond_spec
+    facts = {index: layer_facts(decoder.layer(index), index, kinds[index]) for index in attending}
+    layers = tuple(_on_rank(layer, tp_size, tp_rank, storage_dtype(model_dtype), options) for layer in facts.values())
+    states = tuple(
+        state_fields(StateLayer(decoder.layer(index), facts.get(index), storage_dtype(model_dtype), tp_size), index)
+        for index, kind in enumerate(kinds)
+        if STATE in kind
     )
+    beyond_spec = next((layer.beyond_spec for layer in facts.values() if layer.beyond_spec), None)
+    notes = [*decoder.notes, *([declared_format] if declared_format else []), *_remarks(kinds, layers, beyond_spec)]
+    return ModelSpecs(
+        model_type=decoder.whole.family, layers=layers, notes=tuple(notes), states=states, _beyond_spec=beyond_spec
+    )
+
+
+def _remarks(kinds: list[frozenset[str]], layers: Iterable[ModelLayer], beyond_spec: str | None) -> Iterator[str]:
+    remarks = {
+        "A sparse attention's indexer keeps a key for each token": [x.index for x in layers if x.token_fields],
+        "Fixed-size state (Mamba, linear attention or convolution) is kept for each sequence": [
+            index for index, kind in enumerate(kinds) if STATE in kind
+        ],
+        "An earlier layer's cache is read, and none is kept": [i for i, kind in enumerate(kinds) if SHARED in kind],
+        "There is no attention": [index for index, kind in enumerate(kinds) if not kind],
+    }
+    yield from (f"{remark}, in layers {ranges(indices)}." for remark, indices in remarks.items() if indices)
+    if beyond_spec:
+        yield f"The model has {beyond_spec}. hal can size its cache, but not attend over it."
 
 
 def ranges(indices: Iterable[int]) -> str:
@@ -121,56 +136,7 @@ def ranges(indices: Iterable[int]) -> str:
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _section(data: dict[str, Any]) -> dict[str, Any] | None:
-    return next((data[key] for key in _SECTIONS if isinstance(data.get(key), dict) and data[key]), None)
-
-
-def _decoder(data: dict[str, Any]) -> _Decoder:
-    family, section = data.get("model_type"), _section(data)
-    if family is not None:
-        values.instance("model_type", family, str)
-    notes = [f"The family {family or 'unnamed'!r} is not in transformers, so the usual meaning of its keys is assumed."]
-    try:
-        if family and _hosted.config_class(family) is not None:
-            return _known_decoder(data)
-    except ImportError:
-        if family in _SELF_CONTAINED and all(key in data for key in _SELF_CONTAINED[family]):
-            notes = []
-        elif family not in (None, "", "chatglm"):
-            raise HalError(f"Reading a {family} config needs transformers. Run `pip install 'kv-hal[hf]'`.") from None
-    if section is not None and not data.get("is_encoder_decoder"):
-        return _decoder(section)
-    view = _stated.view(data)
-    return _Decoder(view, lambda _: view, notes)
-
-
-def _known_decoder(data: dict[str, Any]) -> _Decoder:
-    config = _hosted.decoder_config(data)
-    whole = _hosted.view(config)
-    if whole.family not in KNOWN:
-        indexed = "indexed_attention" in (whole.get("layer_types") or ())
-        why = "its sparse attention's indexer keeps state for each token too" if indexed else "it has not been verified"
-        raise UnsupportedError(f"The cache of {whole.family} cannot be sized: {why}. Write its CacheSpec by hand.")
-    if whole.get("index_head_dim") and not whole.option("index_head_dim"):
-        raise UnsupportedError(
-            f"The config sets index_head_dim, which {whole.family} lacks, so the model keeps an indexer's keys too. "
-            "Write its CacheSpec by hand."
-        )
-    missing = _hosted.defaulted(config, data | (_section(data) or {}))
-    notes = [f"The config lacks {', '.join(missing)}, so {whole.family}'s defaults are used."] if missing else []
-    return _Decoder(whole, lambda index: _hosted.view(config, index), notes)
-
-
-def _own_dtype(data: dict[str, Any], notes: list[str]) -> str:
-    for part in (_section(data) or {}, data):
-        for key in ("dtype", "torch_dtype"):
-            if (name := str(part.get(key)).removeprefix("torch.")) in FLOATS:
-                return name
-    notes.append("The config names no float dtype, so the cache is bfloat16.")
-    return "bfloat16"
-
-
-def _on_rank(layer: Facts, tp_size: int, tp_rank: int, dtype: str, options: dict[str, Any]) -> ModelLayer:
+def _on_rank(layer: Facts, tp_size: int, tp_rank: int, model_dtype: torch.dtype, options: dict[str, Any]) -> ModelLayer:
     if layer.heads % tp_size:
         raise HalError(
             f"{layer.heads} attention heads cannot be split over tp_size {tp_size}. Use a TP that divides them."
@@ -181,15 +147,17 @@ def _on_rank(layer: Facts, tp_size: int, tp_rank: int, dtype: str, options: dict
         head_dim=layer.head_dim,
         value_head_dim=layer.value_dim,
         latent_dim=layer.latent_dim,
-        dtype=dtype,
         **options,
     )
     attention = AttentionSpec(
         num_heads=layer.heads // tp_size,
         scale=layer.scale,
         window=layer.window,
+        chunk=layer.chunk,
+        top_k=layer.top_k,
         softcap=layer.softcap,
         sinks=layer.sinks,
         alibi=layer.alibi,
     )
-    return ModelLayer(index=layer.index, cache=cache, attention=attention, shard=shard)
+    fields = (Field("indexer_key", model_dtype, (layer.indexer_dim,), per="token"),) if layer.indexer_dim else ()
+    return ModelLayer(index=layer.index, cache=cache, attention=attention, shard=shard, token_fields=fields)

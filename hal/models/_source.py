@@ -9,6 +9,7 @@ from typing import Any
 
 from hal._core import values
 from hal._core.errors import HalError, summarise
+from hal.models import _declared
 
 MOST_LAYERS = 4096
 _MOST_BYTES = 16 << 20
@@ -16,11 +17,15 @@ _MOST_DEPTH = 32
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # transformers builds lists as long as these numbers.
 _COUNT = re.compile(r"layers?$|^n(um)?_.*(layer|block|loop)|layers_per|attention_types|_cycles$|first_k_dense")
-_UNUSED = ("num_labels", "id2label", "label2id", "quantization_config", "auto_map", "vision_config", "audio_config")
+_UNUSED = {
+    *("num_labels", "id2label", "label2id", "auto_map", "vision_config", "audio_config"),
+    *("quantization_config", "compression_config", *_declared.KEYS),
+}
+_SPECIAL_FLOATS = [{"__float__": name} for name in ("Infinity", "-Infinity", "NaN")]  # as transformers saves them
 
 
-def load(source: object) -> dict[str, Any]:
-    """From a file, a folder, a hub name, a dict or a transformers config."""
+def load(source: object) -> tuple[dict[str, Any], str | None]:
+    """From a file, a folder, a hub name, a dict or a transformers config, with a note of any declared cache format."""
     if isinstance(source, str | os.PathLike):
         data = _parse(_locate(os.fsdecode(source)))
     elif isinstance(source, Mapping):
@@ -31,8 +36,7 @@ def load(source: object) -> dict[str, Any]:
             data = {key: value for key, value in data.items() if key != "layer_types"}
     else:
         raise HalError(f"A model is a path, a hub name, a dict or a transformers config, not {values.show(source)}.")
-    cleaned: dict[str, Any] = _cleaned("", data, 0)
-    return cleaned
+    return _cleaned("", data, 0), _declared.declared_format(data)
 
 
 def _locate(name: str) -> str:
@@ -67,32 +71,30 @@ def _parse(path: str) -> Mapping[str, Any]:
     if len(content) > _MOST_BYTES:
         raise HalError(f"{path} is larger than {_MOST_BYTES >> 20} MiB, so it is no config. Name the config.json.")
     try:
-        # A legacy code page can only have touched free text, which is not read.
-        text = content.decode(json.detect_encoding(content), errors="replace")
-        data = json.loads(text.lstrip("\ufeff").rstrip("\0\x1a"))
+        data = json.loads(content)
+    except UnicodeDecodeError as error:
+        raise HalError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from None
     except RecursionError:
         raise HalError(f"{path} is nested too deeply to be a config.") from None
     except ValueError as error:
-        hint = "It is a Git LFS pointer: run `git lfs pull`." if text.startswith("version http") else "Mend the file."
-        raise HalError(f"{path} is not valid JSON: {error if text.strip() else 'it is empty'}. {hint}") from None
+        hint = "It is a Git LFS pointer: run `git lfs pull`." if content.startswith(b"version ") else "Mend the file."
+        raise HalError(f"{path} is not valid JSON: {error if content.strip() else 'it is empty'}. {hint}") from None
     if not isinstance(data, dict):
         raise HalError(f"{path} holds a JSON {type(data).__name__}, but a config is an object. Name the config.json.")
     return data
 
 
 def _cleaned(key: str, item: Any, depth: int) -> Any:
-    """A copy without the parts that have no bearing on the cache, and with 32.0 as 32 where it is a count."""
+    """A copy without the parts that have no bearing on the cache, and with 32.0 as 32."""
     if depth > _MOST_DEPTH:
         raise HalError(f"The config is nested too deeply: over {_MOST_DEPTH} levels, at {values.show(key)}.")
     if isinstance(item, Mapping):
+        if depth and item in _SPECIAL_FLOATS:
+            return float(item["__float__"])
         return {str(name): _cleaned(str(name), item[name], depth + 1) for name in item if name not in _UNUSED}
     if isinstance(item, list | tuple):
         return [_cleaned(key, each, depth + 1) for each in item]
-    if (
-        isinstance(item, float)
-        and item.is_integer()
-        and re.search(r"^n(um)?_|_(size|dim|rank|window|id|embeddings)$", key)
-    ):
+    if isinstance(item, float) and item.is_integer() and abs(item) <= 2**53:
         item = int(item)
     if isinstance(item, int) and item < 1 and key in ("num_attention_heads", "n_head", "n_heads") and depth == 1:
         raise HalError(f"{key} must be at least 1, not {values.show(item)}. Mend the config.")

@@ -1,10 +1,12 @@
 """Reads a family whose code lives outside transformers, from what its file states and nothing else."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError
+from hal.models._source import MOST_LAYERS
 from hal.models._view import View
 
 _SYNONYMS = {
@@ -18,7 +20,7 @@ _UNDERSTOOD = {
     *_SYNONYMS,
     *(name for names in _SYNONYMS.values() for name in names),
     *("v_head_dim", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "qk_head_dim", "multi_query_attention"),
-    *("layer_types", "sliding_window", "use_sliding_window", "multi_query"),
+    *("layer_types", "sliding_window", "use_sliding_window", "multi_query", "block_configs"),
 }
 # Words that mark a change to what is cached, in one family or another.
 _STRUCTURAL = re.compile(
@@ -32,8 +34,40 @@ _HARMLESS = re.compile(
 )
 
 
-def view(data: dict[str, Any]) -> View:
+def views(data: dict[str, Any]) -> tuple[View, Callable[[int], View]]:
+    """The whole decoder, and each layer by its index."""
     family = data.get("model_type") or "unnamed"
+    stated = _understood(family, data)
+    whole = View(family, stated.get, lambda _: True)
+    if "block_configs" not in stated:
+        return whole, lambda _: whole
+    blocks = whole.listed("block_configs", whole.size("num_hidden_layers", most=MOST_LAYERS))
+    kv_heads = [_kv_heads_of_block(whole, index, block) for index, block in enumerate(blocks)]
+    stated["layer_types"] = ["mlp" if heads is None else "full_attention" for heads in kv_heads]
+    return whole, lambda index: View(family, (stated | {"num_key_value_heads": kv_heads[index]}).get, lambda _: True)
+
+
+def _kv_heads_of_block(config: View, index: int, block: object) -> int | None:
+    """Models that a search has pruned describe each layer by itself. None is a layer without attention."""
+    where = f"block_configs[{index}]"
+    attention = values.instance(f"{where}'s attention", values.instance(where, block, dict).get("attention"), dict)
+    if attention.get("no_op") or attention.get("replace_with_linear"):
+        return None
+    unknown = [key for key, value in attention.items() if value and key != "n_heads_in_group"]
+    if unknown := unknown + [key for key in ("sliding_window", "layer_types") if config.get(key) is not None]:
+        raise UnsupportedError(
+            f"{where} comes with {values.show(unknown[0])}, which may change what is cached. "
+            "Write this model's CacheSpec by hand."
+        )
+    heads = config.size("num_attention_heads")
+    group = values.integer(f"{where}'s n_heads_in_group", attention.get("n_heads_in_group"))
+    if heads % group:
+        raise HalError(f"num_attention_heads ({heads}) is no multiple of {where}'s n_heads_in_group. Mend the config.")
+    return heads // group
+
+
+def _understood(family: str, data: dict[str, Any]) -> dict[str, Any]:
+    """The config under its keys' usual names. It raises for a key that may change the cache in an unknown way."""
     stated = {key: value for key, value in data.items() if value is not None}
     if not stated.get("use_sliding_window", "sliding_window" in stated):
         stated = {key: value for key, value in stated.items() if key not in ("sliding_window", "max_window_layers")}
@@ -59,4 +93,4 @@ def view(data: dict[str, Any]) -> View:
                 raise HalError(f"The config disagrees with itself: {values.show(found)}. Remove the stale key.")
     if stated.get("multi_query") or stated.get("multi_query_attention"):
         stated.setdefault("num_key_value_heads", 1)
-    return View(family, stated.get, lambda _: True)
+    return stated

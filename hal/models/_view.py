@@ -25,9 +25,6 @@ class View:
             raise HalError(f"The config lacks {key}, which the cache's size depends on. Add it.")
         return values.integer(key, value, least, most)
 
-    def size_or(self, key: str, default: int) -> int:
-        return default if self.get(key) is None else self.size(key)
-
     def listed(self, key: str, count: int) -> list[Any]:
         """A value with an entry for each layer."""
         items = self.get(key)

@@ -11,6 +11,7 @@ import transformers
 from transformers.initialization import no_init_weights
 
 TOKENS = 37  # a prime that no other axis is as long as
+_STATES = "conv_states", "recurrent_states", "linear_cache", "conv1d_state", "rnn_state", "state"
 _MASKS = {
     "create_causal_mask": None,
     "create_sliding_window_causal_mask": "sliding_window",
@@ -19,7 +20,7 @@ _MASKS = {
 
 
 def trace(config):
-    """Each attention call's facts, and the elements a token that each layer of the cache holds."""
+    """Each attention call's facts, the elements a token that each layer of the cache holds, and the bytes of state."""
     calls = []
 
     def attend(module, q, key, value, attention_mask=None, scaling=None, **options):
@@ -43,9 +44,13 @@ def trace(config):
                     patches.enter_context(mock.patch.object(module, name, _mask_maker(field)))
             if hasattr(module, "eager_attention_forward"):
                 patches.enter_context(mock.patch.object(module, "eager_attention_forward", attend))
-        cache = model(input_ids=torch.zeros(1, TOKENS, dtype=torch.int64), use_cache=True).get("past_key_values")
-    layers = getattr(cache, "self_attention_cache", cache)
-    return calls, None if cache is None else [_per_token(vars(layer)) for layer in getattr(layers, "layers", ())]
+        output = model(input_ids=torch.zeros(1, TOKENS, dtype=torch.int64), use_cache=True)
+    cache = output.get("past_key_values", output.get("cache_params"))
+    layers = [vars(layer) for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ())]
+    per_token = [sum(x.numel() // TOKENS for x in _tensors(layer) if TOKENS in x.shape) for layer in layers]
+    holders = [output, *layers, *map(vars, model.modules()), vars(cache) if cache is not None else {}]
+    states = _tensors([holder.get(name) for holder in holders for name in _STATES])
+    return calls, None if cache is None else per_token, sorted((x.numel(), str(x.dtype)) for x in states)
 
 
 def _build(config):
@@ -71,7 +76,8 @@ def _mask_maker(field):
     return make
 
 
-def _per_token(held):
+def _tensors(held):
     if isinstance(held, torch.Tensor):
-        return held.numel() // TOKENS if TOKENS in held.shape else 0
-    return sum(map(_per_token, held.values() if isinstance(held, dict) else held if isinstance(held, list) else ()))
+        return [held]
+    parts = held.values() if isinstance(held, dict) else held if isinstance(held, list | tuple) else ()
+    return [tensor for part in parts for tensor in _tensors(part)]
