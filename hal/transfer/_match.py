@@ -10,6 +10,7 @@ from hal._core.errors import HalError
 from hal._core.fields import Field
 from hal.transfer._convert import Format
 from hal.transfer._manifest import Manifest, SnapshotLayer
+from hal.transfer._own_layout import stores_exactly
 from hal.transfer._side import Side
 from hal.transfer._states import match_states
 
@@ -55,6 +56,8 @@ def match(side: Side, manifests: Sequence[Manifest], model: str | None) -> list[
 
 def arrives_exact(side: Side, manifests: Sequence[Manifest]) -> bool:
     """Whether `side` stores every row of the sources as it is, with no conversion."""
+    if not all(stores_exactly(side.backend, layer) for layer in side.layers):
+        return False
     for manifest in manifests:
         for index, (layer, shard) in enumerate(zip(manifest.layers, side.shards, strict=True)):
             theirs = [place for place, head in enumerate(layer.heads) if head in shard.heads]

@@ -70,7 +70,7 @@ class Places:
     """
 
     def __init__(self, slots: np.ndarray, lengths: tuple[int, ...], first_head: int) -> None:
-        self._slots, self.lengths, self._first_head = slots, lengths, first_head
+        self.slots, self.lengths, self._first_head = slots, lengths, first_head
         self._indices: dict[object, tuple[torch.Tensor, torch.Tensor | None]] = {}
         self._whole_blocks: dict[object, tuple[range, torch.Tensor]] = {}
         self.entries = sum(lengths)
@@ -78,7 +78,11 @@ class Places:
     @cached_property
     def shared_slots(self) -> torch.Tensor:
         """[entries of one head], where the heads share their slots."""
-        return torch.from_numpy(np.ascontiguousarray(self._slots[0]))
+        return torch.from_numpy(np.ascontiguousarray(self.slots[0]))
+
+    def held(self) -> torch.Tensor:
+        """bool [heads, entries]: which entries each head has."""
+        return torch.from_numpy(np.arange(self.slots.shape[1]) < np.array(self.lengths)[:, None])
 
     def gather(self, cache: torch.Tensor, out: torch.Tensor) -> None:
         """Fills `out` from `cache` [blocks, block_size, kv_heads, ...], which may be on another device."""
@@ -101,7 +105,7 @@ class Places:
             source = packed.view(heads, -1, packed.shape[1])[:, span.start : span.stop]
             source = source.unflatten(1, (len(blocks), -1)).permute(1, 2, 0, 3)
             words.narrow(2, self._first_head, heads).index_put_((blocks,), source)
-        if len(span) < self._slots.shape[1]:
+        if len(span) < self.slots.shape[1]:
             rows, index, chosen = self._flatten(words, span)
             _put_rows(rows, index, packed if chosen is None else packed.index_select(0, chosen))
 
@@ -112,12 +116,12 @@ class Places:
         """The entries that fill whole blocks in order, for all heads alike, and those blocks."""
         size = words.shape[1]
         if (size, words.device) not in self._whole_blocks:
-            slots = self._slots[0]
+            slots = self.slots[0]
             start = int((slots % size == 0).argmax())
             grid = slots[start : start + (len(slots) - start) // size * size].reshape(-1, size)
             blocks = grid[:, 0] // size
             whole = (grid == blocks[:, None] * size + np.arange(size)).all() and (blocks >= 0).all()
-            span = range(start, start + grid.size) if whole and len(self._slots) == 1 else range(0)
+            span = range(start, start + grid.size) if whole and len(self.slots) == 1 else range(0)
             self._whole_blocks[size, words.device] = span, torch.from_numpy(blocks).to(words.device)
         return self._whole_blocks[size, words.device]
 
@@ -127,11 +131,11 @@ class Places:
         unit = math.gcd(*strides) or 1
         key = size, strides, words.device, done
         if key not in self._indices:
-            slots, positions = self._slots, np.arange(self._slots.shape[1])
+            slots, positions = self.slots, np.arange(self.slots.shape[1])
             heads = np.arange(len(self.lengths))[:, None] + self._first_head
             block_stride, slot_stride, head_stride = (stride // unit for stride in strides)
             index = slots // size * block_stride + slots % size * slot_stride + heads * head_stride
-            held = positions < np.array(self.lengths)[:, None]
+            held = self.held().numpy()
             wanted = held & (slots >= 0) & ((positions < done.start) | (positions >= done.stop))
             chosen = np.flatnonzero(wanted[held])
             self._indices[key] = (

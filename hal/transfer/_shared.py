@@ -25,18 +25,20 @@ def share(layers: Layers) -> str:
     On a CPU the first call moves their memory into shared memory: make it while nothing else uses them.
     """
     listed = layer_list(layers)
+    for layer in listed:
+        layer.spans()  # which refuses a tensor that was freed or reshaped
     kinds = {layer.device.type for layer in listed}
     if len(kinds) > 1 or not kinds <= _METHODS.keys():
         raise UnsupportedError(
             f"The layers are on {' and '.join(sorted(kinds))}, but torch shares only cpu or cuda memory, "
             "and a backend has one device. Use a Channel or a snapshot."
         )
-    kind, handles, places = kinds.pop(), list[list[object]](), dict[int, int]()
+    kind, handles, places = kinds.pop(), list[list[object]](), dict[torch.UntypedStorage, int]()
 
     def describe(tensor: torch.Tensor) -> dict[str, Any]:
         storage = tensor.untyped_storage()
-        if storage._cdata not in places:  # a pool's layers may be views of one buffer
-            places[storage._cdata] = len(handles)
+        if storage not in places:  # a pool's layers may be views of one buffer
+            places[storage] = len(handles)
             try:
                 handle = getattr(storage, _METHODS[kind][0])()
             except RuntimeError as error:
@@ -45,13 +47,14 @@ def share(layers: Layers) -> str:
                 ) from None
             handles.append([{"hex": part.hex()} if isinstance(part, bytes) else part for part in handle])
         view = {"offset": tensor.storage_offset(), "shape": tensor.shape, "strides": tensor.stride()}
-        return {"storage": places[storage._cdata], "dtype": dtype_name(tensor.dtype), **view}
+        return {"storage": places[storage], "dtype": dtype_name(tensor.dtype), **view}
 
     described = [
         {
             "spec": json.loads(layer.spec.to_json()),
             "tensors": {name: describe(tensor) for name, tensor in layer.block_tensors().items()},
             "scales": {name: scale for name, scale in layer_scales(layer).items() if scale is not None},
+            "own_layout": layer.own_layout,
         }
         for layer in listed
     ]
@@ -71,11 +74,22 @@ def attach(backend: Backend, shared: str | bytes) -> list[LayerCache]:
         layers = []
         for layer in data["layers"]:
             tensors = {name: _view(storages[view.pop("storage")], **view) for name, view in layer["tensors"].items()}
-            key, value = tensors.pop("key"), tensors.pop("value", None)
-            layers.append(backend.wrap(CacheSpec(**layer["spec"]), key, value, **tensors, **layer["scales"]))
+            for name, scale in layer["scales"].items():
+                tensors[name] = torch.tensor(scale, dtype=torch.float32, device=backend.device)
+            _require_layout(backend, layer.get("own_layout"))
+            layers.append(backend.wrap(CacheSpec(**layer["spec"]), **tensors))
     except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
         raise HalError(f"This is not what share() returns ({summarise(error)}). Pass its text unchanged.") from None
     return layers
+
+
+def _require_layout(backend: Backend, own_layout: str | None) -> None:
+    """Equal shapes do not show that the bytes are in the same order."""
+    if own_layout != (backend.name if backend.capabilities.own_layout else None):
+        layout = "a standard layout" if own_layout is None else f"the own layout of {values.show(own_layout)}"
+        raise UnsupportedError(
+            f"The layers are in {layout}, which {backend.name} cannot read. Use the owner's backend, or a Channel."
+        )
 
 
 def _open(kind: str, handle: list[Any]) -> torch.UntypedStorage:

@@ -14,6 +14,7 @@ from hal._core.fields import SCORE_FIELDS, Field
 from hal._core.layer import LayerCache, require_layer
 from hal._core.specs import CacheSpec
 from hal._core.tensors import Indices, index_tensor
+from hal.transfer import _own_layout
 from hal.transfer._convert import Format, layer_scales
 from hal.transfer._rows import Places, Rows
 from hal.transfer._shard import HeadShard
@@ -111,42 +112,58 @@ class Side:
 
     def gather(self, index: int, heads: range, places: Places, rows: Rows) -> None:
         """Fills the fields in `rows` from some heads of a layer."""
-        on_device = all(tensor.device == self.backend.device for tensor in rows.values())
-        if direct := on_device and self._for_kernels(index, heads, rows):
-            self.backend.load(direct[0], places.shared_slots, *direct[1:])
-        for name, tensor in self._tensors(index, rows, extras_only=bool(direct)).items():
-            places.gather(tensor, rows[name])
+        layer, views = self.layers[index], self._extra_views(index, rows)
+        if rows.keys() & layer.block_tensors():
+            if layer.own_layout is not None:
+                _own_layout.gather(self.backend, layer, self.format(index, heads), heads, places, rows)
+            elif self._kernels_can_copy(layer, rows):
+                self.backend.load(self._narrow(index, heads), places.shared_slots, *_by_token(layer, heads, rows))
+            else:
+                views |= {name: layer.as_nhd(tensor) for name, tensor in layer.block_tensors().items()}
+        for name, view in views.items():
+            places.gather(view, rows[name])
 
     def scatter(self, index: int, heads: range, places: Places, rows: Rows) -> None:
-        """The inverse of `gather`. `rows` are on the layer's device, in its format. Fields that it lacks are skipped."""
-        if direct := self._for_kernels(index, heads, rows):
-            self.backend.store(*direct, places.shared_slots)
-        for name, tensor in self._tensors(index, rows, extras_only=bool(direct)).items():
-            places.scatter(tensor, rows[name])
+        """The inverse of `gather`. `rows` are on the layer's device, in its format. It skips fields that it lacks."""
+        layer, views = self.layers[index], self._extra_views(index, rows)
+        if rows.keys() & layer.block_tensors():
+            if layer.own_layout is not None:
+                _own_layout.scatter(self.backend, layer, self.format(index, heads), heads, places, rows)
+            elif self._kernels_can_copy(layer, rows):
+                self.backend.store(self._narrow(index, heads), *_by_token(layer, heads, rows), places.shared_slots)
+            else:
+                views |= {name: layer.as_nhd(tensor) for name, tensor in layer.block_tensors().items()}
+        for name, view in views.items():
+            places.scatter(view, rows[name])
 
-    def _for_kernels(
-        self, index: int, heads: range, rows: Rows
-    ) -> tuple[LayerCache, torch.Tensor, torch.Tensor | None] | None:
-        """Those heads as a layer, and key and value [entries, heads, dim], if the backend copies them bit for bit."""
+    def _kernels_can_copy(self, layer: LayerCache, rows: Rows) -> bool:
+        """Whether the backend's own kernels copy these rows bit for bit, and faster than torch's indexing."""
+        plain = not layer.spec.scale_kind and not layer.spec.per_head
+        return self.backend.capabilities.copies_views and plain and all(x.device == layer.device for x in rows.values())
+
+    def _narrow(self, index: int, heads: range) -> LayerCache:
+        """Some heads of a layer, as a layer."""
         layer, spec = self.layers[index], self.layers[index].spec
-        if not self.backend._copies_views or spec.scale_kind or spec.per_head or not rows.keys() & layer.block_tensors():
-            return None
-        if len(heads) < spec.num_kv_heads:
-            if (index, heads) not in self._narrowed:
-                axis, narrow = str(spec.layout).index("H") + 1, dataclasses.replace(spec, num_kv_heads=len(heads))
-                tensors = (x.narrow(axis, heads.start, len(heads)) for x in layer.block_tensors().values())
-                self._narrowed[index, heads] = LayerCache(narrow, *tensors)
-            layer = self._narrowed[index, heads]
-        key, *value = (rows[name].unflatten(0, (len(heads), -1)).transpose(0, 1) for name in layer.block_tensors())
-        return layer, key, value[0] if value else None
+        if len(heads) == spec.num_kv_heads:
+            return layer
+        if (index, heads) not in self._narrowed:
+            axis, narrow = str(spec.layout).index("H") + 1, dataclasses.replace(spec, num_kv_heads=len(heads))
+            tensors = (x.narrow(axis, heads.start, len(heads)) for x in layer.block_tensors().values())
+            self._narrowed[index, heads] = LayerCache(narrow, *tensors)
+        return self._narrowed[index, heads]
 
-    def _tensors(self, index: int, names: Container[str], extras_only: bool) -> dict[str, torch.Tensor]:
-        """Views [blocks, block_size, kv_heads, ...] of the named fields. One that is per token has a single head."""
-        layer = self.layers[index]
-        views = {} if extras_only else {name: layer.as_nhd(x) for name, x in layer.block_tensors().items()}
+    def _extra_views(self, index: int, names: Container[str]) -> dict[str, torch.Tensor]:
+        """The named extras as views [blocks, block_size, heads, ...]. A field for each token has a single head."""
+        spec, views = self.layers[index].spec, {}
         for field, tensor in self.extras[index].items():
-            views[field.name] = tensor.unsqueeze(2) if field.per == "token" else layer.as_nhd(tensor)
-        return {name: view for name, view in views.items() if name in names}
+            if field.name not in names:
+                continue
+            if field.per == "token" or spec.per_head:
+                heads = 1 if field.per == "token" else spec.num_kv_heads
+                views[field.name] = tensor.unsqueeze(2).expand(-1, -1, heads, *field.shape)
+            else:
+                views[field.name] = tensor if spec.layout == "NHD" else tensor.transpose(1, 2)
+        return views
 
     def tables(self, slot_mapping: SlotMapping) -> list[np.ndarray]:
         """Each layer's slots [kv_heads or 1, tokens], copied to the host. Equal ones are the same object."""
@@ -161,6 +178,12 @@ class Side:
                 known[key] = tables[-1] if tables and np.array_equal(table, tables[-1]) else table
             tables.append(known[key])
         return tables
+
+
+def _by_token(layer: LayerCache, heads: range, rows: Rows) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The packed key and value as views [entries, heads, dim], which is how `store` and `load` take them."""
+    key, *value = (rows[name].unflatten(0, (len(heads), -1)).transpose(0, 1) for name in layer.block_tensors())
+    return key, value[0] if value else None
 
 
 def layer_list(layers: Layers) -> list[LayerCache]:

@@ -1,6 +1,7 @@
 """Every family that the reader knows, against what transformers' own model attends over and caches."""
 
 import copy
+import math
 
 import pytest
 import transformers
@@ -9,7 +10,7 @@ from hal.models import read_model
 from hal.models._families import KNOWN
 from tests.models.tracing import trace
 
-QUICK = ("llama", "gemma4_text", "deepseek_v3", "qwen3_next")
+QUICK = ("llama", "gemma4_text", "deepseek_v3", "qwen3_next", "deepseek_v32")
 LAYERS = 8
 # What a family's defaults lack to make a model that runs, or to make one with attention.
 NEEDS = {
@@ -41,6 +42,10 @@ SWITCHES = {
     "falcon": {"multi_query": False},
     "gemma3_text": {"query_pre_attn_scalar": 168},
     "gemma4_text": {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_kv_shared_layers": 1},
+    "glm_moe_dsa": {"indexer_types": ["full", "shared"] * (LAYERS // 2)},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"] * (LAYERS // 2)},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * (LAYERS // 2)},
+    "falcon_h1": {"mamba_d_ssm": None, "mamba_d_head": "auto", "mamba_n_groups": 2},
     "ergo": {"global_attention_scale": 0.3},
 }
 
@@ -50,7 +55,7 @@ def compare(family, changes):
     settings = copy.deepcopy({"num_hidden_layers": LAYERS} | NEEDS.get(family, {}) | changes)
     try:
         config = transformers.CONFIG_MAPPING[family](**settings)
-        calls, cached = trace(config)
+        calls, cached, states = trace(config)
     except Exception:
         if not changes:
             raise
@@ -58,12 +63,14 @@ def compare(family, changes):
     model = read_model(config, dtype="float32")
     if cached or not calls:
         assert model.bytes_per_token == 4 * sum(cached or ())
+    fields = [field for layer in read_model(config, dtype="bfloat16").states for field in layer]
+    assert sorted((math.prod(field.shape), str(field.dtype)) for field in fields) == states
     if calls and not model._beyond_spec:
         owners = calls[: len(calls) - getattr(config, "num_kv_shared_layers", 0)]
         for call, (spec, attention) in zip(owners, model.specs, strict=True):
             if spec.latent_dim is None:
                 assert call["kv"] == (spec.num_kv_heads, spec.head_dim, spec.value_dim)
-            found = attention.num_heads, attention.window, attention.softcap, attention.sinks
+            found = attention.num_heads, attention.window or attention.chunk, attention.softcap, attention.sinks
             assert (call["heads"], call["window"], call["softcap"], call["sinks"]) == found
             if family != "opt":  # it scales q before the call
                 assert call["scale"] == pytest.approx(attention.scale or spec.head_dim**-0.5)

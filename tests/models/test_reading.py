@@ -1,3 +1,4 @@
+import copy
 import json
 import subprocess
 import sys
@@ -7,7 +8,9 @@ import transformers
 
 import hal
 from hal.models import read_model
+from hal.models._families import KNOWN
 from tests.models.configs import CONFIGS, LLAMA, SIZES
+from tests.models.test_families import LAYERS, NEEDS
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -26,7 +29,7 @@ def test_every_kind_of_source(tmp_path, monkeypatch):
         read_model("org/other")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_files_as_people_save_them(encoding, tmp_path):
     nulls = {"head_dim": None, "sliding_window": None, "rope_scaling": None, "rms_norm_eps": None}
     text = json.dumps(LLAMA | nulls | {"_name_or_path": "café", "hidden_size": 4096.0}, indent=1, ensure_ascii=False)
@@ -61,18 +64,81 @@ def test_ranks_split_or_replicate_heads():
     assert read_model(CONFIGS["deepseek-v3"], tp_size=8, tp_rank=7).bytes_per_token == 70_272
 
 
-def test_what_is_left_out_or_assumed_is_named():
+def test_what_has_no_keys_or_is_assumed_is_named():
     hybrid = read_model(CONFIGS["qwen3-next-80b"])
     assert [layer.index for layer in hybrid.layers] == list(range(3, 48, 4))
-    assert "linear attention or convolution) is left out, in layers 0-2, 4-6" in hybrid.notes[-1]
+    assert "linear attention or convolution) is kept for each sequence, in layers 0-2, 4-6" in hybrid.notes[-1]
     assert "lacks num_hidden_layers, num_attention_heads, hidden_size" in read_model({"model_type": "llama"}).notes[0]
 
 
 def test_attention_that_a_spec_cannot_say_is_sized_but_not_served():
-    model = read_model({"model_type": "llama4"})
-    assert model.bytes_per_token == 48 * 8 * 256 * 2
-    with pytest.raises(hal.UnsupportedError, match="chunked"):
+    model = read_model(LLAMA | {"model_type": "diffllama"})
+    assert model.bytes_per_token == 131_072
+    with pytest.raises(hal.UnsupportedError, match="difference of two"):
         hal.KVCache(model.specs, "1g")
+
+
+def test_chunks_and_indexers_are_described():
+    chunks = [attention.chunk for _, attention in read_model(CONFIGS["llama-4-scout"]).specs]
+    assert chunks == [8192, 8192, 8192, None] * 12
+    sparse = read_model(CONFIGS["deepseek-v3.2"], dtype="float8_e4m3fn", tp_size=8)
+    assert {attention.top_k for _, attention in sparse.specs} == {2048}
+    assert (len(sparse.token_fields), sparse.bytes_per_token) == (61, 61 * (576 + 128 * 2))
+
+
+def test_state_is_split_over_ranks_where_its_heads_are():
+    conv, recurrent = read_model(CONFIGS["nemotron-3-nano"], tp_size=2).states[0]
+    assert (conv.shape, conv.shards) == ((3072, 4), (2048, 512, 512))
+    assert (recurrent.shape, recurrent.shards) == ((32, 64, 128), (32,))
+    conv, _ = read_model(CONFIGS["nemotron-3-nano"], tp_size=16).states[0]  # two ranks hold each of 8 groups
+    assert (conv.shape, conv.shards) == ((256 + 128 + 128, 4), None)
+
+
+SIZES_13B = {"num_hidden_layers": 40, "hidden_size": 5120, "num_attention_heads": 40, "num_key_value_heads": 40}
+
+
+@pytest.mark.parametrize("family", ["llava", "gemma3", "qwen2_vl"])
+def test_a_multimodal_config_with_its_sizes_at_the_top(family):
+    assert read_model({"model_type": family, "head_dim": 128, **SIZES_13B}).bytes_per_token == 40 * 40 * 256 * 2
+
+
+def test_a_multimodal_config_with_its_sizes_in_a_section_of_another_name():
+    assert read_model({"model_type": "llava", "llm_config": SIZES_13B}).bytes_per_token == 40 * 40 * 256 * 2
+
+
+def test_a_folder_that_transformers_saved(tmp_path):
+    config = transformers.AutoConfig.for_model("nemotron_h")
+    config.save_pretrained(tmp_path)
+    assert "__float__" in (tmp_path / "config.json").read_text()
+    assert read_model(tmp_path) == read_model(config)
+
+
+QUICK = ("llama", "falcon_h1", "gemma3_text", "deepseek_v32", "gpt_neo")
+
+
+@pytest.mark.parametrize("family", [x if x in QUICK else pytest.param(x, marks=pytest.mark.full) for x in sorted(KNOWN)])
+def test_whole_numbers_may_be_written_either_way(family):
+    config = transformers.CONFIG_MAPPING[family](**copy.deepcopy({"num_hidden_layers": LAYERS} | NEEDS.get(family, {})))
+    text = json.dumps(config.to_dict())
+    as_floats = json.loads(text, parse_int=float)
+    as_integers = json.loads(text, parse_float=lambda x: int(float(x)) if float(x).is_integer() else float(x))
+    assert read_model(as_floats) == read_model(as_integers) == read_model(config)
+
+
+@pytest.mark.parametrize(
+    ("declaration", "named"),
+    [
+        ({"quantization_config": {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}}, "an fp8 cache"),
+        ({"quantization_config": {"quantization": {"kv_cache_quant_algo": "FP8"}}}, "an fp8 cache"),
+        ({"compression_config": {"kv_cache_scheme": {"num_bits": 8, "type": "int"}}}, "an int8 cache"),
+        ({"quantization_config": {"kv_cache_quant_algo": "NVFP4"}}, "'NVFP4'"),
+        ({"quantization_config": {"kv_cache_scheme": None, "quant_method": "fp8"}}, None),
+    ],
+)
+def test_a_declared_cache_format_is_named_and_not_applied(declaration, named):
+    model = read_model(LLAMA | declaration | {"dtype": "bfloat16"})
+    assert model.bytes_per_token == 131_072
+    assert named in model.notes[0] if named else model.notes == ()
 
 
 def test_families_with_attention_code_of_their_own():
@@ -121,7 +187,13 @@ UNKNOWN = LLAMA | {"model_type": "unheard_of"}
         (LLAMA, {"tp_size": 64}, "tp_size 64"),
         (LLAMA, {"tp_rank": 1}, "tp_rank"),
         (LLAMA, {"dtype": "int64"}, "cannot be int64"),
-        ({"model_type": "deepseek_v32"}, {}, "indexer"),
+        ({"model_type": "deepseek_v4"}, {}, "compressed attention"),
+        ({"model_type": "glm5_next"}, {}, "indexer"),
+        ({"model_type": "llava", "num_hidden_layers": 40, "text_config": {"vocab_size": 9}}, {}, "at its top"),
+        (CONFIGS["qwen3-next-80b"] | {"linear_num_key_heads": 6}, {"tp_size": 4}, "6 heads of recurrent state"),
+        (UNKNOWN | {"layer_types": ["mamba"] * 32}, {}, "does not say of what kind"),
+        (UNKNOWN | {"block_configs": [{"attention": {"window_length": 9}}] * 32}, {}, "window_length"),
+        (UNKNOWN | {"block_configs": [5] * 32}, {}, "block_configs"),
         ({"model_type": "t5"}, {}, "cross-attention"),
         ({"model_type": "gpt2", "add_cross_attention": True}, {}, "cross-attention"),
         ({"model_type": "bert"}, {}, "not been verified"),
@@ -143,16 +215,17 @@ def test_refusals_name_the_cause(config, options, named):
     ("content", "named"),
     [
         ("", "empty"),
+        ('{"name": "café"}', "Save it as UTF-8"),
         ('{"a": 1,\n}', "line 2"),
         ("[1]", "JSON list"),
         ("[" * 10**6, "too deeply"),
         ('{"a":' * 99 + "1" + "}" * 99, "too deeply"),
         (" " * (17 << 20), "larger than"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_broken_files(content, named, tmp_path):
-    (tmp_path / "config.json").write_text(content)
+    (tmp_path / "config.json").write_bytes(content.encode("cp1252"))
     with pytest.raises(hal.HalError, match=named):
         read_model(tmp_path)
 

@@ -1,5 +1,6 @@
 """Ranks of a small model whose every (layer, token, head) holds known numbers."""
 
+import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -7,7 +8,9 @@ import torch
 import torch.distributed as dist
 
 import hal
+from hal._core.arithmetic import cdiv
 from hal.transfer import Channel, HeadShard
+from hal_backends.reference._backend import ReferenceBackend
 
 DIM = 16
 
@@ -18,6 +21,28 @@ def truth(layer, tokens, heads):
     rows = torch.randint(-7, 8, (2, tokens, heads, DIM), generator=generator, dtype=torch.float32)
     rows[..., 0] = 7
     return rows
+
+
+class Scrambled(ReferenceBackend):
+    """A vendor's own layout with the standard shapes: a block's slots and each row's numbers are in reverse."""
+
+    name = "scrambled"
+    capabilities = dataclasses.replace(ReferenceBackend().capabilities, own_layout=True)
+
+    def store(self, layer, key, value, slots):
+        standard, slots = self._standard(layer, slots)
+        super().store(standard, key.flip(-1), None if value is None else value.flip(-1), slots)
+
+    def load(self, layer, slots, key, value):
+        super().load(*self._standard(layer, slots), key, value)
+        for rows in (key,) if value is None else (key, value):
+            rows.copy_(rows.flip(-1))
+
+    @staticmethod
+    def _standard(layer, slots):
+        size = layer.spec.block_size
+        reversed_slots = torch.where(slots < 0, -1, slots // size * size + size - 1 - slots % size)
+        return hal.LayerCache(layer.spec, layer.key, layer.value, layer.k_scale, layer.v_scale), reversed_slots
 
 
 @dataclass
@@ -35,11 +60,14 @@ class Rank:
     device: str = "cpu"
 
     def __post_init__(self):
-        self.backend, heads = hal.get_backend(self.backend_name, device=self.device), len(self.shard.heads)
+        self.backend = Scrambled() if self.backend_name == "scrambled" else hal.get_backend(self.backend_name, self.device)
+        heads = len(self.shard.heads)
         options = {name: getattr(self, name) for name in ("dtype", "layout", "block_size", "per_head", "scales")}
         spec = hal.CacheSpec(num_kv_heads=heads, head_dim=DIM, latent_dim=8 if self.mla else None, **options)
-        lists, count = heads if self.per_head else 1, -(-self.tokens // self.block_size)
-        self.layers = [self.backend.allocate(spec, lists * count + 2) for _ in range(self.depth)]
+        lists, count = heads if self.per_head else 1, cdiv(self.tokens, self.block_size)
+        by_head = 0.5 ** (torch.tensor(self.shard.heads, device=self.device) % 3)
+        scales = {"k_scale": by_head, "v_scale": None if self.mla else by_head / 2} if self.scales == "head" else {}
+        self.layers = [self.backend.allocate(spec, lists * count + 2, **scales) for _ in range(self.depth)]
         blocks = torch.randperm(lists * count + 2)[2:].view(lists, count, 1)
         slots = (blocks * self.block_size + torch.arange(self.block_size)).flatten(1)[:, : self.tokens]
         self.slots = (slots.T if self.per_head else slots[0]).to(self.device)

@@ -2,6 +2,8 @@
 
 import collections
 import json
+import os
+import signal
 import threading
 import time
 
@@ -235,3 +237,73 @@ def test_blocks_are_not_reused_while_data_may_land_in_them():
     _, received, stepped = together(prefill, lambda: second.receive_sequence("a", receiver), abort)
     assert isinstance(stepped, hal.OutOfBlocksError) and "freed while it was arriving" in str(received)
     assert second.free_blocks == 1 and "a" not in second
+
+
+class StalledStore(dist.Store):
+    """A store whose host does not answer. Such a call has no time-out in torch."""
+
+    def __init__(self):
+        super().__init__()
+        self.released = threading.Event()
+
+    def add(self, key, value):
+        self.released.wait(30)
+        raise RuntimeError("gone")
+
+
+def test_making_a_channel_times_out_although_the_store_never_answers():
+    store = StalledStore()
+    with pytest.raises(TransferError, match="hosts the store"):
+        Channel([0], [1], timeout=0.05, store=store, rank=1)
+    store.released.set()
+
+
+@pytest.mark.parametrize("waiting", ["join", "send", "receive"])
+def test_ctrl_c_ends_a_wait_and_closes_the_channel(waiting):
+    """The time-out is longer than the test's own, so only the interrupt can end the wait."""
+    cache, (sender, receiver) = prefilled(pool()), channels(timeout=1e5)
+    used = cache.stats().used_blocks
+    calls = {
+        "join": lambda: Channel([0], [1], timeout=1e5, store=dist.HashStore(), rank=0),
+        "send": lambda: cache.send_sequence("a", sender),
+        "receive": lambda: cache.receive_sequence("b", receiver),
+    }
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            calls[waiting]()
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert cache.stats().used_blocks == used
+    for call in (calls["send"], calls["receive"]) if waiting != "join" else ():
+        with pytest.raises(TransferError):
+            call()
+
+
+def test_a_lost_nccl_peer_is_an_error_and_no_watchdog_is_started(monkeypatch):
+    """A stand-in for NCCL notes how it was made, and fails as a blocking wait does."""
+    made, aborted = [], []
+
+    class Nccl:
+        def __init__(self, store, rank, size, timeout):
+            made.append((os.environ["TORCH_NCCL_BLOCKING_WAIT"], timeout.total_seconds()))
+
+        def send(self, *_):
+            return self
+
+        def wait(self, timeout):
+            raise dist.DistBackendError("NCCL communicator was aborted")
+
+        def abort(self):
+            aborted.append(self)
+
+        recv = send
+
+    monkeypatch.delenv("TORCH_NCCL_BLOCKING_WAIT", raising=False)
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", Nccl, raising=False)
+    monkeypatch.setitem(_distributed._DEVICE_GROUPS, "cpu", "ProcessGroupNCCL")
+    monkeypatch.setattr(DistributedTransport, "device_route", lambda self, _: DeviceRoute("nccl", str(self.rank)))
+    errors = transfer(channels(timeout=7), [Rank(HeadShard(2))], [Rank(HeadShard(2))])
+    assert all(isinstance(error, TransferError) for error in errors)
+    assert made == [("1", 7)] * 2 and len(aborted) == 2 and "TORCH_NCCL_BLOCKING_WAIT" not in os.environ

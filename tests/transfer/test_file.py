@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ import safetensors.torch
 import torch
 
 import hal
-from hal.transfer import HeadShard, Snapshot, export_kv, import_kv
+from hal.transfer import HeadShard, Snapshot, _safetensors, export_kv, import_kv
 from tests.transfer.support import Rank
 
 VERSION_1 = Path(__file__).parent / "version-1.safetensors"
@@ -116,3 +117,65 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(saved, monkeypatch):
     with pytest.raises(hal.HalError, match="No space"):
         export_kv(*Rank(HeadShard(2)).cache).save(saved)
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
+
+
+def test_what_needs_no_more_is_saved_as_version_1_was(tmp_path):
+    """The library reads it, and the manifest's text, the checksum and the tensors are those of the released writer."""
+    Snapshot.load(VERSION_1).save(tmp_path / "again")
+    with safetensors.safe_open(VERSION_1, "pt") as old, safetensors.safe_open(tmp_path / "again", "pt") as new:
+        assert (new.metadata(), new.keys()) == (old.metadata(), old.keys())
+        assert all(torch.equal(new.get_tensor(name), old.get_tensor(name)) for name in old.keys())  # noqa: SIM118
+
+
+def test_a_key_that_this_release_does_not_know_is_not_dropped(saved):
+    def change(header):
+        manifest = json.loads(header["__metadata__"]["manifest"])
+        manifest["layers"][0]["rotate"] = True
+        header["__metadata__"]["manifest"] = json.dumps(manifest)
+
+    rewrite(saved, change)
+    with pytest.raises(hal.HalError, match="unknown field `rotate`"):
+        Snapshot.load(saved)
+
+
+@pytest.mark.parametrize("kept", [0.5, 1])
+def test_a_file_that_is_overwritten_while_it_loads_is_refused(tmp_path, monkeypatch, kept):
+    path, read_into = tmp_path / "kv", _safetensors.Reader.read_into
+    export_kv(*Rank(HeadShard(2), tokens=200).filled().cache).save(path)
+    size = path.stat().st_size
+
+    def overwrite(*arguments):
+        path.write_bytes(bytes(int(size * kept)))
+        read_into(*arguments)
+
+    monkeypatch.setattr(_safetensors.Reader, "read_into", overwrite)
+    with pytest.raises(hal.HalError, match="shrank" if kept < 1 else "checksum"):
+        Snapshot.load(path)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_killed_saves_leave_no_pile(saved):
+    snapshot = Snapshot.load(saved)
+    for number in range(3):
+        if not (child := os.fork()):
+            os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+            try:
+                snapshot.save(saved.with_name(f"request-{number}"))
+            finally:
+                os._exit(0)
+        assert os.waitpid(child, 0)[1] == signal.SIGKILL
+        assert len(list(saved.parent.glob(".*/*"))) == 1
+    snapshot.save(saved)
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_save_leaves_another_that_is_under_way_alone(saved, monkeypatch):
+    snapshot, fsync = Snapshot.load(saved), os.fsync
+
+    def save_another(descriptor):
+        monkeypatch.setattr(os, "fsync", fsync)
+        snapshot.save(saved.with_name("inner"))
+
+    monkeypatch.setattr(os, "fsync", save_another)
+    snapshot.save(saved.with_name("outer"))
+    assert sorted(os.listdir(saved.parent)) == ["inner", saved.name, "outer"]

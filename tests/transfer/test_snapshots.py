@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hal
-from hal.transfer import HeadShard, export_kv, import_kv
+from hal.transfer import HeadShard, _convert, _messages, _rows, attach, export_kv, import_kv, share
 from tests.transfer.support import DIM, Rank, channels, group, together
 
 FORMATS = [(dtype, None) for dtype in ("float32", "float16", "bfloat16", "int4")] + [
-    (dtype, scales) for dtype in ("float8_e4m3fn", "float8_e4m3fnuz", "int8") for scales in ("layer", "token")
+    (dtype, scales) for dtype in ("float8_e4m3fn", "float8_e4m3fnuz", "int8") for scales in ("layer", "head", "token")
 ]
 REFERENCE = hal.get_backend("reference")
 
@@ -24,7 +24,7 @@ def deployments(draw, total, **common):
         "layout": draw(st.sampled_from(["NHD", "HND"])),
         "block_size": draw(st.sampled_from([1, 2, 3, 4, 16])),
         "per_head": draw(st.booleans()),
-        "backend_name": draw(st.sampled_from(["reference", "cpu"])),
+        "backend_name": draw(st.sampled_from(["reference", "scrambled"] + ["cpu"] * (scales != "head"))),
     }
     tp_size = draw(st.sampled_from([n for n in (1, 2, 3, 4, 6) if total % n == 0 or n % total == 0]))
     return group(total, tp_size, dtype=dtype, scales=scales, **options, **common)
@@ -42,7 +42,7 @@ def check_arrival(source, targets):
     whole = dataclasses.replace(source, shard=HeadShard(source.shard.total_kv_heads)).filled()
     for rank, index in itertools.product(targets, range(source.depth)):
         expected = whole.read(index)[:, :, list(rank.shard.heads)]
-        if source.dtype != rank.dtype or (source.scales, rank.scales) == ("token", "layer"):
+        if source.dtype != rank.dtype or rank.scales not in (source.scales, "token"):
             twin = dataclasses.replace(rank)
             twin.write(index, expected)
             expected = twin.read(index)
@@ -102,6 +102,65 @@ def test_equal_dtypes_keep_every_bit_in_strided_caches(name, dtype):
     source, target = (backend.wrap(spec, *x.view(dtype)[..., 1:].unbind(1)) for x in (first, second))
     import_kv(backend, target, slots, export_kv(backend, source, slots))
     assert torch.equal(second[..., 1:], first[..., 1:]) and not second[..., 0].any()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn", "int8", "int4"])
+def test_any_numbers_pass_through_a_backends_own_layout_bit_for_bit(dtype):
+    scales = None if dtype == "float16" else "token"
+    first, last = (Rank(HeadShard(4), dtype=dtype, scales=scales, depth=1) for _ in range(2))
+    first.write(0, torch.randn(2, 21, 4, DIM, generator=torch.Generator().manual_seed(0)) * 30)
+    halves = group(4, 2, dtype=dtype, scales=scales, depth=1, backend_name="scrambled", block_size=3)
+    for half in halves:
+        import_kv(*half.cache, export_kv(*first.cache), half.shard)
+    import_kv(*last.cache, [export_kv(*half.cache, half.shard) for half in halves])
+    sent, arrived = (export_kv(*rank.cache).rows[0] for rank in (first, last))
+    assert all(torch.equal(sent[name], arrived[name]) for name in sent)
+
+
+def test_shared_memory_is_not_read_in_another_byte_order():
+    text = share(Rank(HeadShard(2), backend_name="scrambled").layers)
+    with pytest.raises(hal.UnsupportedError, match="own layout of 'scrambled'"):
+        attach(REFERENCE, text)
+
+
+@pytest.mark.parametrize("failing", [1, 4])
+def test_running_out_of_memory_in_an_import_writes_nothing(monkeypatch, failing):
+    snapshot, target = export_kv(*Rank(HeadShard(2)).filled().cache), Rank(HeadShard(2), dtype="int8")
+    calls, decode = itertools.count(1), _convert._decode
+    monkeypatch.setattr(_convert, "_decode", lambda *a: torch.empty(2**60) if next(calls) == failing else decode(*a))
+    with pytest.raises(hal.HalError, match="Cannot allocate memory for an import"):
+        import_kv(*target.cache, snapshot)
+    assert target.untouched()
+
+
+def test_running_out_of_memory_in_an_export_is_an_error_of_ours(monkeypatch):
+    source = Rank(HeadShard(2))
+    monkeypatch.setattr(torch, "index_select", lambda *_, **__: torch.empty(2**60))
+    with pytest.raises(hal.HalError, match="Cannot allocate memory for an export"):
+        export_kv(*source.cache)
+
+
+def test_tensors_without_their_numbers_are_refused():
+    source = Rank(HeadShard(2)).filled()
+    snapshot, slots = export_kv(*source.cache), source.slots.clone()
+    slots.untyped_storage().resize_(0)
+    with pytest.raises(hal.HalError, match="freed"):
+        export_kv(source.backend, source.layers, slots)
+    source.layers[1].value.untyped_storage().resize_(0)
+    for call in (lambda: export_kv(*source.cache), lambda: import_kv(*source.cache, snapshot), lambda: share(source.layers)):
+        with pytest.raises(hal.HalError, match="resized"):
+            call()
+
+
+def test_host_copies_for_a_device_are_pinned(monkeypatch):
+    """No device is needed to see what torch is asked for."""
+    asked, device = [], torch.device("cuda", 0)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch, "empty", lambda size, dtype, **at: asked.append(at) or torch.zeros(size, dtype=dtype))
+    _rows.allocate(export_kv(*Rank(HeadShard(2), tokens=0).cache).manifest.tensor_counts(), device)
+    for direct in (False, True):
+        _messages.Staging(None)._take(0, 64, device, direct)
+    assert [(at["device"].type, at["pin_memory"]) for at in asked[-3:]] == [("cpu", True), ("cpu", True), ("cuda", False)]
 
 
 def test_ranks_own_neighbouring_heads():
