@@ -90,6 +90,13 @@ def _inkling(config: View, layer: Facts) -> None:
     layer.beyond_spec = "a learnt relative bias"
 
 
+def _mistral_large(config: View, layer: Facts) -> None:
+    if layer.latent_dim and not config.listed("no_rope_layers", config.size("num_hidden_layers"))[layer.index]:
+        nope = config.size("qk_nope_head_dim")
+        rope, layer.head_dim = layer.head_dim - layer.latent_dim, layer.latent_dim
+        layer.scale = layer.scale and layer.scale * ((nope + rope) / nope) ** 0.5
+
+
 def _minimax(config: View, layer: Facts) -> None:
     if config.get("sliding_window") is not None:
         layer.window = config.size("sliding_window", most=values.INT32_MAX)
@@ -109,6 +116,7 @@ ADJUSTMENTS: dict[str, Adjustment] = {
     "laguna": _laguna,
     "mimo_v2_flash": _mimo,
     "minimax": _minimax,
+    "mistral_large4_text": _mistral_large,
     "mpt": _mpt,
 }
 
@@ -125,7 +133,7 @@ _COMMON = """
     qwen2_5_omni_text qwen2_5_vl_text qwen2_moe qwen2_vl_text qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next
     qwen3_vl_moe_text qwen3_vl_text recurrent_gemma sarvam_mla sarvam_moe seed_oss smollm3 solar_open stablelm
     starcoder2 step3p5 vaultgemma xglm youtu zaya
-    axk2 deepseek_v32 dots3_note_text glm_moe_dsa mistral_large4_text
+    axk2 deepseek_v32 dots3_note_text glm_moe_dsa
 """
 RECURRENT = frozenset({"mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"})
 KNOWN = frozenset(_COMMON.split()) | ADJUSTMENTS.keys() | RECURRENT

@@ -39,22 +39,34 @@ def view(config: Any, layer: int | None = None) -> View:
         config = config.per_layer_config[layer]
 
     def get(key: str) -> Any:
-        return getattr(config, key, None)
+        try:
+            return getattr(config, key, None)
+        except Exception as error:  # a property can fail, and a key that differs by layer has no value for the whole
+            raise UnsupportedError(
+                f"This {family} config gives no single value for {key} ({summarise(error)[:200]}). "
+                "Mend it, or write the model's CacheSpec by hand."
+            ) from None
 
     return View(
         family, get, lambda key: hasattr(kind, key) or key in kind.attribute_map or key in _DERIVED.get(family, ())
     )
 
 
-_DERIVED = {"gpt_neo": ("attention_layers",), "modernbert-decoder": ("sliding_window",)}
+_DERIVED = {
+    "bailing_hybrid": ("linear_num_heads",),
+    "gpt_neo": ("attention_layers",),
+    "modernbert-decoder": ("sliding_window",),
+    "zamba2": ("mamba_headdim",),
+}
 
 
 def defaulted(config: Any, stated: dict[str, Any]) -> list[str]:
     """The sizes that the file leaves to the family, but for those that follow from its other sizes as usual."""
-    held, heads = vars(config), getattr(config, "num_attention_heads", None)
+    held = vars(config)
+    heads = held.get(config.attribute_map.get("num_attention_heads", "num_attention_heads"))
     usual = {"num_key_value_heads": heads, "v_head_dim": held.get("head_dim")}
-    with contextlib.suppress(AttributeError, TypeError, ZeroDivisionError):
-        usual["head_dim"] = held.get("qk_rope_head_dim") or config.hidden_size // heads
+    with contextlib.suppress(TypeError, ZeroDivisionError):
+        usual["head_dim"] = held.get("qk_rope_head_dim") or view(config).get("hidden_size") // heads
     names = {key: config.attribute_map.get(key, key) for key in (*_SIZES, *_OTHER_SIZES)}
     missing = (key for key, name in names.items() if key not in stated and name not in stated)
     return [*dict.fromkeys(names[key] for key in missing if held.get(names[key]) not in (None, usual.get(key)))]

@@ -41,7 +41,13 @@ def layer_kinds(config: View) -> list[frozenset[str]]:
     shared = config.size("num_kv_shared_layers", 0, count - 1) if config.option("num_kv_shared_layers") else 0
     reuses = [index >= count - shared for index in range(count)]
     if config.option("kv_sharing_modes") is not None:
-        reuses = [mode == "reuse" for mode in config.listed("kv_sharing_modes", count)]
+        modes = config.listed("kv_sharing_modes", count)
+        if unknown := [mode for mode in modes if mode not in (None, "store", "reuse")]:
+            raise UnsupportedError(
+                f"Layer {modes.index(unknown[0])} shares a part of another's cache ({values.show(unknown[0])}), which "
+                "cannot be sized. Write this model's CacheSpec by hand."
+            )
+        reuses = [mode == "reuse" for mode in modes]
     return [frozenset({SHARED}) if reuse else _KINDS[name] for name, reuse in zip(names, reuses, strict=True)]
 
 

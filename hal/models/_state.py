@@ -1,7 +1,7 @@
 """The state that a recurrent layer keeps for each sequence, as transformers keeps it, on one rank.
 
 A mechanism is recognised by the keys that configure it. A convolution keeps its whole kernel's width of inputs in the
-model's dtype, and a recurrence keeps float32.
+model's dtype, and most recurrences keep float32.
 """
 
 from collections.abc import Callable
@@ -96,7 +96,7 @@ def _short_convolution(layer: StateLayer) -> list[Field]:
 def _lightning_attention(layer: StateLayer) -> list[Field]:
     config = layer.config
     dim = config.width_of_a_head() if config.get("head_dim") is None else config.size("head_dim")
-    return [layer.recurrence(config.size("num_attention_heads"), dim, dim)]
+    return [layer.split("recurrent", layer.dtype, [(config.size("num_attention_heads"), 1)], (dim, dim))]
 
 
 def _gated_recurrent_unit(layer: StateLayer) -> list[Field]:
@@ -107,7 +107,7 @@ def _gated_recurrent_unit(layer: StateLayer) -> list[Field]:
 def _matrix_lstm(layer: StateLayer) -> list[Field]:
     heads, key_dim, value_dim = map(layer.config.size, ("num_heads", "qk_head_dim", "v_head_dim"))
     shapes = {"cell": (key_dim, value_dim), "normaliser": (key_dim,), "maximum": (1,)}
-    return [layer.split(name, torch.float32, [(heads, 1)], shape) for name, shape in shapes.items()]
+    return [layer.split(name, layer.dtype, [(heads, 1)], shape) for name, shape in shapes.items()]
 
 
 def _rwkv(layer: StateLayer) -> list[Field]:

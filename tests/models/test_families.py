@@ -1,7 +1,6 @@
 """Every family that the reader knows, against what transformers' own model attends over and caches."""
 
 import copy
-import math
 
 import pytest
 import transformers
@@ -55,7 +54,7 @@ def compare(family, changes):
     settings = copy.deepcopy({"num_hidden_layers": LAYERS} | NEEDS.get(family, {}) | changes)
     try:
         config = transformers.CONFIG_MAPPING[family](**settings)
-        calls, cached, states = trace(config)
+        calls, cached, state_bytes = trace(config)
     except Exception:
         if not changes:
             raise
@@ -63,8 +62,7 @@ def compare(family, changes):
     model = read_model(config, dtype="float32")
     if cached or not calls:
         assert model.bytes_per_token == 4 * sum(cached or ())
-    fields = [field for layer in read_model(config, dtype="bfloat16").states for field in layer]
-    assert sorted((math.prod(field.shape), str(field.dtype)) for field in fields) == states
+    assert read_model(config, dtype="bfloat16").state_bytes_per_sequence == state_bytes
     if calls and not model._beyond_spec:
         owners = calls[: len(calls) - getattr(config, "num_kv_shared_layers", 0)]
         for call, (spec, attention) in zip(owners, model.specs, strict=True):

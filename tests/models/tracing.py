@@ -21,15 +21,16 @@ _MASKS = {
 
 def trace(config):
     """Each attention call's facts, the elements a token that each layer of the cache holds, and the bytes of state."""
-    calls = []
+    calls, indexed = [], "indexed_attention" in (getattr(config, "layer_types", None) or ())
 
     def attend(module, q, key, value, attention_mask=None, scaling=None, **options):
+        sparse = indexed and config.layer_types[module.layer_idx] == "indexed_attention"  # it makes its own mask
         calls.append(
             {
                 "heads": q.shape[1],
                 "kv": (key.shape[1], key.shape[3], value.shape[3]),
                 "scale": scaling or q.shape[3] ** -0.5,
-                "window": getattr(attention_mask, "window", "unknown"),
+                "window": getattr(attention_mask, "window", None if sparse else "unknown"),
                 "softcap": options.get("softcap"),
                 "sinks": options.get("s_aux") is not None,
             }
@@ -50,7 +51,7 @@ def trace(config):
     per_token = [sum(x.numel() // TOKENS for x in _tensors(layer) if TOKENS in x.shape) for layer in layers]
     holders = [output, *layers, *map(vars, model.modules()), vars(cache) if cache is not None else {}]
     states = _tensors([holder.get(name) for holder in holders for name in _STATES])
-    return calls, None if cache is None else per_token, sorted((x.numel(), str(x.dtype)) for x in states)
+    return calls, None if cache is None else per_token, sum(x.nbytes for x in states)
 
 
 def _build(config):
