@@ -92,9 +92,7 @@ def _inkling(config: View, layer: Facts) -> None:
 
 def _mistral_large(config: View, layer: Facts) -> None:
     if layer.latent_dim and not config.listed("no_rope_layers", config.size("num_hidden_layers"))[layer.index]:
-        nope = config.size("qk_nope_head_dim")
-        rope, layer.head_dim = layer.head_dim - layer.latent_dim, layer.latent_dim
-        layer.scale = layer.scale and layer.scale * ((nope + rope) / nope) ** 0.5
+        layer.head_dim = layer.latent_dim
 
 
 def _minimax(config: View, layer: Facts) -> None:

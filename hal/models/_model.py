@@ -89,7 +89,10 @@ def read_model(
     convolutions' state are in the model's dtype, which is taken to be `dtype` too unless that is quantised.
     """
     HeadShard(1, tp_size, tp_rank)
-    options: dict[str, Any] = {"block_size": values.integer("block_size", block_size), "per_head": values.flag("per_head", per_head)}
+    options: dict[str, Any] = {
+        "block_size": values.integer("block_size", block_size),
+        "per_head": values.flag("per_head", per_head),
+    }
     dtype = None if dtype is None else dtype_name(dtype)
     if dtype not in (None, *FLOATS, *QUANTISED_MAX):
         raise HalError(f"A cache cannot be {dtype}. Use one of: {', '.join((*FLOATS, *QUANTISED_MAX))}.")

@@ -25,9 +25,7 @@ class StateLayer:
     dtype: torch.dtype
     tp_size: int
 
-    def split(
-        self, name: str, dtype: torch.dtype, runs: list[tuple[int, int]], rest: tuple[int, ...] = ()
-    ) -> Field:
+    def split(self, name: str, dtype: torch.dtype, runs: list[tuple[int, int]], rest: tuple[int, ...] = ()) -> Field:
         """A field whose first axis is made of runs of (heads, items in a head). The ranks share out each run's heads."""
         for heads, _ in runs:
             if heads % self.tp_size and self.tp_size % heads:

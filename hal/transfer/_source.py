@@ -54,7 +54,13 @@ class Source:
         layers = tuple(self._describe(index, first) for index, first in enumerate(firsts))
         states = tuple(tuple(map(FieldRecord.of, fields)) for fields in side.states)
         self.manifest = Manifest(
-            model=model, num_tokens=num_tokens, token_ids=token_ids, adapter=adapter, salt=salt, layers=layers, states=states
+            model=model,
+            num_tokens=num_tokens,
+            token_ids=token_ids,
+            adapter=adapter,
+            salt=salt,
+            layers=layers,
+            states=states,
         )
 
     def _describe(self, index: int, first_position: int) -> SnapshotLayer:

@@ -116,7 +116,9 @@ def test_a_folder_that_transformers_saved(tmp_path):
 QUICK = ("llama", "falcon_h1", "gemma3_text", "deepseek_v32", "gpt_neo")
 
 
-@pytest.mark.parametrize("family", [x if x in QUICK else pytest.param(x, marks=pytest.mark.full) for x in sorted(KNOWN)])
+@pytest.mark.parametrize(
+    "family", [x if x in QUICK else pytest.param(x, marks=pytest.mark.full) for x in sorted(KNOWN)]
+)
 def test_whole_numbers_may_be_written_either_way(family):
     config = transformers.CONFIG_MAPPING[family](**copy.deepcopy({"num_hidden_layers": LAYERS} | NEEDS.get(family, {})))
     text = json.dumps(config.to_dict())

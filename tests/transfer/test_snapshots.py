@@ -147,7 +147,11 @@ def test_tensors_without_their_numbers_are_refused():
     with pytest.raises(hal.HalError, match="freed"):
         export_kv(source.backend, source.layers, slots)
     source.layers[1].value.untyped_storage().resize_(0)
-    for call in (lambda: export_kv(*source.cache), lambda: import_kv(*source.cache, snapshot), lambda: share(source.layers)):
+    for call in (
+        lambda: export_kv(*source.cache),
+        lambda: import_kv(*source.cache, snapshot),
+        lambda: share(source.layers),
+    ):
         with pytest.raises(hal.HalError, match="resized"):
             call()
 
@@ -160,7 +164,11 @@ def test_host_copies_for_a_device_are_pinned(monkeypatch):
     _rows.allocate(export_kv(*Rank(HeadShard(2), tokens=0).cache).manifest.tensor_counts(), device)
     for direct in (False, True):
         _messages.Staging(None)._take(0, 64, device, direct)
-    assert [(at["device"].type, at["pin_memory"]) for at in asked[-3:]] == [("cpu", True), ("cpu", True), ("cuda", False)]
+    assert [(at["device"].type, at["pin_memory"]) for at in asked[-3:]] == [
+        ("cpu", True),
+        ("cpu", True),
+        ("cuda", False),
+    ]
 
 
 def test_ranks_own_neighbouring_heads():
