@@ -26,7 +26,7 @@ class StateLayer:
     tp_size: int
 
     def split(self, name: str, dtype: torch.dtype, runs: list[tuple[int, int]], rest: tuple[int, ...] = ()) -> Field:
-        """A field whose first axis is made of runs of (heads, items in a head). The ranks share out each run's heads."""
+        """A field whose first axis is made of runs of (heads, items in a head). Ranks share out each run's heads."""
         for heads, _ in runs:
             if heads % self.tp_size and self.tp_size % heads:
                 raise HalError(
