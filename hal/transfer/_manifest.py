@@ -17,6 +17,7 @@ from hal._core import values
 from hal._core.dtypes import FLOATS, QUANTISED_MAX, dtype_name, storage_dtype
 from hal._core.errors import HalError, UnsupportedError, summarise
 from hal._core.fields import SCORE_FIELDS, Field, attention_fields
+from hal._core.layer import fixed_scales
 from hal._core.specs import CacheSpec
 from hal.transfer._shard import HeadShard
 
@@ -94,10 +95,9 @@ class SnapshotLayer:
                 raise HalError(f"Field {values.show(record.name)} cannot be per {record.per} in this layer.")
 
     def _check_fixed_scales(self, spec: CacheSpec) -> None:
-        scaled = [scale_name(row) for row in row_fields(spec)] if self.scales in ("layer", "head") else []
         for name in FIXED_SCALES:
             scale = getattr(self, name)
-            if name not in scaled:
+            if name not in fixed_scales(spec):
                 if scale is not None:
                     raise HalError(f"{name} is set, but the layer has no such 'layer' scale.")
             elif self.scales == "layer":

@@ -60,9 +60,8 @@ class Rank:
     device: str = "cpu"
 
     def __post_init__(self):
-        self.backend = (
-            Scrambled() if self.backend_name == "scrambled" else hal.get_backend(self.backend_name, self.device)
-        )
+        own_layout = self.backend_name == "scrambled"
+        self.backend = Scrambled() if own_layout else hal.get_backend(self.backend_name, device=self.device)
         heads = len(self.shard.heads)
         options = {name: getattr(self, name) for name in ("dtype", "layout", "block_size", "per_head", "scales")}
         spec = hal.CacheSpec(num_kv_heads=heads, head_dim=DIM, latent_dim=8 if self.mla else None, **options)

@@ -118,9 +118,9 @@ def test_any_numbers_pass_through_a_backends_own_layout_bit_for_bit(dtype):
 
 
 def test_shared_memory_is_not_read_in_another_byte_order():
-    text = share(Rank(HeadShard(2), backend_name="scrambled").layers)
+    owner = Rank(HeadShard(2), backend_name="scrambled")
     with pytest.raises(hal.UnsupportedError, match="own layout of 'scrambled'"):
-        attach(REFERENCE, text)
+        attach(REFERENCE, share(owner.layers))
 
 
 @pytest.mark.parametrize("failing", [1, 4])
@@ -158,13 +158,13 @@ def test_tensors_without_their_numbers_are_refused():
 
 def test_host_copies_for_a_device_are_pinned(monkeypatch):
     """No device is needed to see what torch is asked for."""
-    asked, device = [], torch.device("cuda", 0)
+    asked, device, snapshot = [], torch.device("cuda", 0), export_kv(*Rank(HeadShard(2)).cache)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch, "empty", lambda size, dtype, **at: asked.append(at) or torch.zeros(size, dtype=dtype))
-    _rows.allocate(export_kv(*Rank(HeadShard(2), tokens=0).cache).manifest.tensor_counts(), device)
+    _rows.allocate(snapshot.manifest.tensor_counts(), device)
     for direct in (False, True):
         _messages.Staging(None)._take(0, 64, device, direct)
-    assert [(at["device"].type, at["pin_memory"]) for at in asked[-3:]] == [
+    assert [(at["device"].type, at["pin_memory"]) for at in asked] == [
         ("cpu", True),
         ("cpu", True),
         ("cuda", False),
