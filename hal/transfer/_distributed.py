@@ -34,7 +34,7 @@ def connect(senders: list[int], receivers: list[int], timeout: float, store: Any
     if not dist.is_available():
         raise UnavailableError("This build of torch lacks torch.distributed. Move snapshots as files instead.")
     if store is None and rank is None and dist.is_initialized():
-        store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+        store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()  # noqa: SLF001, RUF100
         values.integer("Each rank", max(ranks), least=0, most=dist.get_world_size() - 1)
     if store is None or rank is None:
         raise HalError("Call torch.distributed.init_process_group first, or pass both store= and rank=.")

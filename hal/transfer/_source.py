@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 from hal._core import values
 from hal.transfer._manifest import FieldRecord, Manifest, SnapshotLayer, describe_extras
@@ -65,6 +66,7 @@ class Source:
 
     def _describe(self, index: int, first_position: int) -> SnapshotLayer:
         spec, shard = self.side.layers[index].spec, self.side.shards[index]
+        further: dict[str, Any] = describe_extras(self.side.extras[index]) | self.side.scales[index]
         return SnapshotLayer(
             total_kv_heads=shard.total_kv_heads,
             tp_size=shard.tp_size,
@@ -77,7 +79,7 @@ class Source:
             value_dim=spec.value_dim,
             latent_dim=spec.latent_dim,
             scales=spec.scale_kind,
-            **describe_extras(self.side.extras[index]) | self.side.scales[index],
+            **further,
         )
 
     @cached_property
