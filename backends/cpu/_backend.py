@@ -2,7 +2,6 @@
 
 import os
 import platform
-from typing import cast
 
 import torch
 
@@ -14,22 +13,12 @@ from hal_backends.cpu._layers import FORMATS, NO_STRIDES, NativeLayers, address,
 _ISA_VARIABLE = "HAL_CPU_ISA"
 
 
-class CpuPlan(hal.BasePlan):
-    def schedule(self, step: hal.Step) -> None:
-        self._native = cast(CpuBackend, self.backend).kernel.plan(self, step)
-
-    def attend(self, call: hal.AttentionCall) -> None:
-        cast(CpuBackend, self.backend).kernel.run(self, self._native, call)
-
-
 class CpuBackend(hal.Backend):
     """Reads blocks in place, on torch's threads. HAL_CPU_ISA, read when it is made, forces an instruction set."""
 
     name = "cpu"
     priority = 10
     device_type = "cpu"
-    plan_class = CpuPlan
-    _copies_views = True
     capabilities = hal.Capabilities(
         dtypes=tuple(_native.Format.__members__),
         layouts=("HND", "NHD"),
@@ -48,6 +37,12 @@ class CpuBackend(hal.Backend):
         scores=True,
         batch_invariant=True,
         sends_from_device=True,
+        chunk=True,
+        key_ranges=True,
+        mask=True,
+        top_k=True,
+        head_scales=True,
+        copies_views=True,
     )
 
     def __init__(self, device: str | torch.device | None = None, arch: str | None = None) -> None:
@@ -55,7 +50,7 @@ class CpuBackend(hal.Backend):
         self._isas = _native.supported_isas()
         self._isa = os.environ.get(_ISA_VARIABLE, "").strip().lower() or self._isas[0]
         self._layers = NativeLayers(self._isa)
-        self.kernel = NativeKernel(self._layers)
+        self.kernels = (NativeKernel(self._layers),)
 
     def unavailable(self) -> str | None:
         if self._isa not in self._isas:

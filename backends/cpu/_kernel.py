@@ -7,7 +7,7 @@ from hal_backends.cpu import _native
 from hal_backends.cpu._layers import FORMATS, NativeLayers, address, addresses
 
 
-class NativeKernel:
+class NativeKernel(hal.Kernel[hal.BasePlan, _native.Plan]):
     """Serves every step. Within it, each sequence takes the narrow or the wide kernel, by its number of queries."""
 
     name = "native"
@@ -24,8 +24,8 @@ class NativeKernel:
             softcap=attention.softcap or 0.0,
             causal=attention.causal,
             window=attention.window or 0,
-            chunk=0,
-            top_k=0,
+            chunk=attention.chunk or 0,
+            top_k=attention.top_k or 0,
         )
         return _native.Plan(
             options,
@@ -36,11 +36,11 @@ class NativeKernel:
             step.table_starts.data_ptr(),
             step.kv_lens.data_ptr(),
             step.q_lens.data_ptr(),
-            None,
+            address(step.key_ranges),
         )
 
     def run(self, plan: hal.BasePlan, state: _native.Plan, call: hal.AttentionCall) -> None:
-        q, out, scores = call.q, call.out, call.scores
+        q, out = call.q, call.out
         state.run(
             self._layers[call.layer],
             addresses(call.layer),
@@ -52,8 +52,18 @@ class NativeKernel:
             address(call.lse),
             address(call.sinks),
             address(call.alibi_slopes),
-            None,
-            None,
-            None if scores is None else _native.Scores(scores.data_ptr(), scores.stride(), address(call.score_queries)),
+            _mask(call.mask),
+            address(call.indices),
+            _scores(call.scores, call.score_queries),
             torch.get_num_threads(),
         )
+
+
+def _mask(mask: torch.Tensor | None) -> _native.Mask | None:
+    return None if mask is None else _native.Mask(mask.data_ptr(), mask.dtype is torch.bool, mask.shape, mask.stride())
+
+
+def _scores(scores: torch.Tensor | None, chosen: torch.Tensor | None) -> _native.Scores | None:
+    if scores is None or not scores.numel():  # a step without keys
+        return None
+    return _native.Scores(scores.data_ptr(), scores.stride(), address(chosen))

@@ -1,7 +1,5 @@
 """Layers as the native module takes them."""
 
-import weakref
-
 import torch
 
 import hal
@@ -10,6 +8,7 @@ from hal_backends.cpu import _native
 FORMATS = {getattr(torch, name): _native.Format[name] for name in ("float32", "float16", "bfloat16")}
 NO_STRIDES = 0, 0, 0
 
+_MOST_FORMS = 256
 _SCALES = {
     None: _native.Scales.none,
     "layer": _native.Scales.fixed,
@@ -28,26 +27,31 @@ def addresses(layer: hal.LayerCache) -> tuple[int | None, ...]:
 
 
 class NativeLayers:
-    """Each layer's geometry, described once for one instruction set."""
+    """The geometry of layers, described for one instruction set. Layers of one form share a description."""
 
     def __init__(self, isa: str) -> None:
         self._isa = isa
-        self._described: weakref.WeakKeyDictionary[hal.LayerCache, _native.Layer] = weakref.WeakKeyDictionary()
+        self._by_form: dict[str, _native.Layer] = {}
 
     def __getitem__(self, layer: hal.LayerCache) -> _native.Layer:
-        native = self._described.get(layer)
+        native = self._by_form.get(layer.form)
         if native is None:
-            spec = layer.spec
-            rows = _byte_strides(spec, layer.key), _byte_strides(spec, layer.value)
-            native = self._described[layer] = _native.Layer(
-                self._isa,
-                _native.Format[str(spec.dtype)],
-                _SCALES[spec.scale_kind],
-                spec.per_head,
-                (layer.num_blocks, spec.block_size, spec.num_kv_heads, spec.head_dim, spec.value_dim),
-                (*rows, _scale_strides(spec, layer.k_scale), _scale_strides(spec, layer.v_scale)),
-            )
+            if len(self._by_form) >= _MOST_FORMS:  # a contiguous cache has a new form at every step
+                self._by_form.clear()
+            native = self._by_form[layer.form] = self._describe(layer)
         return native
+
+    def _describe(self, layer: hal.LayerCache) -> _native.Layer:
+        spec = layer.spec
+        rows = _byte_strides(spec, layer.key), _byte_strides(spec, layer.value)
+        return _native.Layer(
+            self._isa,
+            _native.Format[str(spec.dtype)],
+            _SCALES[spec.scale_kind],
+            spec.per_head,
+            (layer.num_blocks, spec.block_size, spec.num_kv_heads, spec.head_dim, spec.value_dim),
+            (*rows, _scale_strides(spec, layer.k_scale), _scale_strides(spec, layer.v_scale)),
+        )
 
 
 def _byte_strides(spec: hal.CacheSpec, tensor: torch.Tensor | None) -> tuple[int, int, int]:

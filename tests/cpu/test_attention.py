@@ -2,6 +2,7 @@ import threading
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import hal
 from tests.cpu.batches import FLOATS, QUANTISED, REFERENCE, TOLERANCE, Batch, make_batch, random_batch, spoil
@@ -54,6 +55,42 @@ def test_attention_decodes_every_byte(cpu, cache, dtype, queries):
     right = REFERENCE.read(layer, [0])[1][0, 0]
     assert torch.equal(out.isfinite(), right.isfinite())
     assert torch.equal(out[right.isfinite()], right[right.isfinite()])
+
+
+@pytest.mark.parametrize("per_head", [False, True])
+@pytest.mark.parametrize("q_len", [1, 40])
+def test_each_head_has_its_own_fixed_scale(cpu, per_head, q_len):
+    spec = hal.CacheSpec(num_kv_heads=3, head_dim=16, dtype="float8_e4m3fn", scales="head", per_head=per_head)
+    scales = {"k_scale": torch.tensor([1.0, 0.25, 4.0]), "v_scale": torch.tensor([8.0, 1.0, 0.125])}
+    stored = torch.randn(2, 48, 3, 16).to(torch.float8_e4m3fn).float()
+    keys, values = (rows * scale[:, None] for rows, scale in zip(stored, scales.values(), strict=True))
+    layer, q = cpu.allocate(spec, 9, **scales), torch.randn(q_len, 6, 16)
+    cpu.write(layer, keys, values, torch.arange(144).view(3, 48).T if per_head else range(48))
+    lists = (torch.arange(9).view(1, 3, 3), [[48] * 3]) if per_head else ([[0, 1, 2]], [48])
+    plan = cpu.plan(spec, hal.AttentionSpec(num_heads=6, causal=False), hal.ForwardMeta(*lists, [q_len]))
+    right = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, keys, values)), enable_gqa=True)
+    torch.testing.assert_close(plan.run(q, layer), right.transpose(0, 1), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(64, 64), (128, 128), (192, 72)])
+def test_packed_rows_give_the_same_bits(cpu, layout, head_dim, value_dim):
+    spec = hal.CacheSpec(num_kv_heads=3, head_dim=head_dim, value_head_dim=value_dim, dtype="bfloat16", layout=layout)
+    batch = make_batch(spec, hal.AttentionSpec(num_heads=9), [700, 50, 300], [1, 4, 30], torch.bfloat16)
+    right = batch.run(cpu)
+    batch.layer = cpu.wrap(spec, torch.cat([batch.layer.key, batch.layer.value], -1))
+    assert all(map(torch.equal, batch.run(cpu), right))
+
+
+@pytest.mark.parametrize("length", [1, 77, 1001])
+def test_a_contiguous_cache_gives_the_same_bits_as_blocks(cpu, length):
+    spec = hal.CacheSpec(num_kv_heads=3, head_dim=64, dtype="bfloat16")
+    batch = make_batch(spec, hal.AttentionSpec(num_heads=9), [length] * 2, [1, 30], torch.bfloat16)
+    rows = cpu.read(batch.layer, torch.cat([batch.slots(0, 0), batch.slots(1, 0)]))
+    keys, values = (each.unflatten(0, (2, length)).transpose(1, 2).contiguous() for each in rows)
+    plan = cpu.plan_uncached(spec, batch.attention, hal.ForwardMeta.contiguous([length] * 2, [1, 30]), length=length)
+    assert plan.in_place
+    assert torch.equal(plan.run(batch.q, keys, values), batch.run(cpu)[0])
 
 
 @pytest.mark.parametrize("cache", FLOATS)
