@@ -10,8 +10,8 @@ from workloads import Problem, Run, head_major_caches
 
 BLOCK_SIZE = 32  # its only one
 # Without bf16 instructions it refuses bf16, and computes in float32 over a float16 cache.
-HAS_BF16 = (
-    "BF16" in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES") and torch.cpu._is_avx512_bf16_supported()
+HAS_BF16 = "BF16" in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES") and torch.cpu.get_capabilities().get(
+    "avx512_bf16"
 )
 COMPUTE, CACHE = (torch.bfloat16, torch.bfloat16) if HAS_BF16 else (torch.float32, torch.float16)
 TYPES = {torch.bfloat16: ov.Type.bf16, torch.float16: ov.Type.f16, torch.float32: ov.Type.f32, torch.int32: ov.Type.i32}
