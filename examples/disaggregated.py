@@ -21,9 +21,9 @@ SETTINGS = {
 
 
 def prefill(engine: hal.hf.Engine, channel: Channel, model_name: str, tokens: list[int]) -> None:
-    engine.cache.add("request", tokens)
+    stored = engine.cache.add("request", tokens)  # an earlier request may have left a prefix of these tokens
     with engine.cache.stream_sequence("request", channel, model=model_name):  # each layer leaves as it is finished
-        engine.forward({"request": tokens})
+        engine.forward({"request": tokens[stored:]})
     engine.cache.free("request")
 
 

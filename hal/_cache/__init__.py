@@ -1,5 +1,6 @@
-"""A cache for every layer of a model within one byte budget.
+"""A cache for every layer of a model within one byte budget. docs/architecture.md describes its parts.
 
-Inside this package the unit of allocation is a *page*, which users know as one of the pool's blocks. A sequence has
-one *row* of pages for each group of layers that share a block table, or for each head of each layer.
+A *page* is the unit of allocation, which users know as one of the pool's blocks. A sequence has one *lane* of pages
+for each group of layers that share a block table, or for each head of each layer. A page's number in its lane is its
+*column*.
 """

@@ -1,81 +1,104 @@
-"""Reference-counted pages, of which some are published under a key and linger until their room is needed."""
+"""Counts each page's holders, and keeps published pages until their room is needed."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Iterable
 
 import numpy as np
 
-from hal._core.errors import OutOfBlocksError
+from hal._cache.lists import NO_PAGES
 
-Evicted = list[tuple[bytes, np.ndarray]]
+Keyed = dict[bytes, np.ndarray]
+"""Pages by the key of the prefix that they end."""
 
 
 class Allocator:
-    """No call's cost depends on the number of pages. `spill` sees evicted keys while their pages are still intact."""
+    """Only `index` is a record. All else can be worked out again from it and the block table, by `rebuild`.
 
-    def __init__(self, num_pages: int, spill: Callable[[Evicted], None] | None = None) -> None:
-        self.num_pages = self.available = num_pages
-        self.refs = np.zeros(num_pages, dtype=np.int32)
-        self.published = np.zeros(num_pages, dtype=bool)
-        self.index: dict[bytes, np.ndarray] = {}
-        self._key_of = np.full(num_pages, None, dtype=object)
+    No other call's cost depends on the number of pages.
+    """
+
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        self.index: Keyed = {}
         self._idle: OrderedDict[bytes, None] = OrderedDict()  # least recently released first
-        self._blank = np.arange(num_pages, dtype=np.int32)[::-1].copy()
-        self._num_blank = num_pages
-        self._spill = spill
+        self._spare: OrderedDict[bytes, None] = OrderedDict()  # unlikely to be hit, so reclaimed before the idle ones
+        self.rebuild(NO_PAGES)
+
+    def rebuild(self, held: np.ndarray) -> None:
+        """Starts afresh from `held`, which lists each page once for each of its holders."""
+        self.holders = np.bincount(held, minlength=self.num_pages)
+        self.available = int((self.holders == 0).sum())
+        self.published = np.zeros(self.num_pages, dtype=bool)
+        self._key_of = np.full(self.num_pages, None, dtype=object)
+        for key, pages in self.index.items():
+            self.published[pages], self._key_of[pages] = True, key
+        self._spare = OrderedDict.fromkeys(key for key in self._spare if key in self.index)
+        queued = (*self._idle, *self.index)
+        self._idle = OrderedDict.fromkeys(key for key in queued if key in self.index and key not in self._spare)
+        self._blank, self._num_blank = np.empty(self.num_pages, dtype=np.int32), 0
+        self._add_blank(np.flatnonzero((self.holders == 0) & ~self.published)[::-1])
 
     @property
     def cached(self) -> int:
         """Available pages that still hold a prefix."""
         return self.available - self._num_blank
 
-    def require(self, count: int, what: str) -> None:
-        if count > self.available:
-            raise OutOfBlocksError(
-                f"{what} needs {count:,} blocks, but {self.available:,} of {self.num_pages:,} are free. "
-                "Free or offload a request, take fewer tokens, or give the cache more memory."
-            )
-
-    def take(self, count: int) -> np.ndarray:
-        """`count` pages with one reference each. The caller has checked that they are available."""
-        evicted: Evicted = []
+    def take(self, count: int) -> tuple[np.ndarray, Keyed]:
+        """`count` available pages with one holder each, and the prefixes worth saving that were reclaimed for them."""
+        reclaimed: Keyed = {}
         while self._num_blank < count:
-            key, _ = self._idle.popitem(last=False)
-            if not self.refs[self.index[key]].all():  # else it is in use again, and its release will queue it anew
-                evicted.append((key, self._forget(key)))
-        if evicted and self._spill is not None:
-            self._spill(evicted)
+            spare = bool(self._spare)
+            key, _ = (self._spare or self._idle).popitem(last=False)
+            if self.holders[self.index[key]].all():
+                continue  # it is in use again, and its release will queue it anew
+            pages = self._forget(key)
+            if not spare:
+                reclaimed[key] = pages
         self._num_blank -= count
         self.available -= count
         pages = self._blank[self._num_blank : self._num_blank + count][::-1].copy()
-        self.refs[pages] = 1
-        return pages
+        self.holders[pages] = 1
+        return pages, reclaimed
 
     def retain(self, pages: np.ndarray) -> None:
-        """Adds a reference to distinct pages that are held or published."""
-        self.available -= int((self.refs[pages] == 0).sum())
-        self.refs[pages] += 1
+        """Adds a holder to pages that are held or published. A page may be named several times."""
+        self.available -= len(set(pages[self.holders[pages] == 0].tolist()))
+        np.add.at(self.holders, pages, 1)
 
-    def release(self, pages: np.ndarray) -> None:
-        """Drops a reference to distinct pages. Of the published ones, the first given is the first evicted."""
-        self.refs[pages] -= 1
-        unused = pages[self.refs[pages] == 0]
-        self.available += len(unused)
-        published = self.published[unused]
-        self._push(unused[~published])
-        for key in dict.fromkeys(self._key_of[unused[published]].tolist()):
-            self._idle[key] = None
-            self._idle.move_to_end(key)
+    def release(self, pages: np.ndarray) -> np.ndarray:
+        """Takes a holder from pages, and says which of them now have none. The caller passes those to `shelve`."""
+        np.subtract.at(self.holders, pages, 1)
+        unheld: np.ndarray = self.holders[pages] == 0
+        return unheld
 
-    def publish(self, offered: list[tuple[bytes, np.ndarray]]) -> None:
-        """Lets others find held pages, as many under each key, which from now on must not be written.
+    def shelve(self, pages: np.ndarray) -> None:
+        """Makes pages with no holder available. Of the published ones, the first given is the first reclaimed."""
+        pages = np.array([*dict.fromkeys(pages.tolist())], dtype=np.int32)
+        self.available += len(pages)
+        published = self.published[pages]
+        self._add_blank(pages[~published])
+        self.refresh(dict.fromkeys(self._key_of[pages[published]].tolist()))
 
-        The first to use a key keeps it.
-        """
-        if new := [(key, pages) for key, pages in offered if self.index.setdefault(key, pages) is pages]:
-            table = np.array([pages for _, pages in new])
-            self.published[table] = True
-            self._key_of[table] = np.array([key for key, _ in new], dtype=object)[:, None]
+    def publish(self, keys: list[bytes], pages: np.ndarray) -> None:
+        """Lets others find held pages [keys, lanes], never to be written again. A key's first user keeps it."""
+        if new := [place for place, key in enumerate(keys) if self._claim(key, pages[place])]:
+            self.published[pages[new]] = True
+            self._key_of[pages[new]] = np.array(keys, dtype=object)[new, None]
+
+    def refresh(self, keys: Iterable[bytes]) -> None:
+        """Makes these prefixes the last to be reclaimed."""
+        for key in keys:
+            if key in self.index:
+                self._spare.pop(key, None)
+                self._idle[key] = None
+                self._idle.move_to_end(key)
+
+    def demote(self, keys: Iterable[bytes]) -> None:
+        """Makes these prefixes the first to be reclaimed, until they are used again."""
+        for key in keys:
+            if key in self._idle:
+                del self._idle[key]
+                self._spare[key] = None
 
     def unpublish(self, pages: np.ndarray) -> None:
         for key in set(self._key_of[pages].tolist()) - {None}:
@@ -85,14 +108,17 @@ class Allocator:
         for key in list(self.index):
             self._forget(key)
 
+    def _claim(self, key: bytes, pages: np.ndarray) -> bool:
+        return self.index.setdefault(key, pages) is pages
+
     def _forget(self, key: bytes) -> np.ndarray:
         pages = self.index.pop(key)
         self._idle.pop(key, None)
-        self.published[pages] = False
-        self._key_of[pages] = None
-        self._push(pages[self.refs[pages] == 0])
+        self._spare.pop(key, None)
+        self.published[pages], self._key_of[pages] = False, None
+        self._add_blank(pages[self.holders[pages] == 0])
         return pages
 
-    def _push(self, pages: np.ndarray) -> None:
+    def _add_blank(self, pages: np.ndarray) -> None:
         self._blank[self._num_blank : self._num_blank + len(pages)] = pages
         self._num_blank += len(pages)

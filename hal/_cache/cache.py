@@ -1,36 +1,37 @@
-"""The pool as users see it."""
+"""The pool as users see it. Each call is one operation of the package's other modules, run through the `Pool`."""
 
-import bisect
-import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 
 from hal._backend.backend import Backend
-from hal._cache import evict, exchange, offload
+from hal._backend.registry import backend_for
+from hal._cache import lifecycle, offload, questions
 from hal._cache.build import build_pool
-from hal._cache.counter import LayerCounter
+from hal._cache.declared import States, TokenFields, checked_layers
+from hal._cache.eviction.compaction import compress
 from hal._cache.eviction.policy import Eviction
-from hal._cache.eviction.scores import longest_hit
-from hal._cache.geometry import Geometry, checked_layers
+from hal._cache.exchange.arriving import Arrival
+from hal._cache.exchange.leaving import Sending, Streaming, export
+from hal._cache.geometry import Geometry
+from hal._cache.loading import LayerCounter
 from hal._cache.packing import LayerSpec
-from hal._cache.remote import Streaming, channel_of, sending_settled
-from hal._cache.sequence import TokenIds
+from hal._cache.pool import Pool
 from hal._cache.stats import CacheStats
-from hal._cache.step import CacheStep, Planner
-from hal._cache.storage import Scales, index_on
+from hal._cache.step import CacheStep
+from hal._cache.steps.stepper import Stepper
+from hal._cache.steps.trees import ByRequest
+from hal._cache.storage import Scales
+from hal._cache.tokens import TokenIds
 from hal._core import values
-from hal._core.errors import HalError
 from hal._core.layer import LayerCache
 from hal._core.meta import Capacity
 from hal._core.tensors import Indices
-from hal.transfer._channel import Channel
-from hal.transfer._manifest import Manifest
-from hal.transfer._side import Shards, Side
-from hal.transfer._snapshot import Snapshot, fill, snapshot_list, take
-from hal.transfer._source import Source
-from hal.transfer._target import Target
+from hal.transfer._channel import Channel, endpoint_of
+from hal.transfer._side import Shards
+from hal.transfer._snapshot import Snapshot, fill, snapshot_list
 
 
 class KVCache:
@@ -38,12 +39,15 @@ class KVCache:
 
     layers: a (CacheSpec, AttentionSpec) for each layer that stores keys.
     backend: a backend or its name. By default the best one that serves every layer.
-    host_memory: room on the host for prefixes that the pool evicts.
-    max_truncate: windows keep this many tokens more than they need, for `truncate` to go back by.
+    host_memory: room on the host for prefixes that the pool reclaims.
+    max_truncate: windows, chunks and recurrent layers keep enough for `truncate` to go back this many tokens.
     k_scales, v_scales: each layer's "layer" scale.
-    capacity: the largest step, if plans must keep their buffers in place.
+    capacity: the largest step, if plans, slots and positions must keep their buffers in place.
+    token_fields: by layer, what else it stores for each token, such as a sparse indexer's keys.
+    states: for each recurrent layer, what it stores for each sequence.
 
-    A request is any hashable id. A call that raises `OutOfBlocksError` has changed nothing.
+    A request is any hashable id. A call that raises a `HalError` has changed no request. Several threads may use a
+    cache, and each call waits for the one before.
     """
 
     def __init__(
@@ -58,13 +62,16 @@ class KVCache:
         k_scales: Scales = None,
         v_scales: Scales = None,
         capacity: Capacity | None = None,
+        token_fields: TokenFields | None = None,
+        states: States | None = None,
     ) -> None:
         if capacity is not None:
             values.instance("capacity", capacity, Capacity)
-        self._pool = build_pool(layers, memory, backend, prefix_caching, host_memory, max_truncate, k_scales, v_scales)
-        self._planner = Planner(self._pool, capacity)
-        self._step: CacheStep | None = None
-        self._on_step: list[Callable[[CacheStep], None]] = []
+        pairs = checked_layers(layers)
+        chosen = backend_for(pairs, backend)
+        geometry = Geometry(pairs, chosen, max_truncate, token_fields, states)
+        self._pool = build_pool(chosen, geometry, memory, host_memory, prefix_caching, k_scales, v_scales)
+        self._stepper = Stepper(self._pool, capacity)
 
     @staticmethod
     def memory_for(
@@ -74,15 +81,14 @@ class KVCache:
         *,
         backend: Backend | None = None,
         max_truncate: int = 0,
+        token_fields: TokenFields | None = None,
+        states: States | None = None,
     ) -> int:
         """The bytes that hold sequences of these lengths at once, each growing by at most `chunk` tokens a step."""
-        strided = backend is None or values.instance("backend", backend, Backend).capabilities.strided
-        geometry = Geometry(checked_layers(layers), strided, max_truncate)
-        chunk = values.INT32_MAX if chunk is None else values.integer("chunk", chunk)
-        if not isinstance(lengths, Iterable):
-            raise HalError(f"lengths must list each sequence's tokens, not {values.show(lengths)}.")
-        pages = sum(geometry.peak_pages(values.integer("Each length", each, least=0), chunk) for each in lengths)
-        return geometry.bytes_for(max(pages, geometry.peak_pages(1, 1)))
+        if backend is not None:
+            values.instance("backend", backend, Backend)
+        geometry = Geometry(checked_layers(layers), backend, max_truncate, token_fields, states)
+        return questions.memory_for(geometry, lengths, chunk)
 
     # Tensors.
 
@@ -120,109 +126,56 @@ class KVCache:
         That is never all of them, as the last must run to give logits. Only requests with the same `adapter` and
         `salt` share blocks.
         """
-        pool = self._pool
-        with pool.lock:
-            pool.require_new(request)
-            sequence = pool.blank(tokens, adapter, salt, eviction)
-            prompt = sequence.prompt_length
-            if eviction is not None and not prompt:
-                raise HalError("Eviction scores keys by the prompt's last queries. Pass the prompt's tokens to add.")
-            if pool.prefix_caching and prompt:
-                scoring = prompt if eviction is None else longest_hit(eviction, prompt)
-                pool.prefixes.attach(sequence, min(prompt - 1, scoring))
-            pool.sequences[request] = sequence
-            pool.prompt_tokens += prompt
-            pool.hit_tokens += sequence.length
-            return sequence.length
+        return self._pool.run(lifecycle.add, request, tokens, adapter, salt, eviction)
 
-    def step(self, batch: Mapping[Hashable, TokenIds | int]) -> CacheStep:
+    def step(
+        self,
+        batch: Mapping[Hashable, TokenIds | int],
+        *,
+        parents: ByRequest | None = None,
+        key_ranges: "Indices | None" = None,
+    ) -> CacheStep:
         """Reserves blocks for each request's next tokens: their ids, or a count of its prompt's.
 
         Tokens that are only counted, past the prompt, are stored but never shared as a prefix.
+        parents: for requests whose tokens are a tree of drafts, each token's parent among them, or -1 for a root.
+        key_ranges: [tokens, 2], for the layers whose `AttentionSpec` has key_ranges.
         """
-        with self._pool.lock:
-            self._step = step = CacheStep(self._pool, self._planner, batch)
-        try:
-            for notify in self._on_step:
-                notify(step)
-        except BaseException:
-            step.abandon()
-            raise
-        return step
+        return self._stepper.open(batch, parents, key_ranges)
 
     def free(self, request: Hashable) -> None:
         """Forgets the request. Its full blocks can still be hit until their room is needed."""
-        pool = self._pool
-        with pool.lock:
-            if _holds(pool.arriving, request):
-                del pool.arriving[request]
-                return  # data may still land in its blocks, so the transfer releases them
-            sequence = pool.find(request)
-            pool.require_idle(request)
-            if sequence.loading is not None:
-                sequence.loading._reaches(len(self.layers) - 1)
-            if sequence.offloaded is None:
-                pool.allocator.release(sequence.pages())
-            del pool.sequences[request]
+        self._pool.run(lifecycle.free, request)
 
     def fork(self, parent: Hashable, child: Hashable) -> None:
         """Makes a new request with the parent's tokens. They share blocks until one of them writes."""
-        with self._pool.lock:
-            self._pool.require_new(child)
-            self._pool.sequences[child] = self._pool.share(self._pool.settled(parent))
+        self._pool.run(lifecycle.fork, parent, child)
 
     def truncate(self, request: Hashable, length: int) -> None:
         """Keeps the first `length` tokens, as after a draft is rejected."""
-        with self._pool.lock:
-            sequence = self._pool.settled(request)
-            self._pool.truncate(sequence, values.integer("length", length, least=0, most=sequence.length))
+        self._pool.run(lifecycle.truncate, request, length)
 
     def compress(self, request: Hashable, evict_to_tokens: int | None = None) -> int:
         """Evicts now, by default down to the request's own budget. Returns how many blocks fewer it holds."""
-        with self._pool.lock:
-            sequence = self._pool.settled(request)
-            policy = sequence.policy
-            if policy is None or policy.when == "prompt":
-                raise HalError(
-                    f"Request {values.show(request)} keeps no running scores. "
-                    "Add it with eviction=hal.Eviction(tokens, when='manual') or 'continual'."
-                )
-            if sequence.scores is None or (policy.when == "manual" and sequence.length < sequence.prompt_length):
-                raise HalError(f"Request {values.show(request)} has no scores yet. Run the rest of its prompt first.")
-            if evict_to_tokens is not None:
-                policy = dataclasses.replace(policy, evict_to_tokens=evict_to_tokens)
-            return evict.compress(self._pool, sequence, policy)
+        return self._pool.run(compress, request, evict_to_tokens)
 
     def reset_prefixes(self) -> None:
         """Forgets every prefix, as after the model's weights change. Present requests publish no more."""
-        pool = self._pool
-        with pool.lock:
-            pool.allocator.unpublish_all()
-            pool.prefixes.host.unpublish_all()
-            for sequence in (*pool.sequences.values(), *pool.arriving.values()):
-                sequence.publishes = False
+        self._pool.run(lifecycle.reset_prefixes)
 
     # Host memory and other caches.
 
     def offload(self, request: Hashable) -> None:
         """Moves the request to host memory, and frees its blocks."""
-        with self._pool.lock:
-            offload.offload(self._pool, self._pool.settled(request))
+        self._pool.run(offload.offload, request)
 
     def restore(self, request: Hashable, *, background: bool = False) -> LayerCounter:
         """Brings back an offloaded request. In the `background`, a step's `attend` waits for its own layer alone."""
-        with self._pool.lock:
-            sequence = self._pool.find(request)
-            if sequence.offloaded is None:
-                raise HalError(f"Request {values.show(request)} is not offloaded, so there is nothing to restore.")
-            return offload.restore(self._pool, sequence, values.flag("background", background))
+        return self._pool.run(offload.restore, request, background)
 
     def export_sequence(self, request: Hashable, shard: Shards = None, *, model: str | None = None) -> Snapshot:
-        """A copy of the request, with its token ids and scores. `shard` and `model` are as for `export_kv`."""
-        with self._pool.lock:
-            self._pool.settled(request)
-            with self._sending(request, shard, model) as source:
-                return take(source)
+        """A copy of the request, with its token ids and all its fields. `shard` and `model` are as for `export_kv`."""
+        return self._pool.run(export, request, shard, model)
 
     def import_sequence(
         self,
@@ -235,7 +188,7 @@ class KVCache:
     ) -> int:
         """Enters a new request from snapshots, as `import_kv` takes them. Returns its length."""
         listed = snapshot_list(snapshots)
-        with self._receiving(request, [each._manifest for each in listed], shard, model, eviction) as target:
+        with Arrival(self._pool, request, shard, model, eviction, [each.manifest for each in listed]) as target:
             fill(target, listed)
         return self.length(request)
 
@@ -243,14 +196,13 @@ class KVCache:
         self, request: Hashable, channel: Channel, shard: Shards = None, *, model: str | None = None
     ) -> None:
         """Sends what `export_sequence` would copy, to the channel's `receive_sequence`."""
-        with channel_of(channel)._stream(lambda: sending_settled(self._pool, request, shard, model)) as stream:
-            stream._all_ready()
+        endpoint_of(channel).send(partial(Sending, self._pool, request, shard, model, None))
 
     def stream_sequence(
         self, request: Hashable, channel: Channel, shard: Shards = None, *, model: str | None = None
     ) -> AbstractContextManager[None]:
         """`send_sequence`, around a prefill: in the step that ends the prompt, each layer goes once it is attended."""
-        return Streaming(self._pool, channel_of(channel), request, shard, model).around(self._step, self._on_step)
+        return Streaming(self._pool, endpoint_of(channel), request, shard, model).around(self._stepper)
 
     def receive_sequence(
         self,
@@ -262,114 +214,56 @@ class KVCache:
         eviction: Eviction | None = None,
     ) -> int:
         """Enters a new request from the channel, whole or not at all. Returns its length."""
-        channel_of(channel)._receive(lambda manifests: self._receiving(request, manifests, shard, model, eviction))
+        endpoint_of(channel).receive(partial(Arrival, self._pool, request, shard, model, eviction))
         return self.length(request)
 
-    # Questions.
+    # Questions, which change nothing.
 
     def __contains__(self, request: Hashable) -> bool:
-        return _holds(self._pool.sequences, request)
+        return self._pool.ask(lambda pool: lifecycle.holds(pool.sequences, request))
+
+    @property
+    def requests(self) -> tuple[Hashable, ...]:
+        """Every id that is taken: the requests that it holds, and then any that are still arriving."""
+        return self._pool.ask(lambda pool: (*pool.sequences, *pool.arriving))
 
     def length(self, request: Hashable) -> int:
         """Tokens committed so far, freed and evicted ones included: the next token's position."""
-        return self._pool.find(request).length
+        return self._pool.ask(Pool.find, request).length
+
+    def adapter(self, request: Hashable) -> str | None:
+        """The adapter that the request was added with, here or in the cache that it came from."""
+        return self._pool.ask(Pool.find, request).adapter
 
     def block_table(self, request: Hashable, layer: int) -> torch.Tensor:
         """The request's blocks in the layer, on the host: [blocks], or [kv_heads, blocks]. -1 is none."""
-        geometry, layer = self._pool.geometry, self._layer(layer)
-        with self._pool.lock:
-            sequence, rows = self._pool.resident(request), geometry.rows[layer]
-            width = -(-sequence.entries()[rows].max() // geometry.specs[layer].block_size)
-            table = torch.tensor(geometry.blocks(layer, sequence.table[rows])[:, :width])
-            return table if geometry.per_head else table[0]
+        return self._pool.ask(questions.block_table, request, self._layer(layer))
 
     def slots(self, request: Hashable, layer: int) -> torch.Tensor:
         """The slot_mapping of its entries: [entries], or [entries, kv_heads]. -1 is a freed token, or padding."""
-        with self._pool.lock:
-            slots = self._pool.resident(request).slots(
-                self._pool.geometry, self._pool.geometry.rows[self._layer(layer)]
-            )
-            return index_on(slots.T if self._pool.geometry.per_head else slots[0], self.backend.device)
+        return self._pool.ask(questions.slots, request, self._layer(layer))
 
     @property
     def free_blocks(self) -> int:
         """Blocks that no request holds, cached prefixes among them."""
-        return self._pool.allocator.available
+        return self._pool.ask(lambda pool: pool.allocator.available)
 
     def blocks_needed(self, request: Hashable, tokens: int) -> int:
         """Free blocks that `tokens` more take, with its restore if it is offloaded. A step takes at most their sum."""
-        with self._pool.lock:
-            return self._pool.pages_needed(self._pool.find(request), values.integer("tokens", tokens, least=0))
+        return self._pool.ask(questions.blocks_needed, request, tokens)
 
     def room(self, request: Hashable, reserved: int = 0) -> int:
         """How many more tokens fit in its next step, once `reserved` blocks are set aside for other requests."""
-        pool = self._pool
-        with pool.lock:
-            sequence, reserved = pool.find(request), values.integer("reserved", reserved, least=0, most=2**62)
-            evict.try_if_due(pool, sequence)
-            free = self.free_blocks - reserved
-            if free < 0 or (sequence.due and sequence.offloaded is None):
-                return 0
-            counts = range(1, (free // len(pool.geometry.spans) + 1) * int(pool.geometry.spans.max()) + 1)
-            return bisect.bisect_right(counts, free, key=lambda tokens: pool.pages_needed(sequence, tokens))
+        return self._pool.ask(questions.room, request, reserved)
 
     def can_fit(
         self, prompt_tokens: int, new_tokens: int = 0, chunk: int = 1, eviction: Eviction | None = None
     ) -> bool:
         """Whether a request can finish with the pool to itself, if its prompt runs `chunk` tokens at a time."""
-        self._pool.check_policy(eviction)
-        prompt = values.integer("prompt_tokens", prompt_tokens, least=0, most=2**62)
-        new = values.integer("new_tokens", new_tokens, least=0, most=2**62)
-        pages = self._pool.geometry.peak_pages_of_request(prompt, new, values.integer("chunk", chunk), eviction)
-        return pages <= self._pool.allocator.num_pages and prompt + new <= values.INT32_MAX
+        return questions.can_fit(self._pool, prompt_tokens, new_tokens, chunk, eviction)
 
     def stats(self) -> CacheStats:
-        pool, allocator, size = self._pool, self._pool.allocator, self._pool.geometry.page_bytes
-        with pool.lock:
-            used = allocator.num_pages - allocator.available
-            saved = (layer for sequence in pool.sequences.values() for layer in sequence.offloaded or ())
-            return CacheStats(
-                num_blocks=allocator.num_pages,
-                used_blocks=used,
-                free_blocks=allocator.available,
-                cached_blocks=allocator.cached,
-                block_bytes=size,
-                nbytes=pool.geometry.bytes_for(allocator.num_pages),
-                used_bytes=used * size,
-                host_bytes=pool.prefixes.host.cached * size + sum(tensor.nbytes for layer in saved for tensor in layer),
-                prompt_tokens=pool.prompt_tokens,
-                hit_tokens=pool.hit_tokens,
-            )
-
-    def _in_use(self) -> bool:
-        return bool(self._pool.sequences or self._pool.arriving)
+        return self._pool.ask(questions.stats)
 
     def _layer(self, layer: int) -> int:
         return values.integer("layer", layer, least=0, most=len(self.layers) - 1)
-
-    # What a transport uses.
-
-    def _side(self, shard: Shards) -> Side:
-        return Side(self.backend, self.layers, shard)
-
-    def _sending(self, request: Hashable, shard: Shards, model: str | None) -> AbstractContextManager[Source]:
-        """Pins the request's blocks. Within a step it covers the step's tokens: read a layer after its `attend`."""
-        return exchange.sending(self._pool, self._step, request, shard, model)
-
-    def _receiving(
-        self,
-        request: Hashable,
-        manifests: Sequence[Manifest],
-        shard: Shards,
-        model: str | None,
-        eviction: Eviction | None = None,
-    ) -> AbstractContextManager[Target]:
-        """Reserves blocks until it exits. Only a clean exit makes the request visible."""
-        return exchange.receiving(self._pool, request, manifests, shard, model, eviction)
-
-
-def _holds(requests: Mapping[Hashable, object], request: Hashable) -> bool:
-    try:
-        return request in requests
-    except TypeError:  # it cannot be hashed
-        return False

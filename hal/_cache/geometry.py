@@ -1,76 +1,103 @@
-"""How a model's layers map to rows of pages, and how many pages a sequence takes. Needs no device."""
+"""How a model's layers map to lanes of pages, and how many pages a sequence takes. It needs no device."""
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from hal._cache.eviction.policy import Eviction
-from hal._cache.packing import LayerSpec, layer_scale_bytes, pack
+from hal._backend.backend import Backend
+from hal._cache.declared import States, TokenFields, checked_states, checked_token_fields
+from hal._cache.lists import PageLists
+from hal._cache.packing import ALIGNMENT, LayerSpec, layer_scale_bytes, pack
+from hal._cache.retention import Evicting, Length, Recurrent, Retention, retention_of
 from hal._core import values
-from hal._core.errors import HalError
-from hal._core.specs import AttentionSpec, CacheSpec
-
-NO_WINDOW = 2**40
+from hal._core.arithmetic import cdiv, round_up
+from hal._core.fields import SCORE_FIELDS
 
 
 class Kind(NamedTuple):
-    """Rows that gain and lose pages together. `span` is the number of tokens in a page."""
+    """Lanes that gain and lose pages together. `span` is the number of tokens in a page."""
 
-    rows: np.ndarray
-    window: int
+    lanes: np.ndarray
+    retention: Retention
     span: int
 
-
-def checked_layers(layers: Iterable[LayerSpec]) -> list[LayerSpec]:
-    try:
-        pairs = [(spec, attention) for spec, attention in layers]
-    except (TypeError, ValueError):
-        pairs = []
-    if not pairs:
-        raise HalError(f"layers must list a (CacheSpec, AttentionSpec) for each layer, not {values.show(layers)}.")
-    for index, (spec, attention) in enumerate(pairs):
-        values.instance(f"Layer {index}'s first spec", spec, CacheSpec)
-        values.instance(f"Layer {index}'s second spec", attention, AttentionSpec)
-        if spec.per_head != pairs[0][0].per_head:
-            raise HalError(f"Layers 0 and {index} differ in per_head. Set it in every layer's spec, or in none.")
-    return pairs
+    def first_column(self, length: Length, margin: int) -> Length:
+        """The first page that a sequence keeps, if it must be able to go back by `margin` tokens."""
+        shortest = (length - margin) * (length > margin)
+        return self.retention.first_needed(shortest) // self.span
 
 
 class Geometry:
-    def __init__(self, layers: list[LayerSpec], strided: bool = True, max_truncate: int = 0) -> None:
+    """The lanes of attention layers come first, and those of recurrent state last."""
+
+    def __init__(
+        self,
+        layers: list[LayerSpec],
+        backend: Backend | None = None,
+        max_truncate: int = 0,
+        token_fields: TokenFields | None = None,
+        states: States | None = None,
+    ) -> None:
         self.specs = [spec for spec, _ in layers]
         self.attentions = [attention for _, attention in layers]
+        self.retentions = [retention_of(*pair) for pair in layers]
+        self.token_fields = checked_token_fields(self.specs, token_fields)
+        self.states = checked_states(states)
         self.per_head = self.specs[0].per_head
         self.max_truncate = values.integer("max_truncate", max_truncate, least=0)
-        self.packing = pack(layers, strided)
-        self.page_bytes = self.packing.page_bytes
+        state_bytes = sum(round_up(field.nbytes, ALIGNMENT) for fields in self.states for field in fields)
+        self.packing = pack(layers, backend, state_bytes)
         self.fixed_bytes = sum(map(layer_scale_bytes, self.specs))
 
-        self.rows = [slice(0)] * len(layers)
+        self.lanes = [range(0)] * len(layers)
         self.repeats = [1] * len(layers)
-        described: list[tuple[int, int]] = []
-        for group, repeat in sorted(zip(self.packing.groups, self.packing.repeats, strict=True)):
-            spec, attention = layers[group[0]]
-            rows = slice(len(described), len(described) + (spec.num_kv_heads if self.per_head else 1))
-            described += [(attention.window or NO_WINDOW, spec.block_size * repeat)] * (rows.stop - rows.start)
-            for index in group:
-                self.rows[index], self.repeats[index] = rows, repeat
-        self.windows, self.spans = np.array(described, dtype=np.int64).T.copy()
-        self.kinds = [
-            Kind(np.flatnonzero((self.windows == window) & (self.spans == span)), window, span)
-            for window, span in dict.fromkeys(described)
-        ]
-        self.windowed = bool((self.windows != NO_WINDOW).any())
-        self.unit = math.gcd(*(kind.span for kind in self.kinds))
+        described = self._assign_lanes()
+        attention_spans = {span for _, span in described}
+        self.hash_unit = math.gcd(*attention_spans)
+        self.resume_unit = math.lcm(*attention_spans)
+        """A prefix hit is a multiple of this many tokens."""
 
-        # A window finds its keys by their order, so only layers without one are evicted from.
-        self.evictable = np.flatnonzero((self.windows == NO_WINDOW) & self.per_head)
-        self.score_rows: dict[int, slice] = {}
-        for index, rows in enumerate(self.rows):
-            if self.per_head and self.attentions[index].window is None:
-                self.score_rows[index] = slice(*np.searchsorted(self.evictable, (rows.start, rows.stop)).tolist())
+        self.evictable = np.flatnonzero([isinstance(retention, Evicting) for retention, _ in described])
+        self.score_lanes = {
+            layer: slice(*np.searchsorted(self.evictable, (lanes.start, lanes.stop)).tolist())
+            for layer, lanes in enumerate(self.lanes)
+            if isinstance(self.retentions[layer], Evicting)
+        }
+        """For each layer that can be evicted from, where its lanes lie among the `evictable` ones."""
+        evictable_spans = {described[lane][1] for lane in self.evictable}
+        self.score_span = evictable_spans.pop() if len(evictable_spans) == 1 else 0
+        """The entries of a page that have score fields. Eviction trades pages, so it needs them all alike."""
+
+        self.page_bytes = self.packing.page_bytes + self._extra_bytes()
+        self.state_lanes = range(len(described), len(described) + cdiv(state_bytes, self.page_bytes))
+        described += [(Recurrent(), 1)] * len(self.state_lanes)
+
+        self.spans = np.array([span for _, span in described], dtype=np.int64)
+        self.kinds = [
+            Kind(np.flatnonzero([each == kind for each in described]), *kind) for kind in dict.fromkeys(described)
+        ]
+        self.expiring_kinds = [kind for kind in self.kinds if kind.retention.expires]
+
+    def _assign_lanes(self) -> list[tuple[Retention, int]]:
+        """Fills `lanes` and `repeats`, and returns the rule and the span of each lane."""
+        described: list[tuple[Retention, int]] = []
+        for group, repeat in sorted(zip(self.packing.groups, self.packing.repeats, strict=True)):
+            spec = self.specs[group[0]]
+            lanes = range(len(described), len(described) + (spec.num_kv_heads if self.per_head else 1))
+            described += [(self.retentions[group[0]], spec.block_size * repeat)] * len(lanes)
+            for layer in group:
+                self.lanes[layer], self.repeats[layer] = lanes, repeat
+        return described
+
+    def _extra_bytes(self) -> int:
+        """A page's bytes in the fields that attention does not read."""
+        scores = self.score_span * sum(field.nbytes for field in SCORE_FIELDS)
+        tokens = (self.span_of(layer) * field.nbytes for layer, own in enumerate(self.token_fields) for field in own)
+        return scores + sum(tokens)
+
+    def span_of(self, layer: int) -> int:
+        return self.specs[layer].block_size * self.repeats[layer]
 
     def bytes_for(self, pages: int) -> int:
         return pages * self.page_bytes + self.fixed_bytes
@@ -78,37 +105,30 @@ class Geometry:
     def pages_in(self, memory: int) -> int:
         return max(0, memory - self.fixed_bytes) // self.page_bytes
 
-    def first_columns(self, lengths: int | np.ndarray) -> np.ndarray:
-        """Each row's first page that a sequence still needs: [rows], or [seqs, rows] for lengths [seqs, 1]."""
-        columns: np.ndarray = np.maximum(lengths - self.max_truncate + 1 - self.windows, 0) // self.spans
+    def peak_pages(self, length: int, step_tokens: int) -> int:
+        """The most pages that a sequence holds as it grows to `length`, by at most `step_tokens` at a time."""
+        return sum(
+            len(lanes) * retention.peak_pages(length, span, step_tokens, self.max_truncate)
+            for lanes, retention, span in self.kinds
+        )
+
+    def first_columns(self, lengths: np.ndarray) -> np.ndarray:
+        """[seqs, lanes]: the first page that each lane keeps, for sequences of `lengths` [seqs]."""
+        columns = np.zeros((len(lengths), len(self.spans)), dtype=np.int64)
+        for kind in self.expiring_kinds:
+            columns[:, kind.lanes] = kind.first_column(lengths, self.max_truncate)[:, None]
         return columns
 
-    def peak_pages(self, length: int, chunk: int, most_entries: int = NO_WINDOW) -> int:
-        """The most pages that a sequence holds as it grows to `length`, by at most `chunk` tokens a step."""
-        pages = 0
-        for rows, window, span in self.kinds:
-            # A run of entries that starts anywhere may touch one page more than it fills.
-            run = most_entries if window == NO_WINDOW else window + self.max_truncate + chunk - 1
-            pages += len(rows) * min(-(-length // span), -(-(run - 1) // span) + 1)
-        return pages
+    def list_numbers(self, sequences: np.ndarray, lanes: np.ndarray | range) -> np.ndarray:
+        """[sequences, lanes]: which of a batch's joined lists are these lanes of these sequences."""
+        numbers: np.ndarray = sequences[:, None] * len(self.spans) + np.asarray(lanes)
+        return numbers
 
-    def peak_pages_of_request(self, prompt: int, new: int, chunk: int, policy: Eviction | None) -> int:
-        entries = NO_WINDOW
-        if policy is not None:
-            span = int(self.spans[self.evictable[0]])
-            # Heads that keep only their protected blocks cannot make up for a budget that is smaller still.
-            kept = max(policy.evict_to_tokens + policy.slack, policy._protected + span - 1)
-            if policy.when == "continual":
-                entries = kept + chunk
-            elif policy.when == "prompt":
-                entries = kept + new
-        during_prompt = self.peak_pages(prompt, chunk, entries if policy and policy.when == "continual" else NO_WINDOW)
-        return max(during_prompt, self.peak_pages(prompt + new, 1, entries) if new else 0)
-
-    def blocks(self, layer: int, pages: np.ndarray) -> np.ndarray:
-        """The layer's block ids for pages [..., n], as [..., n * repeat]. -1 stays -1."""
-        repeat = self.repeats[layer]
-        if repeat == 1:
-            return pages
-        blocks: np.ndarray = np.maximum(pages[..., None] * repeat + np.arange(repeat, dtype=pages.dtype), -1)
-        return blocks.reshape(*pages.shape[:-1], pages.shape[-1] * repeat)
+    def slots(self, lists: PageLists, lanes: np.ndarray | range, first: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """[lanes, entries] for lanes of one span of one sequence. Entries outside `first` to `end` [lanes] are -1."""
+        entries, span = np.arange(end.max()), self.spans[lanes[0]]
+        held = (entries >= first[:, None]) & (entries < end[:, None])
+        if not held.any():
+            return np.full(held.shape, -1)
+        places = lists.places(np.asarray(lanes)[:, None], entries // span)
+        return np.where(held, lists.pages[places * held] * span + entries % span, -1)

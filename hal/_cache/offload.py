@@ -1,55 +1,68 @@
-"""Moves a whole sequence to host memory and back, bit for bit."""
+"""Moves a whole sequence to a host tier of its own and back, bit for bit."""
+
+from collections.abc import Hashable
 
 import numpy as np
-import torch
 
-from hal._cache.counter import LayerCounter
+from hal._cache.lists import PageLists
+from hal._cache.loading import LayerCounter, Loading
 from hal._cache.pool import Pool
-from hal._cache.sequence import Sequence
-from hal._cache.storage import index_on, raw_tensors
+from hal._cache.sequence import Offloaded
+from hal._cache.tiers import HostTier
+from hal._core import values
+from hal._core.errors import HalError
 
 
-def offload(pool: Pool, sequence: Sequence) -> None:
-    saved = []
-    for index, layer in enumerate(pool.storage.layers):
-        blocks = _blocks(pool, sequence.table, index)
-        saved.append([tensor.index_select(0, blocks).cpu() for tensor in raw_tensors(layer)])
-    pool.allocator.release(sequence.pages())
-    sequence.offloaded = saved
-    if sequence.scores is not None:
-        sequence.scores = sequence.scores.cpu()
+def offload(pool: Pool, request: Hashable) -> None:
+    sequence = pool.settled(request)
+    lists = pool.table[sequence]
+    saved = Offloaded(HostTier(pool.storage, len(lists.pages)), lists)
+    saved.tier.put(dict(_by_lanes(lists, lanes) for lanes in (*pool.geometry.lanes, pool.geometry.state_lanes)))
+
+    def record() -> None:
+        sequence.offloaded = saved
+        pool.table.drop(sequence)
+
+    pool.apply(record)
 
 
-def restore(pool: Pool, sequence: Sequence, background: bool) -> LayerCounter:
-    saved, table, device = sequence.offloaded, sequence.table.copy(), pool.backend.device
-    assert saved is not None
-    count = int((table >= 0).sum())
-    pool.allocator.require(count, "Restoring this request")
-    table[table >= 0] = pages = pool.allocator.take(count)
+def restore(pool: Pool, request: Hashable, background: bool) -> LayerCounter:
+    sequence, geometry = pool.find(request), pool.geometry
+    if sequence.offloaded is None:
+        raise HalError(f"Request {values.show(request)} is not offloaded, so there is nothing to restore.")
+    values.flag("background", background)
+    tier, lists = sequence.offloaded
+    pool.table.require(len(lists.pages), "Restoring this request")
+    lists = lists._replace(pages=pool.table.take(len(lists.pages)))
+    loaded: set[tuple[range, int]] = set()
 
-    def load(index: int) -> None:
-        blocks = _blocks(pool, table, index)
-        for tensor, host in zip(raw_tensors(pool.storage.layers[index]), saved[index], strict=True):
-            tensor.index_copy_(0, blocks, host.to(device))
+    def load(layer: int) -> None:
+        if layer == 0:
+            tier.get(dict([_by_lanes(lists, geometry.state_lanes)]))
+        # Layers may share a shelf, and a step may already be writing to the part that an earlier one loaded.
+        lanes = geometry.lanes[layer]
+        shelves = [shelf for shelf in pool.storage.shelves_of[layer] if (lanes, shelf) not in loaded]
+        tier.get(dict([_by_lanes(lists, lanes)]), shelves)
+        loaded.update((lanes, shelf) for shelf in shelves)
 
-    counter = LayerCounter(len(saved))
-    try:
-        if sequence.scores is not None:
-            sequence.scores = sequence.scores.to(device)
+    loading = Loading(len(geometry.lanes), load)
+    if not background:
+        for layer in range(loading.layers):
+            load(layer)
+        loading.done = loading.layers
+
+    def record() -> None:
+        pool.table.assign([sequence], lists)
+        sequence.offloaded, sequence.published = None, 0
         if background:
-            counter._start(load, device)
-            sequence.loading = counter
-        else:
-            for index in range(len(saved)):
-                load(index)
-            counter._done = len(saved)
-    except BaseException:
-        pool.allocator.release(pages)
-        raise
-    sequence.table, sequence.offloaded, sequence.published = table, None, 0
-    return counter
+            sequence.loading = loading
+            loading.start(pool.backend.device)
+
+    pool.apply(record)
+    return LayerCounter(loading)
 
 
-def _blocks(pool: Pool, table: np.ndarray, layer: int) -> torch.Tensor:
-    pages = table[pool.geometry.rows[layer]]
-    return index_on(pool.geometry.blocks(layer, pages[pages >= 0]), pool.backend.device)
+def _by_lanes(lists: PageLists, lanes: range) -> tuple[bytes, np.ndarray]:
+    """The key under which the tier keeps a group of lanes, and their pages."""
+    offsets = lists.offsets
+    return str(lanes).encode(), lists.pages[offsets[lanes.start] : offsets[lanes.stop]]

@@ -6,24 +6,28 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hal._core.layer import cache_shapes
+from hal._backend.backend import Backend
+from hal._cache.retention import retention_of
+from hal._core.arithmetic import round_up
+from hal._core.fields import attention_fields
 from hal._core.specs import AttentionSpec, CacheSpec
 
 LayerSpec = tuple[CacheSpec, AttentionSpec]
-Lane = tuple[CacheSpec, int]
-"""Tensors that one layer of every group shares: their spec, and a count among those of that spec."""
+Seat = tuple[CacheSpec, int]
+"""A layer's block shape, and how many layers of that shape precede it in its group. Equal seats share tensors."""
 
 ALIGNMENT = 16
-SCALE_BYTES = 4
+_SCALE_BYTES = 4
 _REPEATS = (1, 2, 4)
 _WORTH_AN_ARENA = 0.02
+_CLOSE_FIT = 0.001
 
 
 @dataclass(frozen=True)
 class Packing:
     """groups: the layers that share each block table. repeats: how many of each group's blocks a page holds.
 
-    With `arena`, a page is a run of bytes, and layers are strided views. Otherwise it is a block of every lane.
+    With `arena`, a page is a run of bytes, and layers are strided views. Otherwise it is a block of every seat.
     """
 
     groups: list[list[int]]
@@ -33,47 +37,41 @@ class Packing:
 
 
 def tensor_bytes(spec: CacheSpec) -> dict[str, int]:
-    """One block's bytes in each of a layer's `block_tensors`."""
-    sizes = {}
-    for name, scale, shape in zip(("key", "value"), ("k_scale", "v_scale"), cache_shapes(spec, "NHD", 1), strict=True):
-        if shape:
-            sizes[name] = math.prod(shape) * spec.storage_dtype.itemsize
-            if spec.scale_kind == "token":
-                sizes[scale] = math.prod(shape[:-1]) * SCALE_BYTES
-    return sizes
+    """One block's bytes in each of the fields that attention reads."""
+    entries = spec.block_size * (1 if spec.per_head else spec.num_kv_heads)
+    return {field.name: entries * field.nbytes for field in attention_fields(spec)}
 
 
 def layer_scale_bytes(spec: CacheSpec) -> int:
-    return SCALE_BYTES * len(tensor_bytes(spec)) if spec.scale_kind == "layer" else 0
+    return _SCALE_BYTES * len(attention_fields(spec)) if spec.scale_kind == "layer" else 0
 
 
-def aligned(size: int, to: int = ALIGNMENT) -> int:
-    return size + -size % to
-
-
-def lanes(specs: Sequence[CacheSpec]) -> list[Lane]:
-    """The lane of each of one group's layers."""
-    shapes = [_shape(spec) for spec in specs]
+def seats(specs: Sequence[CacheSpec]) -> list[Seat]:
+    """The seat of each of one group's layers."""
+    shapes = [_block_shape(spec) for spec in specs]
     return [(shape, shapes[:index].count(shape)) for index, shape in enumerate(shapes)]
 
 
-def pack(layers: Sequence[LayerSpec], strided: bool) -> Packing:
-    """The packing that wastes least. Without `strided` tensors, layers of unlike shapes cannot share bytes."""
+def pack(layers: Sequence[LayerSpec], backend: Backend | None, state_bytes: int) -> Packing:
+    """The packing that wastes least. Layers of unlike shapes can share bytes only as strided, standard tensors."""
+    own_layout = backend is not None and backend.capabilities.own_layout
+    may_share_bytes = backend is None or (backend.capabilities.strided and not own_layout)
     specs = [spec for spec, _ in layers]
     kinds = _finest_groups(layers)
-    merge = 1 if specs[0].per_head else math.gcd(*map(len, kinds))
-    groups = [group for kind in kinds for group in _merged(kind, merge)]
-    shared = {lane for group in groups for lane in lanes([specs[index] for index in group])}
-    plain = Packing(groups, [1] * len(groups), sum(sum(tensor_bytes(shape).values()) for shape, _ in shared))
+    most = 1 if specs[0].per_head else math.gcd(*map(len, kinds))
+    # Each group costs a plan a step, so groups are as large as can be, unless smaller pages fit a state closely.
+    candidates = (_pack_seats(specs, kinds, merge, backend) for merge in range(most, 0, -1) if most % merge == 0)
+    fitting = (each for each in candidates if -state_bytes % each.page_bytes <= state_bytes * _CLOSE_FIT)
+    plain = next(fitting, None) or _pack_seats(specs, kinds, most, backend)
     waste = _waste(specs, plain)
-    if strided and waste > _WORTH_AN_ARENA:
+    if may_share_bytes and waste > _WORTH_AN_ARENA:
         arena = _pack_arena(specs, kinds)
         if _waste(specs, arena) < waste:
             return arena
     return plain
 
 
-def _shape(spec: CacheSpec) -> CacheSpec:
+def _block_shape(spec: CacheSpec) -> CacheSpec:
     return dataclasses.replace(spec, num_kv_heads=1) if spec.per_head else spec
 
 
@@ -81,7 +79,8 @@ def _finest_groups(layers: Sequence[LayerSpec]) -> list[list[list[int]]]:
     """For each kind of layer that can share a table, the most groups of equal make-up that it splits into."""
     kinds: dict[object, dict[CacheSpec, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index, (spec, attention) in enumerate(layers):
-        kinds[attention.window, _shape(spec) if spec.per_head else spec.block_size][_shape(spec)].append(index)
+        kind = retention_of(spec, attention), _block_shape(spec) if spec.per_head else spec.block_size
+        kinds[kind][_block_shape(spec)].append(index)
     split = []
     for by_shape in kinds.values():
         count = math.gcd(*map(len, by_shape.values()))
@@ -103,10 +102,27 @@ def _waste(specs: Sequence[CacheSpec], packing: Packing) -> float:
     return 1 - min(used) / packing.page_bytes
 
 
+def _pack_seats(
+    specs: Sequence[CacheSpec], kinds: list[list[list[int]]], merge: int, backend: Backend | None
+) -> Packing:
+    groups = [group for kind in kinds for group in _merged(kind, merge)]
+    shared = {seat for group in groups for seat in seats([specs[index] for index in group])}
+    return Packing(groups, [1] * len(groups), sum(_block_bytes(shape, backend) for shape, _ in shared))
+
+
+def _block_bytes(spec: CacheSpec, backend: Backend | None) -> int:
+    """A backend's own layout may pad its rows."""
+    sizes = tensor_bytes(spec)
+    if backend is not None and backend.capabilities.own_layout:
+        for name, shape in zip(("key", "value"), backend.get_kv_cache_shape(spec, 1), strict=True):
+            sizes[name] = math.prod(shape) * spec.storage_dtype.itemsize if shape else 0
+    return sum(sizes.values())
+
+
 def _pack_arena(specs: Sequence[CacheSpec], kinds: list[list[list[int]]]) -> Packing:
     options = []  # for each kind, (bytes, -repeat, merge)
     for kind in kinds:
-        unit = sum(aligned(size) for index in kind[0] for size in tensor_bytes(specs[index]).values())
+        unit = sum(round_up(size, ALIGNMENT) for index in kind[0] for size in tensor_bytes(specs[index]).values())
         merges = [1] if specs[0].per_head else [count for count in range(1, len(kind) + 1) if len(kind) % count == 0]
         options.append([(unit * merge * repeat, -repeat, merge) for merge in merges for repeat in _REPEATS])
     packings = []
@@ -117,6 +133,6 @@ def _pack_arena(specs: Sequence[CacheSpec], kinds: list[list[list[int]]]) -> Pac
             _, repeat, merge = max(choice for choice in choices if choice[0] <= size)
             groups += _merged(kind, merge)
             repeats += [-repeat] * (len(kind) // merge)
-        packings.append(Packing(groups, repeats, aligned(size, ALIGNMENT * max(repeats)), arena=True))
+        packings.append(Packing(groups, repeats, round_up(size, ALIGNMENT * max(repeats)), arena=True))
     # Repeats coarsen prefix hits and each group costs a plan a step, so they break ties.
     return min(packings, key=lambda p: (_waste(specs, p) // 0.01, max(p.repeats), len(p.groups), p.page_bytes))

@@ -1,33 +1,160 @@
-"""The state behind a `KVCache`, and the changes to a single sequence's pages."""
+"""The records behind a `KVCache`, and the way in which every call gets through them whole.
 
-import dataclasses
+An operation first works out its change, and may fail freely. It then hands `apply` a list of tasks, each of which can
+be run twice without harm. If an interrupt cuts a call short, the next call counts the pages' holders afresh from the
+block table and runs the tasks that remain. So the pool is always as it was before a call, or as it would be after it.
+"""
+
+import inspect
+import sys
 import threading
-from collections.abc import Hashable
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from hal._backend.backend import Backend
-from hal._backend.capabilities import missing_feature
-from hal._cache.eviction.policy import Eviction
+from hal._cache.allocator import Allocator, Keyed
+from hal._cache.copies import zero_pages
 from hal._cache.geometry import Geometry
+from hal._cache.lists import PageLists
 from hal._cache.prefixes import Prefixes
-from hal._cache.sequence import Sequence, token_array
-from hal._cache.storage import Storage
+from hal._cache.sequence import Sequence
+from hal._cache.state import StateLayout
+from hal._cache.storage import PoolStorage
+from hal._cache.table import BlockTable
+from hal._cache.tiers import Tier
 from hal._core import values
-from hal._core.errors import HalError, UnsupportedError
+from hal._core.errors import HalError, summarise
+from hal._core.tracing import untraced
+
+Task = Callable[[], object]
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class Lease(NamedTuple):
+    """Something that is held from one call to a later one. If its `owner` is dropped before then, the pool ends it."""
+
+    owner: weakref.ref[object]
+    end: Task
+
+
+class Stepping(NamedTuple):
+    """What the pool knows of the open step."""
+
+    sequences: list[Sequence]
+    thread: int
+    abandon: Task
 
 
 class Pool:
     def __init__(
-        self, backend: Backend, geometry: Geometry, storage: Storage, prefixes: Prefixes, prefix_caching: bool
+        self, backend: Backend, geometry: Geometry, storage: PoolStorage, tier: Tier | None, prefix_caching: bool
     ) -> None:
-        self.backend, self.geometry, self.storage, self.prefixes = backend, geometry, storage, prefixes
-        self.allocator, self.prefix_caching = prefixes.device, prefix_caching
-        self.lock = threading.RLock()
+        self.backend, self.geometry, self.storage, self.prefix_caching = backend, geometry, storage, prefix_caching
+        self.state = StateLayout(geometry, storage)
+        self.allocator = Allocator(len(storage.shelves[0]))
+        self.prefixes = Prefixes(geometry, self.allocator, tier)
+        self.table = BlockTable(self.allocator, self._prepare_taken)
         self.sequences: dict[Hashable, Sequence] = {}
-        self.stepping: dict[Hashable, Sequence] | None = None
         self.arriving: dict[Hashable, Sequence] = {}
+        self.stepping: Stepping | None = None
+        self.leases: dict[Hashable, Lease] = {}
         self.prompt_tokens = self.hit_tokens = 0
+        self._lock, self._in_call = threading.RLock(), False
+        self._tasks: deque[Task] = deque()
+        self._follow_ups: deque[Task] = deque()
+
+    def _prepare_taken(self, pages: np.ndarray, reclaimed: Keyed) -> None:
+        self.prefixes.save_reclaimed(reclaimed)
+        if self.backend.capabilities.reads_whole_blocks:
+            zero_pages(self.storage, pages)
+
+    # Calls.
+
+    @untraced("this call of the cache")
+    def run(
+        self,
+        operation: Callable[Concatenate["Pool", _Arguments], _Result],
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> _Result:
+        """Runs an operation on a pool that is whole, while no other thread uses it."""
+        with self._lock:
+            interrupted = self._in_call
+            if interrupted and self._calls_on_stack() > 1:
+                raise HalError("The cache cannot change from inside one of its own calls, such as a scorer.")
+            self._in_call = True
+            try:
+                self._recover(interrupted)
+                result = operation(self, *args, **kwargs)
+                self._finish_tasks()
+            except HalError:
+                self._in_call = False  # a refusal comes before any change
+                raise
+            self._in_call = False
+            return result
+
+    @untraced("an answer")
+    def ask(
+        self,
+        question: Callable[Concatenate["Pool", _Arguments], _Result],
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> _Result:
+        """`run`, for an operation that changes nothing. A scorer may ask such a question."""
+        with self._lock:
+            if self._in_call and self._calls_on_stack():
+                return question(self, *args, **kwargs)
+            return self.run(question, *args, **kwargs)
+
+    def apply(self, *tasks: Task, follow_ups: Iterable[Task] = ()) -> None:
+        """Makes a change: once this has begun, every task will run. Follow-ups may `apply` changes of their own."""
+        later = list(follow_ups)
+        self._tasks.extend([*tasks, lambda: self._follow_ups.extend(later)] if later else tasks)
+        self._run_tasks()
+
+    def end_lease(self, name: Hashable) -> None:
+        if name in self.leases:
+            self.leases[name].end()
+            self.leases.pop(name, None)
+
+    def _recover(self, interrupted: bool) -> None:
+        """Completes what earlier calls left undone, and ends the leases that nobody can end any more."""
+        if interrupted:
+            self.table.recount()
+        self._finish_tasks()
+        for name in [name for name, lease in self.leases.items() if lease.owner() is None]:
+            self.end_lease(name)
+
+    def _finish_tasks(self) -> None:
+        self._run_tasks()
+        while self._follow_ups:
+            try:
+                self._follow_ups[0]()
+            except Exception:  # the call has had its effect, so it must not fail for want of room or memory
+                self.table.recount()
+            self._run_tasks()
+            self._follow_ups.popleft()
+
+    def _run_tasks(self) -> None:
+        while self._tasks:
+            self._tasks[0]()
+            self._tasks.popleft()
+        self.table.drop_loose()
+
+    def _calls_on_stack(self) -> int:
+        """Tells a call that is still running from one that an interrupt ended."""
+        frame, run, calls = inspect.currentframe(), inspect.unwrap(Pool.run).__code__, 0
+        while frame is not None:
+            calls += frame.f_code is run and frame.f_locals["self"] is self
+            frame = frame.f_back
+        return calls
+
+    # Requests.
 
     def find(self, request: Hashable) -> Sequence:
         try:
@@ -39,16 +166,9 @@ class Pool:
         sequence = self.find(request)
         if sequence.offloaded is not None:
             raise HalError(f"Request {values.show(request)} is offloaded. Restore it first.")
+        if sequence.fault is not None:
+            raise HalError(f"Storing request {values.show(request)} failed ({sequence.fault}). Free it.")
         return sequence
-
-    def all_resident(self, requests: tuple[Hashable, ...]) -> list[Sequence]:
-        """As `resident`, but with no call for each request unless one is refused."""
-        found = [each for each in map(self.sequences.get, requests) if each is not None and each.offloaded is None]
-        return found if len(found) == len(requests) else [self.resident(request) for request in requests]
-
-    def require_idle(self, request: Hashable) -> None:
-        if request in (self.stepping or ()):
-            raise HalError(f"Request {values.show(request)} is in the open step. Commit or abandon the step first.")
 
     def settled(self, request: Hashable) -> Sequence:
         """A sequence whose pages are all on the device, and which nothing is writing."""
@@ -56,6 +176,17 @@ class Pool:
         self.require_idle(request)
         sequence.finish_loading()
         return sequence
+
+    def require_idle(self, request: Hashable) -> None:
+        if self.stepping is not None and self.sequences[request] in self.stepping.sequences and self.step_goes_on():
+            raise HalError(f"Request {values.show(request)} is in the open step. Commit or abandon the step first.")
+
+    def step_goes_on(self) -> bool:
+        """Whether a step is open. One whose own thread is cleaning up after Ctrl-C is abandoned instead."""
+        stepping = self.stepping
+        if stepping is not None and stepping.thread == threading.get_ident() and _handling_interrupt():
+            stepping.abandon()
+        return self.stepping is not None
 
     def require_new(self, request: Hashable) -> None:
         try:
@@ -65,97 +196,40 @@ class Pool:
         if taken:
             raise HalError(f"The cache already has request {values.show(request)}. Free it, or use another id.")
 
-    def blank(self, tokens: object, adapter: str | None, salt: str | None, policy: Eviction | None) -> Sequence:
-        """A checked sequence that holds no page and is not yet listed."""
-        for name, text in (("adapter", adapter), ("salt", salt)):
-            if text is not None:
-                values.instance(name, text, str)
-        self.check_policy(policy)
-        ids, rows = token_array(tokens), len(self.geometry.spans)
-        table, first = np.empty((rows, 0), dtype=np.int32), np.zeros(rows, dtype=np.int64)
-        return Sequence(table, first, ids, adapter, salt, len(ids), policy, publishes=self.prefix_caching)
+    # A sequence's entries.
 
-    def check_policy(self, policy: Eviction | None) -> None:
-        if policy is None:
-            return
-        values.instance("eviction", policy, Eviction)
-        geometry, reason = self.geometry, None
-        attentions = [geometry.attentions[layer] for layer in geometry.score_rows]
-        if not geometry.per_head:
-            reason = "Eviction needs per-head paging. Build the cache from specs with per_head=True."
-        elif not attentions:
-            reason = "Every layer has a window, which frees its own blocks and needs its keys in order. Drop eviction."
-        elif any(attention.alibi for attention in attentions):
-            reason = "ALiBi needs each key's position, which eviction's moves lose. Drop eviction."
-        elif not all(attention.causal for attention in attentions):
-            reason = "Eviction needs causal attention. Drop eviction."
-        elif len(set(geometry.spans[geometry.evictable].tolist())) > 1:
-            reason = "Eviction trades blocks among layers, so those without a window must be of one block shape."
-        elif not self.backend.capabilities.scores:
-            reason = missing_feature(self.backend.name, self.backend.capabilities, "scores")
-        if reason:
-            raise UnsupportedError(reason)
+    def entries(self, sequence: Sequence) -> np.ndarray:
+        """[lanes]: each lane's length."""
+        entries: np.ndarray = np.full(len(self.geometry.spans), sequence.length) - sequence.evicted
+        return entries
 
-    def pages_needed(self, sequence: Sequence, tokens: int) -> int:
-        spans, length = self.geometry.spans, sequence.length
-        if sequence.evicted is None:
-            pages = sum(
-                len(rows) * (-length // span - -(length + tokens) // span) for rows, _, span in self.geometry.kinds
-            )
-        else:
-            pages = int((-sequence.entries() // spans - -(sequence.entries() + tokens) // spans).sum())
-        if sequence.offloaded is not None:
-            return pages + len(sequence.pages())
-        if sequence.may_share_tail and tokens:
-            pages += int((self.allocator.refs[sequence.table[self.tails(sequence)]] > 1).sum())
-        return pages
+    def first_entries(self, sequence: Sequence, lists: PageLists) -> np.ndarray:
+        """[lanes]: the first entry that each lane still holds."""
+        first: np.ndarray = np.maximum(lists.first * self.geometry.spans, sequence.received_from)
+        return first
 
-    def tails(self, sequence: Sequence) -> tuple[np.ndarray, np.ndarray]:
-        """The rows and columns of its partly filled pages."""
-        columns, filled = np.divmod(sequence.entries(), self.geometry.spans)
-        rows = np.flatnonzero(filled)
-        return rows, columns[rows]
+    def slots(self, sequence: Sequence, lanes: np.ndarray | range, lists: PageLists | None = None) -> np.ndarray:
+        """[lanes, entries] for lanes of one span, with -1 where there is no entry."""
+        lists = self.table[sequence] if lists is None else lists
+        chosen = np.asarray(lanes)
+        first, end = self.first_entries(sequence, lists)[chosen], self.entries(sequence)[chosen]
+        return self.geometry.slots(lists, chosen, first, end)
 
-    def share(self, sequence: Sequence) -> Sequence:
-        """A second owner of the sequence's pages."""
-        self.allocator.retain(sequence.pages())
-        sequence.may_share_tail = True
-        return dataclasses.replace(sequence, tokens=sequence.tokens[:], digests=sequence.digests[:])
 
-    def trim(self, sequence: Sequence) -> None:
-        """Releases the pages before each row's first entry and after its last."""
-        spans, columns = self.geometry.spans, np.arange(sequence.table.shape[1])
-        ends = -(-sequence.entries() // spans)
-        live = (columns >= (sequence.first // spans)[:, None]) & (columns < ends[:, None])
-        spare = np.where(live, -1, sequence.table).T[::-1]
-        self.allocator.release(spare[spare >= 0])
-        sequence.table = np.where(live, sequence.table, np.int32(-1))[:, : ends.max()]
+def writing(sequence: Sequence, write: Task) -> Task:
+    """A task that writes a sequence's data. It is too late to undo the change, so a failure marks the sequence."""
 
-    def expire(self, sequence: Sequence) -> None:
-        """Releases the pages that have fallen out of their windows."""
-        sequence.first = np.maximum(sequence.first, self.geometry.first_columns(sequence.length) * self.geometry.spans)
-        self.trim(sequence)
+    def task() -> None:
+        try:
+            write()
+        except Exception as error:
+            sequence.fault, sequence.barred = summarise(error), True
 
-    def truncate(self, sequence: Sequence, length: int) -> None:
-        geometry = self.geometry
-        if length < sequence.evicted_at:
-            raise HalError(
-                f"Eviction reordered the first {sequence.evicted_at} tokens, so they cannot be cut to {length}. "
-                "Use Eviction(when='manual'), and compress after truncating."
-            )
-        if (np.maximum(length + 1 - geometry.windows, 0) < sequence.first).any():
-            raise HalError(
-                f"At {length} tokens a window would need blocks that it has freed. "
-                f"Build the cache with max_truncate={sequence.length - length} or more."
-            )
-        if length == sequence.length:
-            return
-        if sequence.length >= sequence.prompt_length:
-            sequence.prompt_length = min(sequence.prompt_length, length)
-        sequence.length, sequence.may_share_tail = length, True
-        del sequence.tokens[length:], sequence.digests[length // geometry.unit + 1 :]
-        sequence.published = min(sequence.published, length)
-        if (scores := sequence.scores) is not None:
-            lengths = scores.new_tensor(sequence.entries()[geometry.evictable, None])
-            sequence.scores = scores * (scores.new_ones(scores.shape[1]).cumsum(0) <= lengths)
-        self.trim(sequence)
+    return task
+
+
+def _handling_interrupt() -> bool:
+    error = sys.exception()
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None

@@ -1,123 +1,190 @@
 """Finds and publishes full pages by a chained hash of all the tokens up to their end."""
 
+import contextlib
 import hashlib
 import json
-import math
+from collections.abc import Callable, Iterable
 
 import numpy as np
-import torch
 
-from hal._cache.allocator import Allocator, Evicted
-from hal._cache.geometry import Geometry
+from hal._cache.allocator import Allocator, Keyed
+from hal._cache.geometry import Geometry, Kind
+from hal._cache.lists import PageLists
+from hal._cache.retention import Recurrent
 from hal._cache.sequence import Sequence
-from hal._cache.storage import Storage, copy_pages
-from hal._core import memory
-
-
-def extend_digests(sequence: Sequence, unit: int, length: int) -> None:
-    """Makes `digests[i]` the SHA-256 of the adapter, the salt and the first i * unit tokens, up to `length`."""
-    digests = sequence.digests
-    if not digests:
-        digests.append(hashlib.sha256(json.dumps([sequence.adapter, sequence.salt]).encode()).digest())
-    for start in range((len(digests) - 1) * unit, length - unit + 1, unit):
-        digests.append(hashlib.sha256(digests[-1] + sequence.tokens[start : start + unit].tobytes()).digest())
+from hal._cache.table import BlockTable
+from hal._cache.tiers import Tier
+from hal._core.arithmetic import cdiv
 
 
 class Prefixes:
-    """The device's allocator, with a second one behind it in host memory for the prefixes that it evicts."""
+    """The prefixes in the pool's own pages, and those that have gone from there to the `tier`."""
 
-    def __init__(self, geometry: Geometry, storage: Storage, num_pages: int, host_pages: int) -> None:
-        self._geometry, self._pages = geometry, storage.pages
-        self._tags = [number.to_bytes(4, "little") for number in range(len(geometry.kinds))]
-        host = _Host(storage.pages, host_pages)
-        self.host, self._host_pages = host.allocator, host.pages
-        self.device = Allocator(num_pages, host.spill if host_pages else None)
+    def __init__(self, geometry: Geometry, allocator: Allocator, tier: Tier | None) -> None:
+        self._geometry, self._allocator, self.tier = geometry, allocator, tier
+        self._tags = {id(kind): number.to_bytes(4, "little") for number, kind in enumerate(geometry.kinds)}
+        self._paged_kinds = [kind for kind in geometry.kinds if not isinstance(kind.retention, Recurrent)]
+        self._returning: list[bytes] = []
 
-    def publish(self, *sequences: Sequence) -> None:
-        unit = self._geometry.unit
-        ends = [min(sequence.length, len(sequence.tokens)) // unit * unit for sequence in sequences]
-        for sequence, end in zip(sequences, ends, strict=True):
-            extend_digests(sequence, unit, end)
-        for (rows, _, span), tag in zip(self._geometry.kinds, self._tags, strict=True):
-            offered: list[tuple[bytes, np.ndarray]] = []
-            for sequence, end in zip(sequences, ends, strict=True):
-                start = sequence.published // span
-                if self._geometry.windowed:
-                    start = max(start, -(-int(sequence.first[rows].max()) // span))
-                for column in range(start, end // span):
-                    offered.append(
-                        (sequence.digests[(column + 1) * span // unit] + tag, sequence.table[:, column][rows])
-                    )
-            self.device.publish(offered)
-        for sequence, end in zip(sequences, ends, strict=True):
-            sequence.published = end
+    def key(self, sequence: Sequence, kind: Kind, column: int) -> bytes:
+        """The key of one column of a kind's lanes. The sequence's tokens are known up to that column's end."""
+        unit, digests = self._geometry.hash_unit, sequence.digests
+        units = (column + 1) * kind.span // unit
+        if not digests:
+            digests.append(hashlib.sha256(json.dumps([sequence.adapter, sequence.salt]).encode()).digest())
+        while len(digests) <= units:
+            start = (len(digests) - 1) * unit
+            digests.append(hashlib.sha256(digests[-1] + sequence.tokens[start : start + unit].tobytes()).digest())
+        return digests[units] + self._tags[id(kind)]
 
-    def attach(self, sequence: Sequence, most: int) -> None:
-        """Gives an empty sequence its longest known prefix of at most `most` tokens."""
-        extend_digests(sequence, self._geometry.unit, most)
-        keys = [
-            [digest + tag for digest in sequence.digests[span // self._geometry.unit :: span // self._geometry.unit]]
-            for (_, _, span), tag in zip(self._geometry.kinds, self._tags, strict=True)
-        ]
-        tiers = [self.device.index, self.host.index]
-        if not self._attach(sequence, keys, self._longest(keys, tiers, most)):
-            self._attach(sequence, keys, self._longest(keys, tiers[:1], most))
+    # Giving.
 
-    def _longest(self, keys: list[list[bytes]], tiers: list[dict[bytes, np.ndarray]], most: int) -> int:
-        """Every kind of layer must be able to resume at the one length."""
-        geometry = self._geometry
-        ends = np.arange(0, most + 1, math.lcm(*(kind.span for kind in geometry.kinds)))
-        usable = np.ones(len(ends), dtype=bool)
-        for (_, window, span), listed in zip(geometry.kinds, keys, strict=True):
-            missing = np.cumsum([0, *(key not in tiers[0] and key not in tiers[-1] for key in listed)])
-            usable &= missing[ends // span] == missing[np.maximum(ends + 1 - window, 0) // span]
-        return int(ends[usable][-1])
+    def publish(self, sequences: list[Sequence], lists: PageLists) -> None:
+        """Offers the full pages that the sequences have not offered yet. `lists` are their lanes, joined."""
+        unit = self._geometry.hash_unit
+        ends = {
+            place: min(sequence.length, len(sequence.tokens)) // unit * unit
+            for place, sequence in enumerate(sequences)
+            if sequence.published + unit <= sequence.length and not sequence.barred
+        }
+        for kind in self._paged_kinds if ends else ():
+            offered = [
+                (place, column)
+                for place, end in ends.items()
+                for column in range(self._first_to_offer(sequences[place], kind, lists, place), end // kind.span)
+            ]
+            if offered:
+                places, columns = np.array(offered).T
+                pages = lists.at(self._geometry.list_numbers(places, kind.lanes), columns[:, None])
+                self._allocator.publish([self.key(sequences[place], kind, column) for place, column in offered], pages)
+        for place, end in ends.items():
+            sequences[place].published = end
 
-    def _attach(self, sequence: Sequence, keys: list[list[bytes]], length: int) -> bool:
-        """False, with nothing changed, if the pages that are on the host do not fit."""
-        geometry = self._geometry
-        first = np.maximum(length + 1 - geometry.windows, 0) // geometry.spans
-        table = np.full((len(first), length // geometry.spans.min()), -1, dtype=np.int32)
-        on_host, spilled = table.copy(), []
-        for (rows, _, span), listed in zip(geometry.kinds, keys, strict=True):
-            for column in range(first[rows[0]], length // span):
-                if (key := listed[column]) in self.device.index:
-                    table[rows, column] = self.device.index[key]
-                else:
-                    on_host[rows, column] = self.host.index[key]
-                    spilled.append((key, rows, column))
-        found, wanted = table[table >= 0], on_host[on_host >= 0]
-        if len(wanted) + (self.device.refs[found] == 0).sum() > self.device.available:
-            return False
-        self.device.retain(found)
-        if spilled:
-            self.host.retain(wanted)  # or what `take` spills could overwrite them
-            table[on_host >= 0] = taken = self.device.take(len(wanted))
-            copy_pages(self._host_pages, wanted, self._pages, taken)
-            self.host.release(wanted[::-1])
-            for key, rows, column in spilled:
-                self.device.publish([(key, table[rows, column])])
-        sequence.table, sequence.first = table, first * geometry.spans
-        sequence.length = sequence.published = length
-        return True
+    def _first_to_offer(self, sequence: Sequence, kind: Kind, lists: PageLists, place: int) -> int:
+        column = sequence.published // kind.span
+        if not kind.retention.expires:
+            return column
+        held = lists.first[place * len(self._geometry.spans) + kind.lanes[0]]
+        received = np.broadcast_to(sequence.received_from, len(self._geometry.spans))[kind.lanes].max()
+        return max(column, int(held), cdiv(int(received), kind.span))
 
+    def demote_passed(self, sequence: Sequence, start: int) -> None:
+        """After a step from `start`, marks the expired pages that no likely hit needs as the first to be reclaimed."""
+        before, now = self._resumable(sequence, start), self._resumable(sequence, sequence.length)
+        for kind in self._geometry.expiring_kinds:
+            if isinstance(kind.retention, Recurrent):
+                passed = self._columns(kind, before)
+            else:
+                passed = range(self._columns(kind, before).start, self._columns(kind, now).start)
+            wanted = [self._columns(kind, point) for point in (now, *sequence.resume_points)]
+            unwanted = (column for column in passed if not any(column in columns for columns in wanted))
+            self._allocator.demote(self.key(sequence, kind, column) for column in unwanted)
 
-class _Host:
-    def __init__(self, device_pages: list[torch.Tensor], count: int) -> None:
-        self._device_pages = device_pages
-        self.allocator = Allocator(count)
-        self.pages = [memory.zeros((count, *like.shape[1:]), like.dtype, torch.device("cpu")) for like in device_pages]
+    def refresh_resume_points(self, sequence: Sequence) -> None:
+        """What a finished request has already let go of should last as long as the pages that it still holds."""
+        latest = self._resumable(sequence, sequence.length)
+        for point in (*(point for point in sequence.resume_points if point <= latest), latest):
+            for kind in self._geometry.expiring_kinds:
+                self._allocator.refresh(self._keys(sequence, kind, reversed(self._columns(kind, point))))
 
-    def spill(self, evicted: Evicted) -> None:
-        sources: dict[int, int] = {}  # by host page: a later key may take the page of an earlier one
-        for key, pages in evicted:
-            if key not in self.allocator.index and len(pages) <= self.allocator.available:
-                places = self.allocator.take(len(pages))
-                self.allocator.publish([(key, places)])
-                self.allocator.release(places)
-                sources.update(zip(places.tolist(), pages.tolist(), strict=True))
-        try:
-            copy_pages(self._device_pages, np.array([*sources.values()]), self.pages, np.array([*sources]))
-        except BaseException:
-            self.allocator.unpublish(np.array([*sources]))
-            raise
+    def save_reclaimed(self, reclaimed: Keyed) -> None:
+        if reclaimed and self.tier is not None:
+            with contextlib.suppress(Exception):  # a tier is only a help, so its failure must not fail a step
+                self.tier.put(reclaimed, keep=[key for key in self._returning if key in self.tier])
+
+    def clear(self) -> None:
+        self._allocator.unpublish_all()
+        if self.tier is not None:
+            self.tier.clear()
+
+    # Finding.
+
+    def attach(self, table: BlockTable, sequence: Sequence, most: int) -> PageLists:
+        """Moves a new sequence to the end of its longest known prefix of up to `most` tokens, and gives its pages."""
+        index, tier = self._allocator.index, self.tier
+        known = index.__contains__ if tier is None else (lambda key: key in index or key in tier)
+        lasting = [kind for kind in self._geometry.kinds if not kind.retention.expires]
+        branch = self._longest(sequence, lasting, known, most)
+        length = self._longest(sequence, self._geometry.expiring_kinds, known, branch)
+        if not self._fits(sequence, length):
+            length = self._longest(sequence, self._geometry.kinds, index.__contains__, length)
+        lists = self._gather(table, sequence, length)
+        sequence.length = sequence.published = sequence.hit = length
+        # Others will go on from where this prompt left a known one, from the same prompt, or from its next turn.
+        points = length, branch, most, sequence.prompt_length
+        sequence.resume_points = tuple({self._resumable(sequence, point) for point in points})
+        del sequence.digests[length // self._geometry.hash_unit + 1 :]  # steps may yet give other tokens
+        return lists
+
+    def held_run(self, sequence: Sequence, kind: Kind, first: int) -> list[np.ndarray]:
+        """The pool's pages for the sequence's columns from `first` on, up to the first that it lacks."""
+        found: list[np.ndarray] = []
+        for key in self._keys(sequence, kind, range(first, len(sequence.tokens) // kind.span)):
+            if key not in self._allocator.index:
+                break
+            found.append(self._allocator.index[key])
+        return found
+
+    def _resumable(self, sequence: Sequence, length: int) -> int:
+        unit = self._geometry.resume_unit
+        return min(length, len(sequence.tokens)) // unit * unit
+
+    def _columns(self, kind: Kind, length: int) -> range:
+        """The columns that a hit of `length` tokens needs. A saved state has no earlier ones beside it."""
+        margin = 0 if isinstance(kind.retention, Recurrent) else self._geometry.max_truncate
+        return range(kind.first_column(length, margin), length // kind.span)
+
+    def _keys(self, sequence: Sequence, kind: Kind, columns: Iterable[int]) -> Iterable[bytes]:
+        return (self.key(sequence, kind, column) for column in columns)
+
+    def _longest(self, sequence: Sequence, kinds: list[Kind], known: Callable[[bytes], bool], most: int) -> int:
+        """The greatest length up to `most` from which all these kinds of layer can go on."""
+        length = self._resumable(sequence, most)
+        while True:
+            gaps = (
+                column * kind.span
+                for kind in kinds
+                for column in self._columns(kind, length)
+                if not known(self.key(sequence, kind, column))
+            )
+            if (gap := next(gaps, None)) is None:
+                return length
+            length = self._resumable(sequence, gap)
+
+    def _needed(self, sequence: Sequence, length: int) -> list[tuple[Kind, int, bytes]]:
+        kinds = self._geometry.kinds
+        return [(kind, at, self.key(sequence, kind, at)) for kind in kinds for at in self._columns(kind, length)]
+
+    def _fits(self, sequence: Sequence, length: int) -> bool:
+        """Whether there is room for the pages that must come back from the tier."""
+        index, holders = self._allocator.index, self._allocator.holders
+        if self.tier is None:
+            return True
+        needed = self._needed(sequence, length)
+        taken = sum((holders[index[key]] == 0).sum() if key in index else len(kind.lanes) for kind, _, key in needed)
+        return bool(taken <= self._allocator.available)
+
+    def _gather(self, table: BlockTable, sequence: Sequence, length: int) -> PageLists:
+        index, needed = self._allocator.index, self._needed(sequence, length)
+        if absent := {key: kind for kind, _, key in needed if key not in index}:
+            table.borrow(np.array([page for *_, key in needed for page in index.get(key, ())], dtype=np.int32))
+            self._bring_back(table, absent)
+        first, end = np.zeros((2, len(self._geometry.spans)), dtype=np.int64)
+        for kind in self._geometry.kinds:
+            first[kind.lanes], end[kind.lanes] = self._columns(kind, length).start, length // kind.span
+        lists = PageLists(first, end, np.empty((end - first).sum(), dtype=np.int32))
+        for kind in self._geometry.kinds:
+            if columns := self._columns(kind, length):
+                places = lists.places(kind.lanes, np.array(columns)[:, None])
+                lists.pages[places] = [index[key] for key in self._keys(sequence, kind, columns)]
+        return lists
+
+    def _bring_back(self, table: BlockTable, absent: dict[bytes, Kind]) -> None:
+        assert self.tier is not None
+        self._returning = list(absent)  # or what `take` reclaims could push them out of the tier
+        counts = [len(kind.lanes) for kind in absent.values()]
+        returned = dict(zip(absent, np.split(table.take(sum(counts)), np.cumsum(counts[:-1], dtype=int)), strict=True))
+        self._returning = []
+        self.tier.get(returned)
+        for key, pages in returned.items():
+            self._allocator.publish([key], pages[None])

@@ -1,90 +1,70 @@
-"""What the pool knows of one request."""
+"""What the pool knows of one request, apart from its pages."""
 
-import array
-from collections.abc import Iterable
+import dataclasses
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from hal._cache.counter import LayerCounter
 from hal._cache.eviction.policy import Eviction
-from hal._cache.geometry import Geometry
-from hal._core import values
-from hal._core.errors import HalError
+from hal._cache.lists import PageLists
+from hal._cache.loading import Loading
+from hal._cache.tiers import HostTier
+from hal._cache.tokens import TokenArray
 
-TokenIds = Iterable[int] | torch.Tensor
 
+class Offloaded(NamedTuple):
+    """A sequence's pages on the host. `lists` only says which columns they fill."""
 
-def token_array(tokens: object) -> "array.array[int]":
-    listed = tokens.tolist() if isinstance(tokens, torch.Tensor | np.ndarray) else tokens
-    try:
-        if isinstance(listed, list | tuple | range | array.array):
-            return array.array("q", listed)
-    except (TypeError, OverflowError):
-        pass
-    raise HalError(f"tokens must be a flat list or tensor of integer token ids, not {values.show(tokens)}.")
+    tier: HostTier
+    lists: PageLists
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """Its arrays and tensors are replaced, never changed in place, so a fork may share them."""
+    """A holder in the block table. Its numpy arrays are replaced, never changed, so a fork may share them."""
 
-    table: np.ndarray
-    """int32 [rows, columns]: each row's pages, -1 where there is none. It is as wide as its longest row."""
-    first: np.ndarray
-    """[rows]: the first entry that a row still holds. Earlier ones fell out of its window."""
-    tokens: "array.array[int]"
-    """The ids that are known, from the first on: more than `length` within the prompt."""
+    tokens: TokenArray
+    """The ids that are known, from the first on. Within the prompt there are more than `length`."""
     adapter: str | None
     salt: str | None
     prompt_length: int
     policy: Eviction | None
     length: int = 0
+    received_from: np.ndarray | int = 0
+    """[lanes]: the first token that an import brought, which may lie within a page."""
+    may_share: bool = False
+    """A page that its next step writes may have another holder, be published, or hold dropped tokens."""
+
+    # Prefixes.
+    barred: bool = False
+    """Its pages are not what the model would compute for its tokens, so they must never become a prefix."""
     digests: list[bytes] = field(default_factory=list)
-    publishes: bool = True
     published: int = 0
-    """Tokens whose pages have been offered to the prefix cache."""
-    may_share_tail: bool = False
-    evicted: np.ndarray | None = None
-    """[rows]: how many entries each row has lost to eviction."""
+    """Tokens whose pages have been offered as a prefix."""
+    hit: int = 0
+    """Tokens that came from the prefix cache. If there are any, steps must follow the rest of the prompt."""
+    resume_points: tuple[int, ...] = ()
+    """Lengths from which another request is likely to go on."""
+
+    # Eviction.
+    has_scores: bool = False
+    """The score fields of its evictable pages are its own, and valid."""
+    evicted: np.ndarray | int = 0
+    """[lanes]: how many entries each lane has lost."""
     evicted_at: int = 0
     """The length at the last eviction. Entries since then are in token order."""
-    positions: np.ndarray | None = None
-    """[evictable rows, entries]: the tokens that the last eviction left, padded with -1."""
-    scores: torch.Tensor | None = None
-    """float32 [evictable rows, entries]; it may stop short of the latest entries."""
-    due: bool = False
-    """It must be compressed before its next step."""
-    offloaded: list[list[torch.Tensor]] | None = None
-    """Each layer's blocks in host memory. Meanwhile `table` only says where pages belong."""
-    loading: LayerCounter | None = None
+    due: np.ndarray | None = None
+    """The survivors of an eviction that is chosen, but waits for room. See `moves.sources`."""
 
-    def pages(self) -> np.ndarray:
-        """All of them, the last tokens' first: a prefix is useless without its start, which should be evicted last."""
-        backwards = self.table.T[::-1]
-        pages: np.ndarray = backwards[backwards >= 0]
-        return pages
+    # Where it is.
+    offloaded: Offloaded | None = None
+    loading: Loading | None = None
+    fault: str | None = None
+    """Why its data cannot be trusted. It can only be freed."""
 
-    def entries(self) -> np.ndarray:
-        """[rows]: each row's length."""
-        return np.full(len(self.table), self.length) if self.evicted is None else self.length - self.evicted
-
-    def slots(self, geometry: Geometry, rows: slice | np.ndarray) -> np.ndarray:
-        """[rows, entries] for rows of one span, with -1 where there is no entry."""
-        lengths, span = self.entries()[rows], geometry.spans[rows][0]
-        indices = np.arange(lengths.max())
-        slots = self.table[rows][:, indices // span] * span + indices % span
-        return np.where((indices >= self.first[rows, None]) & (indices < lengths[:, None]), slots, -1)
-
-    def token_positions(self, geometry: Geometry) -> np.ndarray:
-        """[evictable rows, entries]: each entry's token, padded with -1."""
-        lengths = self.entries()[geometry.evictable, None]
-        indices = np.arange(lengths.max())
-        positions = np.where(indices < lengths, indices + (self.length - lengths), -1)
-        if self.positions is not None:
-            np.copyto(positions[:, : self.positions.shape[1]], self.positions, where=self.positions >= 0)
-        return positions
+    def copy(self) -> "Sequence":
+        return dataclasses.replace(self, tokens=self.tokens[:], digests=self.digests[:])
 
     def finish_loading(self) -> None:
         if self.loading is not None:

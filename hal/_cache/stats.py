@@ -17,7 +17,7 @@ class CacheStats:
     """All the pool's tensors, scales included."""
     used_bytes: int
     host_bytes: int
-    """Evicted prefixes and offloaded requests."""
+    """Reclaimed prefixes and offloaded requests."""
     prompt_tokens: int
     """Of every request added so far."""
     hit_tokens: int

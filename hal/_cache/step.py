@@ -1,96 +1,70 @@
-"""One forward pass over the pool: its slots, positions and plans, then its commit."""
+"""A step as the engine holds it."""
 
-import array
-import numbers
+import threading
+import weakref
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from types import TracebackType
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 
 from hal._backend.plan import Plan
-from hal._cache import evict
-from hal._cache.pool import Pool
-from hal._cache.reserve import Reservation, reserve
-from hal._cache.scoring import StepScores
-from hal._cache.sequence import TokenIds, token_array
-from hal._core import values
+from hal._cache.copies import index_on
+from hal._cache.state import State
+from hal._cache.steps.commit import commit
+from hal._cache.steps.opened import OpenStep
+from hal._cache.steps.trees import ByRequest
+from hal._cache.storage import as_words
+from hal._core import memory, values
 from hal._core.errors import HalError
-from hal._core.meta import Capacity, ForwardMeta
+from hal._core.fields import Field
+from hal._core.tensors import require_tensor
 
 
-class Planner:
-    """Keeps one plan for each set of layers with the same table and specs, and updates it every step."""
+class _WatchedExit:
+    """An `__exit__` that only the `with` statement holds, so that its end shows even if Ctrl-C skips the call."""
 
-    def __init__(self, pool: Pool, capacity: Capacity | None) -> None:
-        self._pool, self._options = pool, {} if capacity is None else {"capacity": capacity}
-        geometry = pool.geometry
-        first: dict[object, int] = {}
-        keys = zip((rows.start for rows in geometry.rows), geometry.specs, geometry.attentions, strict=True)
-        self._leaders = [first.setdefault(key, layer) for layer, key in enumerate(keys)]
-        self._plans: dict[int, Plan] = {}
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = method
 
-    def plan(self, reserved: Reservation, q_lens: np.ndarray) -> tuple[tuple[torch.Tensor, ...], tuple[Plan, ...]]:
-        """Each layer's slots and plan."""
-        backend, geometry = self._pool.backend, self._pool.geometry
-        all_slots, slots = torch.from_numpy(reserved.slots).to(backend.device), {}
-        for layer in dict.fromkeys(self._leaders):
-            rows = geometry.rows[layer] if geometry.per_head else geometry.rows[layer].start
-            slots[layer] = all_slots[rows].T.contiguous() if geometry.per_head else all_slots[rows]
-            parts = geometry.blocks(layer, reserved.tables[:, rows]), reserved.kv_lens[:, rows], q_lens
-            meta = ForwardMeta(*map(torch.from_numpy, parts))
-            if layer in self._plans:
-                self._plans[layer].update(meta)
-            else:
-                spec = self._pool.storage.layers[layer].spec
-                self._plans[layer] = backend.plan(spec, geometry.attentions[layer], meta, **self._options)
-        return tuple(slots[layer] for layer in self._leaders), tuple(self._plans[layer] for layer in self._leaders)
+    def __get__(self, step: object, _: type) -> Callable[..., None]:
+        if step is None:
+            return self._method
+        call = partial(self._method, step)
+        vars(step)["_exit_call"] = weakref.ref(call)
+        return call
 
 
 class CacheStep:
     """What `KVCache.step` reserved. A `with` block commits it, or abandons it if the block raises.
 
-    Tokens lie back to back in the order of `requests`. Slots and plans are good until the step ends.
+    Tokens lie back to back in the order of `requests`. Slots and plans are good until the step ends. If several
+    threads use a step, each call waits for the one before.
     """
 
     requests: tuple[Hashable, ...]
     q_lens: tuple[int, ...]
     positions: torch.Tensor
     """int64 [tokens], on the device. They keep counting after an eviction."""
-    slots: tuple[torch.Tensor, ...]
-    """Each layer's slot_mapping."""
-    plans: tuple[Plan, ...]
-    """Each layer's plan."""
 
-    def __init__(self, _pool: Pool, _planner: Planner, _batch: Mapping[Hashable, TokenIds | int]) -> None:
-        pool = self._pool = _pool
-        if pool.stepping is not None:
-            raise HalError("The last step is still open. Commit or abandon it, or use `with cache.step(...) as step`.")
-        if not isinstance(_batch, Mapping):
-            raise HalError(f"A step takes a dict from each request to its token ids, not {values.show(_batch)}.")
-        self.requests = tuple(_batch)
-        self._sequences = sequences = pool.all_resident(self.requests)
-        self._tokens = [_new_tokens(tokens) for tokens in _batch.values()]
-        self.q_lens = tuple([tokens if isinstance(tokens, int) else len(tokens) for tokens in self._tokens])
-        if 0 in self.q_lens:
-            raise HalError(f"Request {values.show(self.requests[self.q_lens.index(0)])} has no token. Leave it out.")
-        for sequence in sequences:
-            if sequence.due and sequence.policy is not None:
-                evict.compress(pool, sequence, sequence.policy)
-        q_lens = np.array(self.q_lens, dtype=np.int64)
-        reserved = reserve(pool, sequences, q_lens)
-        self._open, self._abandoned = True, False
-        try:
-            self.slots, self.plans = _planner.plan(reserved, q_lens)
-            self.positions = torch.from_numpy(reserved.positions).to(pool.backend.device)
-            self._scores = StepScores(pool, sequences, self.q_lens, reserved.kv_lens)
-        except BaseException:
-            self.abandon()
-            raise
-        self._on_layer: list[Callable[[int], None]] = []
-        self._loading = [sequence.loading for sequence in sequences if sequence.loading is not None]
-        pool.stepping = dict(zip(self.requests, sequences, strict=True))
+    def __init__(self, _step: OpenStep) -> None:
+        self._step, self._pool, self._lock = _step, _step.pool, threading.RLock()
+        self._exit_call: weakref.ref[object] | None = None
+        self.requests, self.q_lens, self.positions = _step.batch.requests, _step.batch.q_lens, _step.positions
+
+    @property
+    def slots(self) -> tuple[torch.Tensor, ...]:
+        """Each layer's slot_mapping, once any background restore has ended."""
+        self._step.wait_for_restores()
+        return tuple(work.slots for work in self._step.work)
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        """Each layer's plan, once any background restore has ended."""
+        self._step.wait_for_restores()
+        return tuple(work.plan for work in self._step.work)
 
     def attend(
         self,
@@ -102,97 +76,124 @@ class CacheStep:
         sinks: torch.Tensor | None = None,
         alibi_slopes: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
+        mask: torch.Tensor | None = None,
+        indices: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Writes key and value [tokens, kv_heads, dim], then attends q [tokens, heads, dim] and gathers its scores.
 
         value is None for MLA. With key=None nothing is written, as for a layer that reads another's cache.
+        The other tensors are those of `Plan.run`.
         """
-        self._require_open()
-        layer = values.integer("layer", layer, least=0, most=len(self.plans) - 1)
-        for counter in self._loading:
-            counter.wait(layer)
-        cache = self._pool.storage.layers[layer]
-        if key is not None:
-            self._pool.backend.write(cache, key, value, self.slots[layer])
-        elif value is not None:
-            raise HalError("value was passed without key. Pass both, or neither to attend without writing.")
-        given = {"sinks": sinks, "alibi_slopes": alibi_slopes, "out": out}
-        options = {name: tensor for name, tensor in given.items() if tensor is not None}
-        result = self._scores.run(layer, self.plans[layer], q, cache, options)
-        for notify in self._on_layer:
-            notify(layer)
-        return result
+        with self._lock:
+            step, layer = self._step, self._loaded_layer(layer)
+            cache, (slots, plan, tree_mask) = self._pool.storage.layers[layer], step.work[layer]
+            if tree_mask is not None:
+                if mask is not None:
+                    raise HalError("A step with draft trees makes its own mask. Drop mask.")
+                mask = tree_mask
+            if key is not None:
+                self._pool.backend.write(cache, key, value, slots)
+            elif value is not None:
+                raise HalError("value was passed without key. Pass both, or neither to attend without writing.")
+            given = {"sinks": sinks, "alibi_slopes": alibi_slopes, "out": out, "mask": mask, "indices": indices}
+            options: dict[str, Any] = {name: tensor for name, tensor in given.items() if tensor is not None}
+            result = step.scores.run(layer, plan, q, cache, options)
+            for notify in step.on_layer:
+                notify(layer)
+            return result
 
-    def commit(self) -> None:
-        """Counts the step's tokens as stored: publishes full blocks, frees expired ones, and evicts."""
-        pool, geometry = self._pool, self._pool.geometry
-        with pool.lock:
-            self._require_open()
+    def write_field(self, layer: int, name: str, data: torch.Tensor) -> None:
+        """Stores data [tokens, *shape] in one of the layer's `token_fields`. Do so before the layer is attended."""
+        with self._lock:
+            layer = self._loaded_layer(layer)
+            field, by_slot = self._token_field(layer, name)
+            data = require_tensor(name, data, (len(self.positions), *field.shape), (field.dtype,), by_slot.device)
+            as_words(by_slot)[self._step.work[layer].slots] = as_words(data.detach())
+
+    def read_field(self, layer: int, name: str, request: Hashable) -> torch.Tensor:
+        """A copy [length, *shape] of a request's field, this step's tokens included. Expired tokens are zero."""
+        with self._lock, memory.allocating("a field's copy"):
+            step, geometry, layer = self._step, self._pool.geometry, self._loaded_layer(layer)
+            (field, by_slot), place = self._token_field(layer, name), step.batch.place_of(request)
+            lists, lanes = step.lists_of(place), np.asarray(geometry.lanes[layer])
+            first = self._pool.first_entries(step.batch.sequences[place], lists)[lanes]
+            slots = geometry.slots(lists, lanes, first, step.reserved.kv_lens[place, lanes])[0]
+            data = as_words(by_slot).index_select(0, index_on(slots.clip(0), by_slot.device))
+            data[: first[0]] = 0
+            return data.view(field.dtype)
+
+    def get_state(self, layer: int, request: Hashable) -> State:
+        """A copy of a request's state in one of the cache's `states`, from before this step. At first it is zero."""
+        with self._lock, memory.allocating("a state's copy"):
+            step, layer = self._step, self._state_layer(layer)
+            sequence = step.batch.sequences[step.batch.place_of(request)]
+            step.wait_for_restores(0)
+            return self._pool.state.read(self._pool.state.pages(self._pool.table[sequence], sequence.length), layer)
+
+    def state_stops(self, request: Hashable) -> tuple[int, ...]:
+        """The counts of the request's tokens in this step after which the pool wants its state, ascending.
+
+        The last is the step's end, and is required. The others serve `truncate` and prefix hits.
+        """
+        self._state_layer(0)
+        states = self._step.states[self._step.batch.place_of(request)]
+        return tuple(length - states.start for length in states.stops)
+
+    def set_state(
+        self, layer: int, request: Hashable, state: Mapping[str, torch.Tensor], tokens: int | None = None
+    ) -> None:
+        """Copies a request's state after `tokens` of its tokens in this step, by default all. The commit stores it."""
+        with self._lock:
+            layer, states = self._state_layer(layer), self._step.states[self._step.batch.place_of(request)]
+            states.give(layer, state, states.end if tokens is None else states.start + values.integer("tokens", tokens))
+
+    def commit(self, accepted: ByRequest | None = None) -> None:
+        """Counts the step's tokens as stored: publishes full blocks, frees expired ones, and evicts.
+
+        accepted: for each request with a draft tree, the indices of the tokens to keep, from a root downwards.
+        If this raises, the step is abandoned.
+        """
+        with self._lock:
             try:
-                self._scores.require_all()
-                for counter in self._loading:
-                    counter.wait()
+                self._pool.run(commit, self._step, accepted)
             except BaseException:
                 self.abandon()
                 raise
-            self._open, pool.stepping = False, None
-            unit, filled = geometry.unit, []
-            for sequence, tokens, count in zip(self._sequences, self._tokens, self.q_lens, strict=True):
-                start, known = sequence.length, sequence.tokens
-                sequence.length, sequence.loading = start + count, None
-                if isinstance(tokens, int):
-                    pass
-                elif len(known) == start:
-                    known += tokens
-                elif len(known) > start and known[start : start + count] != tokens:
-                    known[start : start + count] = tokens
-                    del sequence.digests[start // unit + 1 :]
-                if sequence.publishes and sequence.length // unit > sequence.published // unit:
-                    filled.append(sequence)
-            if filled:
-                pool.prefixes.publish(*filled)
-            if geometry.windowed and self._sequences:
-                lengths = np.array([[sequence.length] for sequence in self._sequences])
-                firsts = np.array([sequence.first for sequence in self._sequences])
-                for index in np.flatnonzero(
-                    (geometry.first_columns(lengths) * geometry.spans > firsts).any(1)
-                ).tolist():
-                    pool.expire(self._sequences[index])
-            for index, scores in self._scores.by_sequence.items():
-                sequence = self._sequences[index]
-                evict.add_scores(pool, sequence, scores, sequence.length - self.q_lens[index])
-            for index in self._scores.by_sequence:
-                evict.try_if_due(pool, self._sequences[index])
 
     def abandon(self) -> None:
         """Returns the step's blocks and leaves every request as it was. It does nothing once the step has ended."""
-        with self._pool.lock:
-            if self._open:
-                self._open, self._abandoned, self._pool.stepping = False, True, None
-                for sequence in self._sequences:
-                    self._pool.trim(sequence)
+        with self._lock:
+            self._pool.run(lambda _: self._step.abandon())
 
     def __enter__(self) -> Self:
-        self._require_open()
+        self._step.require_open()
+        if (call := self._exit_call) is not None and call() is not None:
+            self._pool.run(lambda _: self._step.lease_to(call))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if kind is not None:
             self.abandon()
-        elif self._open:
+        elif self._step.is_open:
             self.commit()
 
-    def _require_open(self) -> None:
-        if not self._open:
-            raise HalError("This step has been committed or abandoned. Start another with cache.step(...).")
+    if not TYPE_CHECKING:
+        __exit__ = _WatchedExit(__exit__)
 
+    def _loaded_layer(self, layer: int) -> int:
+        self._step.require_open()
+        layer = values.integer("layer", layer, least=0, most=len(self._step.work) - 1)
+        self._step.wait_for_restores(layer)
+        return layer
 
-def _new_tokens(tokens: object) -> "int | array.array[int]":
-    if type(tokens) is list:  # the common case, once for each sequence of each step
-        try:
-            return array.array("q", tokens)
-        except (TypeError, OverflowError):
-            pass
-    elif isinstance(tokens, numbers.Integral):
-        return values.integer("A request's count of tokens", tokens)
-    return token_array(tokens)
+    def _state_layer(self, layer: int) -> int:
+        self._step.require_open()
+        if not (states := self._pool.geometry.states):
+            raise HalError("This cache has no recurrent state. Declare it with KVCache(states=...).")
+        return values.integer("layer", layer, least=0, most=len(states) - 1)
+
+    def _token_field(self, layer: int, name: str) -> tuple[Field, torch.Tensor]:
+        for field in self._pool.geometry.token_fields[layer]:
+            if field.name == name:
+                return field, self._pool.storage.by_slot(layer, [field])[0]
+        raise HalError(f"Layer {layer} has no field {values.show(name)}. Declare it with KVCache(token_fields=...).")

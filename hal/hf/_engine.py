@@ -212,7 +212,7 @@ class Engine:
 
     def _pool(self, lengths: Sequence[int] = ()) -> FreshCache:
         """The pool, replaced by a larger one if it may grow, holds no request, and lacks room for the lengths."""
-        if self._cache is not None and not (self._grows and lengths and not self._cache._in_use()):
+        if self._cache is not None and not (self._grows and lengths and not self._cache.requests):
             return self._cache
         wanted = self._recipe.memory_for(lengths, self._budget)
         held = 0 if self._cache is None else self._cache.stats().nbytes

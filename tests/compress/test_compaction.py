@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hal
+from hal._cache.exchange.leaving import Sending
+from hal.transfer._snapshot import take
 from tests.pool import toy
 
 LAYERS = [toy.layer(per_head=True), toy.layer(per_head=True, heads=3)]
@@ -198,6 +200,9 @@ def test_an_eviction_that_cannot_copy_shared_blocks_waits_for_room():
             with pytest.raises(hal.OutOfBlocksError, match="shares its blocks"):
                 cache.step({"a": [40]})
             cache.free("owner")
+            before = cache.stats()
+            assert cache.room("a") > 0 == cache.blocks_needed("a", 1)
+            assert cache.stats() == before, "a question evicted"
         outs.append(toy.run(cache, LAYERS, "a", tokens))
     assert all(map(torch.equal, *outs))
 
@@ -223,12 +228,10 @@ def test_continual_eviction_goes_on_exactly_after_a_move(route, tmp_path):
 
 
 def test_a_prompt_sent_during_its_step_is_evicted_from_alike_on_arrival():
-    from hal.transfer._snapshot import take
-
     tokens, policy = list(range(50)), hal.Eviction(16)
     sender, receiver = toy.pool(LAYERS, 200), toy.pool(LAYERS, 200)
     sender.add("a", tokens, eviction=policy)
-    with sender.step({"a": 50}) as step, sender._sending("a", None, None) as source:
+    with sender.step({"a": 50}) as step, Sending(sender._pool, "a", None, None, sender._stepper.current) as source:
         toy.attend(sender, step, LAYERS, {"a": tokens})
         receiver.import_sequence("a", take(source), eviction=policy)
     assert torch.equal(kept(sender, LAYERS, "a", tokens), kept(receiver, LAYERS, "a", tokens))

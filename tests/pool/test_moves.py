@@ -5,7 +5,9 @@ import threading
 import pytest
 
 import hal
-from hal._cache import offload
+from hal._cache.exchange.arriving import Arrival
+from hal._cache.exchange.leaving import Sending
+from hal._cache.loading import Loading
 from hal.transfer import HeadShard, export_kv
 from hal.transfer._snapshot import fill, take
 from tests.pool import toy
@@ -32,18 +34,21 @@ def test_offload_frees_every_block_and_restore_is_exact():
 @pytest.fixture
 def loading(monkeypatch):
     """A cache that is restoring "a", whose last layer waits for the gate, and fails if there is a fault."""
-    cache, gate, faults, blocks = toy.pool(LAYERS, 12), threading.Event(), [], offload._blocks
+    cache, gate, faults = toy.pool(LAYERS, 12), threading.Event(), []
 
-    def gated(pool, table, layer):
-        if layer == 2 and gate.wait(30) and faults:
-            raise faults[0]
-        return blocks(pool, table, layer)
+    def gated(layers, load):
+        def load_late(layer):
+            if layer == 2 and gate.wait(30) and faults:
+                raise faults[0]
+            load(layer)
+
+        return Loading(layers, load_late)
 
     toy.run(cache, LAYERS, "a", range(10))
     cache.offload("a")
     toy.run(cache, LAYERS, "b", range(100, 118))
     cache.free("b")
-    monkeypatch.setattr(offload, "_blocks", gated)
+    monkeypatch.setattr("hal._cache.offload.Loading", gated)
     yield cache, cache.restore("a", background=True), gate, faults
     gate.set()
 
@@ -56,6 +61,17 @@ def test_early_layers_attend_while_later_ones_load(loading):
         threading.Timer(0.05, gate.set).start()
         toy.attend(cache, step, LAYERS, {"a": range(11)}, only=[2])
     toy.check_next_token(cache, LAYERS, "a", range(12))
+
+
+@pytest.mark.parametrize(
+    "reach", [lambda c, step: step.slots, lambda c, step: step.plans, lambda c, _: c.slots("a", 2)]
+)
+def test_slots_and_plans_for_work_by_hand_wait_for_the_whole_restore(loading, reach):
+    cache, counter, gate, _ = loading
+    with cache.step({"a": [10]}) as step:
+        threading.Timer(0.05, gate.set).start()
+        reach(cache, step)
+        assert counter.done == 3
 
 
 def test_a_failed_load_is_raised_and_leaks_nothing(loading):
@@ -106,7 +122,7 @@ def test_blocks_are_not_reused_while_data_may_land_in_them():
     cache.add("b", range(50, 54))
     with (
         pytest.raises(hal.HalError, match="freed while"),
-        cache._receiving("a", [snapshot._manifest], None, None) as target,
+        Arrival(cache._pool, "a", None, None, None, [snapshot.manifest]) as target,
     ):
         assert "a" not in cache
         cache.free("a")
@@ -119,7 +135,7 @@ def test_blocks_are_not_reused_while_data_may_land_in_them():
 def test_blocks_that_are_being_sent_outlive_their_request():
     cache, other = toy.pool(LAYERS, 12), toy.pool(LAYERS, 12)
     toy.run(cache, LAYERS, "a", range(10))
-    with cache._sending("a", None, None) as source:
+    with Sending(cache._pool, "a", None, None, None) as source:
         cache.free("a")
         toy.run(cache, LAYERS, "b", range(100, 108))
         other.import_sequence("a", take(source))
@@ -135,6 +151,43 @@ def test_only_an_exact_import_serves_as_a_prefix(dtype, hit):
     source.step({"a": 18}).commit()
     target.import_sequence("a", source.export_sequence("a"))
     assert target.add("b", range(18)) == hit
+
+
+@pytest.mark.parametrize("cause", ["conversion", "reset"])
+def test_barred_blocks_stay_barred_through_any_number_of_moves(cause):
+    source, first = (
+        toy.pool([toy.layer(dtype="int4" if cause == "conversion" else "float32")], 8),
+        toy.pool(LAYERS[1:2], 8),
+    )
+    source.add("a", range(18))
+    source.step({"a": 18}).commit()
+    if cause == "reset":
+        source.reset_prefixes()
+    first.import_sequence("a", source.export_sequence("a"))
+    second = toy.pool(LAYERS[1:2], 16)
+    second.import_sequence("a", first.export_sequence("a"))
+    second.step({"a": range(18, 30)}).commit()
+    assert (first.add("b", range(31)), second.add("b", range(31))) == (0, 0)
+
+
+def test_a_pool_without_prefix_caching_still_exports_prefixes():
+    source, target = toy.pool(LAYERS, 20, prefix_caching=False), toy.pool(LAYERS, 20)
+    toy.run(source, LAYERS, "a", range(16))
+    target.import_sequence("a", source.export_sequence("a"))
+    assert target.add("b", range(17)) == 16
+
+
+@pytest.mark.parametrize("layers", [LAYERS[1:], LAYERS, [toy.layer(per_head=True), toy.layer(per_head=True, window=9)]])
+def test_an_import_shares_the_prefix_that_the_pool_holds(layers):
+    sender, histories = toy.pool(layers, 200), {name: [*range(32), name, name] for name in range(4)}
+    for name, tokens in histories.items():
+        toy.run(sender, layers, name, tokens)
+    receiver = toy.pool(layers, sender.stats().used_blocks)
+    for name in histories:
+        receiver.import_sequence(name, sender.export_sequence(name))
+    assert receiver.free_blocks == 0
+    for name, tokens in histories.items():
+        toy.check_next_token(receiver, layers, name, [*tokens, 9])
 
 
 def test_a_request_that_waits_to_evict_cannot_leave_within_its_prompt():

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 import hal
 from tests.pool import toy
 
@@ -43,6 +45,55 @@ def test_the_tokens_that_ran_are_hashed_not_the_ones_announced():
     cache.add("a", range(9))
     toy.run(cache, LAYERS, "a", range(50, 59))
     assert (serve(cache, range(9)), serve(cache, range(50, 59))) == (0, 8)
+
+
+@pytest.mark.parametrize("prompt", [list(range(21)), [7] * 21])
+@pytest.mark.parametrize("counted", [False, True])
+def test_a_loop_that_ignores_its_hit_is_refused(prompt, counted):
+    cache = toy.pool(LAYERS, 20)
+    serve(cache, prompt)
+    assert cache.add("b", prompt) == 20
+    with pytest.raises(hal.HalError, match="not the next of its prompt"):
+        cache.step({"b": len(prompt) if counted else prompt})
+    toy.check_next_token(cache, LAYERS, "b", [*prompt, 50, 51])
+
+
+def test_after_a_hit_other_tokens_need_a_truncate_first():
+    cache = toy.pool(LAYERS, 20)
+    serve(cache, range(9))
+    cache.add("b", range(14))
+    toy.run(cache, LAYERS, "b", range(10))
+    with pytest.raises(hal.HalError, match="truncate"):
+        cache.step({"b": [10, 99]})
+    cache.truncate("b", 10)
+    toy.check_next_token(cache, LAYERS, "b", [*range(11), 99])
+
+
+def test_max_truncate_holds_after_a_hit():
+    layers = [toy.layer(window=5)]
+    cache = toy.pool(layers, 20, max_truncate=8)
+    assert (serve(cache, range(21), layers), cache.add("b", range(21))) == (0, 20)
+    cache.truncate("b", 12)
+    toy.check_next_token(cache, layers, "b", [*range(12), 99])
+
+
+@pytest.mark.parametrize("rule", [{"window": 16}, {"attention": {"chunk": 24}}])
+def test_expired_blocks_do_not_push_out_what_conversations_resume_from(rule):
+    layers = [toy.layer(**rule)] * 5 + [toy.layer()]
+    cache = hal.KVCache(layers, 2 * hal.KVCache.memory_for(layers, [300] * 4, 16))
+
+    def turn(prompt, reply):
+        for start in range(hit := cache.add("r", prompt), len(prompt), 16):
+            cache.step({"r": prompt[start : start + 16]}).commit()
+        for token in reply:
+            cache.step({"r": [token]}).commit()
+        cache.free("r")
+        return hit
+
+    prompts, reply = [list(range(1000 * chat, 1000 * chat + 250)) for chat in range(4)], [5] * 41
+    assert [turn(prompt, reply) for prompt in prompts] == [0] * 4
+    assert [turn(prompt + reply + [1] * 5, []) for prompt in prompts[:2]] == [288] * 2
+    assert [turn(prompt + [1] * 5, []) for prompt in prompts[2:]] == [248] * 2  # the reply was left out
 
 
 def test_keys_are_the_same_in_another_process():

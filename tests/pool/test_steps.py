@@ -56,6 +56,52 @@ def test_a_step_beyond_the_plans_capacity_takes_no_block():
     toy.run(cache, LAYERS, "a", range(9), 4)
 
 
+def test_with_a_capacity_slots_and_positions_stay_in_place_and_are_padded():
+    cache = toy.pool(LAYERS, 8, capacity=hal.Capacity(seqs=1, tokens=4, kv_len=32))
+    cache.add("a", range(9))
+    with cache.step({"a": 4}) as first:
+        slots, positions = first.slots[0], first.positions
+    with cache.step({"a": 2}) as second:
+        assert slots.tolist() == [*second.slots[0].tolist(), -1, -1]
+        assert positions.tolist() == [4, 5, 0, 0]
+
+
+def test_an_abandoned_step_leaves_forks_of_unequal_length_intact():
+    cache = toy.pool(LAYERS, 8)
+    toy.run(cache, LAYERS, "long", range(7))
+    cache.fork("long", "short")
+    cache.truncate("short", 5)
+    before = cache.stats()
+    step = cache.step({"long": [1], "short": [1]})
+    toy.attend(cache, step, LAYERS, {"long": [*range(7), 1], "short": [*range(5), 1]})
+    step.abandon()
+    assert cache.stats() == before
+    toy.check_next_token(cache, LAYERS, "long", range(8))
+
+
+@pytest.mark.parametrize("rule", [{"chunk": 8}, {"chunk": 6}])
+@pytest.mark.parametrize("window", [None, 3])
+def test_chunked_layers_free_their_finished_chunks(rule, window):
+    layers = [toy.layer(window=window, attention=rule)]
+    cache = hal.KVCache(layers, hal.KVCache.memory_for(layers, [10**6], 1))
+    assert cache.stats().num_blocks <= 3
+    for length in range(1, 40):
+        toy.check_next_token(cache, layers, "a", range(length))
+
+
+def test_a_layers_own_masks_and_ranges_reach_its_plan():
+    layers = [toy.layer(attention={"mask": True, "key_ranges": True})]
+    with pytest.raises(hal.UnsupportedError, match="prefix_caching=False"):
+        hal.KVCache(layers, "1m")
+    cache = hal.KVCache(layers, "1m", prefix_caching=False)
+    cache.add("a", range(6))
+    q, key, value = toy.tensors(layers[0], 0, range(6))
+    with cache.step({"a": 6}, key_ranges=[[1, 6]] * 6) as step:
+        out = step.attend(0, q, key, value, mask=torch.tensor([False, True]).expand(6, 1, 2))
+    seen = torch.tensor([False, True, True, True, False, True]).expand(2, 6)
+    torch.testing.assert_close(out[-1:], toy.dense(layers[0], q[-1:], key, value, seen)[0])
+
+
 def test_forks_copy_a_shared_tail_once():
     cache = toy.pool(LAYERS, 3)
     toy.run(cache, LAYERS, "a", range(6))
@@ -105,6 +151,12 @@ def test_a_window_decodes_for_ever_in_a_few_blocks():
         (lambda cache: cache.add("b", "text"), "token ids"),
         (lambda cache: cache.add("b", torch.ones(1, 3, dtype=torch.int64)), "flat"),
         (lambda cache: cache.add("b", [1], salt=5), "salt"),
+        (lambda cache: cache.add("b", range(10**10)), "limit"),
+        (lambda cache: cache.add("b", range(10**30)), "limit"),
+        (lambda cache: cache.add("b", torch.ones(1, dtype=torch.int64).expand(10**10)), "limit"),
+        (lambda cache: cache.step({"a": range(10**10)}), "limit"),
+        (lambda cache: cache.memory_for(LAYERS, range(10**10)), "limit"),
+        (lambda cache: cache.step({"a": 1}, key_ranges=[[0, 1]]), "key_ranges"),
         (lambda cache: cache.step(["a"]), "dict"),
         (lambda cache: cache.step({"a": [1], "b": [1]}), "no request 'b'"),
         (lambda cache: cache.step({"a": []}), "no token"),

@@ -19,7 +19,8 @@ def mla(dtype="float32", **cache):
 
 def pool(layers, blocks, backend="cpu", **options):
     """A cache of exactly `blocks` of its own blocks."""
-    smallest = hal.KVCache(layers, hal.KVCache.memory_for(layers, [1]), backend).stats()
+    fields = {name: options[name] for name in ("token_fields", "states") if name in options}
+    smallest = hal.KVCache(layers, hal.KVCache.memory_for(layers, [1], **fields), backend, **fields).stats()
     memory = smallest.nbytes + (blocks - smallest.num_blocks) * smallest.block_bytes
     return hal.KVCache(layers, memory, backend, **options)
 
@@ -51,6 +52,9 @@ def dense(pair, q, key, value, kept=None):
     logits = torch.einsum("qhd,khd->hqk", q.double(), key) * (attention.scale or spec.head_dim**-0.5)
     distance = torch.arange(len(key) - len(q), len(key))[:, None] - torch.arange(len(key))
     visible = (distance >= 0) & (distance < (attention.window or len(key)))
+    if attention.chunk is not None:
+        chunks = torch.arange(len(key)) // attention.chunk
+        visible = visible & (chunks[-len(q) :, None] == chunks)
     if kept is not None:
         visible = visible & kept.repeat_interleave(group, 0)[:, None]
     weights = logits.masked_fill(~visible, -torch.inf).softmax(-1)
@@ -89,6 +93,36 @@ def check_next_token(cache, layers, request, tokens):
     for index, out in enumerate(run(cache, layers, request, tokens)):
         q, key, value = tensors(layers[index], index, tokens)
         torch.testing.assert_close(out[-1:], dense(layers[index], q[-1:], key, value)[0], atol=1e-4, rtol=1e-4)
+
+
+def first_needed(pair, length):
+    """The first token that a query at position `length` sees."""
+    window, chunk = pair[1].window, pair[1].chunk
+    return max(0, length + 1 - window if window else 0, length - length % chunk if chunk else 0)
+
+
+STATES = [
+    [hal.Field("conv", torch.bfloat16, (3, 5), per="sequence"), hal.Field("ssm", torch.float32, (90,), per="sequence")],
+    [hal.Field("ssm", torch.float32, (7, 9), per="sequence")],
+]
+
+
+def state(index, tokens, identity=""):
+    """Recurrent layer `index`'s state after `tokens`."""
+    seed = zlib.crc32(repr((index, list(tokens), identity)).encode())
+    noise = torch.Generator().manual_seed(seed)
+    return {f.name: (torch.randn(f.shape, generator=noise) * bool(tokens)).to(f.dtype) for f in STATES[index]}
+
+
+def recur(step, histories, identities=None):
+    """Checks the state that each request starts from, and gives every state that the pool asks for."""
+    for request, count in zip(step.requests, step.q_lens, strict=True):
+        tokens, identity = list(histories[request]), (identities or {}).get(request, "")
+        start = len(tokens) - count
+        for index in range(len(STATES)):
+            torch.testing.assert_close(step.get_state(index, request), state(index, tokens[:start], identity))
+            for stop in step.state_stops(request):
+                step.set_state(index, request, state(index, tokens[: start + stop], identity), stop)
 
 
 def stored(cache, request, index):

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 
 from hal._core import values
+from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
 
 Scorer = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -28,7 +30,7 @@ class Eviction:
     slack: int = 0
     """With "continual", tokens by which a sequence may outgrow the budget before it is cut back to it."""
     recent: int | None = None
-    """The latest tokens, which every head keeps. By default 32, or half of a smaller budget than 64."""
+    """The latest tokens, which every head keeps. By default 32, or half the budget if that is less."""
     queries: int = 32
     """How many of the prompt's last queries score the keys."""
     pool_width: int = 7
@@ -56,9 +58,15 @@ class Eviction:
         if self.scorer is not None and not callable(self.scorer):
             raise HalError(f"scorer must be a function of (layer, scores, positions, slots), not {self.scorer!r}.")
 
-    @property
-    def _protected(self) -> int:
-        return self.recent or min(_RECENT, -(-self.evict_to_tokens // 2))
+
+def protected(policy: Eviction) -> int:
+    """How many of the latest tokens every head keeps."""
+    return policy.recent or min(_RECENT, cdiv(policy.evict_to_tokens, 2))
+
+
+def over_budget(policy: Eviction, entries: np.ndarray, slack: int) -> bool:
+    """Whether heads with these numbers of entries exceed the budget by more than `slack` tokens."""
+    return bool((entries.max() if policy.equal_heads else entries.mean()) > policy.evict_to_tokens + slack)
 
 
 def choose(
@@ -68,11 +76,11 @@ def choose(
     held = positions >= 0
     lengths = held.sum(1)
     ranked = scores.nan_to_num(torch.finfo(torch.float32).max)
-    ranked = ranked.masked_fill(~held | (positions >= num_tokens - policy._protected), math.inf)
+    ranked = ranked.masked_fill(~held | (positions >= num_tokens - protected(policy)), math.inf)
     ranked, order = ranked.sort(dim=1, stable=True)
 
     # The first group is as large as the partial tail, so that evicting any group frees exactly one block.
-    groups = torch.arange(-(-scores.shape[1] // block_size), device=scores.device)
+    groups = torch.arange(cdiv(scores.shape[1], block_size), device=scores.device)
     ends = ((lengths - 1) % block_size + 1)[:, None] + groups * block_size
     sizes = ends.clamp(max=block_size)
     prices = ranked.gather(1, (ends - 1).clamp(max=scores.shape[1] - 1)).masked_fill(ends > lengths[:, None], math.inf)

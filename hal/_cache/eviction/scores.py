@@ -25,30 +25,22 @@ def longest_hit(policy: Eviction, prompt_length: int) -> int:
 
 
 def add_step(
-    policy: Eviction,
-    earlier: torch.Tensor | None,
-    step: torch.Tensor,
-    positions: torch.Tensor | None,
-    ends_prompt: bool,
+    policy: Eviction, earlier: torch.Tensor, step: torch.Tensor, positions: torch.Tensor | None, ends_prompt: bool
 ) -> torch.Tensor:
     """Running scores [heads, entries] with one step's added. `positions` is given if the step was in the prompt."""
     # Pooling once, at the prompt's end, makes the result independent of chunking. Continual eviction cannot wait.
     if positions is not None and policy.when == "continual":
-        return _max_pool(step, positions, policy.pool_width) + resized(earlier, step)
-    total = step + resized(earlier, step)
+        return _max_pool(step, positions, policy.pool_width) + earlier
+    total = step + earlier
     return _max_pool(total, positions, policy.pool_width) if positions is not None and ends_prompt else total
-
-
-def resized(scores: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor:
-    """Scores with the shape of `like`. Entries that are newer than they are score 0."""
-    if scores is None:
-        return torch.zeros_like(like, dtype=torch.float32)
-    return functional.pad(scores, (0, like.shape[1] - scores.shape[1]))
 
 
 def _max_pool(scores: torch.Tensor, positions: torch.Tensor, width: int) -> torch.Tensor:
     """Over neighbouring tokens, which after an eviction are not neighbouring entries."""
-    columns = positions + 1  # padding goes to column 0, and scores 0
+    ascending, order = positions.long().sort(1)
+    # Gaps that the pooling cannot reach across are closed up, so its cost follows the entries and not the tokens.
+    gaps = ascending.diff(dim=1, prepend=torch.full_like(ascending[:, :1], -1)).clamp(max=width // 2 + 1)
+    columns = torch.empty_like(order).scatter_(1, order, gaps.cumsum(1))  # padding goes to column 0, and scores 0
     by_token = scores.new_zeros(len(scores), int(columns.max()) + 1).scatter_(1, columns, scores)
     reach = min(width // 2, by_token.shape[1])
     pooled = functional.max_pool1d(by_token, 2 * reach + 1, stride=1, padding=reach)

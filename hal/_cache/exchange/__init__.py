@@ -1,0 +1,1 @@
+"""The pool's ends of `hal.transfer`: sequences that leave it, and sequences that arrive."""

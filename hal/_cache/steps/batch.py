@@ -1,0 +1,57 @@
+"""Checks what a step is asked to do."""
+
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from hal._cache.pool import Pool
+from hal._cache.sequence import Sequence
+from hal._cache.tokens import NewTokens, new_tokens
+from hal._core import values
+from hal._core.errors import HalError
+
+
+class Batch:
+    """A step's requests, in order. A request's *place* is its index in that order."""
+
+    def __init__(self, pool: Pool, given: object) -> None:
+        if not isinstance(given, Mapping):
+            raise HalError(f"A step takes a dict from each request to its token ids, not {values.show(given)}.")
+        self.requests: tuple[Hashable, ...] = tuple(given)
+        found = [each for each in map(pool.sequences.get, self.requests) if each and not (each.offloaded or each.fault)]
+        self.sequences = found if len(found) == len(given) else [pool.resident(request) for request in self.requests]
+        self.tokens = new_tokens(given.values())
+        self.q_lens = tuple([each if isinstance(each, int) else len(each) for each in self.tokens])
+        if 0 in self.q_lens:
+            raise HalError(f"Request {values.show(self.requests[self.q_lens.index(0)])} has no token. Leave it out.")
+        self.counts = np.array(self.q_lens, dtype=np.int64)
+        self.starts = np.array([sequence.length for sequence in self.sequences], dtype=np.int64)
+        for place in [
+            place for place, each in enumerate(self.sequences) if each.hit and each.length < each.prompt_length
+        ]:
+            _require_prompt_goes_on(self.requests[place], self.sequences[place], self.tokens[place])
+        self._places: dict[Hashable, int] | None = None
+
+    def place_of(self, request: Hashable) -> int:
+        if self._places is None:
+            self._places = {each: place for place, each in enumerate(self.requests)}
+        try:
+            return self._places[request]
+        except (KeyError, TypeError):
+            raise HalError(f"Request {values.show(request)} is not in this step. Use one of step.requests.") from None
+
+
+def _require_prompt_goes_on(request: Hashable, sequence: Sequence, tokens: NewTokens) -> None:
+    """A caller that ignores a hit gives the prompt's start again, which would be stored after the hit."""
+    start, prompt = sequence.length, sequence.tokens
+    if isinstance(tokens, int):
+        wrong = start == sequence.hit and tokens == len(prompt)
+    else:
+        expected = prompt[start : start + len(tokens)]
+        wrong = tokens[: len(expected)] != expected or (start == sequence.hit and tokens == prompt)
+    if wrong:
+        raise HalError(
+            f"Request {values.show(request)} hit a stored prefix and is at token {start}, but these tokens are not "
+            "the next of its prompt. Pass prompt[cache.length(request):], or first drop the rest of the prompt "
+            "with cache.truncate(request, cache.length(request))."
+        )

@@ -1,0 +1,42 @@
+"""Opens a cache's steps, one at a time."""
+
+import weakref
+from collections.abc import Callable
+
+from hal._cache.pool import Pool
+from hal._cache.step import CacheStep
+from hal._cache.steps.opened import OpenStep
+from hal._cache.steps.planner import Planner
+from hal._core.meta import Capacity
+from hal._core.tensors import Indices
+
+
+class Stepper:
+    def __init__(self, pool: Pool, capacity: Capacity | None) -> None:
+        self._pool, self._planner = pool, Planner(pool, capacity)
+        self._last: weakref.ref[OpenStep] | None = None
+        self.watchers: list[Callable[[OpenStep], None]] = []
+        """Called with each step that opens. They may wait for a peer, so other threads can use the pool meanwhile."""
+
+    @property
+    def current(self) -> OpenStep | None:
+        step = None if self._last is None else self._last()
+        return step if step is not None and step.is_open else None
+
+    def open(self, batch: object, parents: object, key_ranges: "Indices | None") -> CacheStep:
+        step, handle = self._pool.run(self._begin, batch, parents, key_ranges)
+        try:
+            for watch in tuple(self.watchers):
+                watch(step)
+        except BaseException:
+            handle.abandon()
+            raise
+        return handle
+
+    def _begin(
+        self, pool: Pool, batch: object, parents: object, ranges: "Indices | None"
+    ) -> tuple[OpenStep, CacheStep]:
+        step = OpenStep(pool, self._planner, batch, parents, ranges)
+        handle, self._last = CacheStep(step), weakref.ref(step)
+        step.begin(handle)
+        return step, handle

@@ -1,0 +1,45 @@
+"""A step's work follows its own blocks. Work is counted as the memory that it allocates."""
+
+import tracemalloc
+
+import pytest
+import torch
+
+import hal
+from tests.pool import toy
+
+
+def peak_bytes(call):
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_one_long_request_does_not_widen_a_thousand_short_ones():
+    cache = hal.KVCache([toy.layer(heads=1, block=16, dtype="bfloat16")], "64MiB")
+    for request in range(1001):
+        cache.add(request, [request])
+    cache.step({0: 1_000_000} | dict.fromkeys(range(1, 1001), 20)).commit()
+    assert peak_bytes(lambda: cache.step(dict.fromkeys(range(1001), 1)).commit()) < 4 << 20
+
+
+@pytest.mark.parametrize("rule", [{"window": 128}, {"attention": {"chunk": 128}}])
+def test_a_step_behind_a_window_or_a_chunk_costs_the_same_at_any_length(rule):
+    cache, peaks = hal.KVCache([toy.layer(heads=1, block=16, **rule)], "16MiB"), []
+    cache.add("a", [1])
+    for length in (10_240, 1_024_000):
+        while (left := length - cache.length("a")) > 0:
+            cache.step({"a": min(left, 100_000)}).commit()
+        peaks.append(peak_bytes(lambda: cache.step({"a": 1}).commit()))
+    assert peaks[1] < 1.1 * peaks[0]
+
+
+def test_pooling_scores_follows_the_entries_and_not_their_positions():
+    from hal._cache.eviction.scores import add_step
+
+    positions, scores = torch.tensor([[2**40, 3, 2**40 - 3, 7, -1]]), torch.tensor([[1.0, 2.0, 3.0, 4.0, 0.0]])
+    pooled = add_step(hal.Eviction(4, when="continual"), scores * 0, scores, positions, False)
+    assert pooled.tolist() == [[3.0, 2.0, 3.0, 4.0, 0.0]]
