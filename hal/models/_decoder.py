@@ -90,7 +90,7 @@ def _misplaced(data: dict[str, Any], config: Any) -> dict[str, Any] | None:
 
 
 def _why_unknown(config: View) -> str:
-    kinds = " ".join(map(str, config.get("layer_types") or ()))
+    kinds = str(config.get("layer_types"))
     if "compressed" in kinds:
         return "its compressed attention keeps one entry for several tokens"
     if "indexed" in kinds:

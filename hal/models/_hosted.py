@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -86,8 +87,11 @@ def _build(kind: Any, data: dict[str, Any]) -> Any:
         try:
             return kind.from_dict(copy.deepcopy(data))
         except Exception as error:
-            named = [(part, key) for part in _parts(data) for key in part if f"'{key}'" in str(error)]
-            if not any(_retype(kind, part, key, str(error)) for part, key in named):
+            complaint = str(error)
+            quoted = set(re.findall(r"'(\w+)'", complaint))
+            named = [(part, key) for part in _parts(data) for key in part if key in quoted]
+            changed = [_retype(kind, part, key, complaint) for part, key in named]
+            if not any(changed):
                 raise HalError(
                     f"transformers refuses this {kind.model_type} config: {summarise(error)[:300]}"
                 ) from None

@@ -22,6 +22,7 @@ _UNDERSTOOD = {
     *("v_head_dim", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "qk_head_dim", "multi_query_attention"),
     *("layer_types", "sliding_window", "use_sliding_window", "multi_query", "block_configs"),
 }
+_BLOCK_KEYS = {"attention", "ffn", "n_heads_in_group", "no_op", "replace_with_linear"}
 # Words that mark a change to what is cached, in one family or another.
 _STRUCTURAL = re.compile(
     r"kv|key_value|head|query_group|mamba|ssm|rwkv|recurr|lightning|hybrid|mixer|linear_(att|key|num|conv)|conv_|d_state|"
@@ -50,15 +51,17 @@ def views(data: dict[str, Any]) -> tuple[View, Callable[[int], View]]:
 def _kv_heads_of_block(config: View, index: int, block: object) -> int | None:
     """Models that a search has pruned describe each layer by itself. None is a layer without attention."""
     where = f"block_configs[{index}]"
-    attention = values.instance(f"{where}'s attention", values.instance(where, block, dict).get("attention"), dict)
-    if attention.get("no_op") or attention.get("replace_with_linear"):
-        return None
-    unknown = [key for key, value in attention.items() if value and key != "n_heads_in_group"]
-    if unknown := unknown + [key for key in ("sliding_window", "layer_types") if config.get(key) is not None]:
+    parts = values.instance(where, block, dict)
+    attention = values.instance(f"{where}'s attention", parts.get("attention"), dict)
+    unknown = [key for key, value in (parts | attention).items() if value and key not in _BLOCK_KEYS]
+    unknown += [key for key in ("sliding_window", "layer_types") if config.get(key) is not None]
+    if unknown:
         raise UnsupportedError(
             f"{where} comes with {values.show(unknown[0])}, which may change what is cached. "
             "Write this model's CacheSpec by hand."
         )
+    if attention.get("no_op") or attention.get("replace_with_linear"):
+        return None
     heads = config.size("num_attention_heads")
     group = values.integer(f"{where}'s n_heads_in_group", attention.get("n_heads_in_group"))
     if heads % group:

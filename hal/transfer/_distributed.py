@@ -108,13 +108,15 @@ class DistributedTransport(Transport):
         """Every call into the library goes through here. Some have no time-out, and none of them sees Ctrl-C."""
         if self._closed.done():
             raise TransferError("This channel is closed. Make a new Channel on every rank.")
-        seconds, call = self._timeout.total_seconds(), in_background(blocking, "hal-transport")
+        seconds, call = self._timeout.total_seconds(), Future[_T]()
         try:
+            in_background(blocking, call, "hal-transport")
             wait_for_any(call, self._closed, seconds=seconds + _GRACE_SECONDS)
             if self._closed.done():
                 raise TransferError("This channel was closed during the transfer. Make a new Channel on every rank.")
             return call.result(timeout=0)
         except BaseException as error:
+            call.cancel()
             self.close()
             wait_for_any(call, seconds=_GRACE_SECONDS)  # a thread that leaves torch as Python exits aborts the process
             if not isinstance(error, RuntimeError | ValueError | OSError):

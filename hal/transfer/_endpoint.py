@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import NoReturn
 
@@ -103,8 +104,9 @@ class Endpoint:
                 if own_stream is not None:
                     own_stream.synchronize()
 
-        sent = in_background(send, "hal-send")
+        sent: Future[None] = Future()
         try:
+            in_background(send, sent, "hal-send")
             try:
                 yield progress
                 progress.finish()
@@ -115,6 +117,7 @@ class Endpoint:
             wait_for_any(sent)
         finally:
             if not sent.done():  # Ctrl-C does not wait for the peers, only until the source is no longer read
+                sent.cancel()
                 progress.abort()
                 self.close()
                 wait_for_any(sent)

@@ -10,6 +10,7 @@ import msgspec
 
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError, summarise
+from hal._core.memory import allocating
 from hal.transfer import _safetensors
 from hal.transfer._drafts import replacing
 from hal.transfer._manifest import Manifest
@@ -42,11 +43,11 @@ def load(path: str | os.PathLike[str]) -> tuple[Manifest, list[Rows]]:
     except (OSError, ValueError) as error:
         raise HalError(f"Cannot read {source} ({_cause(error)}). Pass the path of a saved snapshot.") from None
     try:
-        with file:
+        with file, allocating("loading a snapshot"):
             reader = _safetensors.Reader(file)
             _check_format(source, reader.metadata)
             return _read(source, reader)
-    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
+    except (OSError, ValueError, RuntimeError, msgspec.ValidationError) as error:
         raise HalError(
             f"{source} is truncated, damaged or no snapshot ({_cause(error)}). Copy or export it again."
         ) from None

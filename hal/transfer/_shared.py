@@ -58,7 +58,8 @@ def share(layers: Layers) -> str:
         }
         for layer in listed
     ]
-    return json.dumps({"format": _FORMAT, "device": kind, "storages": handles, "layers": described})
+    gpus = sorted({_gpu(layer.device) for layer in listed}) if kind == "cuda" else []
+    return json.dumps({"format": _FORMAT, "device": kind, "gpus": gpus, "storages": handles, "layers": described})
 
 
 def attach(backend: Backend, shared: str | bytes) -> list[LayerCache]:
@@ -70,6 +71,8 @@ def attach(backend: Backend, shared: str | bytes) -> list[LayerCache]:
             raise ValueError(f"its format is {values.show(data['format'])}, not {_FORMAT!r}")
         if data["device"] != backend.device.type:
             raise HalError(f"The layers are in {data['device']} memory, but the backend is on {backend.device}.")
+        if data.get("gpus"):
+            _renumber(data["storages"], data["gpus"], backend.device)
         storages = [_open(data["device"], handle) for handle in data["storages"]]
         layers = []
         for layer in data["layers"]:
@@ -81,6 +84,20 @@ def attach(backend: Backend, shared: str | bytes) -> list[LayerCache]:
     except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
         raise HalError(f"This is not what share() returns ({summarise(error)}). Pass its text unchanged.") from None
     return layers
+
+
+def _gpu(device: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def _renumber(handles: list[list[Any]], gpus: list[str], device: torch.device) -> None:
+    """A handle begins with the owner's number for its GPU, which CUDA_VISIBLE_DEVICES may make another here."""
+    if gpus != [_gpu(device)]:
+        raise HalError(
+            f"The layers are on GPU {values.show(gpus)}, but {device} is {_gpu(device)}. Use a backend on their GPU."
+        )
+    for handle in handles:
+        handle[0] = device.index
 
 
 def _require_layout(backend: Backend, own_layout: str | None) -> None:

@@ -15,8 +15,6 @@ from hal.transfer._side import Layers, Shards, Side, SlotMapping
 from hal.transfer._source import Source
 from hal.transfer._target import Target
 
-_WORKING_COPIES = 3  # to store a piece: its copy on the device, the entries that are chosen from it, and indices
-
 
 class Snapshot:
     """One rank's heads of one sequence, in host memory and free of any layout or block size.
@@ -56,8 +54,7 @@ class Snapshot:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Snapshot":
         """Reads what `save` wrote in this or any earlier release, and verifies its checksum."""
-        with allocating("loading a snapshot"):
-            return cls(*_file.load(path))
+        return cls(*_file.load(path))
 
     def __repr__(self) -> str:
         return f"<Snapshot of {len(self.layers)} layers, num_tokens={self.num_tokens}, {self.nbytes:,} bytes>"
@@ -139,8 +136,8 @@ def fill(target: Target, snapshots: list[Snapshot]) -> None:
             rows = _rows_of(snapshot.rows[index], snapshot.layers[index], piece.per, piece.theirs)
             converted = target.convert(index, piece, None, rows)
             prepared.append((index, piece, {name: tensor.cpu() for name, tensor in converted.items()}))
-    largest = max(sum(tensor.nbytes for tensor in rows.values()) for _, _, rows in prepared)
-    new_bytes(_WORKING_COPIES * largest, target.side.backend.device, on_device=True)  # tried, and freed again
+    working_bytes = max(target.working_bytes(index, rows) for index, _, rows in prepared)
+    new_bytes(working_bytes, target.side.backend.device, on_device=True)  # tried, and freed again
     for index, piece, rows in prepared:
         target.store(index, piece, None, rows)
     for source, theirs, ours in target.state_pieces:

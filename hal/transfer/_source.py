@@ -84,7 +84,7 @@ class Source:
 
     @cached_property
     def states(self) -> list[Rows]:
-        return [{name: tensor.contiguous() for name, tensor in state.items()} for state in self._read_states()]
+        return [{name: tensor.detach().contiguous() for name, tensor in state.items()} for state in self._read_states()]
 
     def read(self, index: int, heads: range, entries: range | None, out: Rows) -> None:
         """Fills `out` with some entries of some of a layer's heads, which are numbered from 0 on this rank."""

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from hal._core.dtypes import dtype_name
 from hal._core.errors import HalError
@@ -13,6 +14,8 @@ from hal.transfer._match import LayerMatch, Piece
 from hal.transfer._rows import Rows, new_bytes
 from hal.transfer._side import Side, SlotMapping, Slots, leading_padding, without_padding
 from hal.transfer._states import match_states
+
+_WORKING_COPIES = 3  # of a piece: one on the device, the entries that are chosen from it, and room for their indices
 
 
 class Target:
@@ -55,6 +58,14 @@ class Target:
         places = self._slots[index].places(piece.ours, entries)
         if places.entries:
             self.side.scatter(index, piece.ours, places, self._on_device(rows))
+
+    def working_bytes(self, index: int, rows: Rows) -> int:
+        """An estimate, on the high side, of the device memory that `store` takes for a moment."""
+        layer, nbytes = self.side.layers[index], sum(tensor.nbytes for tensor in rows.values())
+        if layer.own_layout is not None:  # all its heads pass through float32
+            entries = self._slots[index].table.shape[1] * layer.spec.num_kv_heads
+            nbytes = max(nbytes, entries * (layer.spec.head_dim + layer.spec.value_dim) * torch.float32.itemsize)
+        return _WORKING_COPIES * nbytes
 
     def _on_device(self, rows: Rows) -> Rows:
         return {name: tensor.to(self.side.backend.device) for name, tensor in rows.items()}

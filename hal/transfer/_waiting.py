@@ -8,22 +8,29 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from hal._core.errors import HalError, summarise
+
 _T = TypeVar("_T")
 _SIGNAL_CHECK_SECONDS = 0.2  # a signal that another thread receives does not wake the main one
 
 
-def in_background(call: Callable[[], _T], name: str) -> Future[_T]:
-    """Runs `call` in a thread that the process does not wait for at its exit, unlike an executor's."""
-    future: Future[_T] = Future()
+def in_background(call: Callable[[], _T], future: Future[_T], name: str) -> None:
+    """Runs `call` in a thread that the process does not wait for at its exit, unlike an executor's.
+
+    The caller makes the future, so that it can still cancel or await the call if Ctrl-C lands in here.
+    """
 
     def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
 
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return future
+    try:
+        threading.Thread(target=run, name=name, daemon=True).start()
+    except RuntimeError as error:
+        raise HalError(f"Cannot start a thread for a transfer ({summarise(error)}). Free some memory.") from None
 
 
 def wait_for_any(*futures: Future[Any], seconds: float = math.inf) -> None:

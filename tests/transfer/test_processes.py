@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import hal
-from hal.transfer import HeadShard, attach, share
+from hal.transfer import HeadShard, _shared, attach, share
 from tests.transfer import ranks
 from tests.transfer.support import Rank, next_outputs, pool, prefilled
 
@@ -76,6 +76,15 @@ def test_a_pool_goes_on_working_once_it_is_shared():
     views = attach(hal.get_backend("reference"), share(shared.layers))
     assert torch.equal(torch.stack(next_outputs(shared)), torch.stack(next_outputs(private)))
     assert all(torch.equal(view.key, layer.key) for view, layer in zip(views, private.layers, strict=True))
+
+
+def test_a_gpu_is_found_by_its_identity_and_not_by_the_owners_number(monkeypatch):
+    monkeypatch.setattr(_shared, "_gpu", lambda device: f"uuid of {device.index}")
+    handles = [[0, "handle"]]
+    _shared._renumber(handles, ["uuid of 3"], torch.device("cuda", 3))
+    assert handles == [[3, "handle"]]
+    with pytest.raises(hal.HalError, match="on their GPU"):
+        _shared._renumber(handles, ["uuid of 3"], torch.device("cuda", 0))
 
 
 def test_bad_and_stale_handles_are_refused():
