@@ -1,16 +1,16 @@
 """Turns the forms in which engines hold caches, scales, rows and slots into the one form that kernels take."""
 
 from collections.abc import Collection, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
 from hal._core import values
 from hal._core.errors import HalError
 from hal._core.fields import attention_fields
-from hal._core.layer import starts_within
+from hal._core.layer import Spans, within
 from hal._core.specs import CacheSpec
-from hal._core.tensors import index_tensor, leading, require_dense, require_made, require_tensor
+from hal._core.tensors import index_tensor, leading, require_dense, require_made, require_tensor, rows_address
 
 Scale: TypeAlias = float | Sequence[float] | torch.Tensor | None
 
@@ -68,16 +68,19 @@ def checked_slots(spec: CacheSpec, slot_mapping: object, tokens: int | None) -> 
 
 def checked_rows(
     name: str,
-    given: object,
+    given: Any,
     shape: tuple[int, int, int],
     padded: bool,
     dtypes: Collection[torch.dtype],
     device: torch.device,
-    spans: list[tuple[int, int]],
+    spans: Spans,
 ) -> torch.Tensor:
     """Rows that a kernel can read while it writes the layer whose tensors lie in `spans`."""
-    rows = require_tensor(name, leading(name, given, shape[0]) if padded else given, shape, dtypes, device)
-    if rows.stride()[2] != 1 or starts_within(rows, spans):
+    rows: torch.Tensor = leading(name, given, shape[0]) if padded else given
+    if (address := rows_address(rows, shape, dtypes, device)) and not within(address, spans):
+        return rows
+    rows = require_tensor(name, rows, shape, dtypes, device)
+    if rows.stride(2) != 1 or within(rows.data_ptr(), spans):
         return require_made(rows.detach().clone(memory_format=torch.contiguous_format))
     return rows
 

@@ -25,11 +25,19 @@ from hal._core import memory
 from hal._core.dtypes import storage_dtype
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.handles import HasHandle
-from hal._core.layer import LayerCache, require_layer, starts_within
+from hal._core.layer import LayerCache, Spans, require_layer, within
 from hal._core.meta import Capacity, ForwardMeta
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal._core.step import Step, check_capacity, make_step
-from hal._core.tensors import leading, overlap, require_dense, require_made, require_tensor, require_writable
+from hal._core.tensors import (
+    leading,
+    overlap,
+    require_dense,
+    require_made,
+    require_tensor,
+    require_writable,
+    rows_address,
+)
 from hal._core.tracing import untraced
 from hal._core.values import flag, instance
 
@@ -95,6 +103,7 @@ class BasePlan(HasHandle):
         self._q_dtypes: Collection[torch.dtype] = tuple(map(storage_dtype, names))
         self._turn = threading.RLock()
         self._half_updated = False
+        self._form_served = ""
         self._eligible: tuple[Kernels, dict[str, str]] | None = None
         self._choice: Choice | None = None
         self.take_handle()
@@ -200,14 +209,15 @@ class BasePlan(HasHandle):
     ) -> Result:
         attention, step, device = self.attention, self.step, self.backend.device
         spans, tokens, heads = self._check_layer(layer), step.tokens, attention.num_heads
-        q = require_tensor("q", q, (tokens, heads, self.spec.head_dim), self._q_dtypes, device)
-        if q.stride()[2] != 1:
-            q = require_made(q.clone(memory_format=torch.contiguous_format))
+        q_shape = tokens, heads, self.spec.head_dim
+        if not rows_address(q, q_shape, self._q_dtypes, device):
+            q = require_tensor("q", q, q_shape, self._q_dtypes, device)
+            q = q if q.stride(2) == 1 else require_made(q.clone(memory_format=torch.contiguous_format))
         shape, target, direct = (tokens, heads, self.spec.value_dim), None, False
         if out is not None:
             target = require_tensor("out", out, shape, (q.dtype,), device)
             require_writable("out", target)
-            direct = target.stride()[2] == 1 and not (starts_within(target, spans) or overlap(target, q))
+            direct = target.stride()[2] == 1 and not (within(target.data_ptr(), spans) or overlap(target, q))
         call = AttentionCall(q, layer, target if direct and target is not None else require_made(q.new_empty(*shape)))
         if attention.sinks or sinks is not None:
             require_option("sinks", sinks, "sinks", attention.sinks, "with one number for each query head")
@@ -260,11 +270,15 @@ class BasePlan(HasHandle):
             return out
         return out, torch.nn.functional.pad(result[1], (0, 0, 0, shape[0] - tokens), value=-math.inf)  # type: ignore[arg-type]
 
-    def _check_layer(self, layer: LayerCache) -> list[tuple[int, int]]:
+    def _check_layer(self, layer: LayerCache) -> Spans:
         spans = require_layer(layer, self.backend.device)
-        if layer.spec.geometry != self.spec.geometry:
-            raise HalError(f"This plan is for {self.spec}, but the layer is {layer.spec}. Plan for the layer's spec.")
-        self.backend.check_layer(layer)
+        if layer.form != self._form_served:
+            if layer.spec.geometry != self.spec.geometry:
+                raise HalError(
+                    f"This plan is for {self.spec}, but the layer is {layer.spec}. Plan for the layer's spec."
+                )
+            self.backend.check_layer(layer)
+            self._form_served = layer.form
         if self.step.blocks_needed > layer.num_blocks:
             raise HalError(
                 f"block_tables holds block id {self.step.blocks_needed - 1}, but the layer has "

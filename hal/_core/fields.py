@@ -1,5 +1,6 @@
 """What a layer stores, as a list of named fields. Code that sizes or copies a cache walks that list."""
 
+import functools
 import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
@@ -54,6 +55,7 @@ SCORE_FIELDS = Field("scores", torch.float32), Field("positions", torch.int32)
 """What eviction ranks an entry by, and the position of the entry's token."""
 
 
+@functools.lru_cache(maxsize=256)
 def attention_fields(spec: CacheSpec) -> tuple[Field, ...]:
     """The fields that attention reads, which are a `LayerCache`'s `block_tensors`, in their order."""
     elements_per_item = 2 if spec.dtype == "int4" else 1

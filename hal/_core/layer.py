@@ -1,8 +1,9 @@
 """One layer's cache tensors."""
 
 import itertools
+from collections.abc import Collection
 from dataclasses import InitVar, dataclass, field
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 
@@ -14,6 +15,8 @@ from hal._core.tensors import extent, overlap, require_dense, require_tensor, re
 from hal._core.values import instance
 
 Shape = tuple[int, ...]
+
+_CHANGED = "One of the layer's tensors was resized or replaced in place. Wrap the tensors again."
 
 
 def _entry_axes(spec: CacheSpec, layout: str | None, num_blocks: int) -> Shape:
@@ -45,13 +48,8 @@ def fixed_scales(spec: CacheSpec) -> tuple[str, ...]:
     return ("k_scale",) if spec.latent_dim else ("k_scale", "v_scale")
 
 
-class _Checked(NamedTuple):
-    """What a tensor was like when its layer was made."""
-
-    shape: torch.Size
-    strides: Shape
-    dtype: torch.dtype
-    extent: int
+Spans = tuple[range, ...]
+"""The addresses over which each of a layer's tensors stretches."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -75,7 +73,10 @@ class LayerCache(HasHandle):
     device: torch.device = field(init=False)
     form: str = field(init=False)
     """Equal for layers that differ only in their addresses and contents. A backend may cache by it."""
-    _checked: dict[str, _Checked] = field(init=False)
+    _names: tuple[str, ...] = field(init=False)
+    _checked: tuple[tuple[torch.Tensor, torch.Size, Shape, torch.dtype, int, int], ...] = field(init=False)
+    """Each tensor, with the shape, strides, dtype, address and storage size that it was last seen to have."""
+    _spans: Spans = field(init=False)
 
     def __post_init__(self, read_only: bool) -> None:
         spec, key, held = instance("spec", self.spec, CacheSpec), require_dense("key", self.key), vars(self)
@@ -92,12 +93,16 @@ class LayerCache(HasHandle):
         for name, given in held.items():
             if name not in tensors and name in ("value", "k_scale", "v_scale") and given is not None:
                 raise self._unwanted(name)
-        checked = {name: _Checked(t.shape, t.stride(), t.dtype, extent(t)) for name, t in tensors.items()}
-        form = repr(
-            (spec.geometry, spec.layout, self.own_layout, len(key), [each.strides for each in checked.values()])
-        )
-        held.update(tensors, _checked=checked, form=form)
+        strides = [tensor.stride() for tensor in tensors.values()]
+        form = repr((spec.geometry, spec.layout, self.own_layout, self.num_blocks, strides))
+        held.update(tensors, _names=tuple(tensors), form=form)
+        self._remember(tensors.values())
         self.take_handle()
+
+    def _remember(self, tensors: Collection[torch.Tensor]) -> None:
+        checked = tuple((t, t.shape, t.stride(), t.dtype, t.data_ptr(), t.untyped_storage().nbytes()) for t in tensors)
+        spans = tuple(range(start, start + extent(t)) for t, _, _, _, start, _ in checked)
+        vars(self).update(_spans=spans, _checked=checked)
 
     def _field(self, name: str, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         tensor = getattr(self, name)
@@ -123,12 +128,12 @@ class LayerCache(HasHandle):
     @property
     def nbytes(self) -> int:
         """Bytes of all its tensors, scales included."""
-        return sum(getattr(self, name).nbytes for name in self._checked)
+        return sum(getattr(self, name).nbytes for name in self._names)
 
     def block_tensors(self) -> dict[str, torch.Tensor]:
         """By name, the tensors whose first axis is the block: all that copying a block must copy."""
         fixed = fixed_scales(self.spec)
-        return {name: getattr(self, name) for name in self._checked if name not in fixed}
+        return {name: getattr(self, name) for name in self._names if name not in fixed}
 
     def as_nhd(self, tensor: torch.Tensor) -> torch.Tensor:
         """One of `block_tensors` as a view [blocks, block_size, kv_heads, ...], whatever the layout.
@@ -142,30 +147,36 @@ class LayerCache(HasHandle):
         return tensor if self.spec.layout == "NHD" else tensor.transpose(1, 2)
 
     def over(self, key: torch.Tensor, value: torch.Tensor | None) -> Self | None:
-        """A layer to read, over checked tensors of this one's shapes and dtype. None if their strides differ."""
-        if key.stride() != self._checked["key"].strides or (value is None) != (self.value is None):
+        """A layer for one run, over checked tensors of this one's shapes and dtype. None if their strides differ."""
+        tensors = (key,) if value is None else (key, value)
+        if len(tensors) != len(self._checked):
             return None
-        if value is not None and value.stride() != self._checked["value"].strides:
-            return None
+        spans = []
+        for tensor, checked, span in zip(tensors, self._checked, self._spans, strict=True):
+            if tensor.stride() != checked[2]:
+                return None
+            spans.append(range(start := tensor.data_ptr(), start + len(span)))
         layer = object.__new__(type(self))
-        vars(layer).update(vars(self), key=key, value=value, compile_handle=None)
+        vars(layer).update(vars(self), key=key, value=value, _spans=tuple(spans), _checked=(), compile_handle=None)
         return layer
 
-    def spans(self) -> list[tuple[int, int]]:
-        """Where each tensor starts and ends now. Refuses one that was reshaped or freed since it was checked."""
-        held, spans = self.__dict__, []
-        for name, (shape, strides, dtype, size) in self._checked.items():
-            tensor = held[name]
-            start, storage = tensor.data_ptr(), tensor.untyped_storage()
-            if (
-                tensor.shape != shape
-                or tensor.stride() != strides
-                or tensor.dtype is not dtype
-                or start + size > storage.data_ptr() + storage.nbytes()
-            ):
-                raise HalError("One of the layer's tensors was resized or replaced in place. Wrap the tensors again.")
-            spans.append((start, start + size))
-        return spans
+    def spans(self) -> Spans:
+        """Where its tensors lie now. Refuses one that was reshaped or freed since the layer was made."""
+        for tensor, shape, strides, dtype, address, storage_bytes in self._checked:
+            if tensor.shape != shape or tensor.stride() != strides or tensor.dtype is not dtype:
+                raise HalError(_CHANGED)
+            if tensor.data_ptr() != address or tensor.untyped_storage().nbytes() != storage_bytes:
+                self._follow_moved_memory()
+                return self.spans()
+        return self._spans
+
+    def _follow_moved_memory(self) -> None:
+        """An engine may free a cache's storage and bring it back, or move it to shared memory."""
+        for tensor, shape, strides, dtype, *_ in self._checked:
+            whole = tensor.untyped_storage().nbytes() >= tensor.storage_offset() * dtype.itemsize + extent(tensor)
+            if not whole or (tensor.shape, tensor.stride(), tensor.dtype) != (shape, strides, dtype):
+                raise HalError(_CHANGED)
+        self._remember([require_dense(name, getattr(self, name)) for name in self._names])
 
     def __repr__(self) -> str:
         return f"LayerCache({self.spec}, num_blocks={self.num_blocks}, device={self.device})"
@@ -179,7 +190,7 @@ def _require_own_memory(tensors: dict[str, torch.Tensor]) -> None:
             raise HalError(f"{name} and {other_name} overlap in memory. Give each its own elements.")
 
 
-def require_layer(layer: LayerCache, device: torch.device) -> list[tuple[int, int]]:
+def require_layer(layer: LayerCache, device: torch.device) -> Spans:
     """Refuses a layer on another device, or one whose tensors have changed in place. Returns its `spans`."""
     if not isinstance(layer, LayerCache) or layer.device != device:
         found = instance("layer", layer, LayerCache).device
@@ -187,9 +198,8 @@ def require_layer(layer: LayerCache, device: torch.device) -> list[tuple[int, in
     return layer.spans()
 
 
-def starts_within(tensor: torch.Tensor, spans: list[tuple[int, int]]) -> bool:
-    address = tensor.data_ptr()
-    for start, end in spans:  # noqa: SIM110 (a generator costs more than the test)
-        if start <= address < end:
+def within(address: int, spans: Spans) -> bool:
+    for span in spans:  # noqa: SIM110 (a generator costs more than the test)
+        if span.start <= address < span.stop:
             return True
     return False

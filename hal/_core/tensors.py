@@ -89,6 +89,25 @@ def require_tensor(
     return dense
 
 
+def rows_address(given: Any, shape: tuple[int, int, int], dtypes: Collection[torch.dtype], device: torch.device) -> int:
+    """The address of a tensor that `require_tensor` would pass as it is and whose last stride is 1; otherwise 0.
+
+    Queries, keys and values come once a layer, so this asks torch each question once. It gives no reasons.
+    """
+    if type(given) is not Tensor:
+        return 0
+    try:
+        dtype = given.dtype
+        if given.shape != shape or dtype not in dtypes or given.device != device or given.is_neg():
+            return 0
+        (tokens, heads, width), (by_token, by_head, by_column) = shape, given.stride()
+        address, storage = given.data_ptr(), given.untyped_storage()
+        end = address + ((tokens - 1) * by_token + (heads - 1) * by_head + width) * dtype.itemsize
+        return address if by_column == 1 and end <= storage.data_ptr() + storage.nbytes() else 0
+    except RuntimeError:
+        return 0
+
+
 def _mend(tensor: Tensor, dtypes: Collection[torch.dtype]) -> str:
     if tensor.dtype in (torch.uint8, torch.int8) and any(dtype is not torch.bool for dtype in dtypes):
         return "If it holds another format's bytes, reinterpret them with .view(dtype)."

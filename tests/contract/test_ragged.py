@@ -13,11 +13,6 @@ ATTENTION = hal.AttentionSpec(num_heads=2)
 WINDOW = hal.AttentionSpec(num_heads=2, window=3)
 
 
-@pytest.fixture(params=["cpu", "reference"])
-def backend(request):
-    return hal.get_backend(request.param)
-
-
 def ragged(lists, kv_lens, q_lens, **options):
     offsets = [0, *itertools.accumulate(map(len, lists))]
     return hal.ForwardMeta.ragged([*itertools.chain(*lists)], offsets, kv_lens, q_lens, **options)
@@ -68,9 +63,8 @@ def test_dense_tables_are_made_on_demand_and_can_be_replaced():
     assert replaced.block_ids[replaced.table_starts[0, 0] + 2] == 8
 
 
-@pytest.mark.parametrize("name", ["reference"])
-def test_a_long_list_beside_short_ones_is_never_made_dense(name):
-    backend, meta = hal.get_backend(name), ragged([range(250_000), *[[0]] * 1000], [10**6, *[4] * 1000], [1] * 1001)
+def test_a_long_list_beside_short_ones_is_never_made_dense(backend):
+    meta = ragged([range(250_000), *[[0]] * 1000], [10**6, *[4] * 1000], [1] * 1001)
     tracemalloc.start()
     plan = backend.plan(SPEC, ATTENTION, meta)
     peak = tracemalloc.get_traced_memory()[1]

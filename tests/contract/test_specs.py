@@ -1,5 +1,7 @@
 import dataclasses
+import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,6 +18,7 @@ SPEC = hal.CacheSpec(num_kv_heads=2, head_dim=32, block_size=4, dtype=torch.bflo
         hal.CacheSpec(num_kv_heads=2, head_dim=8, dtype="int8", per_head=True),
         hal.CacheSpec.mla(latent_dim=512, rope_dim=64, dtype="float8_e4m3fn"),
         hal.AttentionSpec(num_heads=4, scale=0.1, window=3, softcap=30, sinks=True, alibi=True, dtype=torch.half),
+        hal.AttentionSpec(num_heads=4, chunk=8, key_ranges=True, mask=True, top_k=2),
     ],
 )  # fmt: skip
 def test_specs_are_frozen_and_round_trip_through_json(spec):
@@ -56,6 +59,38 @@ def test_a_wrong_attention_spec_names_its_field(change):
 def test_other_json_is_refused(text):
     with pytest.raises(hal.HalError, match="not a AttentionSpec"):
         hal.AttentionSpec.from_json(text)
+
+
+def test_json_names_a_newer_option_only_when_it_is_on():
+    released = {"num_heads", "scale", "causal", "window", "softcap", "sinks", "alibi", "dtype"}
+    assert set(json.loads(hal.AttentionSpec(num_heads=4).to_json())) == released
+    assert set(json.loads(hal.AttentionSpec(num_heads=4, chunk=8).to_json())) == released | {"chunk"}
+
+
+def test_numpy_numbers_become_plain_ones():
+    spec = hal.AttentionSpec(num_heads=np.int64(4), scale=np.float32(0.5), softcap=np.int32(30), top_k=np.uint8(2))
+    assert spec.to_json() == hal.AttentionSpec(num_heads=4, scale=0.5, softcap=30.0, top_k=2).to_json()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"chunk": 0}, "chunk must be from 1 to 2147483647, not 0"),
+        ({"top_k": 2**31}, "top_k must be from 1 to"),
+        ({"top_k": 10**5000}, "top_k must be from 1 to"),
+        ({"top_k": True}, "top_k must be an integer, not True"),
+        ({"mask": 1}, "mask must be True or False"),
+        ({"key_ranges": torch.ones(3, 2)}, "key_ranges must be True or False"),
+        ({"scale": 10**400}, "scale must be a finite float32 number"),
+        ({"scale": "0.1"}, "scale must be a finite float32 number"),
+        ({"softcap": -1}, "softcap must be a positive float32 number"),
+        ({"chunk": 4, "causal": False}, "chunk needs causal=True"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_wrong_option_is_told_what_it_must_be(change, message):
+    with pytest.raises(hal.HalError, match=message):
+        hal.AttentionSpec(num_heads=4, **change)
 
 
 def test_shapes_need_no_device_and_no_memory():

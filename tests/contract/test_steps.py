@@ -10,11 +10,6 @@ PER_HEAD = hal.CacheSpec(num_kv_heads=2, head_dim=8, block_size=4, dtype="float3
 ATTENTION = hal.AttentionSpec(num_heads=2)
 
 
-@pytest.fixture(params=["cpu", "reference"])
-def backend(request):
-    return hal.get_backend(request.param)
-
-
 @pytest.mark.parametrize(("q_lens", "mode"), [([1, 0, 1], "DECODE"), ([3, 0, 2], "EXTEND"), ([3, 1, 0], "MIXED")])
 def test_the_mode_follows_the_lengths(q_lens, mode):
     found = hal.ForwardMeta([[0]] * 3, [3] * 3, q_lens).mode

@@ -1,0 +1,96 @@
+import copy
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import hal
+
+SPEC = hal.CacheSpec(num_kv_heads=2, head_dim=8, block_size=4, dtype="float32", layout="NHD")
+ATTENTION = hal.AttentionSpec(num_heads=2, sinks=True)
+CPU = hal.get_backend("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _forget_graphs():
+    torch.compiler.reset()
+
+
+def views_of_one_buffer():
+    buffer = torch.zeros(2, 4, 4, 2, 64, dtype=torch.uint8)
+    return buffer, [CPU.wrap(SPEC, half.view(torch.float32)) for half in buffer]
+
+
+def model(plan, layers, x, slots, sinks):
+    for layer in (*layers, layers[0]):  # the second write to a slot must not overtake the first one's run
+        CPU.write(layer, x + 1, x * 2, slots)
+        x = x + plan.run(x, layer, sinks=sinks)
+    out, lse = plan.run(x, layer, sinks=sinks, out=torch.empty_like(x), return_lse=True)
+    return *hal.merge_states(out, lse, out, lse), *CPU.read(layer, slots)
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+def test_one_graph_serves_every_step_and_never_holds_the_cache(compiler):
+    counter, sinks = CompileCounterWithBackend(compiler), torch.nn.Parameter(torch.ones(2))
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    (buffer, layers), (eager_buffer, eager_layers) = views_of_one_buffer(), views_of_one_buffer()
+    for length in range(1, 7):
+        meta, x, slots = hal.ForwardMeta([[2, 3]], [length], [1]), torch.randn(1, 2, 8), torch.tensor([7 + length])
+        if length % 2:
+            with torch.inference_mode(length == 3):
+                plan = CPU.plan(SPEC, ATTENTION, meta)
+        else:
+            plan.update(meta)
+        layers = [copy.copy(layer) for layer in layers]
+        torch.testing.assert_close(compiled(plan, layers, x, slots, sinks), model(plan, eager_layers, x, slots, sinks))
+    torch.testing.assert_close(buffer.view(torch.float32), eager_buffer.view(torch.float32))
+    assert counter.frame_count == 1
+    inputs = counter.graphs[0].graph.find_nodes(op="placeholder")
+    assert max(node.meta["example_value"].numel() for node in inputs) == x.numel()
+
+
+def test_the_operators_pass_opcheck():
+    layer, plan = CPU.allocate(SPEC, 1), CPU.plan(SPEC, ATTENTION, hal.ForwardMeta([[0]], [1], [1]))
+    checked = set()
+
+    class Checks(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if str(target).startswith("hal."):
+                torch.library.opcheck(target, args, kwargs)
+                checked.add(str(target))
+            return super().call_function(target, args, kwargs)
+
+    @torch.compile(backend=lambda graph, inputs: Checks(graph).run, fullgraph=True)
+    def step(x, scores):
+        CPU.write(layer, x, x, [0])
+        return plan.run(x, layer, sinks=torch.zeros(2), scores=scores, return_lse=True), CPU.read(layer, [0])
+
+    step(torch.randn(1, 2, 8), torch.zeros(1, 2, 1))
+    assert checked == {"hal.write", "hal.run", "hal.read"}
+
+
+def test_bad_input_is_still_a_hal_error_and_scores_are_still_added():
+    layer, plan = (
+        CPU.allocate(SPEC, 1),
+        CPU.plan(SPEC, hal.AttentionSpec(num_heads=2), hal.ForwardMeta([[0]], [2], [1])),
+    )
+    run = torch.compile(lambda q, **options: plan.run(q, layer, **options), backend="aot_eager", fullgraph=True)
+    scores = torch.ones(1, 2, 2)
+    run(torch.zeros(1, 2, 8), scores=scores)
+    assert (scores == 1.25).all()
+    with pytest.raises(hal.HalError, match="q has shape"):
+        run(torch.zeros(3, 2, 8))
+    with pytest.raises(hal.HalError, match="out has dtype"):
+        run(torch.zeros(1, 2, 8), out=torch.zeros(1, 2, 8).double())
+
+
+def test_planning_runs_between_graphs():
+    def step(x):
+        layer = CPU.allocate(SPEC, 1)
+        CPU.write(layer, x, x, [0])
+        cached = CPU.plan(SPEC, hal.AttentionSpec(num_heads=2), hal.ForwardMeta([[0]], [1], [1])).run(x, layer)
+        plan = CPU.plan_uncached(SPEC, hal.AttentionSpec(num_heads=2), hal.ForwardMeta.contiguous([1], [1]))
+        return cached + plan.run(x, x, x)
+
+    x = torch.randn(1, 2, 8)
+    torch.testing.assert_close(torch.compile(step, backend="eager")(x), 2 * x)
