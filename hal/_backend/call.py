@@ -91,7 +91,7 @@ def checked_indices(given: object, top_k: int, call: AttentionCall, step: Step, 
     indices = require_tensor("indices", given, (step.tokens, top_k), INDEX_DTYPES, call.layer.device)
     if not on_host:
         bounded = indices if indices.dtype is torch.int32 else indices.clamp(-2, INT32_MAX).int()
-        return require_made(bounded.contiguous())
+        return require_made(bounded.detach().contiguous())
     numbers = indices.cpu().numpy()
     # Sorted as unsigned numbers, equal positions are neighbours and -1 comes last.
     ordered = np.sort(numbers.view(f"u{numbers.itemsize}"), axis=1).view(numbers.dtype)
@@ -122,4 +122,4 @@ def add_scores(call: AttentionCall, step: Step, scores: torch.Tensor | None, cho
         raise HalError("scores overlaps mask in memory. Give it a tensor of its own.")
     if chosen is not None:
         chosen = require_tensor("score_queries", chosen, (step.tokens,), (torch.bool,), layer.device)
-        call.score_queries = require_made(chosen.contiguous())
+        call.score_queries = require_made(chosen.detach().contiguous())

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from hal._core.errors import HalError
+from hal._core.tracing import untraced
 from hal._core.values import FLOAT32_MAX, INT32_MAX, SMALLEST_FLOAT32, show
 
 # A title completes "must be" for a value of the wrong type, and a description for one out of range.
@@ -25,6 +26,7 @@ Positive = Annotated[
 _BUILT_IN = frozenset((int, bool, float, type(None)))
 
 
+@untraced("a spec")
 def validate(record: Any) -> None:
     """Checks each field that has one of the types above, or None besides, and leaves it as a built-in number."""
     schema, held = _schema(record.__class__), vars(record)

@@ -75,9 +75,9 @@ def test_bad_input_is_still_a_hal_error_and_scores_are_still_added():
         CPU.plan(SPEC, hal.AttentionSpec(num_heads=2), hal.ForwardMeta([[0]], [2], [1])),
     )
     run = torch.compile(lambda q, **options: plan.run(q, layer, **options), backend="aot_eager", fullgraph=True)
-    scores = torch.ones(1, 2, 2)
-    run(torch.zeros(1, 2, 8), scores=scores)
-    assert (scores == 1.25).all()
+    scores, out = torch.ones(1, 2, 2), torch.ones(1, 2, 8)
+    assert run(torch.zeros(1, 2, 8), scores=scores, out=out) is out
+    assert (scores == 1.25).all() and not out.any()
     with pytest.raises(hal.HalError, match="q has shape"):
         run(torch.zeros(3, 2, 8))
     with pytest.raises(hal.HalError, match="out has dtype"):
