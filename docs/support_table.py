@@ -1,4 +1,4 @@
-"""Prints the README's support table. Its feature columns come from what each backend declares."""
+"""Prints the README's support table. Its features come from what each backend declares."""
 
 import hal
 
@@ -17,25 +17,32 @@ ROWS = (
 )
 FEATURES = {
     "mla": "MLA",
-    "per_head": "Per head",
-    "window": "Window",
-    "softcap": "Softcap",
-    "sinks": "Sinks",
+    "per_head": "per-head paging",
+    "window": "window",
+    "softcap": "softcap",
+    "sinks": "sinks",
     "alibi": "ALiBi",
     "lse": "LSE",
-    "scores": "Scores",
+    "scores": "scores",
+    "chunk": "chunks",
+    "key_ranges": "key ranges",
+    "mask": "masks",
+    "top_k": "top-k",
+    "head_scales": "head scales",
 }
 SHORT = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
 def table() -> str:
-    lines = [["Backend", "Cache formats", "Layouts", *FEATURES.values(), "Evidence"], ["---"] * (len(FEATURES) + 4)]
+    lines = [["Backend", "Cache formats", "Layouts", "Features", "Evidence"], ["---"] * 5]
     for name, chips, evidence in ROWS:
         offer = hal.get_backend(name, require_device=False, arch=chips[0] if chips else None).capabilities
         formats = ", ".join(SHORT.get(dtype, dtype.removeprefix("float8_")) for dtype in offer.dtypes)
-        features = ("yes" if getattr(offer, feature) else "no" for feature in FEATURES)
-        lines.append([f"`{name}` {', '.join(chips)}".strip(), formats, ", ".join(offer.layouts), *features, evidence])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        lacking = ", ".join(name for feature, name in FEATURES.items() if not getattr(offer, feature))
+        features = f"all but {lacking}" if lacking else "all"
+        lines.append([f"`{name}` {', '.join(chips)}".strip(), formats, ", ".join(offer.layouts), features, evidence])
+    rows = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return f"{rows}\n\nThe features are: {', '.join(FEATURES.values())}."
 
 
 if __name__ == "__main__":

@@ -46,7 +46,6 @@ class Backend(Storage):
     """The chips that `arch` may name."""
     emulated: bool = False
     """Its kernels run on the CPU in place of their device. Such a backend is never chosen unless it is named."""
-    _copies_views: ClassVar[bool] = False
     kernels: Kernels = ()
     """In the order in which a plan tries them."""
     plan_class: type[BasePlan] = BasePlan

@@ -23,14 +23,18 @@ def define(name: str, arguments: str, returns: str, real: Callable[..., Any], fa
     torch.library.register_fake(f"hal::{name}", lambda order, *args: fake(*args), lib=_LIBRARY)
 
 
+def whole(parts: list[torch.Tensor]) -> Any:
+    """The inverse of `traced.parts`."""
+    return parts[0] if len(parts) == 1 else parts or None
+
+
 # These call the base classes: whatever a subclass does around its `super()` call has been traced into the graph.
 
 
 def _write(
     backend: torch.Tensor, layer: torch.Tensor, parts: list[torch.Tensor], value: Any, slots: Any, tokens: int | None
 ) -> None:
-    key = parts[0] if len(parts) == 1 else parts
-    Storage.write(owner_of(backend), owner_of(layer), key, value, slots, tokens=tokens)
+    Storage.write(owner_of(backend), owner_of(layer), whole(parts), value, slots, tokens=tokens)
 
 
 def _read(

@@ -111,12 +111,12 @@ class BasePlan(HasHandle):
     @_Account
     def kernel(self) -> str:
         """The name of the kernel that served this step's last run, or that is first in line for it."""
-        return type(self).__name__ if self._choice is None or self._replaces_kernels() else self._choice.name
+        return choice.name if (choice := self._accountable_choice()) else type(self).__name__
 
     @_Account
     def passed_over(self) -> Mapping[str, str]:
         """By name, why each of the backend's other kernels is not `kernel`."""
-        return {} if self._choice is None or self._replaces_kernels() else self._choice.passed_over
+        return choice.passed_over if (choice := self._accountable_choice()) else {}
 
     def schedule(self, step: Step) -> None:
         """Prepares what every layer of `step` shares. If it raises, the last step must still run."""
@@ -290,7 +290,9 @@ class BasePlan(HasHandle):
         if not getattr(self.backend.capabilities, feature):
             raise UnsupportedError(missing_feature(self.backend.name, self.backend.capabilities, feature))
 
-    def _replaces_kernels(self) -> bool:
-        """Whether a plugin has put its own `attend` in front of the kernels that its backend inherited."""
-        lister: Any = next(kind for kind in type(self.backend).__mro__ if "kernels" in vars(kind))
-        return bool(vars(lister)["kernels"]) and type(self).attend is not lister.plan_class.attend
+    def _accountable_choice(self) -> Choice | None:
+        """None if a plugin has put its own `attend` in front of the kernels that it inherited from another package."""
+        if self._choice is None:
+            return None
+        attends, lists = (each.__module__.partition(".")[0] for each in (type(self).attend, self._choice.kernels[0]))
+        return self._choice if attends in ("hal", lists) else None

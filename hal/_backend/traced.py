@@ -16,9 +16,8 @@ with torch.inference_mode(False):
 
 
 def write(backend: Any, layer: LayerCache, key: Any, value: Any, slot_mapping: Any, tokens: int | None) -> None:
-    parts = [part.detach() for part in (key if isinstance(key, tuple | list) else [key])]
     handles = backend.compile_handle, layer.compile_handle
-    torch.ops.hal.write(ORDER, *handles, parts, detached(value), _slots(slot_mapping), tokens)
+    torch.ops.hal.write(ORDER, *handles, parts(key), detached(value), _slots(slot_mapping), tokens)
 
 
 def read(backend: Any, layer: LayerCache, slot_mapping: Any, dtype: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -40,6 +39,12 @@ def run(
     result, lse = torch.ops.hal.run(ORDER, *handles, q.detach(), plan.spec.value_dim, return_lse, padded, *tensors)
     result = into(out, result)
     return (result, lse) if return_lse else result
+
+
+def parts(key: Any) -> list[torch.Tensor]:
+    """A key as an operator takes it: no tensor, one, or MLA's two."""
+    given = [] if key is None else key if isinstance(key, (tuple, list)) else [key]
+    return [part.detach() for part in given]
 
 
 def detached(tensor: torch.Tensor | None) -> torch.Tensor | None:

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from hal._backend.plan import Plan
+from hal._cache import compiled
 from hal._cache.copies import index_on
 from hal._cache.state import State
 from hal._cache.steps.commit import commit
@@ -37,7 +39,7 @@ class _WatchedExit:
         return call
 
 
-class CacheStep:
+class CacheStep(compiled.CompiledStep):
     """What `KVCache.step` reserved. A `with` block commits it, or abandons it if the block raises.
 
     Tokens lie back to back in the order of `requests`. Slots and plans are good until the step ends. If several
@@ -50,6 +52,7 @@ class CacheStep:
     """int64 [tokens], on the device. They keep counting after an eviction."""
 
     def __init__(self, _step: OpenStep) -> None:
+        super().__init__(_step.pool.geometry.specs)
         self._step, self._pool, self._lock = _step, _step.pool, threading.RLock()
         self._exit_call: weakref.ref[object] | None = None
         self.requests, self.q_lens, self.positions = _step.batch.requests, _step.batch.q_lens, _step.positions
@@ -84,6 +87,8 @@ class CacheStep:
         value is None for MLA. With key=None nothing is written, as for a layer that reads another's cache.
         The other tensors are those of `Plan.run`.
         """
+        if is_dynamo_compiling():
+            return compiled.attend(self, layer, q, key, value, out, (sinks, alibi_slopes, mask, indices))
         with self._lock:
             step, layer = self._step, self._loaded_layer(layer)
             cache, (slots, plan, tree_mask) = self._pool.storage.layers[layer], step.work[layer]

@@ -81,7 +81,7 @@ class ForwardMeta(_MetaFields):
     """
 
     ragged_tables: RaggedTables | None = None
-    """What `ragged` was given."""
+    """The tables, where they are not dense."""
     _block_size: int | None = None
 
     @untraced("a batch")
@@ -96,15 +96,16 @@ class ForwardMeta(_MetaFields):
         cu_seqlens_k: "Indices | None" = None,
         max_kv_len: "int | Indices | None" = None,
     ) -> None:
-        tables = index_tensor("block_tables", block_tables, padding=-1)
         queries = _lengths("q_lens", q_lens, "cu_seqlens_q", cu_seqlens_q, on_host=True)
         keys = _lengths("kv_lens", kv_lens, "cu_seqlens_k", cu_seqlens_k, on_host=max_kv_len is None)
-        if tables.shape == (0,):
-            tables = tables.reshape(0, 0)
-        if tables.ndim == 3 and keys.ndim == 1:
-            keys = _unflatten(keys, *tables.shape[:2])
+        if max_kv_len is None and (uneven := RaggedTables.if_uneven(block_tables)):
+            vars(self).update(ragged_tables=uneven)
+        else:
+            tables = index_tensor("block_tables", block_tables, padding=-1)
+            if tables.ndim == 3 and keys.ndim == 1:
+                keys = _unflatten(keys, *tables.shape[:2])
+            vars(self).update(block_tables=tables.reshape(0, 0) if tables.shape == (0,) else tables)
         vars(self).update(
-            block_tables=tables,
             kv_lens=keys,
             q_lens=queries,
             key_ranges=_ranges(key_ranges),
@@ -181,7 +182,11 @@ class ForwardMeta(_MetaFields):
 def check_again(meta: ForwardMeta) -> None:
     """A batch's tensors are the caller's, who may have resized or freed one since the batch was made."""
     ragged = meta.ragged_tables
-    tables = {"block_tables": meta.block_tables} if ragged is None else vars(ragged)
+    tables = (
+        {"block_tables": meta.block_tables}
+        if ragged is None
+        else {"block_ids": ragged.block_ids, "table_offsets": ragged.offsets}
+    )
     lengths = {"kv_lens": meta.kv_lens, "q_lens": meta.q_lens, "max_kv_len": meta.max_kv_len}
     for name, tensor in (*tables.items(), *lengths.items(), ("key_ranges", meta.key_ranges)):
         if tensor is not None:
@@ -214,6 +219,8 @@ def checked_lengths(name: str, tensor: torch.Tensor) -> np.ndarray:
 
 def _check_ragged_shapes(meta: ForwardMeta, tables: RaggedTables) -> None:
     lists = tuple(meta.kv_lens.shape)
+    if tables.from_first and lists != (seqs := len(tables.offsets) - 1,):
+        raise HalError(f"kv_lens has shape {lists}, but block_tables for {seqs} sequences need ({seqs},).")
     if tables.block_ids.ndim != 1:
         raise HalError(f"block_ids has shape {tuple(tables.block_ids.shape)}, but must be flat.")
     if len(lists) not in (1, 2):

@@ -1,11 +1,17 @@
 """Block tables as one flat run of ids, so that a long list costs the short ones nothing."""
 
+import itertools
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 
 from hal._core.errors import HalError
+from hal._core.tensors import index_tensor, too_many
+from hal._core.values import MOST_INDICES
+
+_MOST_PADDING = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +21,31 @@ class RaggedTables:
     block_ids: torch.Tensor
     offsets: torch.Tensor
     """[lists + 1], on the host."""
+    from_first: bool = False
+    """Instead, each list starts at its first key, and may go on past its last, as a dense table's does."""
+
+    @classmethod
+    def if_uneven(cls, tables: object) -> Self | None:
+        """From a Python list of each sequence's ids, if padding them to one length would mostly make padding."""
+        if not isinstance(tables, list | tuple) or not all(isinstance(ids, list | tuple | range) for ids in tables):
+            return None
+        if any(isinstance(ids, range) and ids[MOST_INDICES:] for ids in tables):  # `len` may overflow
+            raise too_many("block_tables")
+        counts = [len(ids) for ids in tables]
+        if len(counts) * max(counts, default=0) <= 2 * sum(counts) + _MOST_PADDING:
+            return None
+        if sum(counts) > MOST_INDICES:
+            raise too_many("block_tables")
+        block_ids = index_tensor("block_tables", list(itertools.chain.from_iterable(tables)), padding=-1)
+        return (
+            cls(block_ids, torch.from_numpy(np.cumsum([0, *counts])), from_first=True) if block_ids.ndim == 1 else None
+        )
+
+    def cut_to(self, counts: np.ndarray) -> Self:
+        """The first `counts[i]` ids of each list i, which has at least that many."""
+        offsets = np.concatenate([[0], np.cumsum(counts)])
+        places = np.repeat(self.offsets.numpy()[:-1] - offsets[:-1], counts) + np.arange(offsets[-1])
+        return type(self)(self.block_ids[torch.from_numpy(places)], torch.from_numpy(offsets))
 
     def checked_offsets(self) -> tuple[np.ndarray, np.ndarray]:
         """An int64 copy of the offsets, and how many ids each list has."""

@@ -224,6 +224,13 @@ def _copy_ragged(
     """An int32 copy, with 0 where attention does not follow; each list's start; and the blocks that it needs."""
     offsets, counts = tables.checked_offsets()
     end, followed = columns.end.ravel(), columns.followed.ravel()
+    name = "block_tables" if tables.from_first else "block_ids"
+    if tables.from_first:
+        if (short := (counts < end) & (followed > 0)).any():
+            index = int(short.argmax())
+            raise _bad_id(name, -1, counts[index], columns.name(index))
+        tables = tables.cut_to(np.where(followed > 0, end, 0))
+        offsets, counts = tables.checked_offsets()
     if (misfits := (counts < followed) | (counts > end)).any():
         index = int(misfits.argmax())
         raise HalError(
@@ -241,7 +248,7 @@ def _copy_ragged(
         if largest >= INT32_MAX:
             place = _first_bad_id(ids)
             index = int(np.searchsorted(offsets, place, side="right")) - 1
-            raise _bad_id("block_ids", ids[place], place - starts[index], columns.name(index))
+            raise _bad_id(name, ids[place], place - starts[index], columns.name(index))
         copied, blocks_needed = _int32(ids), largest + 1 if followed_count else 0
     return RaggedTables(copied, torch.from_numpy(offsets)), starts.reshape(columns.end.shape), blocks_needed
 

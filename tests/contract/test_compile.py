@@ -49,9 +49,29 @@ def test_one_graph_serves_every_step_and_never_holds_the_cache(compiler):
     assert max(node.meta["example_value"].numel() for node in inputs) == x.numel()
 
 
+def test_one_graph_serves_every_step_and_layer_of_a_pool():
+    counter, layers = CompileCounterWithBackend("aot_eager"), [(SPEC, hal.AttentionSpec(num_heads=2))] * 12
+
+    def block(step, layer, x):
+        return x + step.attend(layer, x, x + 1, x * 2) + step.attend(layer, x, None)
+
+    def decode(block):
+        cache, x = hal.KVCache(layers, "1MiB", prefix_caching=False), torch.linspace(-1, 1, 16).view(1, 2, 8)
+        cache.add("a", [0])
+        for _ in range(6):
+            with cache.step({"a": 1}) as step:
+                for layer in range(len(layers)):
+                    x = block(step, layer, x.tanh())
+        return x
+
+    assert torch.equal(decode(torch.compile(block, backend=counter, fullgraph=True)), decode(block))
+    assert counter.frame_count == 2  # torch compiles again when it first sees an integer change
+
+
 def test_the_operators_pass_opcheck():
     layer, plan = CPU.allocate(SPEC, 1), CPU.plan(SPEC, ATTENTION, hal.ForwardMeta([[0]], [1], [1]))
-    checked = set()
+    checked, cache = set(), hal.KVCache([(SPEC, hal.AttentionSpec(num_heads=2))], "1MiB")
+    cache.add("a", [0])
 
     class Checks(torch.fx.Interpreter):
         def call_function(self, target, args, kwargs):
@@ -61,12 +81,14 @@ def test_the_operators_pass_opcheck():
             return super().call_function(target, args, kwargs)
 
     @torch.compile(backend=lambda graph, inputs: Checks(graph).run, fullgraph=True)
-    def step(x, scores):
+    def calls(step, x, scores):
+        x = step.attend(0, x, x, x)
         CPU.write(layer, x, x, [0])
         return plan.run(x, layer, sinks=torch.zeros(2), scores=scores, return_lse=True), CPU.read(layer, [0])
 
-    step(torch.randn(1, 2, 8), torch.zeros(1, 2, 1))
-    assert checked == {"hal.write", "hal.run", "hal.read"}
+    with cache.step({"a": [0]}) as step:
+        calls(step, torch.randn(1, 2, 8), torch.zeros(1, 2, 1))
+    assert checked == {"hal.write", "hal.run", "hal.read", "hal.attend"}
 
 
 def test_bad_input_is_still_a_hal_error_and_scores_are_still_added():
@@ -94,3 +116,16 @@ def test_planning_runs_between_graphs():
 
     x = torch.randn(1, 2, 8)
     torch.testing.assert_close(torch.compile(step, backend="eager")(x), 2 * x)
+
+
+def test_a_pool_steps_between_graphs():
+    cache, x = hal.KVCache([(SPEC, hal.AttentionSpec(num_heads=2))], "1MiB"), torch.randn(1, 2, 8)
+
+    def forward(x):
+        cache.add("a", [0])
+        with cache.step({"a": [0]}) as step:
+            out = step.attend(0, x, x, x * 2)
+        cache.free("a")
+        return out
+
+    torch.testing.assert_close(torch.compile(forward, backend="eager")(x), 2 * x)

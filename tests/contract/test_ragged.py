@@ -63,8 +63,20 @@ def test_dense_tables_are_made_on_demand_and_can_be_replaced():
     assert replaced.block_ids[replaced.table_starts[0, 0] + 2] == 8
 
 
-def test_a_long_list_beside_short_ones_is_never_made_dense(backend):
-    meta = ragged([range(250_000), *[[0]] * 1000], [10**6, *[4] * 1000], [1] * 1001)
+def test_very_uneven_python_lists_mean_what_padded_ones_do(backend):
+    lists, kv_lens, q_lens = [[1, 0] * 200, [2, 99], [], *[[3]] * 200], [1597, 4, 9, *[2] * 200], [2, 1, 0, *[1] * 200]
+    layer, q, meta = backend.allocate(SPEC, 4), torch.randn(203, 2, 8), hal.ForwardMeta(lists, kv_lens, q_lens)
+    layer.key.normal_(), layer.value.normal_()
+    assert meta.ragged_tables is not None and meta.block_tables[1, :3].tolist() == [2, 99, -1]
+    padded = hal.ForwardMeta(meta.block_tables, kv_lens, q_lens)
+    assert torch.equal(*(backend.plan(SPEC, ATTENTION, each).run(q, layer) for each in (meta, padded)))
+    with pytest.raises(hal.HalError, match="block id -1 at entry 2 of sequence 1"):
+        backend.plan(SPEC, WINDOW, hal.ForwardMeta(lists, [1597, 12, *kv_lens[2:]], q_lens))
+
+
+@pytest.mark.parametrize("make", [ragged, hal.ForwardMeta])
+def test_a_long_list_beside_short_ones_is_never_made_dense(backend, make):
+    meta = make([range(250_000), *[[0]] * 1000], [10**6, *[4] * 1000], [1] * 1001)
     tracemalloc.start()
     plan = backend.plan(SPEC, ATTENTION, meta)
     peak = tracemalloc.get_traced_memory()[1]
