@@ -60,6 +60,29 @@ def small_call() -> None:
     show(take_turns({"write + run": ours, "torch": theirs}, 21, 300), "16-token context", "write + run", "torch")
 
 
+def uncached() -> None:
+    """Attention with no paged cache: a batch for an encoder, and one short chat's decode."""
+    spec, encoder = (
+        hal.CacheSpec(num_kv_heads=12, head_dim=64, dtype="bfloat16"),
+        hal.AttentionSpec(num_heads=12, causal=False),
+    )
+    q, key, value = torch.randn(3, 8 * 256, 12, 64).bfloat16()
+    plan = CPU.plan_uncached(spec, encoder, hal.ForwardMeta.contiguous([256] * 8, [256] * 8))
+    batched = [x.view(8, 256, 12, 64).transpose(1, 2) for x in (q, key, value)]
+    calls = {"run": lambda: plan.run(q, key, value), "torch": lambda: F.scaled_dot_product_attention(*batched)}
+    show(take_turns(calls, repeats=5), "No cache, 8 x 256 tokens", *calls)
+    query, (keys, values) = rows(1, 32), torch.randn(2, 1, 8, 64, 128).bfloat16()
+    chat, folded = (
+        CPU.plan_uncached(SPEC, ATTENTION, hal.ForwardMeta.contiguous([64], [1]), length=64),
+        query.view(1, 8, 4, 128),
+    )
+    calls = {
+        "run": lambda: chat.run(query, keys, values),
+        "torch": lambda: F.scaled_dot_product_attention(folded, keys, values),
+    }
+    show(take_turns(calls, 21, 300), "A contiguous cache of 64 tokens", *calls)
+
+
 def planning() -> None:
     meta = decode_meta(256, 1024)
     parts = meta.block_tables, meta.kv_lens, meta.q_lens
@@ -87,5 +110,5 @@ def scaling() -> None:
 
 
 if __name__ == "__main__":
-    for measure in (small_call, planning, large_write, scaling):
+    for measure in (small_call, uncached, planning, large_write, scaling):
         measure()

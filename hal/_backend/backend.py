@@ -49,11 +49,16 @@ class Backend(Storage):
     kernels: Kernels = ()
     """In the order in which a plan tries them."""
     plan_class: type[BasePlan] = BasePlan
+    _inherited: ClassVar[object] = None
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
-        if isinstance(cls.capabilities, Capabilities):  # a plugin may have made it a property
-            cls.capabilities = declared.for_class(cls.capabilities)
+        # What is assigned here to a class that declared nothing must not hide a later base's declaration.
+        bodies = (vars(base) for base in cls.__mro__ if "capabilities" in vars(base))
+        found = next(body["capabilities"] for body in bodies if body["capabilities"] is not body.get("_inherited"))
+        held = declared.for_class(found) if isinstance(found, Capabilities) else found  # it may be a property
+        cls._inherited = None if "capabilities" in vars(cls) else held
+        cls.capabilities = held
 
     def __init__(self, device: str | torch.device | None = None, arch: str | None = None) -> None:
         super().__init__(parse_device((self.device_type or "cpu") if device is None else device))

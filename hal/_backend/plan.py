@@ -108,6 +108,12 @@ class BasePlan(HasHandle):
         self._choice: Choice | None = None
         self.take_handle()
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_turn": None}  # a lock cannot be copied
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state | {"_turn": threading.RLock()})
+
     @_Account
     def kernel(self) -> str:
         """The name of the kernel that served this step's last run, or that is first in line for it."""

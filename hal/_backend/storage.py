@@ -237,7 +237,7 @@ class Storage(HasHandle):
         if (self.name, preferred) not in _yielded:
             _yielded.add((self.name, preferred))
             message = f"{self.name} has only the {layouts[0]} layout, so the preference for {preferred} is set aside."
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=5)
         return layouts[0]
 
     def _block_shapes(self, spec: CacheSpec, num_blocks: int) -> dict[str, Shape]:

@@ -173,10 +173,13 @@ class LayerCache(HasHandle):
     def _follow_moved_memory(self) -> None:
         """An engine may free a cache's storage and bring it back, or move it to shared memory."""
         for tensor, shape, strides, dtype, *_ in self._checked:
-            whole = tensor.untyped_storage().nbytes() >= tensor.storage_offset() * dtype.itemsize + extent(tensor)
-            if not whole or (tensor.shape, tensor.stride(), tensor.dtype) != (shape, strides, dtype):
+            try:
+                intact = require_tensor("tensor", tensor, shape, (dtype,), self.device).stride() == strides
+            except HalError:
+                intact = False
+            if not intact:
                 raise HalError(_CHANGED)
-        self._remember([require_dense(name, getattr(self, name)) for name in self._names])
+        self._remember([checked[0] for checked in self._checked])
 
     def __repr__(self) -> str:
         return f"LayerCache({self.spec}, num_blocks={self.num_blocks}, device={self.device})"

@@ -141,6 +141,10 @@ def test_a_subclass_has_only_the_newer_capabilities_that_it_names(parent):
     class Grandchild(Declares):
         pass
 
+    class Mixed(Inherits, Narrows):
+        pass
+
+    assert not Mixed().capabilities.alibi and not Inherits.capabilities.mask
     assert served(parent()) == set(RULES) and parent.capabilities.mask and parent().capabilities.mask is True
     assert served(Declares()) == {"chunk"}
     for plugin in (Inherits(), Assigns(), Narrows(), NarrowsLate(), Computes(), Grandchild()):

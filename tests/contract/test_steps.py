@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -53,6 +54,16 @@ def test_a_plan_keeps_its_own_copy_and_survives_a_refused_update(backend):
         plan.update(hal.ForwardMeta([[0, 1]], [5], [1]))
     assert isinstance(plan, hal.Plan)
     assert (plan.run(torch.zeros(1, 2, 8), layer) == 7).all()
+
+
+def test_a_copy_of_a_plan_and_its_layer_is_independent():
+    backend, q = hal.get_backend("reference"), torch.zeros(1, 2, 8)
+    plan, layer = backend.plan(SPEC, ATTENTION, hal.ForwardMeta([[0]], [1], [1])), backend.allocate(SPEC, 2)
+    other_plan, other_layer = copy.deepcopy((plan, layer))
+    other_layer.value[1] = 7
+    other_plan.update(hal.ForwardMeta([[1]], [1], [1]))
+    assert (other_plan.run(q, other_layer) == 7).all()
+    assert not plan.run(q, other_layer).any() and not other_plan.run(q, layer).any()
 
 
 def test_the_output_may_be_the_query(backend):
