@@ -3,6 +3,8 @@
 Run `python benchmarks/pool.py`. It touches about 1.3 GiB; the rest of each pool is only address space.
 """
 
+from collections.abc import Callable
+
 import torch
 from timing import show, take_turns
 
@@ -13,11 +15,13 @@ SPEC = hal.CacheSpec(num_kv_heads=8, head_dim=128, block_size=BLOCK, dtype="bflo
 LAYERS = [(SPEC, hal.AttentionSpec(num_heads=32))] * 32
 
 
-def filled(memory: int) -> hal.KVCache:
+def filled(memory: int, staggered: bool = False) -> hal.KVCache:
+    """If `staggered`, some sequences fill a block in every step. Otherwise all do, in one step of 16."""
     cache = hal.KVCache(LAYERS, memory, "cpu")
     for request in range(SEQS):
-        cache.add(request, range(request * TOKENS, (request + 1) * TOKENS))
-        cache.step({request: TOKENS}).commit()
+        length = TOKENS - staggered * (request % BLOCK)
+        cache.add(request, range(request * TOKENS, request * TOKENS + length))
+        cache.step({request: length}).commit()
     return cache
 
 
@@ -26,21 +30,42 @@ def decode_step(cache: hal.KVCache) -> None:
     cache.step({request: [7] for request in range(SEQS)}).commit()
 
 
+def long_sequence(length: int, window: int | None) -> Callable[[], None]:
+    """The whole decode step of one tiny head, which has a window or else evicts continually."""
+    spec = hal.CacheSpec(num_kv_heads=1, head_dim=8, dtype="float32", per_head=window is None)
+    cache, rows = hal.KVCache([(spec, hal.AttentionSpec(num_heads=1, window=window))], "1MiB"), torch.randn(1000, 1, 8)
+    cache.add("a", range(length), eviction=None if window else hal.Eviction(128, when="continual"))
+
+    def run(tokens: int = 1) -> None:
+        with cache.step({"a": range(cache.length("a"), cache.length("a") + tokens)}) as step:
+            step.attend(0, *[rows[:tokens]] * 3)
+
+    while cache.length("a") < length:
+        run(len(rows))
+    return run
+
+
 def main() -> None:
     memory = hal.KVCache.memory_for(LAYERS, [TOKENS + 10 * BLOCK] * SEQS)
     cache, larger, attended = filled(memory), filled(10 * memory), filled(memory)
+    staggered = filled(memory, staggered=True)
     step = attended.step(dict.fromkeys(range(SEQS), 1))
     for tensor in attended.get_kv_buffer(0):
         tensor.copy_(torch.randn(tensor.shape[1:]))
     q = torch.randn(SEQS, 32, 128).bfloat16()
     calls = {
         "bookkeeping": lambda: decode_step(cache),
+        "staggered": lambda: decode_step(staggered),
         "with 10x the blocks": lambda: decode_step(larger),
         "one layer's attention": lambda: step.plans[0].run(q, attended.layers[0]),
     }
     turns = take_turns(calls, turns=7, repeats=BLOCK)  # a whole block, as one step in 16 allocates and one hashes
     show(turns, f"{SEQS} sequences of {TOKENS} tokens", "bookkeeping", "one layer's attention")
+    show(turns, "The same, with unequal lengths", "staggered", "one layer's attention")
     show(turns, "Pool size", "with 10x the blocks", "bookkeeping")
+    for title, window in (("A window of 128", 128), ("Continual eviction to 128", None)):
+        steps = {f"at {length:,} tokens": long_sequence(length, window) for length in (1_000_000, 10_000)}
+        show(take_turns(steps, turns=7, repeats=BLOCK), title, *steps)
 
 
 if __name__ == "__main__":
