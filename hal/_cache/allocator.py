@@ -1,5 +1,6 @@
 """Counts each page's holders, and keeps published pages until their room is needed."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterable
 
@@ -62,14 +63,15 @@ class Allocator:
 
     def retain(self, pages: np.ndarray) -> None:
         """Adds a holder to pages that are held or published. A page may be named several times."""
+        pages = pages.astype(np.intp)  # numpy would convert them for each use
         self.available -= len(set(pages[self.holders[pages] == 0].tolist()))
         np.add.at(self.holders, pages, 1)
 
     def release(self, pages: np.ndarray) -> np.ndarray:
-        """Takes a holder from pages, and says which of them now have none. The caller passes those to `shelve`."""
+        """Takes a holder from pages, and gives the indices of those that now have none, for `shelve`."""
+        pages = pages.astype(np.intp)
         np.subtract.at(self.holders, pages, 1)
-        unheld: np.ndarray = self.holders[pages] == 0
-        return unheld
+        return (self.holders[pages] == 0).nonzero()[0]
 
     def shelve(self, pages: np.ndarray) -> None:
         """Makes pages with no holder available. Of the published ones, the first given is the first reclaimed."""
@@ -81,9 +83,11 @@ class Allocator:
 
     def publish(self, keys: list[bytes], pages: np.ndarray) -> None:
         """Lets others find held pages [keys, lanes], never to be written again. A key's first user keeps it."""
-        if new := [place for place, key in enumerate(keys) if self._claim(key, pages[place])]:
-            self.published[pages[new]] = True
-            self._key_of[pages[new]] = np.array(keys, dtype=object)[new, None]
+        new = [self.index.setdefault(key, own) is own for key, own in zip(keys, pages, strict=True)]
+        if not all(new):
+            keys, pages = list(itertools.compress(keys, new)), pages[new]
+        self.published[pages] = True
+        self._key_of[pages] = np.array(keys, dtype=object)[:, None]
 
     def refresh(self, keys: Iterable[bytes]) -> None:
         """Makes these prefixes the last to be reclaimed."""
@@ -107,9 +111,6 @@ class Allocator:
     def unpublish_all(self) -> None:
         for key in list(self.index):
             self._forget(key)
-
-    def _claim(self, key: bytes, pages: np.ndarray) -> bool:
-        return self.index.setdefault(key, pages) is pages
 
     def _forget(self, key: bytes) -> np.ndarray:
         pages = self.index.pop(key)

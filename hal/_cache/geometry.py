@@ -21,6 +21,8 @@ class Kind(NamedTuple):
     lanes: np.ndarray
     retention: Retention
     span: int
+    tag: bytes
+    """Tells its prefixes' keys from those of the other kinds."""
 
     def first_column(self, length: Length, margin: int) -> Length:
         """The first page that a sequence keeps, if it must be able to go back by `margin` tokens."""
@@ -75,7 +77,8 @@ class Geometry:
 
         self.spans = np.array([span for _, span in described], dtype=np.int64)
         self.kinds = [
-            Kind(np.flatnonzero([each == kind for each in described]), *kind) for kind in dict.fromkeys(described)
+            Kind(np.flatnonzero([each == kind for each in described]), *kind, number.to_bytes(4, "little"))
+            for number, kind in enumerate(dict.fromkeys(described))
         ]
         self.expiring_kinds = [kind for kind in self.kinds if kind.retention.expires]
 
@@ -109,7 +112,7 @@ class Geometry:
         """The most pages that a sequence holds as it grows to `length`, by at most `step_tokens` at a time."""
         return sum(
             len(lanes) * retention.peak_pages(length, span, step_tokens, self.max_truncate)
-            for lanes, retention, span in self.kinds
+            for lanes, retention, span, _ in self.kinds
         )
 
     def first_columns(self, lengths: np.ndarray) -> np.ndarray:

@@ -96,7 +96,7 @@ def truncate(pool: Pool, request: Hashable, length: int) -> None:
 
     def record() -> None:
         sequence.length, sequence.prompt_length, sequence.hit = length, prompt, 0
-        sequence.published, sequence.may_share = min(sequence.published, length) // unit * unit, True
+        sequence.published, sequence.may_share = min(sequence.published, length), True
         sequence.due, sequence.has_scores = due, has_scores
         del sequence.tokens[length:], sequence.digests[length // unit + 1 :]
         pool.table.assign([sequence], lists)

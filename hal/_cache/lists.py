@@ -1,16 +1,19 @@
 """Ragged lists of pages. They never change: each operation returns new ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 NO_PAGES = np.empty(0, dtype=np.int32)
 
+Packed = tuple[bytes, bytes, bytes]
+"""The arrays of a `PageLists` as bytes, of which hundreds can be joined or cut in microseconds."""
+
 
 def runs(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For counts [2, 1], each item's run [0, 0, 1] and its offset in that run [0, 1, 0]."""
-    owners = np.repeat(np.arange(len(counts)), counts)
+    owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
 
@@ -33,28 +36,26 @@ class PageLists(NamedTuple):
         return PageLists(nowhere, nowhere, NO_PAGES)
 
     @staticmethod
-    def of(pages: np.ndarray) -> "PageLists":
-        """A single list."""
-        return PageLists(np.zeros(1, dtype=np.int64), np.array([len(pages)]), pages)
+    def join(parts: Iterable[Packed]) -> "PageLists":
+        first, end, pages = map(bytearray().join, zip((b"", b"", b""), *parts, strict=True))
+        return PageLists(np.frombuffer(first, np.int64), np.frombuffer(end, np.int64), np.frombuffer(pages, np.int32))
 
-    @staticmethod
-    def join(parts: Sequence["PageLists"]) -> "PageLists":
-        if len(parts) < 2:
-            return parts[0] if parts else PageLists.empty(0)
-        first, end, pages = zip(*parts, strict=True)
-        return PageLists(np.concatenate(first), np.concatenate(end), np.concatenate(pages))
-
-    def split(self, count: int) -> list["PageLists"]:
-        """The inverse of joining `count` parts with equally many lists. A part keeps no other's pages in memory."""
-        first, end = self.first.reshape(count, -1), self.end.reshape(count, -1)
-        bounds = [0, *(end - first).sum(1).cumsum().tolist()]
-        pages = [self.pages[bounds[part] : bounds[part + 1]].copy() for part in range(count)]
-        return list(map(PageLists, first, end, pages))
+    def split(self, count: int) -> Iterator[Packed]:
+        """The inverse of joining `count` parts with equally many lists."""
+        first, end, pages = (array.tobytes() for array in self)
+        width = len(first) // count
+        stops = (self.end - self.first).cumsum()[len(self.first) // count - 1 :: len(self.first) // count]
+        start = 0
+        for at, stop in zip(range(0, len(first), width), (stops * self.pages.itemsize).tolist(), strict=True):
+            yield first[at : at + width], end[at : at + width], pages[start:stop]
+            start = stop
 
     @property
     def offsets(self) -> np.ndarray:
         """[lists + 1]: where each list starts in `pages`, and then where the last one ends."""
-        return np.concatenate(([0], (self.end - self.first).cumsum()))
+        offsets = np.zeros(len(self.first) + 1, dtype=np.int64)
+        (self.end - self.first).cumsum(out=offsets[1:])
+        return offsets
 
     def places(self, lists: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Where some columns of some lists lie in `pages`. The two arrays are broadcast together."""
@@ -84,8 +85,12 @@ class PageLists(NamedTuple):
         """With `counts[i]` of the new `pages` after list i."""
         if not len(pages):
             return self
-        inserted = np.insert(self.pages, np.repeat(self.offsets[1:], counts), pages)
-        return PageLists(self.first, self.end + counts, inserted)
+        places = (self.end - self.first).cumsum().repeat(counts) + np.arange(len(pages))
+        is_old = np.ones(len(self.pages) + len(pages), dtype=bool)
+        is_old[places] = False
+        joined = np.empty(len(is_old), dtype=np.int32)
+        joined[places], joined[is_old] = pages, self.pages
+        return PageLists(self.first, self.end + counts, joined)
 
     def replaced(self, places: np.ndarray, pages: np.ndarray) -> "PageLists":
         changed = self.pages.copy()
@@ -94,5 +99,5 @@ class PageLists(NamedTuple):
 
     def _cut(self, lists: np.ndarray, first: np.ndarray, end: np.ndarray) -> "PageLists":
         counts = end - first
-        shifts = self.places(lists, first) - (counts.cumsum() - counts)
-        return PageLists(first, end, self.pages[np.repeat(shifts, counts) + np.arange(counts.sum())])
+        places = (self.places(lists, first) - (counts.cumsum() - counts)).repeat(counts)
+        return PageLists(first, end, self.pages[places + np.arange(len(places))])

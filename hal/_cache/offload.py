@@ -53,7 +53,7 @@ def restore(pool: Pool, request: Hashable, background: bool) -> LayerCounter:
 
     def record() -> None:
         pool.table.assign([sequence], lists)
-        sequence.offloaded, sequence.published = None, 0
+        sequence.offloaded, sequence.published, sequence.may_share = None, 0, True
         if background:
             sequence.loading = loading
             loading.start(pool.backend.device)

@@ -93,7 +93,8 @@ class Pool:
                 result = operation(self, *args, **kwargs)
                 self._finish_tasks()
             except HalError:
-                self._in_call = False  # a refusal comes before any change
+                self._finish_tasks()  # a refusal comes before any change, but may leave loose pages
+                self._in_call = False
                 raise
             self._in_call = False
             return result
@@ -126,9 +127,10 @@ class Pool:
         """Completes what earlier calls left undone, and ends the leases that nobody can end any more."""
         if interrupted:
             self.table.recount()
-        self._finish_tasks()
-        for name in [name for name, lease in self.leases.items() if lease.owner() is None]:
-            self.end_lease(name)
+            self._finish_tasks()
+        for name, lease in tuple(self.leases.items()):
+            if lease.owner() is None:
+                self.end_lease(name)
 
     def _finish_tasks(self) -> None:
         self._run_tasks()

@@ -1,9 +1,9 @@
 """Finds and publishes full pages by a chained hash of all the tokens up to their end."""
 
 import contextlib
-import hashlib
 import json
 from collections.abc import Callable, Iterable
+from hashlib import sha256
 
 import numpy as np
 
@@ -22,7 +22,6 @@ class Prefixes:
 
     def __init__(self, geometry: Geometry, allocator: Allocator, tier: Tier | None) -> None:
         self._geometry, self._allocator, self.tier = geometry, allocator, tier
-        self._tags = {id(kind): number.to_bytes(4, "little") for number, kind in enumerate(geometry.kinds)}
         self._paged_kinds = [kind for kind in geometry.kinds if not isinstance(kind.retention, Recurrent)]
         self._returning: list[bytes] = []
 
@@ -30,43 +29,41 @@ class Prefixes:
         """The key of one column of a kind's lanes. The sequence's tokens are known up to that column's end."""
         unit, digests = self._geometry.hash_unit, sequence.digests
         units = (column + 1) * kind.span // unit
-        if not digests:
-            digests.append(hashlib.sha256(json.dumps([sequence.adapter, sequence.salt]).encode()).digest())
-        while len(digests) <= units:
-            start = (len(digests) - 1) * unit
-            digests.append(hashlib.sha256(digests[-1] + sequence.tokens[start : start + unit].tobytes()).digest())
-        return digests[units] + self._tags[id(kind)]
+        while (known := len(digests)) <= units:
+            if known:
+                digests.append(sha256(digests[-1] + sequence.tokens[(known - 1) * unit : known * unit]).digest())
+            else:
+                digests.append(sha256(json.dumps([sequence.adapter, sequence.salt]).encode()).digest())
+        return digests[units] + kind.tag
 
     # Giving.
 
-    def publish(self, sequences: list[Sequence], lists: PageLists) -> None:
-        """Offers the full pages that the sequences have not offered yet. `lists` are their lanes, joined."""
-        unit = self._geometry.hash_unit
-        ends = {
-            place: min(sequence.length, len(sequence.tokens)) // unit * unit
-            for place, sequence in enumerate(sequences)
-            if sequence.published + unit <= sequence.length and not sequence.barred
-        }
-        for kind in self._paged_kinds if ends else ():
-            offered = [
-                (place, column)
-                for place, end in ends.items()
-                for column in range(self._first_to_offer(sequences[place], kind, lists, place), end // kind.span)
-            ]
-            if offered:
-                places, columns = np.array(offered).T
-                pages = lists.at(self._geometry.list_numbers(places, kind.lanes), columns[:, None])
-                self._allocator.publish([self.key(sequences[place], kind, column) for place, column in offered], pages)
-        for place, end in ends.items():
-            sequences[place].published = end
+    def publish(self, sequences: dict[int, Sequence], lists: PageLists) -> None:
+        """Offers the full pages that some sequences have not offered yet. They are keyed by their places in `lists`."""
+        offering = [
+            (place, sequence, min(sequence.length, len(sequence.tokens)))
+            for place, sequence in sequences.items()
+            if not sequence.barred
+        ]
+        for kind in self._paged_kinds:
+            keys, places, columns = [], [], []
+            for place, sequence, end in offering:
+                first = sequence.published // kind.span
+                if kind.retention.expires:
+                    first = max(first, self._first_whole_column(sequence, kind, lists, place))
+                for column in range(first, end // kind.span):
+                    keys.append(self.key(sequence, kind, column))
+                    places.append(place)
+                    columns.append(column)
+            if keys:
+                numbers = self._geometry.list_numbers(np.array(places), kind.lanes)
+                self._allocator.publish(keys, lists.at(numbers, np.array(columns)[:, None]))
+        for _, sequence, end in offering:
+            sequence.published = end
 
-    def _first_to_offer(self, sequence: Sequence, kind: Kind, lists: PageLists, place: int) -> int:
-        column = sequence.published // kind.span
-        if not kind.retention.expires:
-            return column
-        held = lists.first[place * len(self._geometry.spans) + kind.lanes[0]]
-        received = np.broadcast_to(sequence.received_from, len(self._geometry.spans))[kind.lanes].max()
-        return max(column, int(held), cdiv(int(received), kind.span))
+    def _first_whole_column(self, sequence: Sequence, kind: Kind, lists: PageLists, place: int) -> int:
+        held, received = lists.first[place * len(self._geometry.spans) + kind.lanes[0]], sequence.received_from
+        return max(int(held), 0 if isinstance(received, int) else cdiv(int(received[kind.lanes].max()), kind.span))
 
     def demote_passed(self, sequence: Sequence, start: int) -> None:
         """After a step from `start`, marks the expired pages that no likely hit needs as the first to be reclaimed."""

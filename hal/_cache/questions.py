@@ -50,7 +50,7 @@ class Demand:
         geometry, length = self._pool.geometry, self._sequence.length
         if self._entries is None:
             paged = (kind for kind in geometry.kinds if not isinstance(kind.retention, Recurrent))
-            return sum(len(lanes) * (cdiv(length + tokens, span) - cdiv(length, span)) for lanes, _, span in paged)
+            return sum(len(lanes) * (cdiv(length + tokens, span) - cdiv(length, span)) for lanes, _, span, _ in paged)
         growth = cdiv(self._entries + tokens, geometry.spans) - cdiv(self._entries, geometry.spans)
         return int(growth[: geometry.state_lanes.start].sum())
 

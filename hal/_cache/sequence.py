@@ -43,7 +43,7 @@ class Sequence:
     published: int = 0
     """Tokens whose pages have been offered as a prefix."""
     hit: int = 0
-    """Tokens that came from the prefix cache. If there are any, steps must follow the rest of the prompt."""
+    """Tokens that came from the prefix cache, until the prompt has run. Meanwhile steps must follow the prompt."""
     resume_points: tuple[int, ...] = ()
     """Lengths from which another request is likely to go on."""
 

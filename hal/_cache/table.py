@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 
 from hal._cache.allocator import Allocator, Keyed
-from hal._cache.lists import NO_PAGES, PageLists
+from hal._cache.lists import NO_PAGES, Packed, PageLists
 from hal._core.errors import OutOfBlocksError
 
 
@@ -18,17 +18,18 @@ class BlockTable:
 
     def __init__(self, allocator: Allocator, on_take: Callable[[np.ndarray, Keyed], None]) -> None:
         self._allocator, self._on_take = allocator, on_take
-        self._lists: dict[Hashable, PageLists] = {}
+        self._lists: dict[Hashable, Packed] = {}
         self._loose: list[np.ndarray] = []  # held only until the running operation ends
+        self._set_aside: dict[Hashable, list[np.ndarray]] = {}
 
     def __getitem__(self, holder: Hashable) -> PageLists:
-        return self._lists[holder]
+        return PageLists.join([self._lists[holder]])
 
     def holders(self) -> list[Hashable]:
         return list(self._lists)
 
     def joined(self, holders: Sequence[Hashable]) -> PageLists:
-        return PageLists.join(list(map(self._lists.__getitem__, holders)))
+        return PageLists.join(map(self._lists.__getitem__, holders))
 
     def require(self, count: int, what: str) -> None:
         available, total = self._allocator.available, self._allocator.num_pages
@@ -52,28 +53,39 @@ class BlockTable:
         self._loose.append(pages)
         self._allocator.retain(pages)
 
+    def set_aside(self, holder: Hashable) -> None:
+        """Keeps the loose pages for a holder, beyond the running operation, until it is dropped."""
+        if self._loose:
+            self._set_aside[holder] = self._loose
+            self._loose = []
+
     def drop_loose(self) -> None:
         while self._loose:
-            self._release(PageLists.of(self._loose.pop()))
+            self._release(self._loose.pop())
 
     def assign(self, holders: Sequence[Hashable], lists: PageLists) -> None:
         """Replaces the holders' lists. `lists` has equally many for each, of pages that are held or published."""
-        earlier = PageLists.join([self._lists[holder] for holder in holders if holder in self._lists])
+        earlier = PageLists.join(filter(None, map(self._lists.get, holders)))
         self._lists.update(zip(holders, lists.split(len(holders)), strict=True))
         self._allocator.retain(lists.pages)
-        self._release(earlier)
+        self._release(earlier.pages, earlier)
 
     def drop(self, holder: Hashable) -> None:
-        if (lists := self._lists.pop(holder, None)) is not None:
-            self._release(lists)
+        if (packed := self._lists.pop(holder, None)) is not None:
+            lists = PageLists.join([packed])
+            self._release(lists.pages, lists)
+        for pages in self._set_aside.pop(holder, ()):
+            self._release(pages)
 
     def recount(self) -> None:
-        held = [NO_PAGES, *self._loose, *(lists.pages for lists in self._lists.values())]
-        self._allocator.rebuild(np.concatenate(held))
+        if any(pages is self._loose for pages in self._set_aside.values()):  # `set_aside` was cut short
+            self._loose = []
+        aside = (pages for listed in self._set_aside.values() for pages in listed)
+        self._allocator.rebuild(np.concatenate([PageLists.join(self._lists.values()).pages, *self._loose, *aside]))
 
-    def _release(self, lists: PageLists) -> None:
-        unheld = self._allocator.release(lists.pages)
-        if unheld.any():
-            # A prefix is useless without its start, so its last pages are the first to be reclaimed.
-            columns = lists.coordinates()[1][unheld]
-            self._allocator.shelve(lists.pages[unheld][np.argsort(columns, kind="stable")[::-1]])
+    def _release(self, pages: np.ndarray, lists: PageLists | None = None) -> None:
+        """A prefix is useless without its start, so its last pages are the first to be reclaimed."""
+        if len(unheld := self._allocator.release(pages)):
+            if lists is not None:
+                unheld = unheld[lists.coordinates()[1][unheld].argsort(kind="stable")]
+            self._allocator.shelve(pages[unheld[::-1]])

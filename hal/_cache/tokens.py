@@ -1,9 +1,10 @@
 """Token ids, in the forms in which callers give them."""
 
 import array
+import contextlib
 import numbers
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -35,16 +36,25 @@ def token_array(tokens: object) -> TokenArray:
     raise HalError(f"tokens must be a flat list or tensor of integer token ids, not {values.show(tokens)}.")
 
 
-def new_tokens(given: Iterable[object]) -> list[NewTokens]:
-    """Each request's tokens in a step."""
-    try:
-        # Short lists are the common case, and a call for each of them would be a tenth of a step's bookkeeping.
-        return [
-            array.array("q", each) if type(each) is list and len(each) <= MOST_TOKEN_IDS else _ids_or_count(each)
-            for each in given
-        ]
-    except (TypeError, OverflowError):
-        return [_ids_or_count(each) for each in given]
+class StepTokens:
+    """Each request's tokens in a step, by its place in the batch."""
+
+    def __init__(self, given: Collection[object]) -> None:
+        self.single_ids = _single_ids(given)
+        """In a decode step, each request's one id. That is the common case, so it takes no array for each."""
+        self._each = [_ids_or_count(tokens) for tokens in given] if self.single_ids is None else []
+        counts = [tokens if isinstance(tokens, int) else len(tokens) for tokens in self._each]
+        self.counts = tuple(counts) if self.single_ids is None else (1,) * len(given)
+
+    def __getitem__(self, place: int) -> NewTokens:
+        return self._each[place] if self.single_ids is None else self.single_ids[place : place + 1]
+
+
+def _single_ids(given: Collection[Any]) -> "TokenArray | None":
+    if {*map(type, given)} == {list}:
+        with contextlib.suppress(ValueError, TypeError, OverflowError):
+            return array.array("q", [token for (token,) in given])
+    return None
 
 
 def _ids_or_count(tokens: object) -> NewTokens:

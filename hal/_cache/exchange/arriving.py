@@ -96,7 +96,7 @@ class Arrival:
             pool.sequences[request] = sequence
             pool.arriving.pop(request, None)
             if pool.prefix_caching:
-                pool.prefixes.publish([sequence], lists)
+                pool.prefixes.publish({0: sequence}, lists)
 
         pool.apply(record, follow_ups=[partial(compact_if_due, pool, sequence)])
 

@@ -4,9 +4,10 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
+from hal._cache.lists import runs
 from hal._cache.pool import Pool
 from hal._cache.sequence import Sequence
-from hal._cache.tokens import NewTokens, new_tokens
+from hal._cache.tokens import NewTokens, StepTokens
 from hal._core import values
 from hal._core.errors import HalError
 
@@ -18,18 +19,27 @@ class Batch:
         if not isinstance(given, Mapping):
             raise HalError(f"A step takes a dict from each request to its token ids, not {values.show(given)}.")
         self.requests: tuple[Hashable, ...] = tuple(given)
-        found = [each for each in map(pool.sequences.get, self.requests) if each and not (each.offloaded or each.fault)]
-        self.sequences = found if len(found) == len(given) else [pool.resident(request) for request in self.requests]
-        self.tokens = new_tokens(given.values())
-        self.q_lens = tuple([each if isinstance(each, int) else len(each) for each in self.tokens])
+        try:
+            self.sequences = list(map(pool.sequences.__getitem__, self.requests))
+        except KeyError:
+            self.sequences = list(map(pool.find, self.requests))
+        self.unusual = [
+            place
+            for place, each in enumerate(self.sequences)
+            if each.may_share or each.hit or each.policy or each.loading or each.offloaded or each.fault
+        ]
+        """The places of the sequences that may need more than their next pages. In steady decoding there are none."""
+        self.tokens = StepTokens(given.values())
+        self.q_lens = self.tokens.counts
         if 0 in self.q_lens:
             raise HalError(f"Request {values.show(self.requests[self.q_lens.index(0)])} has no token. Leave it out.")
-        self.counts = np.array(self.q_lens, dtype=np.int64)
-        self.starts = np.array([sequence.length for sequence in self.sequences], dtype=np.int64)
-        for place in [
-            place for place, each in enumerate(self.sequences) if each.hit and each.length < each.prompt_length
-        ]:
-            _require_prompt_goes_on(self.requests[place], self.sequences[place], self.tokens[place])
+        for place in self.unusual:
+            if (sequence := pool.resident(self.requests[place])).hit:
+                _require_prompt_goes_on(self.requests[place], sequence, self.tokens[place])
+        self.counts = np.fromiter(self.q_lens, np.int64, len(self.q_lens))
+        self.starts = np.fromiter([sequence.length for sequence in self.sequences], np.int64, len(self.q_lens))
+        self.owners, self.offsets = runs(self.counts)
+        """[tokens]: each token's place, and its index among its request's tokens."""
         self._places: dict[Hashable, int] | None = None
 
     def place_of(self, request: Hashable) -> int:

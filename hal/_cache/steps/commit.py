@@ -24,10 +24,10 @@ def commit(pool: Pool, step: OpenStep, accepted: object) -> None:
         raise HalError("accepted was passed, but this step has no draft tree. Pass parents= to cache.step.")
     step.scores.require_all()
     step.wait_for_restores()
-    counts, tokens, writes = batch.counts.copy(), batch.tokens.copy(), list[Task]()
-    for place, path in ({} if step.trees is None else step.trees.paths(accepted)).items():
-        drafts, counts[place] = tokens[place], len(path)
-        tokens[place] = len(path) if isinstance(drafts, int) else array.array("q", [drafts[token] for token in path])
+    paths = {} if step.trees is None else step.trees.paths(accepted)
+    counts, writes = batch.counts.copy(), list[Task]()
+    for place, path in paths.items():
+        counts[place] = len(path)
         writes += _path_moves(pool, step, place, path)
     lists, changed = _kept_lists(pool, step, counts)
     for place, states in enumerate(step.states):
@@ -35,19 +35,19 @@ def commit(pool: Pool, step: OpenStep, accepted: object) -> None:
     for scores in step.scores.by_place.values():
         writes += _score_tasks(scores)
 
-    sequences, starts = batch.sequences, batch.starts.tolist()
-    tasks: list[Task] = [*writes, partial(_advance, step, starts, (batch.starts + counts).tolist(), tokens)]
-    if pool.prefix_caching:
-        tasks.append(partial(pool.prefixes.publish, sequences, step.reserved.lists))
-    if len(places := np.flatnonzero(changed)):
+    sequences, ends = batch.sequences, batch.starts + counts
+    filled = (ends // geometry.hash_unit > batch.starts // geometry.hash_unit).nonzero()[0].tolist()
+    tasks: list[Task] = [*writes, partial(_advance, step, ends.tolist(), paths)]
+    if pool.prefix_caching and (filled or batch.unusual):  # a restored one offers its pages anew
+        offering = {place: sequences[place] for place in (*filled, *batch.unusual)}
+        tasks.append(partial(pool.prefixes.publish, offering, step.reserved.lists))
+    if len(places := changed.nonzero()[0]):
         if len(places) < len(sequences):
             lists = lists.select(geometry.list_numbers(places, range(len(geometry.spans))).ravel())
         tasks.append(partial(pool.table.assign, [sequences[place] for place in places.tolist()], lists))
     tasks.append(step.close)
     if pool.prefix_caching and geometry.expiring_kinds:
-        unit = geometry.resume_unit
-        crossed = np.flatnonzero((batch.starts + counts) // unit > batch.starts // unit).tolist()
-        tasks += [partial(pool.prefixes.demote_passed, sequences[place], starts[place]) for place in crossed]
+        tasks += [partial(pool.prefixes.demote_passed, sequences[place], int(batch.starts[place])) for place in filled]
     evictions = [partial(compact_if_due, pool, scores.sequence) for scores in step.scores.by_place.values()]
     pool.apply(*tasks, follow_ups=[*evictions, *(states.save_prefixes for states in step.states)])
 
@@ -60,7 +60,7 @@ def _path_moves(pool: Pool, step: OpenStep, place: int, path: list[int]) -> list
         return []
     geometry, batch, tasks = pool.geometry, step.batch, []
     first_token = int(batch.counts[:place].sum())
-    slots = step.reserved.slots(geometry.spans, batch.counts)[:, first_token:]
+    slots = step.reserved.slots(geometry.spans, batch)[:, first_token:]
     for layer, lanes in enumerate(geometry.lanes):
         own = slots[lanes.start : lanes.stop]
         move = EntryMove(pool.storage, layer, own[:, sources[moved]].ravel(), own[:, targets[moved]].ravel())
@@ -94,19 +94,30 @@ def _score_tasks(scores: SequenceScores) -> list[Task]:
     return [writing(scores.sequence, partial(scores.store, totals)), record]
 
 
-def _advance(step: OpenStep, starts: list[int], ends: list[int], tokens: list[NewTokens]) -> None:
-    sequences = step.batch.sequences
-    for sequence, start, end, ids in zip(sequences, starts, ends, tokens, strict=True):
-        sequence.length, sequence.loading, sequence.may_share = end, None, False
-        if not isinstance(ids, int) and len(sequence.tokens) >= start:
-            sequence.tokens[start:end] = ids
-    for place in () if step.trees is None else step.trees.parents:
-        _after_drafts(sequences[place], tokens[place], starts[place])
-    for sequence in step.sent:
-        sequence.may_share = True
+def _advance(step: OpenStep, ends: list[int], paths: dict[int, list[int]]) -> None:
+    batch, sequences = step.batch, step.batch.sequences
+    if batch.tokens.single_ids is not None and not paths:
+        for sequence, end, token in zip(sequences, ends, batch.tokens.single_ids, strict=True):
+            sequence.length, known = end, len(sequence.tokens)
+            if known == end - 1:
+                sequence.tokens.append(token)
+            elif known >= end:
+                sequence.tokens[end - 1] = token
+    else:
+        for place, (sequence, start, end) in enumerate(zip(sequences, batch.starts.tolist(), ends, strict=True)):
+            sequence.length = end
+            _record_ids(sequence, start, batch.tokens[place], paths.get(place))
+    for sequence in map(sequences.__getitem__, batch.unusual):
+        sequence.loading, sequence.may_share = None, False
+        if sequence.length >= sequence.prompt_length:
+            sequence.hit = 0
+    for sequence in (*step.sent, *map(sequences.__getitem__, paths)):
+        sequence.may_share = True  # a transfer holds its pages too, or the last of them hold rejected drafts
 
 
-def _after_drafts(sequence: Sequence, ids: NewTokens, start: int) -> None:
-    sequence.may_share = True  # its last pages may hold rejected drafts
+def _record_ids(sequence: Sequence, start: int, ids: NewTokens, path: list[int] | None) -> None:
     if isinstance(ids, int):
-        del sequence.tokens[start:]  # drafts that were only counted need not be the prompt's tokens
+        if path is not None:
+            del sequence.tokens[start:]  # drafts that were only counted need not be the prompt's tokens
+    elif len(sequence.tokens) >= start:
+        sequence.tokens[start : sequence.length] = ids if path is None else array.array("q", [ids[at] for at in path])

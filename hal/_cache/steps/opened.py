@@ -33,7 +33,7 @@ class OpenStep:
         self.reserved = reserved = reserve(pool, batch)
         self.work = planner.plan(batch, reserved, self.trees, ranges)
         self.positions = planner.positions(batch, self.trees)
-        self.loadings = [sequence.loading for sequence in batch.sequences if sequence.loading is not None]
+        self.loadings = [loading for place in batch.unusual if (loading := batch.sequences[place].loading)]
         if self.loadings and any(sequence.has_scores for sequence in batch.sequences):
             self.wait_for_restores()
         self.scores = StepScores(pool, batch.sequences, batch.q_lens, reserved.lists, reserved.kv_lens)
@@ -52,7 +52,7 @@ class OpenStep:
         pool = self.pool
 
         def record() -> None:
-            pool.table.assign([self], PageLists.of(self.reserved.taken))
+            pool.table.set_aside(self)
             pool.stepping = Stepping(self.batch.sequences, threading.get_ident(), self.abandon)
             pool.leases[_HANDLE] = lease
 

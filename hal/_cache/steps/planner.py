@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hal._backend.plan import Plan
-from hal._cache.lists import PageLists, runs
+from hal._cache.lists import PageLists
 from hal._cache.pool import Pool
 from hal._cache.steps.batch import Batch
 from hal._cache.steps.reserve import Reservation
@@ -36,6 +36,8 @@ class Planner:
         first: dict[object, int] = {}
         keys = zip(geometry.lanes, geometry.specs, geometry.attentions, strict=True)
         self._leaders = [first.setdefault(key, layer) for layer, key in enumerate(keys)]
+        self._distinct = list(first.values())
+        self._takes_ranges = any(attention.key_ranges for attention in geometry.attentions)
         self._plans: dict[tuple[int, bool], Plan] = {}
         self._buffers: dict[object, torch.Tensor] = {}
 
@@ -43,21 +45,22 @@ class Planner:
         self, batch: Batch, reserved: Reservation, trees: Trees | None, key_ranges: "Indices | None"
     ) -> list[LayerWork]:
         geometry = self._pool.geometry
-        if (key_ranges is not None) != any(attention.key_ranges for attention in geometry.attentions):
+        if (key_ranges is not None) != self._takes_ranges:
             raise HalError("Pass key_ranges to a step if a layer's AttentionSpec has key_ranges=True, and only then.")
-        slots = reserved.slots(geometry.spans[: geometry.state_lanes.start], batch.counts)
+        slots = reserved.slots(geometry.spans[: geometry.state_lanes.start], batch)
         work = {}
-        for layer in dict.fromkeys(self._leaders):
+        for layer in self._distinct:
             plan = self._updated_plan(layer, batch, reserved, trees, key_ranges)
             lanes = geometry.lanes[layer]
             own = slots[lanes.start : lanes.stop].T if geometry.per_head else slots[lanes.start]
             mask = None if trees is None else self._send(trees.mask(geometry.retentions[layer]))
             work[layer] = LayerWork(self._keep(lanes, own, padding=-1), plan, mask)
-        return [work[leader] for leader in self._leaders]
+        return list(map(work.__getitem__, self._leaders))
 
     def positions(self, batch: Batch, trees: Trees | None) -> torch.Tensor:
-        owners, offsets = runs(batch.counts)
-        return self._keep("positions", batch.starts[owners] + offsets if trees is None else trees.positions, padding=0)
+        return self._keep(
+            "positions", batch.starts[batch.owners] + batch.offsets if trees is None else trees.positions, padding=0
+        )
 
     def _updated_plan(
         self, layer: int, batch: Batch, reserved: Reservation, trees: Trees | None, key_ranges: "Indices | None"
@@ -75,7 +78,7 @@ class Planner:
             if retention.expires:
                 # A plan without a window wants every block, so keys are counted from the first page that is held.
                 expired = lists.first[:: len(lanes)] * geometry.span_of(layer)
-                kv_lens, owners = kv_lens - expired[:, None], runs(batch.counts)[0]
+                kv_lens, owners = kv_lens - expired[:, None], batch.owners
                 options["key_ranges"] = np.stack([trees.first_keys(retention) - expired[owners], kv_lens[owners, 0]], 1)
         lengths = torch.from_numpy(kv_lens if geometry.per_head else kv_lens[:, 0]), torch.from_numpy(batch.counts)
         spec = self._pool.storage.layers[layer].spec
@@ -102,7 +105,9 @@ class Planner:
         device, tensor = self._pool.backend.device, torch.from_numpy(np.ascontiguousarray(array))
         if device.type != "cpu":
             tensor = tensor.pin_memory()
-        return tensor.to(device, non_blocking=True) if into is None else into.copy_(tensor, non_blocking=True)
+        if into is not None:
+            return into.copy_(tensor, non_blocking=True)
+        return tensor.to(device, non_blocking=True)
 
     def _keep(self, name: object, array: np.ndarray, padding: int) -> torch.Tensor:
         """int64 [tokens, ...] on the device. With a capacity it is the start of a buffer, whose rest is padding."""

@@ -17,25 +17,23 @@ from hal._core.arithmetic import cdiv
 class Reservation(NamedTuple):
     lists: PageLists
     """The batch's lanes, joined, with room for the new tokens."""
-    taken: np.ndarray
-    """The pages among them that the step must hold, as no sequence does yet."""
     changed: np.ndarray
     """bool [seqs]: whose lists differ from those in the block table."""
     kv_lens: np.ndarray
     """[seqs, lanes], with the new tokens."""
 
-    def slots(self, spans: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """[lanes, tokens] for the first lanes, which have these `spans`, and sequences of `counts` new tokens."""
-        owners, offsets = runs(counts)
-        lanes = np.arange(len(spans))[:, None]
-        columns, within = np.divmod(self.kv_lens[owners, lanes] + (offsets - counts[owners]), spans[:, None])
-        slots: np.ndarray = self.lists.at(owners * self.kv_lens.shape[1] + lanes, columns) * spans[:, None] + within
+    def slots(self, spans: np.ndarray, batch: Batch) -> np.ndarray:
+        """[lanes, tokens]: the new tokens' slots in the first lanes, which have these `spans`."""
+        numbers, spans = batch.owners * self.kv_lens.shape[1] + np.arange(len(spans))[:, None], spans[:, None]
+        from_end = batch.counts[batch.owners] - batch.offsets
+        columns, within = np.divmod(self.kv_lens.ravel()[numbers] - from_end, spans)
+        slots: np.ndarray = self.lists.at(numbers, columns) * spans + within
         return slots
 
 
 def reserve(pool: Pool, batch: Batch) -> Reservation:
     geometry, sequences = pool.geometry, batch.sequences
-    held = np.repeat(batch.starts[:, None], len(geometry.spans), axis=1)
+    held = batch.starts[:, None].repeat(len(geometry.spans), axis=1)
     if geometry.score_span:
         _evict_if_due(pool, batch)
         for entries, sequence in zip(held, sequences, strict=True):
@@ -64,7 +62,7 @@ def reserve(pool: Pool, batch: Batch) -> Reservation:
     if len(recycled):
         pool.allocator.unpublish(recycled)
         new_pages = _with_recycled(pool, new_pages, recycled, growth)
-    reserved = Reservation(lists.extended(growth.ravel(), new_pages), taken, changed, kv_lens)
+    reserved = Reservation(lists.extended(growth.ravel(), new_pages), changed, kv_lens)
     if len(tails) and pool.backend.capabilities.reads_whole_blocks:
         _zero_dropped_tokens(pool, batch, reserved)
     return reserved
@@ -99,11 +97,7 @@ def _evict_if_due(pool: Pool, batch: Batch) -> None:
 def _shared_pages(pool: Pool, batch: Batch, lists: PageLists, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where in `lists.pages` the pages to copy lie, and the partly filled pages of the sequences that may share."""
     sequences = batch.sequences
-    places = [
-        place
-        for place, each in enumerate(sequences)
-        if (each.may_share or each.policy) and may_copy(each, batch.q_lens[place])
-    ]
+    places = [place for place in batch.unusual if may_copy(sequences[place], batch.q_lens[place])]
     if not places:
         return NO_PAGES, NO_PAGES
     sharing, starts, lanes = Sharing(pool), lists.offsets[:: held.shape[1]], np.arange(held.shape[1])

@@ -7,7 +7,6 @@ import numpy as np
 
 from hal._cache.eviction.gathering import writes_scores
 from hal._cache.eviction.ranking import needs_positions
-from hal._cache.lists import runs
 from hal._cache.pool import Pool
 from hal._cache.retention import Retention
 from hal._cache.steps.batch import Batch
@@ -28,12 +27,12 @@ class Trees:
         self.parents = _by_place(batch, "parents", given)
         _require_served(pool, batch, self.parents)
         self._first_tokens = (batch.counts.cumsum() - batch.counts).tolist()
-        self._owners, depths = runs(batch.counts)
+        depths = batch.offsets.copy()
         self._sees: dict[int, np.ndarray] = {}
         for place, parents in self.parents.items():
             self._sees[place] = _ancestors(batch.requests[place], parents, batch.q_lens[place])
             depths[self._tokens(place)] = self._sees[place].sum(1) - 1
-        self.positions: np.ndarray = batch.starts[self._owners] + depths
+        self.positions: np.ndarray = batch.starts[batch.owners] + depths
 
     def mask(self, retention: Retention) -> np.ndarray:
         """bool [tokens, 1, the largest tree]: a draft sees those of its ancestors that the layer's rule lets it."""
