@@ -8,19 +8,19 @@ from collections import defaultdict
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from hal._cache.geometry import Geometry
-from hal._cache.packing import layer_scale_bytes
 from hal._cache.sizes import parse_bytes
+from hal._cli.output import print_table
 from hal._core import values
+from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
 from hal._core.layer import cache_shapes
 from hal._core.layout import get_kv_cache_layout
 from hal._core.specs import CacheSpec
 from hal.models import ModelSpecs, read_model
-from hal.models._model import ranges
+from hal.models._model import ranges, token_bytes
 
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn", "auto": None}
 _QUANTISED = ("float8_e4m3fn", "int8", "int4")
@@ -30,6 +30,7 @@ _ROWS = {
     "allocated_bytes": "bytes allocated",
     "bytes_per_sequence": "bytes per sequence",
     "bytes_per_sequence_windows_freed": "  with windows freed",
+    "state_bytes_per_sequence": "state bytes per sequence",
     "sequences": "sequences that fit",
     "sequences_windows_freed": "  with windows freed",
 }
@@ -74,48 +75,51 @@ def _stored_as(model: ModelSpecs, dtype: str) -> ModelSpecs:
 
 
 def _sizes(model: ModelSpecs, memory: int | None, context: int | None) -> dict[str, Any]:
-    """A block is `block_size` tokens of every layer. Freed windows are counted as `KVCache` holds them in decode."""
-    sizes: dict[str, Any] = dict.fromkeys(_ROWS) | {"bytes_per_token": model.bytes_per_token}
+    """A block is `block_size` tokens of every layer. The bytes per sequence leave its state to a figure of its own."""
+    state_bytes = model.state_bytes_per_sequence
+    sizes: dict[str, Any] = dict.fromkeys(_ROWS)
+    sizes |= {"bytes_per_token": model.bytes_per_token, "state_bytes_per_sequence": state_bytes}
     if not model.layers:
+        if memory is not None and state_bytes:
+            sizes["sequences"] = sizes["sequences_windows_freed"] = memory // state_bytes
         return sizes
     block_size = model.layers[0].cache.block_size
     block_bytes = model.bytes_per_token * block_size
-    scale_bytes = sum(layer_scale_bytes(layer.cache) for layer in model.layers)
+    layers = [(layer.cache, layer.attention) for layer in model.layers]
+    pool = Geometry(layers, token_fields=model.token_fields, states=model.states)
     if memory is not None:
-        blocks = sizes["num_blocks"] = max(0, memory - scale_bytes) // block_bytes
-        sizes["allocated_bytes"] = blocks and blocks * block_bytes + scale_bytes
+        blocks = sizes["num_blocks"] = max(0, memory - pool.fixed_bytes) // block_bytes
+        sizes["allocated_bytes"] = blocks and blocks * block_bytes + pool.fixed_bytes
     if context is not None:
-        pool = Geometry([(layer.cache, layer.attention) for layer in model.layers])
-        whole, pages = -(-context // block_size), pool.peak_pages(context, 1)
-        sizes["bytes_per_sequence"] = whole * block_bytes
-        sizes["bytes_per_sequence_windows_freed"] = pages * pool.page_bytes
+        pages = pool.peak_pages(context, 1)  # as `KVCache` holds them in decode, with windows and chunks freed
+        sizes["bytes_per_sequence"] = cdiv(context, block_size) * block_bytes
+        sizes["bytes_per_sequence_windows_freed"] = (pages - len(pool.state_lanes)) * pool.page_bytes
         sizes["bytes_per_sequence_ideal"] = sum(
-            dataclasses.replace(model, layers=(layer,)).bytes_per_token
-            * min(context, layer.attention.window or context)
+            token_bytes(layer) * min(context, layer.attention.window or layer.attention.chunk or context)
             for layer in model.layers
         )
         if memory is not None:
-            sizes["sequences"] = sizes["num_blocks"] // whole
-            sizes["sequences_windows_freed"] = pool.pages_in(memory) // pages
+            in_pool = sizes["sequences_windows_freed"] = pool.pages_in(memory) // pages
+            unfreed = max(0, memory - pool.fixed_bytes) // (sizes["bytes_per_sequence"] + state_bytes)
+            sizes["sequences"] = min(unfreed, in_pool)  # whole pages may cost more than freeing saves
     return sizes
 
 
 def _shapes(model: ModelSpecs, num_blocks: int | None) -> list[dict[str, Any]]:
-    alike: dict[tuple[CacheSpec, int | None], list[int]] = defaultdict(list)
+    alike: dict[tuple[CacheSpec, int | None, int | None], list[int]] = defaultdict(list)
     for layer in model.layers:
-        alike[layer.cache, layer.attention.window].append(layer.index)
+        alike[layer.cache, layer.attention.window, layer.attention.chunk].append(layer.index)
     described, layout = [], get_kv_cache_layout() or "NHD"
-    for (spec, window), indices in alike.items():
+    for (spec, window, chunk), indices in alike.items():
         key, value = ([num_blocks, *shape[1:]] if shape else [] for shape in cache_shapes(spec, layout, 1))
         described.append(
-            {"indices": indices, "spec": json.loads(spec.to_json()), "window": window, "layout": layout}
-            | {"key_shape": key, "value_shape": value}
+            {"indices": indices, "spec": json.loads(spec.to_json()), "window": window, "chunk": chunk}
+            | {"layout": layout, "key_shape": key, "value_shape": value}
         )
     return described
 
 
 def _print(report: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False, width=100)
     given = [
         f"{report[key]:,} {unit}"
         for key, unit in (("memory", "bytes"), ("context", "tokens a sequence"))
@@ -129,11 +133,16 @@ def _print(report: dict[str, Any]) -> None:
             key, value = (
                 str(tuple(kind[name]) or "none").replace("None", "blocks") for name in ("key_shape", "value_shape")
             )
-            shapes.add_row(which, str(kind["window"] or "none"), key, value)
-        console.print(shapes)
-        console.print(_size_table(report))
+            window = f"chunks of {kind['chunk']}" if kind["chunk"] else str(kind["window"] or "none")
+            shapes.add_row(which, window, key, value)
+        print_table(shapes, width=100)
+        print_table(_size_table(report), width=100)
     else:
         print("No layer keeps a KV cache: 0 bytes per token.")
+        if report["state_bytes_per_sequence"]:
+            print(f"A sequence's state takes {report['state_bytes_per_sequence']:,} bytes.")
+        if report["sequences"] is not None:
+            print(f"Sequences that fit: {report['sequences']:,}.")
     for note in report["notes"]:
         print(textwrap.fill(note, 100))
     if report["layers"] and report["sequences"] is None:
@@ -142,11 +151,12 @@ def _print(report: dict[str, Any]) -> None:
 
 def _size_table(report: dict[str, Any]) -> Table:
     columns = {report["dtype"]: report} | report["quantised"]
-    windowed = any(kind["window"] for kind in report["layers"])
+    windowed = any(kind["window"] or kind["chunk"] for kind in report["layers"])
     table = Table("", box=box.SIMPLE_HEAD)
     for name in columns:
         table.add_column(name, justify="right", overflow="fold")
     for key, label in _ROWS.items():
-        if report[key] is not None and (windowed or not key.endswith("freed")):
+        irrelevant = (key.endswith("freed") and not windowed) or (key.startswith("state") and not report[key])
+        if report[key] is not None and not irrelevant:
             table.add_row(label, *(f"{sizes[key]:,}" for sizes in columns.values()))
     return table

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from hal._backend.backend import Backend
 from hal._core import values
@@ -51,8 +51,6 @@ class Channel:
             raise HalError(f"timeout must be from 0.001 to 1e6 seconds, not {timeout}.")
         staging_bytes = values.integer("staging_bytes", staging_bytes, least=1024, most=2**62)
         self.endpoint = Endpoint(connect(senders, receivers, timeout, store, rank), senders, receivers, staging_bytes)
-        self._stream: Any = self.endpoint.stream
-        self._receive, self._refuse = self.endpoint.receive, self.endpoint.refuse
 
     def send(
         self,

@@ -115,7 +115,3 @@ def _encode(numbers: torch.Tensor, spec: CacheSpec) -> torch.Tensor:
         return numbers.to(spec.storage_dtype).view(torch.int8)
     whole = numbers.nan_to_num(0.0).round().to(torch.int8)
     return (whole[:, 0::2] & 0xF) | (whole[:, 1::2] << 4) if spec.dtype == "int4" else whole
-
-
-def is_exact(source: SnapshotLayer, spec: CacheSpec, scales: Mapping[str, FixedScale]) -> bool:
-    return Format.described(source, [0]).equals(Format.of(spec, scales, [0]))

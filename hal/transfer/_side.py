@@ -10,7 +10,7 @@ import torch
 from hal._backend.backend import Backend
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError
-from hal._core.fields import SCORE_FIELDS, Field
+from hal._core.fields import Field
 from hal._core.layer import LayerCache, require_layer
 from hal._core.specs import CacheSpec
 from hal._core.tensors import Indices, index_tensor
@@ -76,8 +76,6 @@ class Side:
         shard: Shards,
         extras: Sequence[Mapping[Field, torch.Tensor]] | None = None,
         states: Sequence[Sequence[Field]] = (),
-        scores: Sequence[torch.Tensor | None] | None = None,
-        positions: Sequence[torch.Tensor | None] | None = None,
     ) -> None:
         self.backend = values.instance("backend", backend, Backend)
         self.layers = layer_list(layers)
@@ -88,9 +86,6 @@ class Side:
                 raise UnsupportedError(" ".join(reasons))
         shards = self.each("shard", shard, isinstance(shard, list | tuple))
         self.shards = [_shard(index, layer.spec, shards[index]) for index, layer in enumerate(self.layers)]
-        if scores and positions:
-            pairs = zip(scores, positions, strict=True)
-            extras = [{} if a is None or b is None else dict(zip(SCORE_FIELDS, (a, b), strict=True)) for a, b in pairs]
         self.extras = extras or [{} for _ in self.layers]
         self.states = states
         self.scales = [layer_scales(layer) for layer in self.layers]

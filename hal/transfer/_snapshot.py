@@ -24,7 +24,6 @@ class Snapshot:
 
     def __init__(self, _manifest: Manifest, _rows: list[Rows]) -> None:
         self.manifest, self.rows = _manifest, _rows  # the rows of each layer, and then of each recurrent layer
-        self._manifest = _manifest
 
     @property
     def layers(self) -> tuple[SnapshotLayer, ...]:

@@ -23,8 +23,6 @@ class Progress:
         for layer in range(self._layers):
             self._mark(layer)
 
-    _all_ready = all_ready
-
     def finish(self) -> None:
         """One past the last layer stands for the end of the caller's block, until which it may still fail."""
         if missing := [layer for layer in range(self._layers) if layer not in self._written]:
@@ -58,7 +56,7 @@ class LayerStream:
     """What `Channel.stream` yields."""
 
     def __init__(self, _progress: Progress) -> None:
-        self._progress, self._all_ready = _progress, _progress.all_ready
+        self._progress = _progress
 
     def ready(self, layer: int) -> None:
         """Says that the layer's writes have been issued on the current stream. It does not wait."""

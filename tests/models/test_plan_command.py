@@ -1,6 +1,8 @@
+import itertools
 import json
 
 import pytest
+import torch
 
 import hal
 from hal._cli import main
@@ -46,6 +48,56 @@ def test_the_pool_holds_as_many_sequences_as_planned(plan):
     assert cache.stats().used_bytes == 5 * report["bytes_per_sequence_windows_freed"]
 
 
+@pytest.mark.parametrize(
+    ("name", "state_bytes", "sequences"),
+    [("qwen3.5-35b-a3b", 64_880_640, 288), ("nemotron-3-nano", 49_364_992, 576), ("llama-3.1-8b", 0, 80)],
+)
+def test_sequences_allow_for_their_state(plan, name, state_bytes, sequences):
+    report = plan(CONFIGS[name], "--memory", "40GiB", "--context", 4096, "--json")
+    assert report["state_bytes_per_sequence"] == state_bytes
+    assert report["sequences"] == report["sequences_windows_freed"] == sequences
+
+
+def test_freed_chunks_are_counted(plan):
+    report = plan(CONFIGS["llama-4-scout"], "--memory", "40GiB", "--context", 65536, "--json")
+    assert report["bytes_per_sequence_ideal"] == (12 * 65536 + 36 * 8192) * 4096
+    assert (report["sequences"], report["sequences_windows_freed"]) == (3, 9)
+
+
+SMALL = {"num_hidden_layers": 4, "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8}
+MLA = {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "num_key_value_heads": 4, "head_dim": 8}
+KINDS = {
+    "dense": SMALL | {"model_type": "llama"},
+    "windowed": SMALL | {"model_type": "gpt_oss", "sliding_window": 24},
+    "chunked": SMALL | {"model_type": "llama4_text", "attention_chunk_size": 32},
+    "hybrid": SMALL | DELTA_NET | {"model_type": "qwen3_next"},
+    "sparse": SMALL | MLA | {"model_type": "deepseek_v32", "index_head_dim": 16, "index_topk": 8},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_real_pool_holds_the_planned_sequences(plan, kind):
+    """They all decode together up to the context's last token, and one more sequence does not fit."""
+    planned = plan(KINDS[kind], "--memory", "600KiB", "--context", 96, "--json")["sequences_windows_freed"]
+    model = read_model(KINDS[kind])
+
+    def decode(sequences):
+        cache = hal.KVCache(model.specs, "600KiB", token_fields=model.token_fields, states=model.states)
+        for request in range(sequences):
+            cache.add(request, [])
+        for _ in range(96):
+            with cache.step(dict.fromkeys(range(sequences), 1)) as step:
+                for request, (layer, fields) in itertools.product(range(sequences), enumerate(model.states)):
+                    step.set_state(layer, request, {x.name: torch.zeros(x.shape, dtype=x.dtype) for x in fields})
+                step.commit()
+
+    assert planned > 5
+    decode(planned)
+    with pytest.raises(hal.OutOfBlocksError):
+        decode(planned + 1)
+
+
 def test_the_table_has_shapes_formats_and_both_counts(plan):
     text = " ".join(plan(CONFIGS["gpt-oss-20b"], "--memory", "40GiB", "--context", 8192).split())
     assert "(54613, 16, 8, 64)" in text
@@ -55,6 +107,8 @@ def test_the_table_has_shapes_formats_and_both_counts(plan):
 
 def test_a_model_without_attention(plan):
     assert plan({"model_type": "mamba"}, "--memory", "1g", "--json")["bytes_per_token"] == 0
+    report = plan({"model_type": "mamba"}, "--memory", "1g", "--json")
+    assert (report["state_bytes_per_sequence"], report["sequences"]) == (32 * 1536 * (4 * 2 + 16 * 4), 303)
     assert "Fixed-size state" in plan({"model_type": "mamba"})
 
 

@@ -24,7 +24,7 @@ def deployments(draw, total, **common):
         "layout": draw(st.sampled_from(["NHD", "HND"])),
         "block_size": draw(st.sampled_from([1, 2, 3, 4, 16])),
         "per_head": draw(st.booleans()),
-        "backend_name": draw(st.sampled_from(["reference", "scrambled"] + ["cpu"] * (scales != "head"))),
+        "backend_name": draw(st.sampled_from(["reference", "cpu", "scrambled"])),
     }
     tp_size = draw(st.sampled_from([n for n in (1, 2, 3, 4, 6) if total % n == 0 or n % total == 0]))
     return group(total, tp_size, dtype=dtype, scales=scales, **options, **common)
