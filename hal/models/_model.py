@@ -19,6 +19,8 @@ from hal.models._layers import SHARED, STATE, layer_facts, layer_kinds
 from hal.models._state import StateLayer, state_fields
 from hal.transfer import HeadShard
 
+_MOST_STATE_BYTES = 16 << 30
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelLayer:
@@ -114,9 +116,15 @@ def read_model(
     )
     beyond_spec = next((layer.beyond_spec for layer in facts.values() if layer.beyond_spec), None)
     notes = [*decoder.notes, *([declared_format] if declared_format else []), *_remarks(kinds, layers, beyond_spec)]
-    return ModelSpecs(
+    model = ModelSpecs(
         model_type=decoder.whole.family, layers=layers, notes=tuple(notes), states=states, _beyond_spec=beyond_spec
     )
+    if model.state_bytes_per_sequence > _MOST_STATE_BYTES:
+        raise HalError(
+            f"A sequence's recurrent state would take {model.state_bytes_per_sequence:,} bytes, which no model has: "
+            f"the most is {_MOST_STATE_BYTES >> 30} GiB. Mend the config."
+        )
+    return model
 
 
 def _remarks(kinds: list[frozenset[str]], layers: Iterable[ModelLayer], beyond_spec: str | None) -> Iterator[str]:

@@ -193,6 +193,7 @@ UNKNOWN = LLAMA | {"model_type": "unheard_of"}
         ({"model_type": "glm5_next"}, {}, "indexer"),
         ({"model_type": "llava", "num_hidden_layers": 40, "text_config": {"vocab_size": 9}}, {}, "at its top"),
         (CONFIGS["qwen3-next-80b"] | {"linear_num_key_heads": 6}, {"tp_size": 4}, "6 heads of recurrent state"),
+        (CONFIGS["nemotron-3-nano"] | {"ssm_state_size": 2**20}, {}, "the most is 16 GiB"),
         (UNKNOWN | {"layer_types": ["mamba"] * 32}, {}, "does not say of what kind"),
         (UNKNOWN | {"block_configs": [{"attention": {"window_length": 9}}] * 32}, {}, "window_length"),
         (UNKNOWN | {"block_configs": [5] * 32}, {}, "block_configs"),

@@ -16,7 +16,7 @@ from hal.transfer._side import Side
 from hal.transfer._snapshot import fill, take
 from hal.transfer._source import Source
 from hal.transfer._target import Target
-from tests.transfer.support import Rank, channels, together
+from tests.transfer.support import DIM, Rank, channels, together
 
 VERSION_2 = Path(__file__).parent / "version-2.safetensors"
 INDEXER = Field("indexer_key", torch.bfloat16, (5,), per="token")
@@ -124,3 +124,24 @@ def test_version_2_opens():
     snapshot = Snapshot.load(VERSION_2)
     assert (snapshot.layers[0].scales, snapshot.layers[0].k_scale) == ("head", (1, 0.5, 0.25))
     Hybrid(6, 4).load([snapshot]).check()
+
+
+def test_pools_hand_a_hybrids_state_from_two_ranks_to_one():
+    def pool_of(rank):
+        layers = [(rank.rank.layers[0].spec, hal.AttentionSpec(num_heads=6))]
+        return hal.KVCache(layers, "256KiB", "reference", states=[rank.fields] * 2)
+
+    def prefill(rank, channel):
+        cache, rows = pool_of(rank), torch.ones(5, 3, DIM)
+        cache.add("a", range(5))
+        with cache.stream_sequence("a", channel, rank.rank.shard), cache.step({"a": 5}) as step:
+            step.attend(0, torch.ones(5, 6, DIM), rows, rows)
+            for layer, state in enumerate(rank.states):  # after the last attention layer has left
+                step.set_state(layer, "a", state)
+
+    whole, ends = Hybrid(1, 0), channels(2, 1)
+    cache = pool_of(whole)
+    sends = (lambda rank=rank, end=end: prefill(rank, end) for rank, end in zip(hybrids(2), ends, strict=False))
+    assert together(*sends, lambda: cache.receive_sequence("a", ends[2])) == [None, None, 5]
+    step = cache.step({"a": [5]})
+    torch.testing.assert_close([step.get_state(layer, "a") for layer in range(2)], whole.states, rtol=0, atol=0)
