@@ -1,18 +1,20 @@
 """The base of the backends that run the Triton kernels. A vendor adds its detection and its chips."""
 
 import dataclasses
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
 
 import hal
-from hal_backends._gpu.layouts import SCANNED_SLOTS, Flag, Format
-from hal_backends._gpu.operands import LARGEST, by_token, cache_operands
-from hal_backends._gpu.plan import TritonPlan
-from hal_backends._gpu.runtime import Runtime
+from hal_backends._gpu.arithmetic import cdiv
+from hal_backends._gpu.layouts import SCANNED_SLOTS, Flag
+from hal_backends._gpu.operands import LARGEST, by_token, cache_operands, format_of
+from hal_backends._gpu.plan import GpuPlan
+from hal_backends._gpu.runtime import Runtime, triton_kernels
+from hal_backends._gpu.tiled import TritonKernel
 from hal_backends._gpu.tiles import Chip, Tile, power_of_two
+from hal_backends._gpu.vendors import release
 
 EMULATE_EXTRA = 'Install the extra: pip install ".[emulate]" in kv-hal\'s folder.'
 
@@ -26,12 +28,25 @@ _FLAGGED = {
         "A graph was replayed for a step with more tokens, sequences or keys than its q or scores were captured "
         "with, so those outputs are wrong. Capture it with the largest step."
     ),
+    Flag.INDEX: (
+        "indices held a position twice, or one outside its sequence, so those outputs are wrong. "
+        "Give each query distinct positions below its sequence's length, and -1 for none."
+    ),
+    Flag.LENGTH: (
+        "kv_lens on the device held a length below 0 or above max_kv_len, so those outputs are wrong. "
+        "Correct kv_lens, or raise max_kv_len."
+    ),
 }
+LATER_CAPABILITIES: Mapping[str, Any] = dict.fromkeys(
+    ("chunk", "key_ranges", "mask", "top_k", "head_scales", "device_lengths"), True
+)
+"""What the Triton kernels serve, but no subclass inherits: each vendor's class must declare it."""
 
 
 class TritonBackend(hal.Backend):
     priority = 80
-    plan_class = TritonPlan
+    plan_class = GpuPlan
+    kernels: Sequence[hal.Kernel[GpuPlan, Any]] = (TritonKernel(),)
     capabilities = hal.Capabilities(
         dtypes=("float32", "float16", "bfloat16", "int8", "int4"),
         mla=True,
@@ -62,7 +77,7 @@ class TritonBackend(hal.Backend):
         notes = {
             name: f"{self.arch} has no {name}, and its bytes are not reinterpreted. Use {instead}." for name in absent
         }
-        dtypes = (*self.capabilities.dtypes, *self.chip.fp8)
+        dtypes = tuple(dict.fromkeys((*self.capabilities.dtypes, *self.chip.fp8)))
         self.capabilities = dataclasses.replace(self.capabilities, dtypes=dtypes, notes=notes)
         self.runtime = Runtime(self.device)
         self._flags: torch.Tensor | None = None
@@ -106,7 +121,8 @@ class TritonBackend(hal.Backend):
             raise hal.UnavailableError(f"{cls.name} cannot be emulated. {reason}")
         from hal_backends._gpu.interpreter import Interpreter
 
-        backend: Self = type(cls.__name__, (cls,), {"device_type": "cpu", "emulated": True})(arch=arch)
+        on_the_cpu = {"device_type": "cpu", "emulated": True, "capabilities": cls(arch=arch).capabilities}
+        backend: Self = type(cls.__name__, (cls,), on_the_cpu)(arch=arch)
         backend.runtime = Interpreter(backend.device)
         return backend
 
@@ -148,29 +164,29 @@ class TritonBackend(hal.Backend):
     # Kernels.
 
     def store(self, layer: hal.LayerCache, key: torch.Tensor, value: torch.Tensor | None, slots: torch.Tensor) -> None:
-        slots = slots.contiguous().view(-1)
-        if len(slots) > SCANNED_SLOTS:
+        slots, count = slots.contiguous().flatten(), slots.numel()
+        if count > SCANNED_SLOTS:
             self.write_rows(layer, key, value, _last_writes(slots), 0)
         else:
-            self.write_rows(layer, key, value, slots, len(slots))
+            self.write_rows(layer, key, value, slots, count)
 
     def write_rows(
         self, layer: hal.LayerCache, key: torch.Tensor, value: torch.Tensor | None, slots: torch.Tensor, scanned: int
     ) -> None:
         """slots: flat. No two are equal, except among the first `scanned`."""
-        from hal_backends._gpu.kernels.copy import write
-
-        cache, (grid, rows, width) = Format.of(layer.spec), self._row_tiles(key)
+        cache, size, (grid, rows, width) = format_of(layer), layer.spec.block_size, self._row_tiles(key)
         tensors = by_token(key), None if value is None else by_token(value), *cache_operands(layer)
-        bounds = slots, len(slots), scanned, layer.num_blocks * cache.block_size, self.flags
-        self.runtime.launch(write, grid, (*tensors, *bounds, rows, width, LARGEST.get(cache.dtype), cache), {})
+        bounds = slots, slots.numel(), scanned, layer.num_blocks * size, size, self.flags
+        self.runtime.launch(
+            triton_kernels().write, grid, (*tensors, *bounds, rows, width, LARGEST.get(cache.dtype), cache), {}
+        )
 
     def load(self, layer: hal.LayerCache, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor | None) -> None:
-        from hal_backends._gpu.kernels.copy import read
-
-        cache, (grid, rows, width) = Format.of(layer.spec), self._row_tiles(key)
-        bounds = slots.contiguous(), slots.numel(), layer.num_blocks * cache.block_size, self.flags
-        self.runtime.launch(read, grid, (key, value, *cache_operands(layer), *bounds, rows, width, cache), {})
+        cache, size, (grid, rows, width) = format_of(layer), layer.spec.block_size, self._row_tiles(key)
+        bounds = slots.contiguous(), slots.numel(), layer.num_blocks * size, size, self.flags
+        self.runtime.launch(
+            triton_kernels().read, grid, (key, value, *cache_operands(layer), *bounds, rows, width, cache), {}
+        )
 
     def launch_tiled(
         self, kernel: Any, grid: Callable[[Tile], tuple[int, ...]], args: tuple[object, ...], tile: Tile
@@ -193,7 +209,7 @@ class TritonBackend(hal.Backend):
     def _row_tiles(self, rows: torch.Tensor) -> tuple[tuple[int], int, int]:
         """The grid, rows and columns of a program, for copying rows [tokens, heads, dim]."""
         count, width = rows.shape[0] * rows.shape[1], min(power_of_two(rows.shape[2]), 128)
-        return (-(-count // self.runtime.copied_rows),), self.runtime.copied_rows, width
+        return (cdiv(count, self.runtime.copied_rows),), self.runtime.copied_rows, width
 
 
 def _last_writes(slots: torch.Tensor) -> torch.Tensor:
@@ -209,8 +225,3 @@ def missing_triton(fix: str) -> str | None:
     except ImportError as error:
         return f"It needs Triton 3.6 or newer ({error}). {fix}"
     return f"It needs Triton 3.6 or newer, not {triton.__version__}. {fix}" if release(triton) < (3, 6) else None
-
-
-def release(module: Any) -> tuple[int, ...]:
-    """A library's major and minor version."""
-    return tuple(map(int, re.findall(r"\d+", module.__version__)[:2]))

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -42,6 +42,9 @@ class Interpreter(Runtime):
     def stream(self) -> None:
         return None
 
+    def stream_handle(self) -> int:
+        return 0
+
     def synchronize(self) -> None:
         """Launches have finished when they return."""
 
@@ -67,7 +70,7 @@ def _argument(arg: object) -> Any:
         return tl.tensor(interpreter.TensorHandle(np.array([arg], np.float32), tl.float32), tl.float32)
     if isinstance(arg, int):
         dtype = tl.int32 if -(2**31) <= arg < 2**31 else tl.int64
-        return tl.tensor(interpreter.TensorHandle(np.array([arg], interpreter._get_np_dtype(dtype)), dtype), dtype)
+        return tl.tensor(interpreter.TensorHandle(np.array([arg], _numpy_dtype(dtype)), dtype), dtype)
     return interpreter._implicit_cvt(arg)
 
 
@@ -88,7 +91,7 @@ def _numbers(handle: Any) -> np.ndarray:
 
 
 def _cast(source: Any, target: Any, rounding: object = None) -> Any:
-    numbers, storage = _numbers(source), interpreter._get_np_dtype(target.scalar)
+    numbers, storage = _numbers(source), _numpy_dtype(target.scalar)
     if dtype := _NARROW_FLOATS.get(target.scalar.name):
         rounded = torch.from_numpy(numbers.astype(np.float32, order="C")).to(dtype)
         numbers = rounded.view(torch.int16 if dtype.itemsize == 2 else torch.int8).numpy().view(storage)
@@ -113,6 +116,37 @@ def _to_ir(dtype: Any, builder: object) -> Any:
     return dtype
 
 
+def _remembered(build: Callable[..., None], key_of: Callable[..., Hashable]) -> Callable[..., None]:
+    """A constructor that copies the fields which `build` once set for equal arguments."""
+    known: dict[Hashable, dict[str, object]] = {}
+
+    def construct(self: object, *args: Any) -> None:
+        if (key := key_of(*args)) not in known:
+            build(self, *args)
+            known[key] = dict(vars(self))
+        self.__dict__ = known[key].copy()
+
+    return construct
+
+
+# Nearly half of the interpreter's time would go to working out the same few types and shapes.
+_build_block_type = _remembered(tl.block_type.__init__, lambda element, shape: (element.name, *map(int, shape)))
+_build_blank_tensor = _remembered(tl.tensor.__init__, lambda handle, dtype: dtype.name)
+_find_numpy_dtype = interpreter._get_np_dtype
+_numpy_dtypes: dict[str, Any] = {}
+
+
+def _build_tensor(self: Any, handle: object, type: object) -> None:
+    _build_blank_tensor(self, None, type)
+    self.handle = handle
+
+
+def _numpy_dtype(dtype: Any) -> Any:
+    if dtype.name not in _numpy_dtypes:
+        _numpy_dtypes[dtype.name] = _find_numpy_dtype(dtype)
+    return _numpy_dtypes[dtype.name]
+
+
 @contextlib.contextmanager
 def _interpreting() -> Iterator[None]:
     builder = interpreter.interpreter_builder
@@ -126,5 +160,7 @@ def _interpreting() -> Iterator[None]:
         patches.enter_context(mock.patch.multiple(builder, create_splat=_splat, options=options))
         patches.enter_context(mock.patch.object(JITFunction, "__call__", _call))
         patches.enter_context(mock.patch.object(tl.dtype, "to_ir", _to_ir))
-        patches.enter_context(mock.patch.object(tl.tensor, "__index__", _index))
+        patches.enter_context(mock.patch.multiple(tl.tensor, __index__=_index, __init__=_build_tensor))
+        patches.enter_context(mock.patch.object(tl.block_type, "__init__", _build_block_type))
+        patches.enter_context(mock.patch.object(interpreter, "_get_np_dtype", _numpy_dtype))
         yield

@@ -8,36 +8,54 @@ import hal
 MERGE_ROWS = 4
 SCANNED_SLOTS = 1024
 """Up to this many slots, a write kernel itself looks for two writes to one slot."""
+HEADER_WORDS = 4
+"""Words before a work list's first record."""
+
+
+class Header(enum.IntEnum):
+    """The first words of a work list. A graph's grid is fixed, so its programs read here how much work there is."""
+
+    RECORDS = 0
+    TOKENS = 1
+    """Of the whole step."""
 
 
 class Item(enum.IntEnum):
     """Columns of one tile of attention over one range of keys.
 
-    A tile's rows run over a KV head's query group, then over tokens. A record of zeros is padding.
+    A tile's rows run over a KV head's query group, then over tokens. A *span* is the item of a whole block list, whose
+    keys are to be scored. Its ROWS counts tokens.
     """
 
     TOKEN = 0
     """The first row's token in q."""
-    LANE = 1
+    MEMBER = 1
     """The first row's place in its query group."""
     ROWS = 2
     HEAD = 3
     """The first KV head that shares the block list."""
     PARTIAL = 4
     """The first row of its partial result, or -1 if the tile is not split."""
-    TABLE = 5
-    """Where its block list starts."""
-    POSITION = 6
+    LIST = 5
+    """Which of the step's block lists it reads."""
+    TABLE = 6
+    """Where column 0 of that list would lie among the block ids."""
+    KEYS = 7
+    """The list's length."""
+    LONGEST = 8
+    """The length of its sequence's longest list."""
+    POSITION = 9
     """The first row's place among the keys."""
-    BEGIN = 7
-    END = 8
+    BEGIN = 10
+    END = 11
+    """It takes keys [BEGIN, END). With top_k, a tile has one token, and takes those columns of its indices."""
 
 
 class Merge(enum.IntEnum):
     """Columns of up to MERGE_ROWS rows of a split tile. The first five are as in `Item`."""
 
     TOKEN = 0
-    LANE = 1
+    MEMBER = 1
     ROWS = 2
     HEAD = 3
     PARTIAL = 4
@@ -46,22 +64,14 @@ class Merge(enum.IntEnum):
     SPLITS = 6
 
 
-class Span(enum.IntEnum):
-    """Columns of one block list, for scoring its keys."""
-
-    TOKEN = 0
-    QUERIES = 1
-    TABLE = 2
-    BEGIN = 3
-    END = 4
-
-
 class Flag(enum.IntEnum):
     """Elements of a backend's error flags."""
 
     SLOT = 0
     BLOCK = 1
     REPLAY = 2
+    INDEX = 3
+    LENGTH = 4
 
 
 @dataclass(frozen=True)
@@ -70,7 +80,9 @@ class Format:
 
     dtype: str
     scales: str
+    """One of "none", "token", or "fixed" for those of a whole layer or head."""
     block_size: int
+    """0 if it is no power of two. Kernels then take it at run time: a contiguous cache has a new one at each step."""
     key_dim: int
     value_dim: int
     heads: int
@@ -81,8 +93,10 @@ class Format:
     @classmethod
     def of(cls, spec: hal.CacheSpec) -> "Format":
         heads, mla = spec.num_kv_heads, spec.latent_dim is not None
-        sizes = spec.block_size, spec.head_dim, spec.value_dim, heads, 1 if spec.per_head else heads
-        return cls(str(spec.dtype), spec.scale_kind or "none", *sizes, mla)
+        block_size = spec.block_size if spec.block_size.bit_count() == 1 else 0
+        sizes = block_size, spec.head_dim, spec.value_dim, heads, 1 if spec.per_head else heads
+        scales = {None: "none", "token": "token"}.get(spec.scale_kind, "fixed")
+        return cls(str(spec.dtype), scales, *sizes, mla)
 
 
 @dataclass(frozen=True)
@@ -93,8 +107,20 @@ class Options:
     causal: bool
     window: bool
     softcap: bool
+    chunk: bool
+    key_ranges: bool
+    mask: bool
+    top_k: bool
 
     @classmethod
     def of(cls, spec: hal.CacheSpec, attention: hal.AttentionSpec) -> "Options":
-        group = attention.num_heads // spec.num_kv_heads
-        return cls(group, attention.causal, attention.window is not None, attention.softcap is not None)
+        return cls(
+            group=attention.num_heads // spec.num_kv_heads,
+            causal=attention.causal,
+            window=attention.window is not None,
+            softcap=attention.softcap is not None,
+            chunk=attention.chunk is not None,
+            key_ranges=attention.key_ranges,
+            mask=attention.mask,
+            top_k=attention.top_k is not None,
+        )

@@ -1,18 +1,23 @@
 """Tensors as kernels take them: each with its outer strides, in elements."""
 
-from typing import NamedTuple
+import functools
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
 
 import hal
+from hal_backends._gpu.layouts import Format
 
 Operand = tuple[torch.Tensor, *tuple[int, ...]]
+_Derived = TypeVar("_Derived")
 
 LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "float8_e4m3fnuz": 240.0, "int8": 127.0, "int4": 7.0}
 
 
 class CacheOperands(NamedTuple):
-    """Strides are by (block, slot, head), and 0 for a "layer" scale. MLA's value is its key."""
+    """Strides are by (block, slot, head). A scale has 0 for each that it does not vary with. MLA's value is its key."""
 
     key: Operand
     value: Operand
@@ -20,11 +25,41 @@ class CacheOperands(NamedTuple):
     value_scales: Operand | None
 
 
+def once_for_each_layer(derive: Callable[[hal.LayerCache], _Derived]) -> Callable[[hal.LayerCache], _Derived]:
+    """Keeps what follows from a layer's spec, shapes and strides, which cannot change. Its addresses can."""
+    known: weakref.WeakKeyDictionary[hal.LayerCache, _Derived] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(derive)
+    def remembered(layer: hal.LayerCache) -> _Derived:
+        try:
+            return known[layer]
+        except KeyError:
+            return known.setdefault(layer, derive(layer))
+
+    return remembered
+
+
 def by_token(rows: torch.Tensor) -> Operand:
     """Of rows [tokens, heads, dim]."""
-    return rows, rows.stride(0), rows.stride(1)
+    token_stride, head_stride, _ = rows.stride()
+    return rows, token_stride, head_stride
 
 
+def mask_operand(mask: torch.Tensor | None) -> tuple[Operand | None, int]:
+    """Of a mask [tokens, heads or 1, width], with its width."""
+    if mask is None:
+        return None, 0
+    _, heads, width = mask.shape
+    entries = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+    return (entries, mask.stride(0), mask.stride(1) if heads > 1 else 0), width
+
+
+@once_for_each_layer
+def format_of(layer: hal.LayerCache) -> Format:
+    return Format.of(layer.spec)
+
+
+@once_for_each_layer
 def cache_operands(layer: hal.LayerCache) -> CacheOperands:
     key = _by_slot(layer.spec, layer.key)
     key_scales = _scales(layer.spec, layer.k_scale)
@@ -43,4 +78,4 @@ def _by_slot(spec: hal.CacheSpec, tensor: torch.Tensor) -> Operand:
 def _scales(spec: hal.CacheSpec, scales: torch.Tensor | None) -> Operand | None:
     if scales is None:
         return None
-    return _by_slot(spec, scales) if spec.scale_kind == "token" else (scales, 0, 0, 0)
+    return _by_slot(spec, scales) if spec.scale_kind == "token" else (scales, 0, 0, int(spec.scale_kind == "head"))

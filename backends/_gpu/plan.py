@@ -1,145 +1,150 @@
-"""A step on a GPU: at most one launch each for decode, prefill, the merge of splits and key scores."""
+"""What the kernels of a GPU plan share: its constants, its step's work on the device, and the rules of graphs."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 import hal
+from hal_backends._gpu.arithmetic import cdiv
 from hal_backends._gpu.buffers import Buffers, Lists
 from hal_backends._gpu.layouts import Format, Options
-from hal_backends._gpu.operands import by_token, cache_operands
+from hal_backends._gpu.runtime import Runtime, triton_kernels
 from hal_backends._gpu.schedule import Scheduler, Sizes, Tiling
-from hal_backends._gpu.tiles import Tile, choose_tile, power_of_two
-
-if TYPE_CHECKING:
-    from hal_backends._gpu.backend import TritonBackend
+from hal_backends._gpu.tiles import Chip, Tile, attention_tiles
 
 _DECODE_PROGRAMS = 4  # for each processor: about two waves, so that a ragged tail is short
-_SCORE_PROGRAMS = 8
-_MERGED_AT_ONCE = 16
+_SETTLED_AT_ONCE = 128
 
 
-class Partials(NamedTuple):
-    """The softmax states of split tiles, as `kernels.merge` lays them out."""
+class Gpu(Protocol):
+    """What kernels need of their backend."""
 
-    sums: torch.Tensor
-    stats: torch.Tensor
+    chip: Chip
+    runtime: Runtime
+
+    @property
+    def flags(self) -> torch.Tensor: ...
+
+    def launch_tiled(
+        self, kernel: Any, grid: Callable[[Tile], tuple[int, ...]], args: tuple[object, ...], tile: Tile
+    ) -> None: ...
 
 
-class TritonPlan(hal.BasePlan):
+class Uploaded(NamedTuple):
+    """A step's work on the device."""
+
+    step: hal.Step
+    sizes: Sizes
+    buffers: Buffers
+
+
+class GpuPlan(hal.BasePlan):
     bounds_block_ids = True
-    backend: "TritonBackend"
 
     def __init__(
-        self, backend: hal.Backend, spec: hal.CacheSpec, attention: hal.AttentionSpec, capacity: hal.Capacity | None
+        self, backend: Any, spec: hal.CacheSpec, attention: hal.AttentionSpec, capacity: hal.Capacity | None = None
     ) -> None:
         super().__init__(backend, spec, attention, capacity)
+        self.gpu: Gpu = backend
         self.format, self.options = Format.of(spec), Options.of(spec, attention)
-        self._numbers = float(self.scale), float(attention.softcap or 1.0), attention.window or 0
-        chip, runtime = self.backend.chip, self.backend.runtime
-        self._tiles = {
-            (wide, single): choose_tile(chip, self.format, self.options.group, wide=wide, single=single)
-            for wide in (False, True)
-            for single in (False, True)
-        }
-        single, heads = spec.dtype == "float32", self.format.list_heads
+        rules = attention.window or 0, attention.chunk or 0, attention.top_k or 0
+        self.constants = (
+            spec.block_size,
+            float(self.scale),
+            float(attention.softcap or 1.0),
+            *rules,
+            self.format,
+            self.options,
+        )
+        """The last arguments of the kernels that compute logits."""
+        runtime, heads, single = self.gpu.runtime, self.format.list_heads, spec.dtype == "float32"
+        self.tiles = attention_tiles(self.gpu.chip, self.format, self.options)
+        self.no_partials = torch.empty(1, dtype=torch.float32, device=runtime.device)
         self.scheduler = Scheduler(
+            attention,
             self.options.group,
             spec.num_kv_heads // heads,
-            attention.causal,
-            attention.window,
             Tiling(
-                self._tiles[False, single].rows, -(-_DECODE_PROGRAMS * runtime.processors // heads), runtime.least_keys
+                self.tiles[False, single].rows, cdiv(_DECODE_PROGRAMS * runtime.processors, heads), runtime.least_keys
             ),
-            Tiling(self._tiles[True, single].rows, -(-runtime.processors // heads), 4 * runtime.least_keys),
+            Tiling(self.tiles[True, single].rows, cdiv(runtime.processors, heads), 4 * runtime.least_keys),
         )
-        self._captured = False
-        self.buffers: Buffers
+        self._uploaded: Uploaded | None = None
+        self._kept_buffers: Buffers | None = None
+        self._planning_stream = 0
+        self._capturing = self._captured = False
+        self._rehearsed: set[tuple[object, ...]] = set()
 
     def update(self, meta: hal.ForwardMeta) -> None:
-        self.backend.runtime.refuse_capture("Planning", "Plan before the capture, and update between replays.")
+        self.refuse_capture()
         if self._captured and self.capacity is None:
             raise hal.HalError(
                 "A graph holds this plan's buffers, which an update would move. Plan with capacity= before capturing."
             )
         super().update(meta)
+        self._planning_stream = self.gpu.runtime.stream_handle()
 
-    def schedule(self, step: hal.Step) -> None:
-        work, runtime = self.scheduler.work(step), self.backend.runtime
-        if self.capacity is None:
-            sizes = Sizes(len(work.narrow), len(work.wide), len(work.merges), len(work.spans), work.partial_rows)
-            buffers = Buffers(runtime, sizes, step.block_tables.numel())
-        elif hasattr(self, "buffers"):
-            buffers = self.buffers
-        else:
-            sizes = self.scheduler.most(self.capacity)
-            buffers = Buffers(runtime, sizes, sizes.spans * -(-self.capacity.kv_len // self.spec.block_size))
-        buffers.upload(work, step.block_tables)
-        self.buffers = buffers
+    def on_planning_stream(self) -> bool:
+        return self.gpu.runtime.stream_handle() == self._planning_stream
+
+    def refuse_capture(self) -> None:
+        self.gpu.runtime.refuse_capture("Planning", "Plan before the capture, and update between replays.")
 
     def attend(self, call: hal.AttentionCall) -> None:
-        if self.backend.runtime.capturing():
-            self._captured = True
-        else:
-            self.buffers.await_upload()
-        self.launch(call, self.buffers.lists)
+        self._capturing = self.gpu.runtime.capturing()
+        self._captured |= self._capturing
+        super().attend(call)
 
-    def launch(self, call: hal.AttentionCall, lists: Lists) -> None:
-        """Nothing here depends on the step but through `lists` and the shapes of the call."""
-        # Scratch is taken for each run, so that runs on several streams do not share it.
-        rows = max(self.buffers.sizes.partial_rows, 1) * self.format.list_heads
-        sums = call.q.new_empty((rows, self.spec.value_dim), dtype=torch.float32)
-        partials = Partials(sums, sums.new_empty((rows, 2)))
-        if len(lists.wide):
-            self._attend_tiles(call, lists.wide, lists.tables, partials, wide=True)
-        if len(lists.narrow):
-            self.decode(call, lists, partials)
-        if len(lists.merges):
-            self._merge(call, lists.merges, partials)
-        if call.scores is not None:
-            self._score(call, call.scores, lists)
+    def upload(self, step: hal.Step) -> Uploaded:
+        """Schedules `step` and queues its work lists for the device, once however many kernels ask."""
+        if self._uploaded is None or self._uploaded.step is not step:
+            self.refuse_capture()
+            work = self.scheduler.work(step)
+            buffers = self._buffers_for(step, work.sizes)
+            self._uploaded = None  # if Ctrl-C lands below, the buffers hold neither step
+            with buffers.uploading(work, step):
+                if step.device_kv_lens is not None:
+                    self._settle(buffers.lists, work.sizes, step.device_kv_lens)
+            self._uploaded = Uploaded(step, work.sizes, buffers)
+        return self._uploaded
 
-    def decode(self, call: hal.AttentionCall, lists: Lists, partials: Partials) -> None:
-        self._attend_tiles(call, lists.narrow, lists.tables, partials, wide=False)
+    def work_for(self, uploaded: Uploaded, call: hal.AttentionCall) -> tuple[Lists, Sizes]:
+        """The work lists, ready on the current stream, and how many records of each the grids must cover.
 
-    def _attend_tiles(
-        self, call: hal.AttentionCall, items: torch.Tensor, tables: torch.Tensor, partials: Partials, *, wide: bool
-    ) -> None:
-        from hal_backends._gpu.kernels.attention import attend
+        A graph's grids cover any step that fits its q. So do those of the first call of each kind, which thereby
+        compiles every kernel that the capture will need. Any other call launches only its own step's work.
+        """
+        sizes = uploaded.sizes
+        if not self._capturing:
+            uploaded.buffers.await_upload()
+        if self.capacity is not None:
+            kind = call.q.dtype, call.lse is None, call.scores is None
+            if self._capturing or kind not in self._rehearsed:
+                self._rehearsed.add(kind)
+                sizes = self.scheduler.most(self.capacity, len(call.q))
+        return uploaded.buffers.lists, sizes
 
-        rows = (self.scheduler.wide if wide else self.scheduler.narrow).rows
-        tensors = by_token(call.q), by_token(call.out), call.lse, *cache_operands(call.layer)
-        work = items, tables, *partials, self.backend.flags, len(call.q), call.layer.num_blocks
-        args = *tensors, call.sinks, call.alibi_slopes, *work, *self._numbers, self.format, self.options
+    def _buffers_for(self, step: hal.Step, sizes: Sizes) -> Buffers:
+        runtime, capacity, ranged = self.gpu.runtime, self.capacity, self.attention.key_ranges
+        if capacity is None:
+            return Buffers(runtime, sizes, ranged * step.tokens, len(step.block_ids))
+        if self._kept_buffers is None:
+            sizes = self.scheduler.most(capacity, capacity.tokens)
+            block_ids = sizes.spans * cdiv(capacity.kv_len, self.spec.block_size)
+            self._kept_buffers = Buffers(runtime, sizes, ranged * capacity.tokens, block_ids)
+        return self._kept_buffers
 
-        def grid(tile: Tile) -> tuple[int, ...]:
-            return len(items) * self.format.list_heads, -(-rows // tile.rows), -(-self.spec.value_dim // tile.values)
-
-        self.backend.launch_tiled(attend, grid, args, self._tiles[wide, call.q.dtype == torch.float32])
-
-    def _merge(self, call: hal.AttentionCall, merges: torch.Tensor, partials: Partials) -> None:
-        from hal_backends._gpu.kernels.merge import merge
-
-        width = min(power_of_two(self.spec.value_dim), 128)
-        grid = len(merges) * self.format.list_heads, 1, -(-self.spec.value_dim // width)
-        args = by_token(call.out), call.lse, call.sinks, merges, *partials, len(call.q), _MERGED_AT_ONCE, width
-        self.backend.runtime.launch(merge, grid, (*args, self.format, self.options), {"num_warps": 8})
-
-    def _score(self, call: hal.AttentionCall, scores: torch.Tensor, lists: Lists) -> None:
-        from hal_backends._gpu.kernels.scores import score
-
-        cache, (seqs, _, width) = cache_operands(call.layer), scores.shape
-        chosen = None if call.score_queries is None else call.score_queries.view(torch.uint8)
-        tensors = (scores, *scores.stride()), by_token(call.q), call.lse, chosen, cache.key, cache.key_scales
-        work = lists.spans, lists.tables, self.backend.flags, seqs, width, len(call.q), call.layer.num_blocks
-        args = *tensors, call.alibi_slopes, *work, *self._numbers, self.format, self.options
-        heads = len(lists.spans) * self.format.list_heads
-        turns = -(-_SCORE_PROGRAMS * self.backend.runtime.processors // (seqs * self.spec.num_kv_heads))
-
-        def grid(tile: Tile) -> tuple[int, ...]:
-            return heads, max(min(turns, -(-width // tile.keys)), 1)
-
-        # The tile of a lone head: queries are read again for each tile of keys, so few are held at once.
-        tile = choose_tile(self.backend.chip, self.format, 1, wide=False, single=call.q.dtype == torch.float32)
-        # A whole latent row of each query and key spills registers on Triton 3.6.
-        self.backend.launch_tiled(score, grid, args, tile.frugal() if tile.main > 256 else tile)
+    def _settle(self, lists: Lists, sizes: Sizes, lengths: torch.Tensor) -> None:
+        over_keys = not self.options.top_k
+        shared = lengths.contiguous(), self.gpu.flags, self.attention.chunk or 0
+        for items, count, counts_keys in (
+            (lists.narrow, sizes.narrow, over_keys),
+            (lists.wide, sizes.wide, over_keys),
+            (lists.spans, sizes.spans, True),
+        ):
+            if count:
+                grid = (cdiv(count, _SETTLED_AT_ONCE),)
+                self.gpu.runtime.launch(
+                    triton_kernels().settle, grid, (items, *shared, counts_keys, _SETTLED_AT_ONCE), {}
+                )

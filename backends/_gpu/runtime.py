@@ -1,15 +1,31 @@
 """Every call to a GPU's driver: launches, uploads and streams. The emulator replaces this class and nothing else."""
 
+import contextlib
+import functools
+import importlib
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from functools import cached_property
 from typing import Any
 
 import torch
 
 import hal
 
-COMPILER_OPTIONS = {"enable_fp_fusion": True}  # the default changes between Triton's releases
+# Fused with the multiplication before it, `logit - top` is not 0 for the top logit, and a large one overflows.
+COMPILER_OPTIONS = {"enable_fp_fusion": False}
+_ALREADY_SELECTED = contextlib.nullcontext()
+
+
+@functools.cache
+def triton_kernels() -> Any:
+    """The package of kernels. It imports Triton, which a backend that is only asked questions does without."""
+    kernels = importlib.import_module("hal_backends._gpu.kernels")
+    for name in kernels.__all__:
+        kernel = getattr(kernels, name)
+        # Half of a launch's time goes to checking that the global constants are unchanged. Once the kernel's hash
+        # has taken them in, nothing else needs that list.
+        if kernel.cache_key:
+            kernel.used_global_vals = {}
+    return kernels
 
 
 class Runtime:
@@ -22,18 +38,28 @@ class Runtime:
         self.device = device
         self._driver: Any = getattr(torch, device.type)
 
-    @cached_property
+    @functools.cached_property
     def processors(self) -> int:
         properties = self._driver.get_device_properties(self.device)
         return int(properties.gpu_subslice_count if self.device.type == "xpu" else properties.multi_processor_count)
 
-    def selected(self) -> AbstractContextManager[object]:
+    def selected(self) -> contextlib.AbstractContextManager[object]:
         """Makes the device the current one, which is where Triton launches."""
-        guard: AbstractContextManager[object] = self._driver.device(self.device.index)
-        return guard
+        index = self.device.index
+        return _ALREADY_SELECTED if self._driver.current_device() == index else self._driver.device(index)
 
     def stream(self) -> Any:
         return self._driver.current_stream(self.device)
+
+    def stream_handle(self) -> int:
+        """The driver's name for `stream()`, which takes a small part of the time to get."""
+        return int(self._triton_driver.get_current_stream(self.device.index))
+
+    @functools.cached_property
+    def _triton_driver(self) -> Any:
+        from triton.runtime import driver
+
+        return driver.active
 
     def capturing(self) -> bool:
         """Whether the current stream is recording a graph."""
@@ -63,25 +89,27 @@ class StreamOrder:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._writer: Any = None
         self._written: Any = None
-        self._readers: list[Any] = []
+        self._users: dict[int, Any] = {}
+        """By handle, the streams that have touched the buffer since the last write."""
 
     def before_write(self, buffer: torch.Tensor) -> None:
         """For a buffer that is written again."""
-        stream = self._runtime.stream()
-        for other in (self._writer, *self._readers):
-            if other is not None and other != stream:
+        handle = self._runtime.stream_handle()
+        for other_handle, other in self._users.items():
+            if other_handle != handle:
+                stream = self._runtime.stream()
                 stream.wait_stream(other)
                 buffer.record_stream(stream)
 
     def after_write(self) -> None:
-        self._writer, self._readers = self._runtime.stream(), []
-        self._written = None if self._writer is None else self._writer.record_event()
+        stream = self._runtime.stream()
+        self._written = None if stream is None else stream.record_event()
+        self._users = {self._runtime.stream_handle(): stream}
 
     def before_read(self, buffer: torch.Tensor) -> None:
-        stream = self._runtime.stream()
-        if stream != self._writer and stream not in self._readers:
+        handle = self._runtime.stream_handle()
+        if handle not in self._users:
+            stream = self._users[handle] = self._runtime.stream()
             stream.wait_event(self._written)
             buffer.record_stream(stream)
-            self._readers.append(stream)

@@ -1,10 +1,11 @@
 """Tile sizes: a chip's settings for common heads, and how they shrink for wider ones."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from hal_backends._gpu.layouts import Format
+from hal_backends._gpu.layouts import Format, Options
 
 _LEAST = 16  # the smallest side of a matrix instruction
 
@@ -14,6 +15,7 @@ class Setting(NamedTuple):
     keys: int
     warps: int
     stages: int
+    """A block id's load and its keys' share the stages after the first, so it takes 5 to have keys a turn ahead."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +63,9 @@ class Tile:
     truncate: bool = False
     """Quantised numbers become bfloat16 by dropping bits that are zero, and not by rounding."""
 
+    crowded: bool = False
+    """Registers are short, so addresses are computed again in each turn of the loop, and not held."""
+
     def frugal(self) -> "Tile":
         """The tile of the same rows that takes the least shared memory."""
         narrowed = replace(self, main=min(self.main, 64), tail=0, values=min(self.values, 128))
@@ -72,8 +77,24 @@ def power_of_two(size: int) -> int:
     return max(_LEAST, 1 << (size - 1).bit_length())
 
 
-def choose_tile(chip: Chip, cache: Format, group: int, *, wide: bool, single: bool) -> Tile:
-    """For prefill if `wide`, else for decode. `single` means float32 queries."""
+@functools.cache
+def attention_tiles(chip: Chip, cache: Format, options: Options) -> Mapping[tuple[bool, bool], Tile]:
+    """By whether it is wide, for prefill, and whether it is single, for float32 queries."""
+    return {
+        (wide, single): _choose(chip, cache, options, wide=wide, single=single)
+        for wide in (False, True)
+        for single in (False, True)
+    }
+
+
+def scoring_tile(chip: Chip, cache: Format, options: Options, *, single: bool) -> Tile:
+    """The tile of a lone head: queries are read again for each tile of keys, so few are held at once."""
+    tile = attention_tiles(chip, cache, replace(options, group=1, top_k=False))[False, single]
+    tile = replace(tile, stages=min(tile.stages, 3))  # its inner loop reads no table
+    return tile.frugal() if tile.main > 256 else tile  # a whole latent row of each query and key would spill
+
+
+def _choose(chip: Chip, cache: Format, options: Options, *, wide: bool, single: bool) -> Tile:
     values = power_of_two(cache.value_dim)
     main = max(power_of_two(cache.key_dim + 1) // 2, _LEAST, values if cache.mla else 0)
     tail = power_of_two(cache.key_dim - main) if cache.key_dim > main else 0
@@ -84,11 +105,16 @@ def choose_tile(chip: Chip, cache: Format, group: int, *, wide: bool, single: bo
         setting = setting._replace(keys=_LEAST) if quantised else setting
     else:
         setting = chip.quantised if quantised else chip.wide
-    rows = power_of_two(group)
+    rows = power_of_two(options.group)
     if not wide and rows <= setting.rows:
         setting = chip.narrow if width <= 128 and rows == _LEAST else setting._replace(rows=rows)
     unmasked = wide and width <= 256 and cache.scales != "token" and not chip.few_registers
-    tile = Tile(*setting, main, tail, values, unmasked=unmasked, truncate=chip.slow_bfloat16)
+    if options.top_k and setting.stages > 2:
+        setting = setting._replace(stages=setting.stages + setting.stages // 2)  # a third load joins the chain
+    crowded = latent and setting.rows >= 64
+    if (options.mask and setting.rows >= 64) or (options.top_k and crowded):  # their loads take registers too
+        setting = setting._replace(keys=max(setting.keys // 2, _LEAST))
+    tile = Tile(*setting, main, tail, values, unmasked=unmasked, truncate=chip.slow_bfloat16, crowded=crowded)
     if single:
         # Without matrix instructions for float32, large tiles only spill.
         tile = replace(tile, rows=min(tile.rows, 32), keys=32, warps=4, stages=1, unmasked=False)

@@ -1,41 +1,41 @@
-"""NVIDIA's detection and tiles, and the choice between CUDA C++ and Triton."""
+"""NVIDIA's detection and tiles, and its list of kernels."""
 
 from dataclasses import replace
-from functools import cached_property
-from typing import Self
 
 import torch
 
 import hal
-from hal_backends._gpu.backend import TritonBackend
-from hal_backends._gpu.buffers import Lists
-from hal_backends._gpu.plan import Partials, TritonPlan
+from hal_backends._gpu.backend import LATER_CAPABILITIES, TritonBackend
+from hal_backends._gpu.tiled import TritonKernel
 from hal_backends._gpu.tiles import Chip, Setting
-from hal_backends.cuda import _kernels
-from hal_backends.cuda._nvrtc import CupyLauncher, cupy_problem
+from hal_backends._gpu.vendors import Library
+from hal_backends.cuda import _launches
+from hal_backends.cuda._decode import CudaDecode
+from hal_backends.cuda._flashinfer import FlashInfer
+from hal_backends.cuda._nvrtc import find_cupy
 
 _FP8 = "float8_e4m3fn", "float8_e5m2"
 
 _AMPERE = Chip(
     shared_bytes=163 << 10,
     fp8=("float8_e5m2",),
-    narrow=Setting(16, 64, 4, 3),
-    wide=Setting(128, 32, 8, 3),
-    quantised=Setting(128, 16, 8, 3),
-    large=Setting(64, 32, 8, 2),
-    latent=Setting(32, 32, 8, 2),
+    narrow=Setting(16, 64, 4, 5),
+    wide=Setting(128, 32, 8, 5),
+    quantised=Setting(128, 16, 8, 5),
+    large=Setting(64, 32, 8, 5),
+    latent=Setting(32, 32, 8, 5),
     options={"maxnreg": 255},  # or ptxas spills to fit one more block
 )
-_SMALL = replace(_AMPERE, shared_bytes=99 << 10, fp8=_FP8, latent=Setting(16, 32, 8, 2))
+_SMALL = replace(_AMPERE, shared_bytes=99 << 10, fp8=_FP8, large=Setting(64, 32, 8, 2), latent=Setting(16, 32, 8, 2))
 _HOPPER = replace(
     _AMPERE,
     shared_bytes=227 << 10,
     fp8=_FP8,
-    wide=Setting(128, 64, 8, 3),
-    quantised=Setting(128, 64, 8, 3),
-    latent=Setting(32, 32, 8, 3),
+    wide=Setting(128, 64, 8, 5),
+    quantised=Setting(128, 64, 8, 5),
+    latent=Setting(64, 32, 8, 5),
 )
-_BLACKWELL = replace(_HOPPER, wide=_AMPERE.wide, quantised=_AMPERE.wide)
+_BLACKWELL = replace(_HOPPER, wide=_AMPERE.wide, quantised=_AMPERE.wide, latent=_AMPERE.latent)
 _CHIPS = {
     "sm_80": _AMPERE,
     "sm_86": replace(_SMALL, fp8=_AMPERE.fp8),
@@ -49,26 +49,21 @@ _CHIPS = {
 }
 
 
-class CudaPlan(TritonPlan):
-    backend: "CudaBackend"
-
-    def decode(self, call: hal.AttentionCall, lists: Lists, partials: Partials) -> None:
-        launcher = self.backend.launcher
-        if isinstance(launcher, str) or not _kernels.can_decode(self, call):
-            super().decode(call, lists, partials)
-        else:
-            launcher.launch(_kernels.decode(self, call, lists, partials))
-
-
 class CudaBackend(TritonBackend):
     name = "cuda"
     device_type = "cuda"
-    plan_class = CudaPlan
     chips = _CHIPS
     archs = tuple(_CHIPS)
     default_arch = "sm_90"
     triton_fix = 'Install the extra: pip install ".[cuda]" in kv-hal\'s folder.'
-    capabilities = replace(TritonBackend.capabilities, sends_from_device=True)
+    capabilities = replace(TritonBackend.capabilities, sends_from_device=True, **LATER_CAPABILITIES)
+
+    def __init__(self, device: str | torch.device | None = None, arch: str | None = None) -> None:
+        super().__init__(device, arch)
+        self._launcher = Library(self._find_launcher)
+        if self.emulated:
+            self._launcher.require()  # or the Triton kernels would pass for the CUDA C++
+        self.kernels = FlashInfer(), CudaDecode(self._launcher), TritonKernel()
 
     def missing_device(self) -> str | None:
         if hasattr(torch, "corex"):
@@ -91,29 +86,29 @@ class CudaBackend(TritonBackend):
         """A chip newer than the table gets the settings that ask least of it."""
         return self.chips.get(arch, _SMALL if int(arch.removeprefix("sm_")) > 90 else None)
 
-    @cached_property
-    def launcher(self) -> _kernels.Launcher | str:
-        """What runs the CUDA C++ kernels, or why nothing can."""
-        return cupy_problem(self.arch) or CupyLauncher(self.runtime, self.arch)
+    @property
+    def launcher(self) -> _launches.Launcher | None:
+        """What runs the CUDA C++ kernels, if anything can."""
+        return self._launcher.found
 
     def describe(self) -> dict[str, str]:
-        if isinstance(self.launcher, str):
-            return super().describe() | {"kernels": f"Triton alone, as {self.launcher}"}
+        if self.launcher is None:
+            return super().describe() | {"kernels": f"Triton alone, as {self._launcher.why_missing}"}
         kernels = "CUDA C++ for decode and write, Triton for the rest"
         return super().describe() | {"kernels": kernels} | self.launcher.describe()
-
-    @classmethod
-    def emulator(cls, arch: str | None = None) -> Self:
-        from hal_backends.cuda._host import HostLauncher
-
-        backend = super().emulator(arch)
-        backend.launcher = HostLauncher()
-        return backend
 
     def write_rows(
         self, layer: hal.LayerCache, key: torch.Tensor, value: torch.Tensor | None, slots: torch.Tensor, scanned: int
     ) -> None:
-        if isinstance(self.launcher, str) or not _kernels.can_write(layer, key, value):
-            super().write_rows(layer, key, value, slots, scanned)
+        launcher = self._launcher.found
+        if launcher and (launch := _launches.write(layer, key, value, slots, scanned, self.flags)):
+            launcher.launch(launch)
         else:
-            self.launcher.launch(_kernels.write(layer, key, value, slots, scanned, self.flags))
+            super().write_rows(layer, key, value, slots, scanned)
+
+    def _find_launcher(self) -> _launches.Launcher:
+        if self.emulated:
+            from hal_backends.cuda._host import HostLauncher
+
+            return HostLauncher()
+        return find_cupy(self.runtime, self.arch)

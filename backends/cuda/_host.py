@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 
 import hal
-from hal_backends.cuda._kernels import SOURCES, THREADS, Kernel, Launch
+from hal_backends.cuda._launches import SOURCES, THREADS, Launch, Program
 
 _one_at_a_time = threading.Lock()  # shared memory and the fibers are globals
 
@@ -28,23 +28,25 @@ class HostLauncher:
 
     def launch(self, launch: Launch) -> None:
         with _one_at_a_time:
-            run = _build(launch.kernel, self._command).hal_emulate
+            run = _build(launch.program, self._command).hal_emulate
             run.restype = ctypes.c_char_p
             fault = run(launch.blocks, THREADS, launch.args, len(launch.args))
         if fault:
-            raise RuntimeError(f"{launch.kernel.name}.cu would fail on a GPU: {fault.decode()}")
+            raise RuntimeError(f"{launch.program.name}.cu would fail on a GPU: {fault.decode()}")
 
     def describe(self) -> dict[str, str]:
         return {"host compiler": self._command[0]}
 
 
 @functools.cache
-def _build(kernel: Kernel, command: tuple[str, ...]) -> ctypes.CDLL:
+def _build(program: Program, command: tuple[str, ...]) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(prefix="hal-") as folder:
         library = Path(folder, "kernel.so")
-        defines = f'SOURCE="{kernel.name}.cu"', f"KERNEL=hal_{kernel.name}", *kernel.defines
+        defines = f'SOURCE="{program.name}.cu"', f"KERNEL=hal_{program.name}", *program.defines
         arguments = [*(f"-D{define}" for define in defines), str(SOURCES / "host_main.cpp"), "-o", str(library)]
         built = subprocess.run([*command, *arguments], capture_output=True, text=True)
         if built.returncode:
-            raise hal.UnavailableError(f"{command[0]} failed on {kernel.name}.cu. Use g++ 12 or newer.\n{built.stderr}")
+            raise hal.UnavailableError(
+                f"{command[0]} failed on {program.name}.cu. Use g++ 12 or newer.\n{built.stderr}"
+            )
         return ctypes.CDLL(str(library))

@@ -1,13 +1,15 @@
-"""Intel's detection and tiles."""
+"""Intel's detection and tiles, and its list of kernels."""
 
 import dataclasses
-from functools import cached_property
 
 import torch
 
-from hal_backends._gpu.backend import TritonBackend
+from hal_backends._gpu.backend import LATER_CAPABILITIES, TritonBackend
+from hal_backends._gpu.tiled import TritonKernel
 from hal_backends._gpu.tiles import Chip, Setting
-from hal_backends.xpu._ipex import Ipex, IpexPlan, find_ipex
+from hal_backends._gpu.vendors import Library
+from hal_backends.xpu._ipex import Ipex, IpexKernel, find_ipex
+from hal_backends.xpu._vllm_kernels import VllmKernels
 
 _XE = Chip(
     shared_bytes=64 << 10,
@@ -23,14 +25,18 @@ _XE = Chip(
 class XpuBackend(TritonBackend):
     name = "xpu"
     device_type = "xpu"
-    plan_class = IpexPlan
     chips = {"xe": _XE}  # noqa: RUF012 (a ClassVar of the base)
     archs = ("xe",)
     default_arch = "xe"
     triton_fix = (
         "Install torch 2.10 or newer for XPU, which brings its own. The stock triton package has no XPU target."
     )
-    capabilities = dataclasses.replace(TritonBackend.capabilities, layouts=("NHD",))
+    capabilities = dataclasses.replace(TritonBackend.capabilities, layouts=("NHD",), **LATER_CAPABILITIES)
+
+    def __init__(self, device: str | torch.device | None = None, arch: str | None = None) -> None:
+        super().__init__(device, arch)
+        self._ipex = Library(lambda: find_ipex(self.device))
+        self.kernels = VllmKernels(), IpexKernel(self._ipex), TritonKernel()
 
     def missing_device(self) -> str | None:
         if not torch.xpu.is_available() or self.device.index >= torch.xpu.device_count():
@@ -50,12 +56,12 @@ class XpuBackend(TritonBackend):
 
         return None if "intel" in backends else f"This Triton cannot compile for Intel GPUs. {self.triton_fix}"
 
-    @cached_property
-    def ipex(self) -> Ipex | str:
-        """IPEX's paged attention, or why it is not used."""
-        return find_ipex(self.device)
+    @property
+    def ipex(self) -> Ipex | None:
+        """IPEX's paged attention, if it can be used."""
+        return self._ipex.found
 
     def describe(self) -> dict[str, str]:
-        if isinstance(self.ipex, str):
-            return super().describe() | {"ipex": f"not used: {self.ipex}"}
+        if self.ipex is None:
+            return super().describe() | {"ipex": f"not used: {self._ipex.why_missing}"}
         return super().describe() | {"kernels": "IPEX where it fits, else Triton", "ipex": self.ipex.version}

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 import hal
 from hal_backends._gpu.interpreter import Interpreter
 from hal_backends._gpu.runtime import COMPILER_OPTIONS, Runtime
-from tests.gpu.support import fresh_emulator
+from tests.gpu.support import triton_alone
 
 
 @dataclass
@@ -24,10 +24,32 @@ class Compiled:
     spilled: int
     shared_bytes: int
     assembly: str
+    ir: str
+    """Triton's own, after pipelining."""
 
     @property
     def uses_matrix_instructions(self):
         return bool(re.search(r"mma\.sync|wgmma\.|tcgen05\.mma|v_mfma_|v_wmma_|HMMA", self.assembly))
+
+    @property
+    def prefetches(self):
+        """Whether each loop over keys leaves later keys in flight while it waits for its own."""
+        loops = [loop for loop in re.findall(r"scf\.for.*?scf\.yield", self.ir, re.DOTALL) if "math.exp2" in loop]
+        waits = [re.findall(r"async_wait.*num = (\d+)", loop) for loop in loops]
+        return bool(waits) and all(counts and "0" not in counts for counts in waits)
+
+    @property
+    def fuses_the_softmaxs_subtraction(self):
+        """Whether an exponential takes the result of a fused multiply-add, or of a subtraction that ptxas may fuse."""
+        fused = r"(?:fma\.rn|sub|add)\.f32|v_fma\w*_f32\w*"
+        made_by_fusion = set()
+        for operation, target, source in re.findall(
+            r"^\s*([\w.]+)\s+([%\w]+), -?([%\w]+)", self.assembly, re.MULTILINE
+        ):
+            if operation.startswith(("ex2.", "v_exp_f32")) and source in made_by_fusion:
+                return True
+            (made_by_fusion.add if re.fullmatch(fused, operation) else made_by_fusion.discard)(target)
+        return False
 
 
 def cuobjdump(cubin, option):
@@ -74,16 +96,20 @@ class Compiler(Interpreter):
                 for field in ("vgpr_count", "vgpr_spill_count", "private_segment_fixed_size")
             )
             spilled = max(spilled, scratch)
-        self.compiled.append(Compiled(kernel.__name__, registers, spilled, binary.metadata.shared, assembly))
+        self.compiled.append(
+            Compiled(kernel.__name__, registers, spilled, binary.metadata.shared, assembly, binary.asm["ttgir"])
+        )
 
 
 def compiling_backend(arch):
-    backend = fresh_emulator("cuda" if arch.startswith("sm_") else "rocm", arch)
-    backend.runtime, backend.launcher = Compiler(arch), "only Triton is compiled here"
+    backend = triton_alone("cuda" if arch.startswith("sm_") else "rocm", arch)
+    backend.runtime = Compiler(arch)
     return backend
 
 
-def compile_step(backend, spec, attention, q_lens=(1, 256), dtype=torch.bfloat16, only=None, num_blocks=64):
+def compile_step(
+    backend, spec, attention, q_lens=(1, 256), dtype=torch.bfloat16, only=None, num_blocks=64, mask_dtype=torch.bool
+):
     """The kernels of a write, a read, and a step with key scores."""
     backend.runtime.compiled, backend.runtime.only = [], only
     dtype = dtype if spec.scale_kind else spec.storage_dtype
@@ -94,11 +120,38 @@ def compile_step(backend, spec, attention, q_lens=(1, 256), dtype=torch.bfloat16
     backend.write(layer, key, None if spec.latent_dim else value, slots)
     backend.read(layer, slots)
     shape = len(q_lens), *lists
-    meta = hal.ForwardMeta(torch.zeros((*shape, 1024), dtype=torch.int32), torch.full(shape, 1024), q_lens)
+    ranges = [[0, 1024]] * sum(q_lens) if attention.key_ranges else None
+    meta = hal.ForwardMeta(
+        torch.zeros((*shape, 1024), dtype=torch.int32),
+        torch.full(shape, 1024),
+        q_lens,
+        key_ranges=ranges,
+        max_kv_len=1024 if only and "settle" in only else None,
+    )
     q = torch.empty(sum(q_lens), attention.num_heads, spec.head_dim, dtype=dtype)
     options = {"scores": torch.empty(len(q_lens), heads, 1024), "score_queries": torch.ones(len(q), dtype=torch.bool)}
     for name, wanted in (("sinks", attention.sinks), ("alibi_slopes", attention.alibi)):
         if wanted:
             options[name] = torch.empty(attention.num_heads)
+    if attention.mask:
+        options["mask"] = torch.ones(len(q), 1, 1024, dtype=mask_dtype)
+    if attention.top_k:
+        options["indices"] = torch.arange(attention.top_k, dtype=torch.int32).repeat(len(q), 1)
     backend.plan(spec, attention, meta).run(q, layer, **options)
     return backend.runtime.compiled
+
+
+def load_batches(sass):
+    """The sizes of the batches in which a turn of the decode loop sends its 16-byte loads.
+
+    A batch ends when an instruction needs what one of its loads brings. The loop begins at the first shuffle.
+    """
+    batches, pending = [0], set()
+    for instruction in re.findall(r"/\*[0-9a-f]{4}\*/(.*);", sass[sass.index("SHFL") : sass.index("MUFU.EX2")]):
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", instruction)]
+        if pending.intersection(registers):
+            batches, pending = [*batches, 0], set()
+        if re.search(r"LDG\.E\S*\.128", instruction):
+            batches[-1] += 1
+            pending.update(range(registers[0], registers[0] + 4))
+    return [size for size in batches if size]

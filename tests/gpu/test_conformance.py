@@ -27,8 +27,9 @@ def assert_passes(least, evidence, *arguments, **environment):
     assert report["passed"] >= least
 
 
-@pytest.mark.parametrize("name", ["cuda", "rocm", "xpu"])
+@pytest.mark.parametrize("name", ["rocm", "xpu"])
 def test_emulated(name):
+    """`cuda` runs the same cases below, under the sanitisers."""
     assert_passes(300, "emulated", "--backend", name, "--emulate")
 
 
@@ -76,8 +77,8 @@ def assert_fails(name, cases, **environment):
 
 
 FAULTS = {
-    "triton-window": ("rocm", "attend/*window*", "_gpu/kernels/logits.py", "distance < window", "distance <= window"),
-    "triton-merge": ("rocm", "attend/*", "_gpu/kernels/merge.py", "tl.sum(totals * shares, 1)", "tl.sum(totals, 1)"),
+    "triton-window": ("rocm", "attend/*window*", "_gpu/kernels/sight.py", ") - rules.window", ") - rules.window - 1"),
+    "triton-merge": ("rocm", "attend/*", "_gpu/kernels/states.py", "tl.sum(totals * shares, 1)", "tl.sum(totals, 1)"),
     "triton-nibbles": (
         "xpu",
         "write/*",
@@ -85,7 +86,7 @@ FAULTS = {
         "(even & 0xF) | (odd << 4)",
         "(odd & 0xF) | (even << 4)",
     ),
-    "triton-scores": ("xpu", "*scores*", "_gpu/kernels/scores.py", "tl.exp2(2 * (", "tl.exp2(1 * ("),
+    "triton-scores": ("xpu", "*scores*", "_gpu/kernels/scores.py", "weight_of(2 * ", "weight_of(1 * "),
     "cuda-barrier": ("cuda", "attend/*", "cuda/csrc/decode.cu", "  __syncthreads();\n", ""),
     "cuda-divergence": (
         "cuda",

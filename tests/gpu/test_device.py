@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hal
+from tests.gpu import test_rules
 from tests.gpu.support import Problem
 from tests.gpu.test_kernels import problem
 
@@ -20,13 +21,20 @@ def backend(request):
     backend = hal.get_backend("cuda")
     assert "cupy" in backend.describe(), backend.describe()["kernels"]
     if request.param == "triton":
-        backend.launcher = "the test asks for it"
+        backend._launcher.why_missing = "The test asks for Triton alone."
     return backend
 
 
 @pytest.mark.parametrize("shape", ["plain", "hnd-128-options", "per-head-int8", "e5m2-token"])
 def test_both_sets_of_kernels_match_reference(backend, shape):
     problem(backend, shape, LENGTHS).check()
+
+
+@pytest.mark.parametrize("rules", test_rules.RULES)
+def test_rules_match_reference_with_the_lengths_on_the_host_and_on_the_device(rules):
+    case = test_rules.problem(*test_rules.RULES[rules], backend=hal.get_backend("cuda"))
+    case.check()
+    case.check(test_rules.on_device(case, 410), longest=410)
 
 
 @pytest.mark.parametrize("tables_on", ["cpu", "cuda"])

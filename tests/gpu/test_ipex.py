@@ -13,9 +13,11 @@ import torch
 
 import hal
 import hal_conformance
-from hal_backends._gpu.plan import TritonPlan
+from hal_backends._gpu.plan import GpuPlan
+from hal_backends._gpu.tiled import TiledRun
+from hal_backends._gpu.vendors import Library
 from hal_backends.xpu import XpuBackend, _backend
-from hal_backends.xpu._ipex import Ipex, IpexPlan, find_ipex
+from hal_backends.xpu._ipex import Ipex, find_ipex
 from tests.gpu.support import Problem, fresh_emulator
 
 DECODE, MIXED = [(200, 1), (64, 1), (1, 1)], [(200, 1), (130, 70), (33, 33)]
@@ -30,20 +32,20 @@ def install(monkeypatch):
     """Makes emulated XPU backends use `attend`. Returns its calls, and for each step whether Triton had work."""
 
     def use(attend, layout, cumulative):
-        seen, launch = SimpleNamespace(calls=[], triton_worked=[]), TritonPlan.launch
+        seen, launch = SimpleNamespace(calls=[], triton_worked=[]), TiledRun.launch
 
         def counted(*args, **options):
             seen.calls.append((args, options))
             return attend(*args, **options)
 
-        def watched(plan, call, lists):
-            seen.triton_worked.append(bool(lists.narrow.any() or lists.wide.any()))
-            launch(plan, call, lists)
+        def watched(run):
+            seen.triton_worked.append(bool(run.lists.narrow[0] or run.lists.wide[0]))
+            launch(run)
 
         monkeypatch.setattr(_backend, "find_ipex", lambda device: Ipex(counted, "test", layout, cumulative))
         monkeypatch.setattr(XpuBackend, "capabilities", dataclasses.replace(XpuBackend.capabilities, layouts=(layout,)))
-        monkeypatch.setattr(IpexPlan, "bounds_block_ids", False)  # the tables are on the host, as IPEX needs
-        monkeypatch.setattr(TritonPlan, "launch", watched)
+        monkeypatch.setattr(GpuPlan, "bounds_block_ids", False)  # the tables are on the host, as IPEX needs
+        monkeypatch.setattr(TiledRun, "launch", watched)
         return seen
 
     return use
@@ -113,8 +115,10 @@ def test_arguments_are_as_the_xpu_source_reads_them_and_a_nan_is_mended(install,
 def test_other_cases_never_reach_ipex(install, cache, attention, lengths, capacity):
     seen = install(None, "NHD", False)
     case = Problem(fresh_emulator("xpu"), spec_of(**cache), hal.AttentionSpec(num_heads=2, **attention), lengths)
-    case.assert_close(run(case, capacity=capacity), case.expected()[0])
-    assert seen.calls == []
+    plan = case.backend.plan(case.spec, case.attention, case.meta, capacity=capacity)
+    case.assert_close(plan.run(case.q, case.layer, **case.options), case.expected()[0])
+    assert (seen.calls, plan.kernel) == ([], "triton")
+    assert plan.passed_over["ipex"]
 
 
 @pytest.mark.parametrize(
@@ -128,5 +132,9 @@ def test_only_releases_whose_source_was_read_are_used(monkeypatch, version, cumu
     properties = SimpleNamespace(has_subgroup_matrix_multiply_accumulate=True)
     monkeypatch.setattr(torch.xpu, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(torch.xpu, "has_2d_block_array", lambda index: True, raising=False)
-    found = find_ipex(torch.device("xpu:0"))
-    assert version in found if cumulative is None else found == Ipex(print, version, "NHD", cumulative)
+    library = Library(lambda: find_ipex(torch.device("xpu:0")))
+    assert (
+        version in library.why_missing
+        if cumulative is None
+        else library.found == Ipex(print, version, "NHD", cumulative)
+    )

@@ -52,7 +52,8 @@ def test_triton_alone_matches_reference(shape):
 def test_a_chunk_over_a_long_context_is_split_and_merged(options):
     spec = hal.CacheSpec(num_kv_heads=1, head_dim=32, dtype="float8_e4m3fnuz")
     case = Problem(emulator("rocm", "gfx942"), spec, hal.AttentionSpec(num_heads=3, **options), [(900, 21)])
-    assert case.backend.plan(spec, case.attention, case.meta).buffers.sizes.merges
+    plan = case.backend.plan(spec, case.attention, case.meta)
+    assert plan.scheduler.work(plan.step).sizes.merges
     case.check()
 
 
@@ -102,7 +103,7 @@ def test_float16_weights_survive_scales_beyond_their_range(name, size):
 def test_cuda_cpp_takes_aligned_calls_and_leaves_the_rest_to_triton(monkeypatch):
     backend, launched = emulator("cuda"), []
     launch = backend.launcher.launch
-    monkeypatch.setattr(backend.launcher, "launch", lambda call: (launched.append(call.kernel.name), launch(call)))
+    monkeypatch.setattr(backend.launcher, "launch", lambda call: (launched.append(call.program.name), launch(call)))
     case = problem(backend, "plain", [(20, 1)])
     case.check()
     assert launched == ["write", "decode"]
@@ -110,6 +111,11 @@ def test_cuda_cpp_takes_aligned_calls_and_leaves_the_rest_to_triton(monkeypatch)
     backend.write(case.layer, torch.cat([case.key[..., :4], case.key], -1)[..., 4:], case.value, case.slots)
     case.check()
     assert launched == ["write", "decode"]
+    plan = backend.plan(case.spec, case.attention, case.meta)
+    assert plan.kernel == "cuda-cpp"
+    plan.run(case.q, case.layer)
+    assert plan.kernel == "triton"
+    assert "start on 16 bytes" in plan.passed_over["cuda-cpp"]
 
 
 @pytest.mark.parametrize("name", ["cuda", "xpu"])

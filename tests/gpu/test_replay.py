@@ -1,11 +1,14 @@
 """Graph capture, without a GPU: launches are recorded with their arguments, and repeated after the plan moves on."""
 
 import contextlib
+import math
+from unittest import mock
 
 import pytest
 import torch
 
 import hal
+from hal_backends._gpu.runtime import StreamOrder
 from tests.gpu.support import Problem, fresh_emulator
 
 SPEC = hal.CacheSpec(num_kv_heads=2, head_dim=64, dtype="bfloat16")
@@ -114,3 +117,50 @@ def test_write_and_run_read_no_tensor_on_the_host(case, monkeypatch):
             case.backend.write(case.layer, case.key[:count], case.value[:count], case.slots[:count])
         plan.run(case.q, case.layer, scores=scores, score_queries=chosen, **case.options)
     assert len(graph.launches) == 5  # two writes, decode, merge and scores
+
+
+def test_rules_and_lengths_on_the_device_are_replayed():
+    attention = hal.AttentionSpec(num_heads=2, chunk=300, key_ranges=True, mask=True, top_k=70)
+    case = Problem(fresh_emulator("rocm"), SPEC, attention, [(400, 2), (400, 1)])
+    plan, graph = case.backend.plan(SPEC, attention, case.meta, capacity=CAPACITY), Graph(case.backend)
+    case.options["indices"] = (torch.arange(70) * 4).int().repeat(3, 1)  # sorted, so the captured copy stays right
+    with graph.capture():
+        out = plan.run(case.q, case.layer, **case.options)
+    batch, ranges = (case.tables.flip(0), torch.tensor([290, 280]), [1, 2]), [[0, 100], [50, 280], [200, 201]]
+    plan.update(hal.ForwardMeta(*batch, key_ranges=ranges, max_kv_len=400))
+    graph.replay()
+    case.backend.check_errors()
+    case.assert_close(out, case.expected(hal.ForwardMeta(*batch, key_ranges=ranges))[0])
+
+
+@pytest.mark.parametrize(
+    ("q_len", "captured"),
+    [(None, [("attend", 64), ("attend", 592), ("merge", 192)]), (1, [("attend", 592), ("merge", 64)])],
+)
+def test_a_small_step_under_a_large_capacity_launches_few_idle_programs(q_len, captured):
+    """An H100's 132 processors, and 8 sequences that are each split in 8."""
+    backend, spec = fresh_emulator("rocm"), hal.CacheSpec(num_kv_heads=8, head_dim=128, dtype="bfloat16")
+    backend.runtime.processors, backend.runtime.least_keys, backend.runtime.launch = 132, 256, mock.Mock()
+    meta = hal.ForwardMeta(torch.zeros(8, 128, dtype=torch.int32), [2048] * 8, [1] * 8)
+    capacity = hal.Capacity(seqs=256, tokens=256, kv_len=8192, q_len=q_len)
+    plan, layer = (
+        backend.plan(spec, hal.AttentionSpec(num_heads=32), meta, capacity=capacity),
+        backend.allocate(spec, 1),
+    )
+
+    def programs():
+        backend.runtime.launch.reset_mock()
+        plan.run(torch.empty(8, 32, 128, dtype=torch.bfloat16), layer)
+        return [(call.args[0].__name__, math.prod(call.args[1])) for call in backend.runtime.launch.mock_calls]
+
+    assert programs() == captured, "the first run compiles all that a capture needs"
+    assert programs() == [("attend", 512), ("merge", 64)]
+    backend.runtime.capturing = lambda: True
+    assert programs() == captured
+
+
+def test_after_an_interrupted_update_the_last_step_still_runs(case):
+    plan = case.backend.plan(SPEC, ATTENTION, case.meta, capacity=CAPACITY)
+    with mock.patch.object(StreamOrder, "after_write", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        plan.update(meta_of(case, [5, 6, 7], [1, 1, 1]))
+    case.assert_close(plan.run(case.q, case.layer, **case.options), case.expected()[0])

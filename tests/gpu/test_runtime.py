@@ -10,10 +10,11 @@ import torch
 
 import hal
 from hal_backends._gpu.buffers import Buffers
+from hal_backends._gpu.layouts import Format, Item
 from hal_backends._gpu.runtime import Runtime, StreamOrder
-from hal_backends._gpu.schedule import Sizes, Work
+from hal_backends._gpu.schedule import Work
 from hal_backends.cuda import _nvrtc
-from hal_backends.cuda._kernels import Kernel, Launch
+from hal_backends.cuda._launches import Launch, Program
 from tests.gpu.support import Problem, fresh_emulator
 
 
@@ -29,7 +30,8 @@ def gpus(monkeypatch):
         state.current = before
 
     monkeypatch.setattr(torch.cuda, "device", device)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=700 + device.index))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: state.current)
+    monkeypatch.setattr(Runtime, "_triton_driver", SimpleNamespace(get_current_stream=lambda index: 700 + index))
     return state
 
 
@@ -59,7 +61,7 @@ def test_cupy_loads_once_for_each_device_and_launches_on_torchs_stream(gpus, mon
     monkeypatch.setattr(_nvrtc, "_loaded", _nvrtc.functools.cache(_nvrtc._loaded.__wrapped__))
     for index in (1, 0, 1):
         launcher = _nvrtc.CupyLauncher(Runtime(torch.device("cuda", index)), "sm_90")
-        launcher.launch(Launch(Kernel("write"), 5, b"12345678"))
+        launcher.launch(Launch(Program("write"), 5, b"12345678"))
     assert loads == [(1, b"\x7fELF", True), (0, b"\x7fELF", True)]
     assert launches == [("hal_write", i, i, 700 + i, (5,), (128,), b"12345678") for i in (1, 0, 1)]
 
@@ -67,6 +69,7 @@ def test_cupy_loads_once_for_each_device_and_launches_on_torchs_stream(gpus, mon
 def test_streams_wait_for_each_other_only_when_they_differ():
     first, second, buffer, runtime = mock.Mock(), mock.Mock(), mock.Mock(), mock.Mock()
     order = StreamOrder(runtime)
+    runtime.stream_handle = lambda: id(runtime.stream())
     runtime.stream.return_value = first
     order.before_write(buffer)
     order.after_write()
@@ -122,7 +125,37 @@ def test_tables_on_the_device_are_copied_there():
         def numpy(self):
             pytest.fail("the tables went through the host")
 
-    buffers = Buffers(fresh_emulator("rocm").runtime, Sizes(1, 0, 0, 0, 0), 8)
-    none, tables = np.empty(0), torch.arange(6, dtype=torch.int32).view(2, 1, 3)
-    buffers.upload(Work(np.arange(9)[None], none, none, none, 0), tables.as_subclass(OnDevice))
-    assert (buffers.lists.narrow.tolist(), buffers.lists.tables[:6].tolist()) == ([list(range(9))], list(range(6)))
+    none, ids = np.empty(0), torch.arange(6, dtype=torch.int32).as_subclass(OnDevice)
+    work = Work(np.arange(len(Item))[None], none, none, none, 0)
+    buffers = Buffers(fresh_emulator("rocm").runtime, work.sizes, 0, 8)
+    with buffers.uploading(work, SimpleNamespace(block_ids=ids, tokens=1, key_ranges=None)):
+        assert buffers.lists.narrow[4:].tolist() == list(range(len(Item)))
+        assert buffers.lists.block_ids[:6].tolist() == list(range(6))
+
+
+def test_a_step_takes_memory_for_its_own_blocks():
+    spec, lengths = hal.CacheSpec(num_kv_heads=8, head_dim=128, dtype="bfloat16"), np.array([2**20] + [16] * 1000)
+    offsets = np.cumsum([0, *lengths // 16])
+    meta = hal.ForwardMeta.ragged(np.arange(offsets[-1]), offsets, lengths, np.ones_like(lengths))
+    plan = fresh_emulator("cuda").plan(spec, hal.AttentionSpec(num_heads=32), meta)
+    assert sum(words.nbytes for words in plan.upload(plan.step).buffers.lists) < 1 << 20
+    assert "block_tables" not in vars(plan.step)
+
+
+def test_a_layer_whose_memory_moves_is_followed():
+    case = Problem(
+        fresh_emulator("cuda"),
+        hal.CacheSpec(num_kv_heads=1, head_dim=8, dtype="float16"),
+        hal.AttentionSpec(num_heads=1),
+        [(9, 1)],
+    )
+    case.check()
+    before = case.layer.value.data
+    case.layer.value.data = before.clone()
+    before.fill_(torch.nan)
+    case.check()
+
+
+def test_contiguous_caches_of_growing_length_share_their_compiled_kernels():
+    specs = (hal.CacheSpec(num_kv_heads=1, head_dim=8, dtype="float16", block_size=size) for size in range(65, 128))
+    assert len(set(map(Format.of, specs))) == 1

@@ -4,3 +4,11 @@ A tensor reaches a kernel as a tuple of its pointer and its outer strides. A cac
 strides by (block, slot, head); q, out and new rows have strides by (token, head). An index is widened to 64 bits
 before it meets a stride.
 """
+
+from hal_backends._gpu.kernels.attention import attend
+from hal_backends._gpu.kernels.copy import read, write
+from hal_backends._gpu.kernels.lengths import settle
+from hal_backends._gpu.kernels.scores import score
+from hal_backends._gpu.kernels.states import merge
+
+__all__ = ["attend", "merge", "read", "score", "settle", "write"]

@@ -1,24 +1,50 @@
 """Paged attention for prefill, decode and anything between: one program for each work item and KV head."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from hal_backends._gpu.kernels.logits import dot_keys, hold_queries, to_logits, visible
-from hal_backends._gpu.kernels.merge import finish, offset_of
+from hal_backends._gpu.kernels.logits import Scaling, dot_keys, hold_queries, offset_of, to_logits, weight_of
 from hal_backends._gpu.kernels.records import (
-    BAD_REPLAY,
     BEGIN,
     END,
     HEAD,
     ITEM_SIZE,
-    LANE,
+    KEYS,
+    LONGEST,
+    MEMBER,
     PARTIAL,
     POSITION,
     ROWS,
     TABLE,
     TOKEN,
+    is_idle,
+    record_at,
 )
-from hal_backends._gpu.kernels.rows import blocks_exist, cache_rows, load_stored, token_rows
+from hal_backends._gpu.kernels.rows import cache_rows, fixed_scale, load_stored, token_rows
+from hal_backends._gpu.kernels.sight import Rules, Sight, apply_rules, seen_by_all, seen_by_any, sight_of
+from hal_backends._gpu.kernels.states import finish
+from hal_backends._gpu.kernels.tables import Picks, Table, blocks_exist, locate, picked_keys, picks_exist
+
+
+class Source(NamedTuple):
+    """Where a program's keys and values come from. `picks` is None without top_k."""
+
+    table: Table
+    picks: Picks | None
+    kv_head: tl.tensor
+    key: tl.tuple
+    value: tl.tuple
+    key_scales: tl.tuple
+    value_scales: tl.tuple
+
+
+@triton.jit
+def _queries_of(item: tl.tensor, row: tl.tensor, kv_head: tl.tensor, A: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's token and head."""
+    member = tl.load(item + MEMBER) + row
+    return tl.load(item + TOKEN) + member // A.group, kv_head * A.group + member % A.group
 
 
 @triton.jit
@@ -27,13 +53,9 @@ def _sweep(
     begin: tl.tensor,
     end: tl.tensor,
     queries: tl.tuple,
-    tile: tl.tuple,
-    key: tl.tuple,
-    value: tl.tuple,
-    key_scales: tl.tuple,
-    value_scales: tl.tuple,
-    slopes: tl.tensor,
-    numbers: tl.tuple,
+    sight: Sight,
+    source: Source,
+    scaling: Scaling,
     MASKED: tl.constexpr,
     F: tl.constexpr,
     A: tl.constexpr,
@@ -41,29 +63,30 @@ def _sweep(
 ) -> tl.tuple:
     """Online softmax over keys [begin, end). Unless MASKED, they are whole tiles that every row sees."""
     sums, top, total, unit = state
-    table, kv_head, head, position, first_column = tile
-    scale, softcap, window = numbers
     DTYPE: tl.constexpr = queries[0].dtype.element_ty
-    for start in range(begin, end, T.keys):
+    for start in tl.range(begin, end, T.keys, disable_licm=T.crowded):
         index = start + tl.arange(0, T.keys)
-        live = index < end if MASKED else tl.full(index.shape, 1, tl.int1)
-        block = tl.load(table + index // F.block_size, mask=live, other=0)
-        offset = index % F.block_size
-        dots, leading = dot_keys(queries, cache_rows(key, block, offset, kv_head), live, F, T)
+        if A.top_k:
+            index, live = picked_keys(source.picks, index, end)
+        else:
+            live = index < end if MASKED else tl.full(index.shape, 1, tl.int1)
+        block, offset = locate(source.table, index, live)
+        dots, leading = dot_keys(queries, cache_rows(source.key, block, offset, source.kv_head), live, F, T)
         if F.scales == "token":
-            dots *= tl.load(cache_rows(key_scales, block, offset, kv_head), mask=live, other=0.0)[None, :]
-        distance = position[:, None] - index[None, :]
-        logits = to_logits(dots, scale, softcap, slopes, head, distance, A)
+            scales = cache_rows(source.key_scales, block, offset, source.kv_head)
+            dots *= tl.load(scales, mask=live, other=0.0)[None, :]
+        logits = to_logits(dots, scaling, sight, index, A)
         if MASKED:
-            logits = tl.where(visible(live, distance, window, A), logits, -float("inf"))
+            logits = apply_rules(logits, sight, index, live, A)
         new_top = tl.maximum(top, tl.max(logits, 1))
         shift = offset_of(new_top)
-        weights = tl.exp2(logits - shift[:, None])
-        keep = tl.exp2(top - shift)
-        total = total * keep + tl.sum(weights, 1)
+        weights = weight_of(logits - shift[:, None], A)
+        keep = weight_of(top - shift, A)
+        total = tl.fma(total, keep, tl.sum(weights, 1))
         top = new_top
         if F.scales == "token":
-            weights *= tl.load(cache_rows(value_scales, block, offset, kv_head), mask=live, other=0.0)[None, :]
+            scales = cache_rows(source.value_scales, block, offset, source.kv_head)
+            weights *= tl.load(scales, mask=live, other=0.0)[None, :]
             if DTYPE.is_fp16():
                 # A weight times a scale can leave float16's range, so sums count in units of the largest so far.
                 new_unit = tl.maximum(tl.maximum(unit * keep, tl.max(tl.abs(weights), 1)), 1e-30)
@@ -73,91 +96,101 @@ def _sweep(
         if F.mla and not T.streamed and T.values == T.main:
             values = leading
         else:
-            rows = cache_rows(value, block, offset, kv_head)
-            values = load_stored(rows, live, first_column, T.values, F.value_dim, DTYPE, T.truncate, F)
+            rows = cache_rows(source.value, block, offset, source.kv_head)
+            values = load_stored(rows, live, tl.program_id(2) * T.values, T.values, F.value_dim, DTYPE, T.truncate, F)
         sums = tl.dot(weights.to(DTYPE), values, sums * keep[:, None], input_precision="ieee")
     return sums, top, total, unit
 
 
-@triton.jit(do_not_specialize=["tokens", "num_blocks", "window"])
+@triton.jit(
+    do_not_specialize=["stats_at", "tokens", "mask_width", "num_blocks", "block_size", "window", "chunk", "top_k"]
+)
 def attend(
     q: tl.tuple,
     out: tl.tuple,
     lse: tl.tensor,
+    sinks: tl.tensor,
+    items: tl.tensor,
+    partials: tl.tensor,
+    stats_at: tl.tensor,
+    tokens: tl.tensor,
+    slopes: tl.tensor,
+    mask: tl.tuple,
+    mask_width: tl.tensor,
+    sorted_indices: tl.tensor,
     key: tl.tuple,
     value: tl.tuple,
     key_scales: tl.tuple,
     value_scales: tl.tuple,
-    sinks: tl.tensor,
-    slopes: tl.tensor,
-    items: tl.tensor,
-    tables: tl.tensor,
-    partial_sums: tl.tensor,
-    partial_stats: tl.tensor,
-    flags: tl.tensor,
-    tokens: tl.tensor,
     num_blocks: tl.tensor,
+    block_ids: tl.tensor,
+    key_ranges: tl.tensor,
+    flags: tl.tensor,
+    block_size: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     window: tl.tensor,
+    chunk: tl.tensor,
+    top_k: tl.tensor,
     F: tl.constexpr,
     A: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
     """Grid: (items x heads of a block list, parts of an item's rows, parts of the value's columns)."""
-    item = items + (tl.program_id(0) // F.list_heads).to(tl.int64) * ITEM_SIZE
+    number, list_head = tl.program_id(0) // F.list_heads, tl.program_id(0) % F.list_heads
+    item = record_at(items, number, ITEM_SIZE)
     count = tl.load(item + ROWS)
-    if tl.program_id(1) * T.rows >= count:
+    if is_idle(items, number, tokens, flags) | (tl.program_id(1) * T.rows >= count):
         return
-    list_head = tl.program_id(0) % F.list_heads
-    kv_head = tl.load(item + HEAD) + list_head
-    first_token, lane, first_position = tl.load(item + TOKEN), tl.load(item + LANE), tl.load(item + POSITION)
-    last_step = (lane + count - 1) // A.group
-    if first_token + last_step >= tokens:  # a replayed graph whose plan has outgrown the captured q
-        tl.store(flags + BAD_REPLAY, 1)
-        return
+    kv_head, first_token, keys = tl.load(item + HEAD) + list_head, tl.load(item + TOKEN), tl.load(item + KEYS)
     row = tl.program_id(1) * T.rows + tl.arange(0, T.rows)
     live = row < count
-    step, head = (lane + row) // A.group, kv_head * A.group + (lane + row) % A.group
-    queries = hold_queries(token_rows(q, first_token + step, head), live, F, T)
+    token, head = _queries_of(item, row, kv_head, A)
+    queries = hold_queries(token_rows(q, token, head), live, F, T)
+    rules = Rules(window, chunk, key_ranges, mask, mask_width)
+    sight = sight_of(rules, live, token, head, tl.load(item + POSITION) + (token - first_token), keys, A)
 
-    table, begin, end = tables + tl.load(item + TABLE), tl.load(item + BEGIN), tl.load(item + END)
-    end = tl.where(blocks_exist(table, begin, end, num_blocks, flags, F), end, begin)
-    if F.scales == "layer":
-        scale *= tl.load(key_scales[0])
-    first_column = tl.program_id(2) * T.values
-    column = first_column + tl.arange(0, T.values)
-    tile, numbers = (table, kv_head, head, first_position + step, first_column), (scale, softcap, window)
-    zeros = tl.zeros(row.shape, tl.float32)
+    table = Table(block_ids + tl.load(item + TABLE), F.block_size if F.block_size else block_size, num_blocks)
+    begin, end = tl.load(item + BEGIN), tl.load(item + END)
+    if A.top_k:
+        low, high = seen_by_any(sight)
+        picks = Picks(sorted_indices + first_token.to(tl.int64) * top_k, low, high)
+        longest = keys if F.list_heads == F.heads else tl.load(item + LONGEST)
+        end = tl.where(picks_exist(picks, table, longest, begin, end, flags), end, begin)
+    else:
+        picks = None
+        if A.key_ranges:  # the host cannot narrow an item to its ranges if the lengths are on the device
+            low, high = seen_by_any(sight)
+            end = tl.minimum(end, high)
+            begin = tl.minimum(tl.maximum(begin, low), end)
+        end = tl.where(blocks_exist(table, begin, end, flags), end, begin)
+    source = Source(table, picks, kv_head, key, value, key_scales, value_scales)
+    scaling = Scaling(scale * fixed_scale(key_scales, kv_head) if F.scales == "fixed" else scale, softcap, slopes)
+
+    zeros, column = tl.zeros(row.shape, tl.float32), tl.program_id(2) * T.values + tl.arange(0, T.values)
     state = tl.zeros([row.shape[0], column.shape[0]], tl.float32), zeros - float("inf"), zeros, zeros + 1.0
     if T.unmasked:
-        if A.window:
-            expired = tl.maximum(tl.maximum(first_position + last_step + 1, window) - window - begin, 0)
-            edge = tl.minimum(begin + tl.cdiv(expired, T.keys) * T.keys, end)
-            state = _sweep(
-                state, begin, edge, queries, tile, key, value, key_scales, value_scales, slopes, numbers, True, F, A, T
-            )
+        low, high = seen_by_all(sight, A)
+        if A.window or A.chunk or A.key_ranges:
+            edge = begin + tl.minimum(tl.cdiv(tl.maximum(low - begin, 0), T.keys) * T.keys, end - begin)
+            state = _sweep(state, begin, edge, queries, sight, source, scaling, True, F, A, T)
             begin = edge
-        seen_by_all = tl.minimum(end, first_position + 1) if A.causal else end
-        edge = begin + tl.maximum(seen_by_all - begin, 0) // T.keys * T.keys
-        state = _sweep(
-            state, begin, edge, queries, tile, key, value, key_scales, value_scales, slopes, numbers, False, F, A, T
-        )
+        edge = begin + tl.maximum(tl.minimum(end, high) - begin, 0) // T.keys * T.keys
+        state = _sweep(state, begin, edge, queries, sight, source, scaling, False, F, A, T)
         begin = edge
-    sums, top, total, unit = _sweep(
-        state, begin, end, queries, tile, key, value, key_scales, value_scales, slopes, numbers, True, F, A, T
-    )
-    if F.scales == "layer":
-        sums *= tl.load(value_scales[0])
+    sums, top, total, unit = _sweep(state, begin, end, queries, sight, source, scaling, True, F, A, T)
+    if F.scales == "fixed":
+        sums *= fixed_scale(value_scales, kv_head)
     elif F.scales == "token":
         sums *= unit[:, None]
 
     partial = tl.load(item + PARTIAL)
     if partial < 0:
-        finish(sums, top, total, out, lse, sinks, first_token + step, head, live, column, F, A)
+        token, head = _queries_of(item, row, kv_head, A)  # again, or they would take registers all through the loops
+        finish(sums, top, total, out, lse, sinks, token, head, live, column, F, A)
     else:
         place = (partial + row).to(tl.int64) * F.list_heads + list_head
         wanted = live[:, None] & (column < F.value_dim)[None, :]
-        tl.store(partial_sums + place[:, None] * F.value_dim + column[None, :], sums, mask=wanted)
-        tl.store(partial_stats + 2 * place, top, mask=live & (first_column == 0))
-        tl.store(partial_stats + 2 * place + 1, total, mask=live & (first_column == 0))
+        tl.store(partials + place[:, None] * F.value_dim + column[None, :], sums, mask=wanted)
+        tl.store(partials + stats_at + 2 * place, top, mask=live & (tl.program_id(2) == 0))
+        tl.store(partials + stats_at + 2 * place + 1, total, mask=live & (tl.program_id(2) == 0))

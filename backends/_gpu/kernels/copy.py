@@ -4,7 +4,15 @@ import triton
 import triton.language as tl
 
 from hal_backends._gpu.kernels.records import BAD_SLOT
-from hal_backends._gpu.kernels.rows import cache_rows, encode, largest_magnitude, load_columns, load_stored, token_rows
+from hal_backends._gpu.kernels.rows import (
+    cache_rows,
+    encode,
+    fixed_scale,
+    largest_magnitude,
+    load_columns,
+    load_stored,
+    token_rows,
+)
 
 
 @triton.jit
@@ -40,8 +48,8 @@ def _write_rows(
         scale = tl.div_rn(top.to(tl.float32, bitcast=True), LARGEST)
         tl.store(cache_rows(scales, place[0], place[1], place[2]), scale, mask=live)
         divisor = tl.where(scale == 0, 1.0, scale)[:, None]
-    elif F.scales == "layer":
-        divisor = tl.load(scales[0])
+    elif F.scales == "fixed":
+        divisor = fixed_scale(scales, place[2])[:, None]
     for first in range(0, DIM, WIDTH):
         rows = load_columns(source, live, first, WIDTH, DIM)
         if F.scales != "none":
@@ -55,7 +63,7 @@ def _write_rows(
         tl.store(target + column, rows, mask=live[:, None] & (column < DIM // PACKING))
 
 
-@triton.jit(do_not_specialize=["count", "scanned", "num_slots"])
+@triton.jit(do_not_specialize=["count", "scanned", "num_slots", "block_size"])
 def write(
     key: tl.tuple,
     value: tl.tuple,
@@ -67,6 +75,7 @@ def write(
     count: tl.tensor,
     scanned: tl.tensor,
     num_slots: tl.tensor,
+    block_size: tl.tensor,
     flags: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -83,7 +92,8 @@ def write(
         later = (other[None, :] == slot[:, None]) & (entry[None, :] > (row // F.list_heads)[:, None])
         live &= tl.max(later.to(tl.int32), 1) == 0
     token, head = row // F.heads, row % F.heads
-    place = slot // F.block_size, slot % F.block_size, head
+    size = F.block_size if F.block_size else block_size
+    place = slot // size, slot % size, head
     _write_rows(token_rows(key, token, head), key_cache, key_scales, place, live, F.key_dim, WIDTH, LARGEST, F)
     if not F.mla:
         source = token_rows(value, token, head)
@@ -111,7 +121,7 @@ def _read_rows(
         tl.store(target[:, None] + column, rows, mask=wanted[:, None] & (column < DIM))
 
 
-@triton.jit(do_not_specialize=["count", "num_slots"])
+@triton.jit(do_not_specialize=["count", "num_slots", "block_size"])
 def read(
     key: tl.tensor,
     value: tl.tensor,
@@ -122,6 +132,7 @@ def read(
     slots: tl.tensor,
     count: tl.tensor,
     num_slots: tl.tensor,
+    block_size: tl.tensor,
     flags: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -131,7 +142,8 @@ def read(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     slot, live = _slots_of(slots, row, count, num_slots, flags, F)
     wanted = row // F.list_heads < count
-    place = slot // F.block_size, slot % F.block_size, row % F.heads
+    size = F.block_size if F.block_size else block_size
+    place = slot // size, slot % size, row % F.heads
     _read_rows(key + row * F.key_dim, key_cache, key_scales, place, live, wanted, F.key_dim, WIDTH, F)
     if not F.mla:
         _read_rows(value + row * F.value_dim, value_cache, value_scales, place, live, wanted, F.value_dim, WIDTH, F)

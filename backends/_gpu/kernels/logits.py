@@ -1,11 +1,43 @@
-"""A tile of logits, as attention and key scoring both compute it."""
+"""A tile of logits, as attention and key scoring both compute it.
+
+Logits are kept in base 2, which saves a multiplication for each. With a mask they are natural: a float mask often holds
+the lowest finite number, which in base 2 would overflow.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from hal_backends._gpu.kernels.rows import load_columns, load_stored
+from hal_backends._gpu.kernels.sight import Sight
 
 LOG2E = tl.constexpr(1.4426950408889634)
+
+
+class Scaling(NamedTuple):
+    """What turns dot products into logits. `slopes` is None without ALiBi."""
+
+    scale: tl.tensor
+    softcap: tl.tensor
+    slopes: tl.tensor
+
+
+@triton.jit
+def from_natural(logit: tl.tensor, A: tl.constexpr) -> tl.tensor:
+    return logit if A.mask else logit * LOG2E
+
+
+@triton.jit
+def weight_of(excess: tl.tensor, A: tl.constexpr) -> tl.tensor:
+    """The exponential of a difference of logits."""
+    return tl.exp2(excess * LOG2E if A.mask else excess)
+
+
+@triton.jit
+def offset_of(top: tl.tensor) -> tl.tensor:
+    """What to subtract from logits: a row that has seen nothing must not compute -inf + inf."""
+    return tl.where(top == -float("inf"), 0.0, top)
 
 
 @triton.jit
@@ -46,33 +78,18 @@ def dot_keys(
 def _tanh(x: tl.tensor) -> tl.tensor:
     # The closed form cancels near 0, and a cap multiplies that error.
     square = x * x
-    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 0.09, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2E)) + 1.0))
+    series = tl.fma(square, tl.fma(square, tl.fma(square, 62 / 2835, -17 / 315), 2 / 15), -1 / 3)
+    return tl.where(square < 0.09, tl.fma(x * square, series, x), 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2E)) + 1.0))
 
 
 @triton.jit
-def to_logits(
-    dots: tl.tensor,
-    scale: tl.tensor,
-    softcap: tl.tensor,
-    slopes: tl.tensor,
-    head: tl.tensor,
-    distance: tl.tensor,
-    A: tl.constexpr,
-) -> tl.tensor:
-    """Scaled, capped and biased, in base 2."""
-    logits = _tanh(dots * (scale / softcap)) * softcap * LOG2E if A.softcap else dots * (scale * LOG2E)
-    if slopes is not None:
-        logits -= (tl.load(slopes + head) * LOG2E)[:, None] * tl.abs(distance).to(tl.float32)
+def to_logits(dots: tl.tensor, scaling: Scaling, sight: Sight, index: tl.tensor, A: tl.constexpr) -> tl.tensor:
+    """dots [rows, keys], scaled, capped and biased by ALiBi."""
+    if A.softcap:
+        logits = _tanh(dots * (scaling.scale / scaling.softcap)) * from_natural(scaling.softcap, A)
+    else:
+        logits = dots * from_natural(scaling.scale, A)
+    if scaling.slopes is not None:
+        distance = tl.abs(sight.position[:, None] - index[None, :]).to(tl.float32)
+        logits -= from_natural(tl.load(scaling.slopes + sight.head), A)[:, None] * distance
     return logits
-
-
-@triton.jit
-def visible(live: tl.tensor, distance: tl.tensor, window: tl.tensor, A: tl.constexpr) -> tl.tensor:
-    """[queries, keys], given the keys that are `live` and each query's distance past each key."""
-    seen = live[None, :]
-    if A.causal:
-        seen = seen & (distance >= 0)
-    if A.window:
-        seen = seen & (distance < window)
-    return seen

@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from hal_backends._gpu.kernels.records import BAD_BLOCK
-
 
 @triton.jit
 def cache_rows(cache: tl.tuple, block: tl.tensor, offset: tl.tensor, head: tl.tensor) -> tl.tensor:
@@ -17,19 +15,9 @@ def token_rows(tensor: tl.tuple, token: tl.tensor, head: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def blocks_exist(
-    table: tl.tensor, begin: tl.tensor, end: tl.tensor, num_blocks: tl.tensor, flags: tl.tensor, F: tl.constexpr
-) -> tl.tensor:
-    """Whether keys [begin, end) all lie in the cache. Checking ahead keeps bounds out of the inner loops."""
-    last = tl.where(begin < end, (end - 1) // F.block_size + 1, 0)
-    wild = tl.zeros([256], tl.int32)
-    for start in range(begin // F.block_size, last, 256):
-        entry = start + tl.arange(0, 256)
-        block = tl.load(table + entry, mask=entry < last, other=0)
-        wild |= ((block < 0) | (block >= num_blocks)).to(tl.int32)
-    found = tl.max(wild, 0)
-    tl.store(flags + BAD_BLOCK, 1, mask=found != 0)
-    return found == 0
+def fixed_scale(scales: tl.tuple, head: tl.tensor) -> tl.tensor:
+    """The scale of a whole KV head. That of a whole layer has strides of 0."""
+    return tl.load(scales[0] + head * scales[3])
 
 
 @triton.jit

@@ -3,17 +3,30 @@
 import triton
 import triton.language as tl
 
-from hal_backends._gpu.kernels.logits import LOG2E, dot_keys, hold_queries, to_logits, visible
+from hal_backends._gpu.kernels.logits import (
+    Scaling,
+    dot_keys,
+    from_natural,
+    hold_queries,
+    to_logits,
+    weight_of,
+)
 from hal_backends._gpu.kernels.records import (
     BAD_REPLAY,
-    SPAN_BEGIN,
-    SPAN_END,
-    SPAN_QUERIES,
-    SPAN_SIZE,
-    SPAN_TABLE,
-    SPAN_TOKEN,
+    BEGIN,
+    END,
+    ITEM_SIZE,
+    KEYS,
+    POSITION,
+    ROWS,
+    TABLE,
+    TOKEN,
+    is_idle,
+    record_at,
 )
-from hal_backends._gpu.kernels.rows import blocks_exist, cache_rows, token_rows
+from hal_backends._gpu.kernels.rows import cache_rows, fixed_scale, token_rows
+from hal_backends._gpu.kernels.sight import Rules, apply_rules, sight_of
+from hal_backends._gpu.kernels.tables import Table, blocks_exist, locate
 
 
 @triton.jit
@@ -21,76 +34,106 @@ def _chosen_range(chosen: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tuple[
     """Narrows queries [begin, end) to those from the first chosen to the last."""
     first, last = end, begin
     for start in range(begin, end, 1024):
-        step = start + tl.arange(0, 1024)
-        picked = tl.load(chosen + step, mask=step < end, other=0) != 0
-        first = tl.minimum(first, tl.min(tl.where(picked, step, end), 0))
-        last = tl.maximum(last, tl.max(tl.where(picked, step + 1, begin), 0))
+        query = start + tl.arange(0, 1024)
+        picked = tl.load(chosen + query, mask=query < end, other=0) != 0
+        first = tl.minimum(first, tl.min(tl.where(picked, query, end), 0))
+        last = tl.maximum(last, tl.max(tl.where(picked, query + 1, begin), 0))
     return first, last
 
 
-@triton.jit(do_not_specialize=["seqs", "width", "tokens", "num_blocks", "window"])
+@triton.jit
+def _is_picked(sorted_rows: tl.tensor, top_k: tl.tensor, live: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """[rows, keys]: whether each key is among the row's sorted indices, by bisection."""
+    place = tl.zeros([sorted_rows.shape[0], index.shape[0]], tl.int32)
+    left = top_k
+    while left > 1:
+        half = left // 2
+        middle = tl.load(sorted_rows[:, None] + place + half, mask=live[:, None], other=0)
+        place += tl.where(middle <= index[None, :], half, 0)
+        left -= half
+    return tl.load(sorted_rows[:, None] + place, mask=live[:, None], other=-1) == index[None, :]
+
+
+@triton.jit(
+    do_not_specialize=["seqs", "width", "tokens", "mask_width", "num_blocks", "block_size", "window", "chunk", "top_k"]
+)
 def score(
     scores: tl.tuple,
+    seqs: tl.tensor,
+    width: tl.tensor,
     q: tl.tuple,
     lse: tl.tensor,
     chosen: tl.tensor,
+    spans: tl.tensor,
+    tokens: tl.tensor,
+    slopes: tl.tensor,
+    mask: tl.tuple,
+    mask_width: tl.tensor,
+    sorted_indices: tl.tensor,
     key: tl.tuple,
     key_scales: tl.tuple,
-    slopes: tl.tensor,
-    spans: tl.tensor,
-    tables: tl.tensor,
-    flags: tl.tensor,
-    seqs: tl.tensor,
-    width: tl.tensor,
-    tokens: tl.tensor,
     num_blocks: tl.tensor,
+    block_ids: tl.tensor,
+    key_ranges: tl.tensor,
+    flags: tl.tensor,
+    block_size: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     window: tl.tensor,
+    chunk: tl.tensor,
+    top_k: tl.tensor,
     F: tl.constexpr,
     A: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
     """scores: [seqs, heads, width]. Grid: (sequences x heads, programs that take turns at a head's tiles of keys)."""
-    seq, kv_head = tl.program_id(0) // F.heads, tl.program_id(0) % F.heads
-    span = spans + (tl.program_id(0) // F.list_heads).to(tl.int64) * SPAN_SIZE
-    first_token, q_len = tl.load(span + SPAN_TOKEN), tl.load(span + SPAN_QUERIES)
-    table, begin, end = tables + tl.load(span + SPAN_TABLE), tl.load(span + SPAN_BEGIN), tl.load(span + SPAN_END)
-    if (q_len == 0) | (begin + tl.program_id(1) * T.keys >= end):
+    seq, kv_head, number = tl.program_id(0) // F.heads, tl.program_id(0) % F.heads, tl.program_id(0) // F.list_heads
+    span = record_at(spans, number, ITEM_SIZE)
+    first_token, q_len, first_position = tl.load(span + TOKEN), tl.load(span + ROWS), tl.load(span + POSITION)
+    keys, begin, end = tl.load(span + KEYS), tl.load(span + BEGIN), tl.load(span + END)
+    if is_idle(spans, number, tokens, flags) | (q_len == 0) | (tl.program_id(1) * T.keys >= end - begin):
         return
-    if (seq >= seqs) | (end > width) | (first_token + q_len > tokens):
+    if (seq >= seqs) | (end > width):
         tl.store(flags + BAD_REPLAY, 1)
         return
-    if F.scales == "layer":
-        scale *= tl.load(key_scales[0])
-    first_step, last_step = tl.zeros_like(q_len), q_len
+    table = Table(block_ids + tl.load(span + TABLE), F.block_size if F.block_size else block_size, num_blocks)
+    rules = Rules(window, chunk, key_ranges, mask, mask_width)
+    scaling = Scaling(scale * fixed_scale(key_scales, kv_head) if F.scales == "fixed" else scale, softcap, slopes)
+    first_query, last_query = tl.zeros_like(q_len), q_len
     if chosen is not None:
-        first_step, last_step = _chosen_range(chosen + first_token, first_step, last_step)
-    first_position = end - q_len
+        first_query, last_query = _chosen_range(chosen + first_token, first_query, last_query)
     for start in range(begin + tl.program_id(1) * T.keys, end, tl.num_programs(1) * T.keys):
-        stop = tl.minimum(start + T.keys, end)
+        stop = start + tl.minimum(end - start, T.keys)
         index = start + tl.arange(0, T.keys)
-        live = (index < stop) & blocks_exist(table, start, stop, num_blocks, flags, F)
-        block, offset = tl.load(table + index // F.block_size, mask=live, other=0), index % F.block_size
-        keys = cache_rows(key, block, offset, kv_head)
-        low = tl.maximum(first_step, start - first_position) if A.causal else first_step
-        high = last_step.to(tl.int64)
+        live = (index < stop) & blocks_exist(table, start, stop, flags)
+        block, offset = locate(table, index, live)
+        key_rows = cache_rows(key, block, offset, kv_head)
+        # Queries [low, high) are near enough to see one of these keys.
+        low = tl.maximum(first_query, start - first_position) if A.causal else first_query
+        high = last_query.to(tl.int64)
         if A.window:
             high = tl.minimum(high, (stop - 1 - first_position).to(tl.int64) + window)
+        if A.chunk:
+            high = tl.minimum(high, (stop - 1 - first_position).to(tl.int64) + chunk)
         squares = tl.zeros(index.shape, tl.float32)
         for first_row in range(low.to(tl.int64) * A.group, high * A.group, T.rows):
             row = first_row + tl.arange(0, T.rows)
-            step, head = (row // A.group).to(tl.int32), kv_head * A.group + (row % A.group).to(tl.int32)
-            token, counted = first_token + step, step < high
+            query, head = (row // A.group).to(tl.int32), kv_head * A.group + (row % A.group).to(tl.int32)
+            token, counted = first_token + query, query < high
             if chosen is not None:
                 counted &= tl.load(chosen + token, mask=counted, other=0) != 0
-            dots, _ = dot_keys(hold_queries(token_rows(q, token, head), counted, F, T), keys, live, F, T)
+            dots, _ = dot_keys(hold_queries(token_rows(q, token, head), counted, F, T), key_rows, live, F, T)
             if F.scales == "token":
                 dots *= tl.load(cache_rows(key_scales, block, offset, kv_head), mask=live, other=0.0)[None, :]
-            distance = (first_position + step)[:, None] - index[None, :]
-            logits = to_logits(dots, scale, softcap, slopes, head, distance, A)
+            sight = sight_of(rules, counted, token, head, first_position + query, keys, A)
+            logits = apply_rules(to_logits(dots, scaling, sight, index, A), sight, index, live, A)
+            seen = counted[:, None] & (logits != -float("inf"))
+            if A.top_k:
+                seen &= _is_picked(sorted_indices + token.to(tl.int64) * top_k, top_k, counted, index)
             norm = tl.load(lse + token.to(tl.int64) * (F.heads * A.group) + head, mask=counted, other=0.0)
-            squared = tl.exp2(2 * (logits - norm[:, None] * LOG2E))
-            squares += tl.sum(tl.where(visible(live, distance, window, A) & counted[:, None], squared, 0.0), 0)
+            excess = logits - from_natural(norm, A)[:, None]
+            # The LSE was rounded, which for a huge logit could put a probability far above 1.
+            squared = weight_of(2 * tl.where(excess > 0, 0.0, excess), A)
+            squares += tl.sum(tl.where(seen, squared, 0.0), 0)
         target = cache_rows(scores, seq, kv_head, index)
         tl.store(target, tl.load(target, mask=live) + squares, mask=live)

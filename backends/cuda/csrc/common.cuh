@@ -1,4 +1,4 @@
-// What both kernels share with the host (_kernels.py and layouts.py).
+// What both kernels share with the host (_launches.py and layouts.py).
 #pragma once
 
 #include "ptx.cuh"

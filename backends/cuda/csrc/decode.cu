@@ -7,15 +7,20 @@
 #include "common.cuh"
 
 struct Item {
-  int token, lane, rows, head, partial, table, position, begin, end;
+  int token, member, rows, head, partial, list, table, keys, longest, position, begin, end;
+};
+
+// What precedes the items of a work list.
+struct Header {
+  int items, tokens, unused[2];
 };
 
 struct Args {
   Tensor q, out, cache[2], scales[2];  // the key's, then the value's
   float* lse;
   const float *sinks, *slopes;
-  const Item* items;
-  const int* tables;
+  const Header* work;
+  const int* block_ids;
   float *partial_sums, *partial_stats;
   int* flags;
   i64 tokens, num_blocks, block_size, key_dim, value_dim, heads, group, list_heads, causal, window;
@@ -45,6 +50,9 @@ __device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xff8
 // What to subtract from logits: a row that has seen nothing must not compute -inf + inf.
 __device__ __forceinline__ float offset_of(float top) { return top == minus_infinity() ? 0.f : top; }
 
+// This product is never fused into a later subtraction of the top logit, which would leave a large one far from 0.
+__device__ __forceinline__ float to_base_2(float logit) { return __fmul_rn(logit, kLog2e); }
+
 __device__ __forceinline__ u32 pack(float low, float high) {
   return kHalf ? pack_f16(low, high) : pack_bf16(low, high);
 }
@@ -72,11 +80,13 @@ __device__ __forceinline__ u32 pair_of(const Chunk& chunk, int i) {
   }
 }
 
-// Chunk `index` of a row of `dim` elements. Zero past its end, or if there is no row.
+__device__ const Chunk kZeros = {};
+
+// Chunk `index` of a row of `dim` elements. Zero past its end, or if there is no row. It always loads: ptxas sends
+// conditional loads in several batches, each of which waits for the one before.
 __device__ __forceinline__ Chunk chunk_of(const char* row, int index, int per_chunk, int dim) {
-  Chunk chunk = {};
-  if (row != nullptr && index * per_chunk < dim) chunk = load_chunk(row + 16 * index);
-  return chunk;
+  const bool present = row != nullptr && index * per_chunk < dim;
+  return load_chunk(present ? row + 16 * index : reinterpret_cast<const char*>(&kZeros));
 }
 
 __device__ __forceinline__ const char* row_from(const char* own, int lane) {
@@ -136,14 +146,15 @@ __device__ __forceinline__ void sweep(const Args& args, const Item& item, int kv
   float slope[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = g + 8 * half, step = (item.lane + row) / group, head = kv_head * group + (item.lane + row) % group;
+    const int row = g + 8 * half, step = (item.member + row) / group,
+              head = kv_head * group + (item.member + row) % group;
     load_queries(args, row < item.rows ? args.q.at(item.token + step, head) : nullptr, t, half, q);
     position[half] = item.position + step;
     slope[half] = args.slopes ? args.slopes[head] : 0.f;
   }
 
   // Lanes 0 to 15 each find one key, and lanes 16 to 31 its value. Block ids are read a turn ahead.
-  const int* table = args.tables + item.table;
+  const int* table = args.block_ids + item.table;
   const int side = lane / kKeys;
   u32 own = item.begin + threadIdx.x / 32 * kKeys + lane % kKeys;
   int block = own < end ? table[own / block_size] : 0;
@@ -204,7 +215,7 @@ __device__ __forceinline__ void sweep(const Args& args, const Item& item, int kv
         if (args.softcap > 0.f) logit = args.softcap * tanhf(logit / args.softcap);
         logit -= slope[half] * fabsf(static_cast<float>(distance));
         const bool seen = index < end && (distance >= 0 || !args.causal) && (distance < window || !window);
-        x[i] = seen ? logit * kLog2e : minus_infinity();
+        x[i] = seen ? to_base_2(logit) : minus_infinity();
       }
       weigh(state, half, x, value_scale);
       weights[half] = pack(x[0], x[1]);
@@ -245,10 +256,10 @@ __device__ __forceinline__ void publish(const Softmax& state, int rows, WarpStat
 __device__ __forceinline__ void join(const Args& args, const Item& item, int list_head, int row,
                                      const WarpStates& shared) {
   const int lane = threadIdx.x % 32, group = args.group;
-  const i64 token = item.token + (item.lane + row) / group;
-  const int head = (item.head + list_head) * group + (item.lane + row) % group;
+  const i64 token = item.token + (item.member + row) / group;
+  const int head = (item.head + list_head) * group + (item.member + row) % group;
   const i64 partial = static_cast<i64>(item.partial + row) * args.list_heads + list_head;
-  const float sink = item.partial < 0 && args.sinks ? args.sinks[head] * kLog2e : minus_infinity();
+  const float sink = item.partial < 0 && args.sinks ? to_base_2(args.sinks[head]) : minus_infinity();
   float top = sink, share[kWarps];
 #pragma unroll
   for (int warp = 0; warp < kWarps; ++warp) top = fmaxf(top, shared.top[warp][row]);
@@ -280,12 +291,14 @@ __device__ __forceinline__ void join(const Args& args, const Item& item, int lis
 extern "C" __global__ void __launch_bounds__(kThreads, 2) hal_decode(const __grid_constant__ Args args) {
   __shared__ WarpStates shared;
   const u32 list_heads = args.list_heads, list_head = blockIdx.x % list_heads;
-  const Item item = args.items[blockIdx.x / list_heads];
-  if (item.rows == 0) return;
-  if (item.token + (item.lane + item.rows - 1) / static_cast<int>(args.group) >= args.tokens) {
+  const int number = blockIdx.x / list_heads;
+  const Header header = *args.work;
+  const Item item = reinterpret_cast<const Item*>(args.work + 1)[number];
+  if (header.tokens > args.tokens) {
     args.flags[kBadReplay] = 1;  // a replayed graph whose plan has outgrown the captured q
     return;
   }
+  if (number >= header.items) return;
   Softmax state = {{}, {minus_infinity(), minus_infinity()}, {}, {1.f, 1.f}};
   sweep(args, item, item.head + list_head, state);
   publish(state, item.rows, shared);

@@ -22,6 +22,7 @@
 #define __any_sync(mask, value) (memchr(host::exchange<bool>(value, __LINE__), true, 32) != nullptr)
 
 inline u32 max(u32 a, u32 b) { return a > b ? a : b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float number) { return __builtin_bit_cast(u32, number); }

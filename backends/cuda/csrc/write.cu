@@ -7,10 +7,11 @@
 
 struct Args {
   Tensor source[2], cache[2], scales[2];  // the key's, then the value's
-  i64 dim[2];                             // the value's is 0 for MLA
   const char* slots;
   int* flags;
-  i64 slot_bytes, scanned, num_slots, rows, heads, list_heads, block_size, input, format, token_scales;
+  i64 slot_bytes, scanned, rows, input;
+  i64 dim[2];  // the value's is 0 for MLA
+  i64 num_slots, heads, list_heads, block_size, format, token_scales;
   float largest, unused;
 };
 
