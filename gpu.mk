@@ -1,36 +1,40 @@
 # Checks of the GPU backends that need a device or an environment of their own. docs/gpu.md describes them.
 
-.PHONY: gpu-check gpu-tests gpu-speed gpu-conformance gpu-site triton-3.6-check ipex-check
+.PHONY: gpu-check gpu-rehearsal gpu-tests gpu-speed gpu-conformance gpu-site triton-3.6-check ipex-check vendors-check
 
 GPU_BUILD := $(CURDIR)/build/gpu
 # A GPU machine's own Python serves where there is no virtual environment.
 GPU_PYTHON ?= $(if $(wildcard $(PYTHON)),$(PYTHON),python3)
 GPU_JOBS ?= 12
 FROM_CHECKOUT := PYTHONPATH=$(GPU_BUILD)/site PYTHONUNBUFFERED=1
-
-gpu-check: gpu-tests gpu-speed gpu-conformance
+CHECK := $(FROM_CHECKOUT) $(GPU_PYTHON) tests/gpu/check.py --results $(GPU_BUILD)/results $(GPU_FLAGS)
 
 gpu-site:
 	$(GPU_PYTHON) tests/gpu/link_checkout.py $(GPU_BUILD)/site
 
+gpu-check: gpu-site
+	$(CHECK) --jobs $(GPU_JOBS)
+
+gpu-rehearsal: gpu-site
+	$(CHECK) --jobs 1 --rehearse
+
 gpu-tests: gpu-site
-	$(FROM_CHECKOUT) $(GPU_PYTHON) -c "import hal; print(hal.get_backend('cuda').describe())"
-	$(FROM_CHECKOUT) $(GPU_PYTHON) -m pytest --confcutdir=tests/gpu -m full tests/gpu/test_device.py
+	$(CHECK) --piece pool --piece device
 
 gpu-speed: gpu-site
-	$(FROM_CHECKOUT) $(GPU_PYTHON) benchmarks/gpu.py
+	$(CHECK) --piece speed
 
 gpu-conformance: gpu-site
-	$(FROM_CHECKOUT) $(GPU_PYTHON) -m hal_conformance --backend cuda --full --jobs $(GPU_JOBS) \
-		--report $(GPU_BUILD)/conformance.json
+	$(CHECK) --jobs $(GPU_JOBS) --piece short --piece conformance --piece large --piece full
 
 $(GPU_BUILD)/triton-3.6/installed:
-	$(GPU_PYTHON) -m pip install --quiet --upgrade --no-deps --target $(@D) 'triton==3.6.*'
+	$(GPU_PYTHON) -m pip install --quiet --upgrade --no-deps --no-compile --target $(@D) 'triton==3.6.*'
 	touch $@
 
 triton-3.6-check: $(GPU_BUILD)/triton-3.6/installed
 	PYTHONPATH=$(<D) $(GPU_PYTHON) -c "import triton; assert triton.__version__.startswith('3.6.')"
-	PYTHONPATH=$(<D) $(GPU_PYTHON) -m pytest -q -m full tests/gpu/test_compile.py tests/gpu/test_conformance.py \
+	PYTHONPATH=$(<D) OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -q -n $(JOBS) --dist worksteal -m full \
+		tests/gpu/test_conformance.py tests/gpu/test_compile.py \
 		-k "common_heads or every_option or test_emulated and rocm"
 
 # IPEX's last CPU wheel needs torch 2.8, of which conda-forge has a small build.
@@ -39,10 +43,24 @@ IPEX_ENV ?= $(GPU_BUILD)/ipex
 $(IPEX_ENV)/installed:
 	micromamba create --quiet --yes --prefix $(@D) --override-channels --channel conda-forge \
 		python=3.11 'pytorch=2.8.0=cpu_mkl*' numpy pip
-	$(@D)/bin/python -m pip install --quiet intel-extension-for-pytorch==2.8.0 'triton==3.6.*' \
+	$(@D)/bin/python -m pip install --quiet --no-compile intel-extension-for-pytorch==2.8.0 'triton==3.6.*' \
 		msgspec pluggy rich safetensors pytest pytest-timeout
 	touch $@
 
 ipex-check: $(IPEX_ENV)/installed gpu-site
 	$(IPEX_ENV)/bin/python -W ignore -c "import intel_extension_for_pytorch"
 	$(FROM_CHECKOUT) $(IPEX_ENV)/bin/python -m pytest -q --confcutdir=tests/gpu -m full tests/gpu/test_ipex.py
+
+# Only the Python of FlashInfer and vllm-xpu-kernels can run without a device, and it is a small part of their wheels.
+$(GPU_BUILD)/vendors/installed:
+	$(GPU_PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest $(@D)/wheels \
+		flashinfer-python==0.6.18.post1 vllm-xpu-kernels==0.1.16.2
+	for wheel in $(@D)/wheels/*.whl; do $(GPU_PYTHON) -c 'import sys, zipfile; wheel = zipfile.ZipFile(sys.argv[1]); \
+		wheel.extractall("$(@D)", [name for name in wheel.namelist() if name.endswith((".py", "METADATA"))])' $$wheel \
+		|| exit 1; done
+	rm -r $(@D)/wheels
+	touch $@
+
+vendors-check: $(GPU_BUILD)/vendors/installed
+	PYTHONPATH=$(<D) $(GPU_PYTHON) -c "import vllm_xpu_kernels"
+	PYTHONPATH=$(<D) $(GPU_PYTHON) -m pytest -q -m full tests/gpu/test_vendors.py
