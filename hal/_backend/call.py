@@ -1,19 +1,31 @@
 """The arguments of one run of a plan, and the checks of its optional tensors."""
 
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 import torch
 
 from hal._core.dtypes import FLOATS, storage_dtype
 from hal._core.errors import HalError
-from hal._core.layer import LayerCache
+from hal._core.layer import LayerCache, Spans, within
 from hal._core.step import Step, longest_lists
-from hal._core.tensors import INDEX_DTYPES, overlap, require_dense, require_made, require_tensor, require_writable
+from hal._core.tensors import (
+    INDEX_DTYPES,
+    overlap,
+    require_dense,
+    require_made,
+    require_tensor,
+    require_writable,
+    rows_address,
+)
 from hal._core.values import INT32_MAX
 
 _FLOAT_DTYPES = (*map(storage_dtype, FLOATS), torch.float64)
+
+
+Options: TypeAlias = tuple[Any, Any, Any, Any, Any, Any]
+"""What a run was given as sinks, alibi_slopes, scores, score_queries, mask and indices."""
 
 
 class RunOptions(TypedDict, total=False):
@@ -66,6 +78,17 @@ def require_option(name: str, given: object, option: str, planned: object, needs
         raise HalError(f"The plan has {option}={planned}, so run needs {name}= {needs}.")
 
 
+def checked_out(
+    given: torch.Tensor, q: torch.Tensor, shape: tuple[int, int, int], device: torch.device, spans: Spans
+) -> tuple[torch.Tensor, bool]:
+    """The tensor, and whether a kernel may fill it directly while it reads q and the layer that lies in `spans`."""
+    address = rows_address(given, shape, (q.dtype,), device)
+    out = given if address else require_tensor("out", given, shape, (q.dtype,), device)
+    require_writable("out", out)
+    dense_rows = bool(address) or out.stride(2) == 1
+    return out, dense_rows and not within(address or out.data_ptr(), spans) and not overlap(out, q)
+
+
 def checked_per_head(name: str, given: object, call: AttentionCall) -> torch.Tensor:
     tensor = require_tensor(name, given, (call.q.shape[1],), _FLOAT_DTYPES, call.layer.device)
     return require_made(tensor.detach().float().contiguous())
@@ -79,7 +102,7 @@ def checked_mask(given: object, call: AttentionCall) -> torch.Tensor:
     if not mask.shape[2]:  # every key is before its first column
         return require_made(mask.new_ones(tokens, 1, 1, dtype=torch.bool))
     dtype = torch.bool if mask.dtype is torch.bool else torch.float32
-    if mask.dtype is dtype and mask.stride(2) == 1:
+    if mask.dtype is dtype and mask.stride(2) == 1 and not overlap(mask, call.out):
         return mask.detach()
     # An axis that was only expanded stays so, and costs no memory.
     distinct = mask.detach()[: tokens if mask.stride(0) else 1, : heads if mask.stride(1) else 1]

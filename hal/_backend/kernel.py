@@ -95,6 +95,9 @@ class Choice:
         in_use = self.kernels[:1] if plan.capacity is None else self.kernels
         self._states = {kernel.name: kernel.plan(plan, step) for kernel in in_use}
         self._declined: dict[str, str] = {}
+        first = self.kernels[0]
+        takes_every_call = getattr(first.unsupported_call, "__func__", None) is Kernel.unsupported_call
+        self._sure = (first, self._states[first.name]) if takes_every_call else None
 
     @property
     def name(self) -> str:
@@ -107,6 +110,9 @@ class Choice:
         return self.refused | self._declined | {kernel.name: f"{self.name} comes before it." for kernel in later}
 
     def run(self, plan: Any, call: AttentionCall) -> None:
+        if self._sure is not None:
+            kernel, state = self._sure
+            return kernel.run(plan, state, call)
         declined: dict[str, str] = {}
         for kernel in self.kernels:
             if reason := kernel.unsupported_call(plan, call):

@@ -10,7 +10,15 @@ from hal._core.errors import HalError
 from hal._core.fields import attention_fields
 from hal._core.layer import Spans, within
 from hal._core.specs import CacheSpec
-from hal._core.tensors import index_tensor, leading, require_dense, require_made, require_tensor, rows_address
+from hal._core.tensors import (
+    index_tensor,
+    is_plain_vector,
+    leading,
+    require_dense,
+    require_made,
+    require_tensor,
+    rows_address,
+)
 
 Scale: TypeAlias = float | Sequence[float] | torch.Tensor | None
 
@@ -52,8 +60,10 @@ def fixed_scale(name: str, given: Scale, spec: CacheSpec, device: torch.device, 
         return scale.expand(heads).contiguous() if by_head else scale.reshape(())
 
 
-def checked_slots(spec: CacheSpec, slot_mapping: object, tokens: int | None) -> torch.Tensor:
+def checked_slots(spec: CacheSpec, slot_mapping: Any, tokens: int | None) -> torch.Tensor:
     """[tokens], or [tokens, kv_heads] with per-head paging. Their values are the backend's to check."""
+    if tokens is None and not spec.per_head and is_plain_vector(slot_mapping):
+        return slot_mapping  # type: ignore[no-any-return]
     slots = index_tensor("slot_mapping", slot_mapping)
     if spec.per_head:
         if slots.shape == (0,):

@@ -11,10 +11,12 @@ from torch.compiler import is_dynamo_compiling
 from hal._backend import traced
 from hal._backend.call import (
     AttentionCall,
+    Options,
     RunOptions,
     add_scores,
     checked_indices,
     checked_mask,
+    checked_out,
     checked_per_head,
     require_option,
 )
@@ -25,13 +27,12 @@ from hal._core import memory
 from hal._core.dtypes import storage_dtype
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.handles import HasHandle
-from hal._core.layer import LayerCache, Spans, require_layer, within
+from hal._core.layer import LayerCache, require_layer
 from hal._core.meta import Capacity, ForwardMeta
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal._core.step import Step, check_capacity, make_step
 from hal._core.tensors import (
     leading,
-    overlap,
     require_dense,
     require_made,
     require_tensor,
@@ -183,8 +184,8 @@ class BasePlan(HasHandle):
                 if self._half_updated:
                     self._move_to(self.step)
                 if padded is not False and flag("padded", padded):
-                    return self._run_padded(q, layer, return_lse, out, *options)
-                return self._check_and_attend(q, layer, return_lse, out, *options)
+                    return self._run_padded(q, layer, return_lse, out, options)
+                return self._check_and_attend(q, layer, return_lse, out, options)
         except memory.OUT_OF_MEMORY_TYPES as error:
             memory.raise_if_out_of_memory(error, "attention")
             raise
@@ -201,52 +202,25 @@ class BasePlan(HasHandle):
         self._half_updated = False
 
     def _check_and_attend(
-        self,
-        q: torch.Tensor,
-        layer: LayerCache,
-        return_lse: bool,
-        out: torch.Tensor | None,
-        sinks: torch.Tensor | None,
-        alibi_slopes: torch.Tensor | None,
-        scores: torch.Tensor | None,
-        score_queries: torch.Tensor | None,
-        mask: torch.Tensor | None,
-        indices: torch.Tensor | None,
+        self, q: torch.Tensor, layer: LayerCache, return_lse: bool, out: torch.Tensor | None, options: Options
     ) -> Result:
-        attention, step, device = self.attention, self.step, self.backend.device
-        spans, tokens, heads = self._check_layer(layer), step.tokens, attention.num_heads
+        step, device = self.step, self.backend.device
+        spans = require_layer(layer, device)
+        if layer.form != self._form_served or step.blocks_needed > layer.num_blocks:
+            self._check_form(layer)
+        tokens, heads, width = step.tokens, self.attention.num_heads, self.spec.value_dim
         q_shape = tokens, heads, self.spec.head_dim
         if not rows_address(q, q_shape, self._q_dtypes, device):
             q = require_tensor("q", q, q_shape, self._q_dtypes, device)
             q = q if q.stride(2) == 1 else require_made(q.clone(memory_format=torch.contiguous_format))
-        shape, target, direct = (tokens, heads, self.spec.value_dim), None, False
-        if out is not None:
-            target = require_tensor("out", out, shape, (q.dtype,), device)
-            require_writable("out", target)
-            direct = target.stride()[2] == 1 and not (within(target.data_ptr(), spans) or overlap(target, q))
-        call = AttentionCall(q, layer, target if direct and target is not None else require_made(q.new_empty(*shape)))
-        if attention.sinks or sinks is not None:
-            require_option("sinks", sinks, "sinks", attention.sinks, "with one number for each query head")
-            call.sinks = checked_per_head("sinks", sinks, call)
-        if attention.alibi or alibi_slopes is not None:
-            require_option(
-                "alibi_slopes", alibi_slopes, "alibi", attention.alibi, "with one number for each query head"
-            )
-            call.alibi_slopes = checked_per_head("alibi_slopes", alibi_slopes, call)
-        if attention.mask or mask is not None:
-            require_option("mask", mask, "mask", attention.mask, "of shape [tokens, heads or 1, width]")
-            call.mask = checked_mask(mask, call)
-            if direct and overlap(call.out, call.mask):
-                call.mask = call.mask.clone(memory_format=torch.contiguous_format)
-        if attention.top_k or indices is not None:
-            require_option("indices", indices, "top_k", attention.top_k, "of shape [tokens, top_k]")
-            call.indices = checked_indices(indices, attention.top_k or 0, call, step, not self.bounds_block_ids)
-        if scores is not None or score_queries is not None:
-            self._require("scores")
-            add_scores(call, step, scores, score_queries)
+        target, direct = (None, False) if out is None else checked_out(out, q, (tokens, heads, width), device, spans)
+        call = AttentionCall(
+            q, layer, target if direct and target is not None else require_made(q.new_empty(tokens, heads, width))
+        )
+        self._add_options(call, options)
         if return_lse is not False and flag("return_lse", return_lse):
             self._require("lse")
-        if return_lse or scores is not None:
+        if return_lse or call.scores is not None:
             call.lse = require_made(q.new_empty(tokens, heads, dtype=torch.float32))
         if tokens:
             self.attend(call)
@@ -256,19 +230,38 @@ class BasePlan(HasHandle):
         result = call.out if out is None else out
         return (result, call.lse) if return_lse else result
 
+    def _add_options(self, call: AttentionCall, options: Options) -> None:
+        attention, (sinks, slopes, scores, score_queries, mask, indices) = self.attention, options
+        if attention.sinks or sinks is not None:
+            require_option("sinks", sinks, "sinks", attention.sinks, "with one number for each query head")
+            call.sinks = checked_per_head("sinks", sinks, call)
+        if attention.alibi or slopes is not None:
+            require_option("alibi_slopes", slopes, "alibi", attention.alibi, "with one number for each query head")
+            call.alibi_slopes = checked_per_head("alibi_slopes", slopes, call)
+        if attention.mask or mask is not None:
+            require_option("mask", mask, "mask", attention.mask, "of shape [tokens, heads or 1, width]")
+            call.mask = checked_mask(mask, call)
+        if attention.top_k or indices is not None:
+            require_option("indices", indices, "top_k", attention.top_k, "of shape [tokens, top_k]")
+            call.indices = checked_indices(indices, attention.top_k or 0, call, self.step, not self.bounds_block_ids)
+        if scores is not None or score_queries is not None:
+            self._require("scores")
+            add_scores(call, self.step, scores, score_queries)
+
     def _run_padded(
-        self, q: torch.Tensor, layer: LayerCache, return_lse: bool, out: torch.Tensor | None, *options: Any
+        self, q: torch.Tensor, layer: LayerCache, return_lse: bool, out: torch.Tensor | None, options: Options
     ) -> Result:
-        tokens, (*others, score_queries, mask, indices) = self.step.tokens, options
+        tokens, (sinks, alibi_slopes, scores, score_queries, mask, indices) = self.step.tokens, options
         q = require_dense("q", q)
         if q.shape[:1] == (tokens,):
-            return self._check_and_attend(q, layer, return_lse, out, *options)
+            return self._check_and_attend(q, layer, return_lse, out, options)
         real, shape = leading("q", q, tokens), (q.shape[0], self.attention.num_heads, self.spec.value_dim)
         whole = q.new_empty(*shape) if out is None else require_tensor("out", out, shape, (q.dtype,), q.device)
         require_writable("out", whole)
         by_query = {"score_queries": score_queries, "mask": mask, "indices": indices}
-        trimmed = (None if given is None else leading(name, given, tokens) for name, given in by_query.items())
-        result = self._check_and_attend(real, layer, return_lse, whole[:tokens], *others, *trimmed)
+        score_queries, mask, indices = (None if t is None else leading(name, t, tokens) for name, t in by_query.items())
+        options = sinks, alibi_slopes, scores, score_queries, mask, indices
+        result = self._check_and_attend(real, layer, return_lse, whole[:tokens], options)
         with torch.inference_mode():
             whole[tokens:] = 0
         out = whole if out is None else out
@@ -276,21 +269,16 @@ class BasePlan(HasHandle):
             return out
         return out, torch.nn.functional.pad(result[1], (0, 0, 0, shape[0] - tokens), value=-math.inf)  # type: ignore[arg-type]
 
-    def _check_layer(self, layer: LayerCache) -> Spans:
-        spans = require_layer(layer, self.backend.device)
-        if layer.form != self._form_served:
-            if layer.spec.geometry != self.spec.geometry:
-                raise HalError(
-                    f"This plan is for {self.spec}, but the layer is {layer.spec}. Plan for the layer's spec."
-                )
-            self.backend.check_layer(layer)
-            self._form_served = layer.form
+    def _check_form(self, layer: LayerCache) -> None:
+        if layer.spec.geometry != self.spec.geometry:
+            raise HalError(f"This plan is for {self.spec}, but the layer is {layer.spec}. Plan for the layer's spec.")
+        self.backend.check_layer(layer)
         if self.step.blocks_needed > layer.num_blocks:
             raise HalError(
                 f"block_tables holds block id {self.step.blocks_needed - 1}, but the layer has "
                 f"{layer.num_blocks} blocks. Block ids must be from 0 to {layer.num_blocks - 1}."
             )
-        return spans
+        self._form_served = layer.form
 
     def _require(self, feature: str) -> None:
         if not getattr(self.backend.capabilities, feature):

@@ -114,7 +114,8 @@ class Storage(HasHandle):
             return traced.write(self, layer, key, value, slot_mapping, tokens)
         try:
             spans = require_layer(layer, self.device)
-            spec, dtypes, padded = layer.spec, self.check_layer(layer), tokens is not None
+            spec, padded = layer.spec, tokens is not None
+            dtypes = self._input_dtypes.get(layer.form) or self.check_layer(layer)
             slots = self.check_slots(layer, checked_slots(spec, slot_mapping, tokens))
             count, heads = slots.shape[0], spec.num_kv_heads
             if spec.latent_dim and isinstance(key, tuple | list):

@@ -3,6 +3,7 @@
 A graph takes a tensor as an input and asks nothing of its value, so one graph serves every plan and layer.
 """
 
+import contextlib
 import itertools
 import weakref
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 
 from hal._core.errors import HalError
 
+_AS_IT_IS = contextlib.nullcontext()
 _numbers = itertools.count()
 _owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -25,11 +27,8 @@ class HasHandle:
         number = next(_numbers)
         _owners[number] = self
         # A graph would be compiled again for an inference tensor.
-        if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):
-                vars(self)["compile_handle"] = torch.from_numpy(np.array([number]))
-        else:
-            vars(self)["compile_handle"] = torch.from_numpy(np.array([number]))
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
+            object.__setattr__(self, "compile_handle", torch.from_numpy(np.array([number])))
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)

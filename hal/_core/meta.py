@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from hal._core.arithmetic import cdiv
+from hal._core.arithmetic import cdiv, largest
 from hal._core.errors import HalError
 from hal._core.memory import allocating
 from hal._core.ragged import RaggedTables
@@ -211,7 +211,7 @@ def _check_shapes(meta: ForwardMeta) -> None:
 def checked_lengths(name: str, tensor: torch.Tensor) -> np.ndarray:
     """An int64 copy. It is the copy that is checked, since the tensor is the caller's to change."""
     lengths = tensor.numpy().astype(np.int64, order="C")
-    if lengths.view(np.uint64).max(initial=0) > INT32_MAX:  # a negative length is a huge one when unsigned
+    if largest(lengths.view(np.uint64)) > INT32_MAX:  # a negative length is a huge one when unsigned
         wrong = lengths.min() if lengths.min() < 0 else lengths.max()
         raise HalError(f"{name} holds {wrong}, but lengths must be from 0 to {INT32_MAX}.")
     return lengths

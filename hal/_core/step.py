@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
-from hal._core.arithmetic import cdiv
+from hal._core.arithmetic import cdiv, largest
 from hal._core.errors import HalError
 from hal._core.memory import allocating
 from hal._core.meta import Capacity, ForwardMeta, check_again, checked_lengths
@@ -81,7 +81,7 @@ def make_step(
         raise HalError(f"q_lens add up to {tokens}, but a step holds at most {INT32_MAX} tokens. Split the batch.")
     on_device = keep_lengths and meta.max_kv_len is not None and meta.kv_lens.device == keep_on
     kv_lens = _upper_bounds(spec, meta, lists) if on_device else _exact_lengths(meta, lists)
-    longest, columns = int(kv_lens.max(initial=0)), _Columns.of(spec, attention, kv_lens, q_lens)
+    longest, columns = largest(kv_lens), _Columns.of(spec, attention, kv_lens, q_lens)
     fields: dict[str, Any] = {
         "kv_lens": _int32(kv_lens),
         "q_lens": _int32(q_lens),
@@ -107,7 +107,7 @@ def make_step(
 def check_capacity(step: Step, capacity: Capacity) -> None:
     sizes = {"seqs": len(step.q_lens), "tokens": step.tokens, "kv_len": step.max_kv_len}
     if capacity.q_len is not None:
-        sizes["q_len"] = int(step.q_lens.numpy().max(initial=0))
+        sizes["q_len"] = largest(step.q_lens.numpy())
     for name, size in sizes.items():
         if size > getattr(capacity, name):
             raise HalError(f"This step needs {name}={size}, more than the plan's {capacity}. Plan a larger capacity.")
@@ -160,8 +160,7 @@ def _copy_ranges(
     return _int32(ranges)
 
 
-@dataclass(frozen=True)
-class _Columns:
+class _Columns(NamedTuple):
     """Each [seqs, L]: a list's keys fill `end` columns of its table, and attention reads the last `followed`."""
 
     end: np.ndarray
@@ -208,14 +207,14 @@ def _copy_dense(
         return _unchecked(tables[..., :width]).reshape(shape), 0
     column, end = np.arange(width, dtype=np.int32), columns.end.astype(np.int32)[..., None]
     live = column < end
-    if (first := columns.end - columns.followed).any():
+    if np.count_nonzero(first := columns.end - columns.followed):
         live &= column >= first.astype(np.int32)[..., None]
     ids = tables.cpu().numpy()[..., :width].reshape(shape) * live
-    largest = _largest_id(ids)
-    if largest >= INT32_MAX:
+    highest = _largest_id(ids)
+    if highest >= INT32_MAX:
         index, entry = divmod(_first_bad_id(ids), width)
         raise _bad_id("block_tables", ids.reshape(-1, width)[index, entry], entry, columns.name(index))
-    return _int32(ids), largest + 1 if columns.followed.any() else 0
+    return _int32(ids), highest + 1 if np.count_nonzero(columns.followed) else 0
 
 
 def _copy_ragged(
@@ -231,7 +230,7 @@ def _copy_ragged(
             raise _bad_id(name, -1, counts[index], columns.name(index))
         tables = tables.cut_to(np.where(followed > 0, end, 0))
         offsets, counts = tables.checked_offsets()
-    if (misfits := (counts < followed) | (counts > end)).any():
+    if np.count_nonzero(misfits := (counts < followed) | (counts > end)):
         index = int(misfits.argmax())
         raise HalError(
             f"block_ids has {counts[index]} ids for {columns.name(index)}, but its keys fill {end[index]} blocks, and "
@@ -244,12 +243,12 @@ def _copy_ragged(
         ids, followed_count = tables.block_ids.cpu().numpy().copy(), followed.sum()
         if followed_count < len(ids):
             ids *= np.arange(len(ids)) >= np.repeat(offsets[1:] - followed, counts)
-        largest = _largest_id(ids)
-        if largest >= INT32_MAX:
+        highest = _largest_id(ids)
+        if highest >= INT32_MAX:
             place = _first_bad_id(ids)
             index = int(np.searchsorted(offsets, place, side="right")) - 1
             raise _bad_id(name, ids[place], place - starts[index], columns.name(index))
-        copied, blocks_needed = _int32(ids), largest + 1 if followed_count else 0
+        copied, blocks_needed = _int32(ids), highest + 1 if followed_count else 0
     return RaggedTables(copied, torch.from_numpy(offsets)), starts.reshape(columns.end.shape), blocks_needed
 
 
@@ -260,7 +259,7 @@ def _unchecked(ids: torch.Tensor) -> torch.Tensor:
 
 def _largest_id(ids: np.ndarray) -> int:
     """Unsigned, so that one pass finds a negative id too."""
-    return int(ids.view(f"u{ids.itemsize}").max(initial=0))
+    return largest(ids.view(f"u{ids.itemsize}"))
 
 
 def _first_bad_id(ids: np.ndarray) -> int:

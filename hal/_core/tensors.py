@@ -108,6 +108,18 @@ def rows_address(given: Any, shape: tuple[int, int, int], dtypes: Collection[tor
         return 0
 
 
+def is_plain_vector(given: Any) -> bool:
+    """Whether it is flat, and `index_tensor` would pass it as it is. Like `rows_address`, this only saves time."""
+    if type(given) is not Tensor or given.dtype not in INDEX_DTYPES:
+        return False
+    try:
+        storage, size = given.untyped_storage(), given.nbytes
+        whole = 0 < given.data_ptr() <= storage.data_ptr() + storage.nbytes() - size
+        return whole and size <= MOST_INDICES and given.stride() == (1,) and not given.is_neg() and not given.is_meta
+    except RuntimeError:
+        return False
+
+
 def _mend(tensor: Tensor, dtypes: Collection[torch.dtype]) -> str:
     if tensor.dtype in (torch.uint8, torch.int8) and any(dtype is not torch.bool for dtype in dtypes):
         return "If it holds another format's bytes, reinterpret them with .view(dtype)."
