@@ -1,6 +1,8 @@
 """hal.hf end to end on SmolLM2.
 
 python benchmarks/engine.py batch [DTYPE]   # against transformers' generate and generate_batch
+python benchmarks/engine.py long [DTYPE]    # generate with attn_implementation="kv_hal" against "sdpa": 4,096 tokens
+python benchmarks/engine.py chat [DTYPE]    # the same for one short chat request
 python benchmarks/engine.py prefix          # time to the first token, with and without a prefix hit
 python benchmarks/engine.py eviction        # compression's cost, and its gain when memory is the limit
 """
@@ -52,6 +54,38 @@ def batch(dtype: str = "bfloat16") -> None:
         show(turns, f"16 prompts, {dtype}", peer, "kv-hal")
 
 
+def against_sdpa(title: str, dtype: str, prompt: list[int], new: int, turns: int) -> None:
+    model, ids = load(dtype), torch.tensor([prompt])
+
+    def generate(implementation: str, paged: bool = False, length: int = len(prompt), new: int = new) -> None:
+        model.set_attn_implementation(implementation)
+        cache = hal.hf.PagedCache(model) if paged else None
+        part = ids[:, :length]
+        model.generate(
+            part, attention_mask=torch.ones_like(part), max_new_tokens=new, do_sample=False, past_key_values=cache
+        )
+
+    ways = {"sdpa": ("sdpa", False), "kv_hal": ("kv_hal", False), "PagedCache": ("kv_hal", True)}
+    for way in ways.values():  # a model is proved once, for its first PagedCache
+        generate(*way, length=32, new=2)
+    times = {name: [] for name in ways}
+    for _, name in itertools.product(range(turns), ways):
+        times[name].append(seconds(lambda name=name: generate(*ways[name])))
+    for name in ("kv_hal", "PagedCache"):
+        show(times, f"{title}, {new} new, {dtype}", "sdpa", name)
+
+
+def long(dtype: str = "bfloat16") -> None:
+    against_sdpa("A prompt of 4,096 tokens", dtype, tokens(4096), 64, turns=3)
+
+
+def chat(dtype: str = "bfloat16") -> None:
+    turn = [{"role": "user", "content": "Name three planets, and say what each is made of."}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)["input_ids"]
+    against_sdpa(f"A chat request of {len(prompt)} tokens", dtype, prompt, 32, turns=9)
+
+
 def prefix() -> None:
     engine, shared = hal.hf.Engine(load("float32")), []
 
@@ -85,6 +119,6 @@ def eviction(length: int = 1024, share: int = 8) -> None:
 
 if __name__ == "__main__":
     random.seed(0)
-    if len(sys.argv) < 2 or sys.argv[1] not in ("batch", "prefix", "eviction"):
+    if len(sys.argv) < 2 or sys.argv[1] not in ("batch", "long", "chat", "prefix", "eviction"):
         sys.exit(__doc__)
     globals()[sys.argv[1]](*sys.argv[2:3])

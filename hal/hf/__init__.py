@@ -1,4 +1,4 @@
-"""Runs a transformers causal model on a paged cache. Needs the extra `hf`."""
+"""kv-hal in transformers. Importing it makes attn_implementation="kv_hal" work. Needs the extra `hf`."""
 
 from importlib.util import find_spec
 
@@ -13,5 +13,9 @@ if find_spec("transformers") is None:
     raise _MissingExtraError("hal.hf needs transformers. Install it with: pip install 'kv-hal[hf]'")
 
 from hal.hf._engine import Engine, generate  # noqa: E402
+from hal.hf._interface import register as _register  # noqa: E402
+from hal.hf._paged_cache import PagedCache  # noqa: E402
 
-__all__ = ["Engine", "generate"]
+_register()
+
+__all__ = ["Engine", "PagedCache", "generate"]

@@ -10,6 +10,8 @@ import torch
 from hal._core.errors import UnsupportedError
 from hal._core.specs import AttentionSpec, CacheSpec
 
+IMPLEMENTATION = "kv_hal"
+
 _HONOURED = {"scaling", "softcap", "s_aux", "is_causal"}
 # These say nothing about the result, or only what the mask says too.
 _HARMLESS = {"sliding_window", "position_ids", "cache_position", "position_embeddings", "deterministic", "use_cache"}
@@ -38,9 +40,9 @@ class Call:
                 return name
         return None
 
-    def cache_spec(self, block_size: int = 16) -> CacheSpec:
+    def cache_spec(self) -> CacheSpec:
         _, heads, _, head_dim = self.key.shape
-        return _cache_spec(heads, head_dim, self.value.shape[3], self.q.dtype, block_size)
+        return _cache_spec(heads, head_dim, self.value.shape[3], self.q.dtype)
 
     def attention_spec(self, **rules: Any) -> AttentionSpec:
         """`rules` are the AttentionSpec's fields that say which keys a query sees."""
@@ -61,11 +63,9 @@ _attention_spec = functools.lru_cache(maxsize=256)(AttentionSpec)
 
 
 @functools.lru_cache(maxsize=256)
-def _cache_spec(heads: int, head_dim: int, value_dim: int, dtype: torch.dtype, block_size: int) -> CacheSpec:
+def _cache_spec(heads: int, head_dim: int, value_dim: int, dtype: torch.dtype) -> CacheSpec:
     value_head_dim = None if value_dim == head_dim else value_dim
-    return CacheSpec(
-        num_kv_heads=heads, head_dim=head_dim, value_head_dim=value_head_dim, dtype=dtype, block_size=block_size
-    )
+    return CacheSpec(num_kv_heads=heads, head_dim=head_dim, value_head_dim=value_head_dim, dtype=dtype)
 
 
 def token_local(call: Call) -> torch.Tensor:

@@ -11,7 +11,7 @@ from hal._backend.backend import Backend
 from hal._cache.cache import KVCache
 from hal._cache.eviction.policy import Eviction
 from hal._core import values
-from hal._core.errors import HalError, UnsupportedError
+from hal._core.errors import HalError
 from hal._core.meta import Capacity
 from hal.hf._freshness import FreshCache, Freshness
 from hal.hf._hooks import HookedModel
@@ -61,7 +61,8 @@ class Engine:
             "max_batch_tokens", _BATCH_TOKENS if max_batch_tokens is None else max_batch_tokens
         )
         if capacity is not None:
-            self._budget = min(self._budget, values.instance("capacity", capacity, Capacity).tokens)
+            values.instance("capacity", capacity, Capacity)
+            self._budget = min(self._budget, capacity.tokens, capacity.q_len or capacity.tokens)
         options = CacheOptions(
             backend=backend,
             evict_to_tokens=evict_to_tokens,
@@ -150,16 +151,21 @@ class Engine:
         *,
         every_token: bool = False,
         after_layer: Callable[[int], object] | None = None,
+        parents: Mapping[Hashable, Sequence[int]] | None = None,
+        accept: Callable[[torch.Tensor], Mapping[Hashable, Sequence[int]]] | None = None,
     ) -> torch.Tensor:
         """One step, of any size, for requests that the caller added to `cache`, from each to its next token ids.
 
         Returns float32 logits [requests, vocab] of each one's last token, or with `every_token` [tokens, vocab].
         `after_layer(i)` is called once the cache's layer i holds the step's tokens.
+        For trees of drafts, `parents` is as for `KVCache.step`, and `accept(logits)` gives the step's `accepted`.
         """
         if not isinstance(batch, Mapping) or not batch:
             raise HalError(f"batch must map at least one request to its token ids, not {values.show(batch)}.")
         if after_layer is not None and not callable(after_layer):
             raise HalError(f"after_layer must be a function of the layer's index, not {values.show(after_layer)}.")
+        if (parents is None) != (accept is None) or not (accept is None or callable(accept)):
+            raise HalError("parents and accept go together, and accept must be a function of the logits.")
         checked = {request: self._token_ids(f"Request {values.show(request)}", ids) for request, ids in batch.items()}
         cache, every_token = self._pool(), values.flag("every_token", every_token)
         self._require_length(max(cache.length(request) + len(ids) for request, ids in checked.items()))
@@ -170,7 +176,8 @@ class Engine:
         if after_layer is not None:  # it may run the model itself, and must find it as the caller left it
             after_layer = _in_this_context(after_layer)
         self._freshness.idle = True
-        return self._logits(cache, checked, runs_under.pop(), every_token=every_token, after_layer=after_layer)
+        options = {"every_token": every_token, "after_layer": after_layer, "parents": parents, "accept": accept}
+        return self._logits(cache, checked, runs_under.pop(), **options)
 
     def _run(
         self, cache: FreshCache, requests: list[Request], sampler: Sampling, stops: set[int]
@@ -237,12 +244,7 @@ class Engine:
         capacity = self._recipe.options.capacity
         if capacity is not None and tokens > capacity.kv_len and self._recipe.eviction is None:
             raise HalError(f"A sequence would run {tokens} tokens, but capacity.kv_len is {capacity.kv_len}. Raise it.")
-        for cause, limit in self._recipe.found.limits.items():
-            if tokens > limit:
-                raise UnsupportedError(
-                    f"A sequence would run {tokens} tokens, but hal.hf runs this model for at most {limit}: {cause}. "
-                    "Shorten the prompt, or ask for fewer tokens."
-                )
+        self._recipe.found.require_length(tokens)
 
 
 def generate(

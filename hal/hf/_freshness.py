@@ -15,7 +15,7 @@ from hal._core.errors import HalError
 from hal.hf._call import Call, token_local
 from hal.hf._hooks import HookedModel
 
-_PROBE_TOKENS = 4
+_PROBE_POSITION = 3  # at 0, RoPE does nothing
 _LEAST_TOLERANCE = 1e-6
 
 
@@ -30,7 +30,7 @@ class Freshness:
     """Watches a model, and drops the prefixes of its `pools` when it has changed.
 
     Its modules' attributes are cheap to compare, so they are compared every time. When one differs, or after
-    `doubt`, the weights are stamped and a few tokens are run as a probe.
+    `doubt`, the weights are stamped and one token is run as a probe.
     """
 
     def __init__(self, hooked: HookedModel) -> None:
@@ -88,7 +88,7 @@ class Freshness:
             self._stamp = stamp
 
     def _probe(self, adapter: str | None) -> torch.Tensor:
-        """A digest of every layer's queries, keys and values, and of the logits, for a few tokens."""
+        """A digest of every layer's queries, keys and values, and of the logits, for one token."""
         hooked = self._hooked
         digests: list[torch.Tensor] = []
 
@@ -96,11 +96,10 @@ class Freshness:
             digests.extend(each.sum(-1, dtype=torch.float32).flatten() for each in (call.q, call.key, call.value))
             return token_local(call)
 
-        # Hooks on the embedding are how programs watch the tokens that run, and these tokens are no request's.
+        # Hooks on the embedding are how programs watch the tokens that run, and this one is no request's.
         unhooked = hooked.embedding, "_call_impl", hooked.embedding.forward
         overrides = [unhooked, *hooked.adapters.switched_to(adapter)]
-        tokens = hooked.trial_tokens(_PROBE_TOKENS)
-        logits, _ = hooked.logits(tokens, range(len(tokens)), attend, only=[len(tokens) - 1], overrides=overrides)
+        logits, _ = hooked.logits(hooked.trial_tokens(1), [_PROBE_POSITION], attend, overrides=overrides)
         return torch.cat([*digests, logits[0, :256]]).cpu().double().nan_to_num(0.0, 0.0, 0.0)
 
 
@@ -151,12 +150,12 @@ class FreshCache(KVCache):
         super().__init__(**arguments)
         self._freshness = freshness
         freshness.pools.add(self)
-        self._made_by: dict[Hashable, tuple[str | None, Version]] = {}
+        self._made_by: dict[Hashable, Version | None] = {}
 
     def add(self, request: Hashable, tokens: Any, *, adapter: str | None = None, **options: Any) -> int:
         version = self._checked_version(adapter)
         hit = super().add(request, tokens, adapter=adapter, **options)
-        self._made_by[request] = adapter, version
+        self._made_by[request] = version
         return hit
 
     def import_sequence(self, request: Hashable, *arguments: Any, **options: Any) -> int:
@@ -167,7 +166,7 @@ class FreshCache(KVCache):
 
     def fork(self, parent: Hashable, child: Hashable) -> None:
         super().fork(parent, child)
-        self._made_by[child] = self._made_by[parent]
+        self._made_by[child] = self._made_by.get(parent)
 
     def free(self, request: Hashable) -> None:
         super().free(request)
@@ -182,16 +181,13 @@ class FreshCache(KVCache):
             self._freshness.doubt()
         current = self._freshness.versions({self.adapter(request) for request in counts})
         for request, length in lengths.items():
-            adapter = self.adapter(request)
-            if length and self._made_by[request][1] is not current[adapter]:
+            version = current[self.adapter(request)]
+            if length and self._made_by.get(request) is not version:
                 raise HalError(
                     f"The model has changed since request {values.show(request)} got its keys. "
                     "Free the request, and add it again."
                 )
-            self._made_by[request] = adapter, current[adapter]
-
-    def adapter(self, request: Hashable) -> str | None:
-        return self._made_by[request][0]
+            self._made_by[request] = version
 
     def _checked_version(self, adapter: str | None) -> Version:
         if self._freshness.idle:
@@ -201,5 +197,9 @@ class FreshCache(KVCache):
     def _arrive(self, enter: Callable[..., int], request: Hashable, *arguments: Any, **options: Any) -> int:
         self._checked_version(None)
         length = enter(request, *arguments, **options)
-        self._made_by[request] = None, self._freshness.last_version(None)
+        try:
+            self._made_by[request] = self._freshness.last_version(self.adapter(request))
+        except HalError:  # it came from an adapter that this model lacks
+            self.free(request)
+            raise
         return length

@@ -1,4 +1,4 @@
-"""Reads a layer's window off its mask, where some models alone state it."""
+"""Reads a layer's window or chunk off its mask, where some models alone state it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,9 +15,10 @@ FARTHEST = 1 << 20
 
 @dataclass(frozen=True)
 class Reach:
-    """Causal attention with this window equals the mask, for sequences of up to `limit` tokens."""
+    """Causal attention with this window or chunk equals the mask, for sequences of up to `limit` tokens."""
 
-    window: int | None
+    window: int | None = None
+    chunk: int | None = None
     limit: int | None = None
 
 
@@ -34,7 +35,10 @@ def read_mask(rule: MaskRule, device: torch.device) -> Reach:
     if not span or not all(is_causal(min(query, span - 1), span) for query in (0, 1, 2, 7, 100, span // 2, span)):
         raise UnsupportedError("its attention mask is not causal")
     if span == FARTHEST:
-        return Reach(None)
-    if all(is_causal(query, span) for query in (span, span + 1, 2 * span - 1, 2 * span, 3 * span + 5)):
-        return Reach(span)
-    return Reach(None, limit=span)  # such as attention in chunks
+        return Reach()
+    later = span, span + 1, 2 * span - 1, 2 * span, 3 * span + 5
+    if all(is_causal(query, span) for query in later):
+        return Reach(window=span)
+    if all(is_causal(query, query % span + 1) for query in later):
+        return Reach(chunk=span)
+    return Reach(limit=span)

@@ -1,15 +1,15 @@
 """Changes attributes of a model's parts for one thread, while every other thread sees them as they were.
 
-An object's class is replaced, while it is needed, by a subclass in which the attribute is a property.
+An object's class is replaced, while it is needed, by a subclass in which the attribute is a descriptor.
 """
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import Any
 
 Override = tuple[object, str, object]
 """An object, the name of an attribute, and the value that the attribute takes."""
@@ -47,18 +47,29 @@ def _settle_class(owner: object) -> None:
         del _swapped[id(owner)]
 
 
+class _Local:
+    """An attribute that has this thread's value if there is one, and is otherwise as in the class `base`."""
+
+    def __init__(self, base: type, name: str) -> None:
+        self._base, self._name = base, name
+
+    def __get__(self, owner: object, _subclass: type) -> object:
+        if owner is None:
+            return getattr(self._base, self._name)
+        values, key = _values.get(), (id(owner), self._name)
+        if key in values:
+            return values[key]
+        if self._name in vars(owner):
+            return vars(owner)[self._name]
+        inherited = inspect.getattr_static(self._base, self._name)
+        return inherited.__get__(owner, self._base) if hasattr(inherited, "__get__") else inherited
+
+    def __set__(self, owner: object, value: object) -> None:
+        vars(owner)[self._name] = value
+
+
 @functools.cache
 def _subclass(base: type, names: frozenset[str]) -> type:
-    def local(name: str) -> property:
-        def get(owner: Any) -> object:
-            values = _values.get()
-            if (id(owner), name) in values:
-                return values[id(owner), name]
-            return vars(owner)[name] if name in vars(owner) else getattr(super(made, owner), name)
-
-        return property(get, lambda owner, value: vars(owner).__setitem__(name, value))
-
     # transformers finds some of a class's settings by its name.
     members = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    made: Any = type(base.__name__, (base,), members | {name: local(name) for name in names})
-    return made  # type: ignore[no-any-return]
+    return type(base.__name__, (base,), members | {name: _Local(base, name) for name in names})

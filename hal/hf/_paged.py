@@ -11,19 +11,32 @@ from hal._cache.step import CacheStep
 from hal._core.errors import HalError, UnsupportedError
 from hal.hf._call import Call
 from hal.hf._hooks import HookedModel
+from hal.hf._module_caches import position_overrides
 from hal.hf._overrides import Override
+from hal.hf._stateful import StatefulStep
 from hal.hf._survey import Layer, Survey
 
 Batch = Mapping[Any, Sequence[int]]
 
 
-def paged_logits(hooked: HookedModel, found: Survey, cache: KVCache, batch: Batch, **options: Any) -> torch.Tensor:
-    """`step_logits`, in a step of its own."""
-    with cache.step(batch) as step:
-        return step_logits(hooked, found, step, batch, **options)
+def paged_logits(
+    hooked: HookedModel,
+    found: Survey,
+    cache: KVCache,
+    batch: Batch,
+    *,
+    parents: Batch | None = None,
+    accept: Callable[[torch.Tensor], Batch] | None = None,
+    **options: Any,
+) -> torch.Tensor:
+    """`_step_logits`, in a step of its own. `parents` and `accept` are as for `Engine.forward`."""
+    with cache.step(batch, parents=parents) as step:
+        logits = _step_logits(hooked, found, step, batch, **options)
+        step.commit(None if accept is None else accept(logits))
+    return logits
 
 
-def step_logits(
+def _step_logits(
     hooked: HookedModel,
     found: Survey,
     step: CacheStep,
@@ -40,25 +53,37 @@ def step_logits(
     layers = found.layers
     sums: list[torch.Tensor] = []
 
+    def note(stored: torch.Tensor) -> None:
+        sums.append(stored.sum(dtype=torch.float32))
+
     def attend(call: Call) -> torch.Tensor:
-        if call.index >= len(layers) or call.mask is not None:
+        if call.index >= len(layers):
             raise _changed()
-        layer = layers[call.index]
+        layer, indices = layers[call.index], None
+        if layer.attention.top_k:  # the mask that comes with the choice is for one sequence, and is not needed
+            indices = call.options["indices"][0].int().contiguous()
+        elif call.mask is not None:
+            raise _changed()
         q, key, value = (each[0].transpose(0, 1) for each in (call.q, call.key, call.value))
-        out = attend_in_pool(step, layer, q, key, value, sinks=call.options.get("s_aux"))
+        out = attend_in_pool(step, layer, q, key, value, sinks=call.options.get("s_aux"), indices=indices)
         if layer.writes:
-            sums.extend(each.sum(dtype=torch.float32) for each in (key, value))
+            note(key)
+            note(value)
             if after_layer is not None:
                 after_layer(layer.stored_in)
         return out[None]
 
-    latents = [(layer.module, "expand_kv", _latent_only) for layer in layers if layer.cache.latent_dim]
+    changes: list[Override] = [(layer.module, "expand_kv", _latent_only) for layer in layers if layer.cache.latent_dim]
+    if found.stateful:
+        changes += StatefulStep(found.stateful, step, note).overrides()
+    if found.counts_cached_tokens:
+        changes += position_overrides([layer.module for layer in layers], step.positions)
     logits, calls = hooked.logits(
         [token for tokens in batch.values() for token in tokens],
         step.positions,
         attend,
         only=None if every_token else [end - 1 for end in itertools.accumulate(step.q_lens)],
-        overrides=[*latents, *overrides],
+        overrides=[*changes, *overrides],
     )
     if calls != len(layers):
         raise _changed()

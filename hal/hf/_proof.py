@@ -11,17 +11,19 @@ from hal._cache.cache import KVCache
 from hal._core.errors import UnsupportedError, summarise
 from hal.hf._call import Call, token_local
 from hal.hf._hooks import HookedModel
+from hal.hf._module_caches import position_overrides
 from hal.hf._overrides import Override
 from hal.hf._paged import paged_logits
 from hal.hf._quantised import warn_of_large_error
 from hal.hf._recipe import CacheOptions, Recipe
+from hal.hf._stateful import cut_off
 from hal.hf._survey import Survey, survey
 from hal.hf._wrappers import require_plain_adapters
 
 # Two right ways to compute a token differ by rounding. This is the most that we put down to it, as relative L2.
 _ROUNDING = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
-# Wider windows are proved from their mask's formula alone.
-_WIDEST_WINDOW_TO_RUN = 64
+# Wider windows and chunks are proved from their mask's formula alone.
+_WIDEST_TO_RUN = 64
 
 
 def prepare(hooked: HookedModel, options: CacheOptions) -> Recipe:
@@ -51,26 +53,38 @@ def _refusing(model: Any) -> Iterator[None]:
 def _prove(hooked: HookedModel, recipe: Recipe) -> None:
     """Raises UnsupportedError with a clause that says why."""
     found, limit = recipe.found, recipe.found.longest
-    windows = [layer.attention.window or 0 for layer in found.layers]
-    length = min(max([16, *(window + 8 for window in windows if window <= _WIDEST_WINDOW_TO_RUN)]), limit)
+    attentions = [layer.attention for layer in found.layers]
+    spans = [each.window or each.chunk or each.top_k or 0 for each in attentions]
+    length = min(max([16, *(span + 8 for span in spans if span <= _WIDEST_TO_RUN)]), limit)
     if length < 4:
         raise UnsupportedError(f"it can be followed for {length} tokens only")
     tokens = hooked.trial_tokens(length)
-    tolerance = _ROUNDING[str(found.layers[0].attention.dtype)]
-    _check_isolation(hooked, tokens[:4])
-    trained = getattr(hooked.config, "max_position_embeddings", None) or limit
-    _check_positions(hooked, tokens[:4], max(min(limit, trained), 4), tolerance)
-    _check_paged(hooked, found, recipe.trial_pool(recipe.specs_in(None), length), tokens, tolerance)
-
-
-def _check_paged(hooked: HookedModel, found: Survey, cache: KVCache, tokens: list[int], tolerance: float) -> None:
-    """Runs the tokens as two requests in different chunks, beside the model's own forward pass.
-
-    Each attention module's output is compared and then replaced by the model's own, so rounding does not build up.
-    """
+    _check_isolation(hooked, found, tokens[:4])
     own_outputs: list[torch.Tensor] = []
     own = hooked.own_output(tokens, _on_outputs(found, lambda output: own_outputs.append(output.clone())))
-    own_logits = own.logits[0].float()
+    trained = getattr(hooked.config, "max_position_embeddings", None) or limit
+    _check_positions(hooked, found, tokens[:4], max(min(limit, trained), 4), _cache_class(own))
+    cache = recipe.trial_pool(recipe.specs_in(None), length)
+    _check_paged(hooked, found, cache, tokens, own.logits[0].float(), own_outputs)
+
+
+def _tolerance(found: Survey) -> float:
+    return _ROUNDING[str(found.layers[0].attention.dtype)]
+
+
+def _check_paged(
+    hooked: HookedModel,
+    found: Survey,
+    cache: KVCache,
+    tokens: list[int],
+    own_logits: torch.Tensor,
+    own_outputs: list[torch.Tensor],
+) -> None:
+    """Runs the tokens as two requests in different chunks, and compares them with the model's own forward pass.
+
+    Each watched module's output is compared and then replaced by the model's own, so rounding does not build up.
+    """
+    tolerance = _tolerance(found)
     cache.add("a", tokens)
     cache.add("b", tokens)
     half, wrong = len(tokens) // 2, []
@@ -81,7 +95,10 @@ def _check_paged(hooked: HookedModel, found: Survey, cache: KVCache, tokens: lis
             output: torch.Tensor, indices: list[int] = indices, own: Iterator[torch.Tensor] = remaining
         ) -> None:
             right = next(own)[:, indices]
-            wrong.append(_differ(output[0].flatten(1), right[0].flatten(1), tolerance))
+            if output.is_floating_point():
+                wrong.append(_differ(output[0].flatten(1), right[0].flatten(1), tolerance))
+            else:  # an indexer's choice, in which ties go either way
+                wrong.append(bool((output.sort().values != right.sort().values).any(-1).float().mean() > 0.5))
             output.copy_(right)
 
         batch = {"b": [tokens[single]], "a": [tokens[index] for index in chunk]}
@@ -94,7 +111,7 @@ def _check_paged(hooked: HookedModel, found: Survey, cache: KVCache, tokens: lis
 
 
 def _on_outputs(found: Survey, see: Callable[[torch.Tensor], None]) -> list[Override]:
-    """Shows `see` each attention module's output, [1, tokens, width]."""
+    """Shows `see` the output [1, tokens, ...] of each module through which tokens affect each other."""
 
     def watched(forward: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -104,8 +121,9 @@ def _on_outputs(found: Survey, see: Callable[[torch.Tensor], None]) -> list[Over
 
         return run
 
-    modules = dict.fromkeys(layer.module for layer in found.layers)
-    return [(module, "forward", watched(module.forward)) for module in modules]
+    modules = dict.fromkeys(each.module for parts in (found.layers, found.stateful) for each in parts)
+    # This wraps whatever `forward` the step gives a module.
+    return [(module, "_call_impl", watched(module._call_impl)) for module in modules]  # noqa: SLF001, RUF100
 
 
 def _differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:
@@ -115,8 +133,8 @@ def _differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:
     return not errors.quantile(0.9 if tolerance <= _ROUNDING["float32"] else 0.5) <= tolerance
 
 
-def _check_isolation(hooked: HookedModel, tokens: Sequence[int]) -> None:
-    """With attention cut off, a NaN in one token can reach another only through state that we would not cache."""
+def _check_isolation(hooked: HookedModel, found: Survey, tokens: Sequence[int]) -> None:
+    """With all that we cache cut off, a NaN in one token can reach another only through state that we would not."""
 
     embed = hooked.embedding.forward
 
@@ -126,38 +144,58 @@ def _check_isolation(hooked: HookedModel, tokens: Sequence[int]) -> None:
             return embeddings
         return embeddings.index_fill(1, torch.tensor([1], device=embeddings.device), torch.nan)
 
-    overrides = [(hooked.embedding, "forward", poisoned)]
+    overrides = [(hooked.embedding, "forward", poisoned), *cut_off(found.stateful, len(tokens), hooked.device)]
     logits, _ = hooked.logits(tokens, range(len(tokens)), token_local, overrides=overrides)
     if logits[[0, *range(2, len(tokens))]].isnan().any():
         raise UnsupportedError(
-            "its tokens affect each other outside attention (a recurrent, convolutional or linear-attention layer), "
+            "its tokens affect each other outside attention, through state that is not in its cache, "
             "or its weights give NaN"
         )
 
 
-def _check_positions(hooked: HookedModel, tokens: Sequence[int], end: int, tolerance: float) -> None:
+def _cache_class(own_output: Any) -> Any:
+    """A few models insist on a DynamicCache of their own kind."""
+    return next((type(each) for each in own_output.values() if isinstance(each, DynamicCache)), DynamicCache)
+
+
+def _check_positions(hooked: HookedModel, found: Survey, tokens: Sequence[int], end: int, cache_class: Any) -> None:
     """A token's queries and keys must follow its own position: not its place in the batch, nor others' positions."""
+    count, far = len(tokens), range(end - len(tokens), end)
 
-    class LongCache(DynamicCache):  # type: ignore[misc]
+    class LongCache(cache_class):  # type: ignore[misc]
         def get_seq_length(self, *_: object, **__: object) -> int:
-            return end - len(tokens)
+            return far.start
 
-    def states(order: Sequence[int], positions: Sequence[int], **inputs: Any) -> list[torch.Tensor]:
+    def states(ids: Sequence[int], positions: Sequence[int], **inputs: Any) -> list[torch.Tensor]:
         seen: list[torch.Tensor] = []
 
         def attend(call: Call) -> torch.Tensor:
             seen.extend(each[0].transpose(0, 1).flatten(1) for each in (call.q, call.key))
             return token_local(call)
 
-        hooked.logits([tokens[index] for index in order], positions, attend, only=[0], **inputs)
+        overrides = cut_off(found.stateful, len(ids), hooked.device)
+        if found.counts_cached_tokens and not inputs:
+            modules = [layer.module for layer in found.layers]
+            overrides += position_overrides(modules, torch.tensor(positions, device=hooked.device))
+        hooked.logits(ids, positions, attend, only=[0], overrides=overrides, **inputs)
         return seen
 
-    count, far = len(tokens), range(end - len(tokens), end)
-    mixed = states([*range(count)] * 2, [*far, *range(count)])
-    near = states(range(count), range(count))
-    after_cache = states(
-        range(count), far, use_cache=True, **{hooked.cache_keyword: LongCache(config=hooked.model.config)}
-    )
-    for both, *alone in zip(mixed, after_cache, near, strict=True):
-        if any(_differ(part, right, tolerance) for part, right in zip(both.split(count), alone, strict=True)):
-            raise UnsupportedError("its queries or keys depend on more than each token's position_ids")
+    long_cache = LongCache(config=hooked.model.config) if cache_class is DynamicCache else LongCache()
+    after_cache = states(tokens, far, use_cache=True, **{hooked.cache_keyword: long_cache})
+    near = states(tokens, range(count))
+
+    def follows_positions() -> bool:
+        mixed = states([*tokens, *tokens], [*far, *range(count)])
+        return not any(
+            _differ(part, right, _tolerance(found))
+            for both, *alone in zip(mixed, after_cache, near, strict=True)
+            for part, right in zip(both.split(count), alone, strict=True)
+        )
+
+    if follows_positions():
+        return
+    found.counts_cached_tokens = True
+    with contextlib.suppress(AttributeError, TypeError, RuntimeError):  # it may want more of its cache than a length
+        if follows_positions():
+            return
+    raise UnsupportedError("its queries or keys depend on more than each token's position_ids")

@@ -9,14 +9,16 @@ from typing import Any
 import torch
 
 from hal._backend.backend import Backend
-from hal._backend.registry import get_backend
+from hal._backend.registry import backend_for, get_backend
 from hal._cache.cache import KVCache
 from hal._cache.eviction.policy import Eviction
-from hal._core.errors import HalError, UnsupportedError
+from hal._core.errors import UnsupportedError
+from hal._core.fields import Field
 from hal._core.meta import Capacity
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._hooks import HookedModel
 from hal.hf._scales import calibrated_scales
+from hal.hf._stateful import Stateful
 from hal.hf._survey import Survey
 
 Specs = list[tuple[CacheSpec, AttentionSpec]]
@@ -45,6 +47,8 @@ class Recipe:
         self.found, self.options = found, options
         budget = options.evict_to_tokens
         self.eviction = budget if isinstance(budget, Eviction | None) else Eviction(budget)
+        if any(layer.attention.chunk for layer in found.layers) and not _has_chunks(options.backend, hooked.device):
+            found.keep_to_first_chunk()
         self.specs = self.specs_in(options.kv_dtype, options.kv_scales, per_head=self.eviction is not None)
         self.format = self.specs[0][0]
         if self.format.scale_kind == "layer" and "int" in str(self.format.dtype):
@@ -54,7 +58,8 @@ class Recipe:
             )
         if self.format.scale_kind not in (None, "layer", "token"):
             raise UnsupportedError(f"hal.hf has no {options.kv_scales!r} scales. Use kv_scales='layer' or 'token'.")
-        self.backend = _backend_for(options.backend, self.specs + self.specs_in(None), hooked.device)
+        self.backend = backend_for(self.specs + self.specs_in(None), options.backend, hooked.device)
+        self.fields = _fields(found.stateful)
         self.scales = self._calibrated(hooked) if self.format.scale_kind == "layer" else {}
 
     def specs_in(self, dtype: str | torch.dtype | None, scales: str | None = None, per_head: bool = False) -> Specs:
@@ -67,11 +72,20 @@ class Recipe:
         """KVCache's keywords."""
         passed_on = ("prefix_caching", "host_memory", "max_truncate", "capacity")
         options = {name: getattr(self.options, name) for name in passed_on}
-        return {"layers": self.specs, "memory": memory, "backend": self.backend, **options, **self.scales}
+        return {
+            "layers": self.specs,
+            "memory": memory,
+            "backend": self.backend,
+            **options,
+            **self.scales,
+            **self.fields,
+        }
 
     def memory_for(self, lengths: Sequence[int], chunk: int | None = None) -> int:
         most_back = self.options.max_truncate
-        return KVCache.memory_for(self.specs, lengths, chunk, backend=self.backend, max_truncate=most_back)
+        return KVCache.memory_for(
+            self.specs, lengths, chunk, backend=self.backend, max_truncate=most_back, **self.fields
+        )
 
     def spare_memory(self, wanted: int) -> int:
         """As much of `wanted` as a pool takes without being told to."""
@@ -84,8 +98,8 @@ class Recipe:
 
     def trial_pool(self, specs: Specs, tokens: int, **scales: Any) -> KVCache:
         """A pool for two sequences of so many tokens."""
-        memory = KVCache.memory_for(specs, [tokens] * 2, backend=self.backend)
-        return KVCache(specs, memory, self.backend, prefix_caching=False, **scales)
+        memory = KVCache.memory_for(specs, [tokens] * 2, backend=self.backend, **self.fields)
+        return KVCache(specs, memory, self.backend, prefix_caching=False, **scales, **self.fields)
 
     def _calibrated(self, hooked: HookedModel) -> dict[str, list[float | None]]:
         stored = self.found.stored
@@ -103,12 +117,15 @@ class Recipe:
         }
 
 
-def _backend_for(backend: Backend | str | None, specs: Specs, device: torch.device) -> Backend:
-    if not isinstance(backend, Backend):
-        able = [get_backend(backend, spec=spec, attention=each, device=device) for spec, each in dict.fromkeys(specs)]
-        backend = min(able, key=lambda each: each.priority)
-    if backend.device != device:
-        raise HalError(f"The model is on {device}, but the backend is on {backend.device}. Move the model with .to().")
-    if reasons := dict.fromkeys(reason for pair in specs for reason in backend.unsupported(*pair)):
-        raise UnsupportedError(" ".join(reasons))
-    return backend
+def _fields(parts: Sequence[Stateful]) -> dict[str, Any]:
+    """KVCache's keywords for what a model keeps besides keys and values."""
+    token_fields: dict[int, list[Field]] = {}
+    for part in parts:
+        if part.keys is not None:
+            token_fields.setdefault(part.keys_layer, []).append(part.keys)
+    fields = {"token_fields": token_fields, "states": [part.state for part in parts if part.state]}
+    return {keyword: listed for keyword, listed in fields.items() if listed}
+
+
+def _has_chunks(backend: Backend | str | None, device: torch.device) -> bool:
+    return (backend if isinstance(backend, Backend) else get_backend(backend, device=device)).capabilities.chunk

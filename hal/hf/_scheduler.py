@@ -42,6 +42,7 @@ class Scheduler:
         self._cache, self._max_batch_tokens, self._eviction = cache, max_batch_tokens, recipe.eviction
         self._chunk = fixed_chunk(recipe.eviction, max_batch_tokens)
         self._block_size, self._shares = recipe.format.block_size, recipe.options.prefix_caching
+        self._has_state = "states" in recipe.fields
         capacity = recipe.options.capacity
         self._most_running = max_batch_tokens if capacity is None else capacity.seqs
         self._waiting = deque(requests)
@@ -91,6 +92,8 @@ class Scheduler:
             request.started, request.offloaded = True, False
             batch[request] = request.tokens[start : start + count]
             budget, reserved = budget - count, reserved + needed
+        if self._has_state and self._shares:
+            self._cut_for_followers(batch)
         return batch
 
     def finish(self, request: Request) -> None:
@@ -135,6 +138,12 @@ class Scheduler:
                     request.leader, request.shared = other, shared
                     return True
         return False
+
+    def _cut_for_followers(self, batch: dict[Request, list[int]]) -> None:
+        """A hybrid's prefix can be hit only where its state was saved, as it is when a step ends with a block."""
+        for request in self._following:
+            if request.leader in batch:
+                del batch[request.leader][request.shared - self._cache.length(request.leader) :]
 
     def _release_followers(self) -> None:
         running = set(self._running)

@@ -12,7 +12,9 @@ from hal._core.errors import UnsupportedError
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._call import Call, check_formula, token_local
 from hal.hf._hooks import HookedModel
-from hal.hf._masks import FARTHEST, MaskRule, read_mask
+from hal.hf._masks import FARTHEST, MaskRule, Reach, read_mask
+from hal.hf._state_survey import find_stateful
+from hal.hf._stateful import Stateful
 
 _TOKENS = 3
 
@@ -35,6 +37,9 @@ class Survey:
     layers: list[Layer] = field(default_factory=list)
     limits: dict[str, int] = field(default_factory=dict)
     """By cause, the most tokens that a sequence can have."""
+    stateful: list[Stateful] = field(default_factory=list)
+    counts_cached_tokens: bool = False
+    """Its attention modules take positions from their cache's length."""
 
     @property
     def stored(self) -> list[Layer]:
@@ -44,6 +49,23 @@ class Survey:
     @property
     def longest(self) -> int:
         return min(self.limits.values(), default=FARTHEST)
+
+    def require_length(self, tokens: int) -> None:
+        for cause, limit in self.limits.items():
+            if tokens > limit:
+                raise UnsupportedError(
+                    f"A sequence would run {tokens} tokens, but hal.hf runs this model for at most {limit}: {cause}. "
+                    "Shorten the prompt, or ask for fewer tokens."
+                )
+
+    def keep_to_first_chunk(self) -> None:
+        """For a backend without chunks. Within the first, attention is plainly causal."""
+        for index, layer in enumerate(self.layers):
+            if layer.attention.chunk:
+                self.add_limit("beyond that it attends in chunks, which the backend cannot do", layer.attention.chunk)
+                self.layers[index] = dataclasses.replace(
+                    layer, attention=dataclasses.replace(layer.attention, chunk=None)
+                )
 
     def add_limit(self, cause: str, tokens: int) -> None:
         self.limits[cause] = min(tokens, self.limits.get(cause, tokens))
@@ -67,18 +89,21 @@ def survey(hooked: HookedModel) -> Survey:
         if call.q.device != hooked.device:
             raise UnsupportedError("its layers are on several devices")
         rule = next((rule for mask, rule in masks if mask is call.mask and not mask.any()), None)
-        if rule is None:
+        top_k = _top_k(call) if rule is None else None
+        if rule is None and top_k is None:
             raise UnsupportedError(f"layer {call.index} makes a mask or bias of its own")
-        if name := call.unknown_option():
+        if name := call.unknown_option(*(["indices"] if top_k else [])):
             raise UnsupportedError(f"layer {call.index} passes {name}= to attention, which the contract does not have")
-        reach = reach_of(rule, hooked.device)
+        reach = Reach() if rule is None else reach_of(rule, hooked.device)
         if reach.limit is not None:
             found.add_limit("its mask is neither causal nor a sliding window beyond that", reach.limit)
         stated = call.options.get("sliding_window")
         if stated and stated != reach.window:
             found.add_limit("its mask and its sliding_window disagree beyond that", min(stated, reach.window or stated))
         check_formula(call, f"layer {call.index}")
-        layer = Layer(_cache_spec(call), call.attention_spec(window=reach.window), call.module)
+        layer = Layer(
+            _cache_spec(call), call.attention_spec(window=reach.window, chunk=reach.chunk, top_k=top_k), call.module
+        )
         found.layers.append(_placed(layer, call, found, calls))
         calls.append(call)
         return token_local(call)
@@ -86,12 +111,23 @@ def survey(hooked: HookedModel) -> Survey:
     hooked.logits(range(_TOKENS), range(_TOKENS), attend, only=[0], make_mask=make_mask)
     if not found.layers:
         raise UnsupportedError("it never calls transformers' attention interface")
+    found.stateful = find_stateful(hooked, [(layer.module, layer.stored_in) for layer in found.layers])
     _add_position_limits(hooked.config, found)
-    windows = {layer.attention.window for layer in found.layers}
+    windows = {layer.attention.window or layer.attention.chunk for layer in found.layers}
     for kept in (getattr(layer, "sliding_window", None) for layer in DynamicCache(config=hooked.model.config).layers):
         if kept and kept not in windows:
             found.add_limit("beyond that, its own cache drops keys that its mask still sees", kept)
     return found
+
+
+def _top_k(call: Call) -> int | None:
+    """How many keys an indexer chooses for each query, if the layer's mask says no more than that choice."""
+    indices, mask = call.options.get("indices"), call.mask
+    if indices is None or indices.ndim != 3 or mask is None or mask.shape != (1, 1, _TOKENS, _TOKENS):
+        return None
+    chosen = (indices[0, :, :, None] == torch.arange(_TOKENS, device=indices.device)).any(1)
+    only_chooses = torch.where(chosen, mask[0, 0] == 0, mask[0, 0] <= torch.finfo(call.q.dtype).min).all()
+    return int(indices.shape[2]) if only_chooses and not chosen.triu(1).any() else None
 
 
 def _placed(layer: Layer, call: Call, found: Survey, earlier_calls: list[Call]) -> Layer:

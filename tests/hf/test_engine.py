@@ -247,3 +247,12 @@ def test_bad_input_names_its_cause(llama, prompts, options, message):
 def test_nothing_to_do_gives_empty_lists(llama):
     assert hal.hf.generate(llama, []) == []
     assert hal.hf.generate(llama, [[1], [2]], 0) == [[], []]
+
+
+def test_a_tree_of_drafts_gives_each_path_its_own_logits(llama):
+    (prompt,), engine = prompts_of(20), hal.hf.Engine(llama)
+    engine.cache.add("a", prompt)
+    engine.forward({"a": prompt})
+    tree = {"every_token": True, "parents": {"a": [-1, 0, 0, 2]}, "accept": lambda logits: {"a": [0, 2, 3]}}
+    logits = torch.cat([engine.forward({"a": [5, 6, 7, 8]}, **tree)[[0, 2, 3]], engine.forward({"a": [9]})])
+    torch.testing.assert_close(logits, llama(torch.tensor([[*prompt, 5, 7, 8, 9]])).logits[0, -4:], atol=1e-4, rtol=0)

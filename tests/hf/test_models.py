@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import transformers
 
 import hal
 import hal.hf
-from tests.hf.tiny import EXPERTS, FAMILIES, MIXED_WINDOW, own_tokens, prompts_of, tiny_model
+from tests.hf.tiny import FAMILIES, own_tokens, prompts_of, tiny_model
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -50,9 +51,7 @@ def test_mla_caches_the_latent_alone(family):
 
 @pytest.mark.parametrize("family", ["gemma3n_text", "gemma4_text"])
 def test_layers_that_read_an_earlier_layers_keys_store_none(family):
-    layers = {"num_hidden_layers": 6, "num_kv_shared_layers": 4, "layer_types": MIXED_WINDOW["layer_types"] * 3}
-    sizes = {"vocab_size_per_layer_input": 211, "hidden_size_per_layer_input": 8, "global_head_dim": 16}
-    model, prompts = tiny_model(family, **layers, **sizes, sliding_window=11), prompts_of(40, 3)
+    model, prompts = tiny_model(family), prompts_of(40, 3)
     engine = hal.hf.Engine(model, max_batch_tokens=13)
     assert engine.generate(prompts, 6) == own_tokens(model, prompts, 6)
     assert len(engine.cache.layers) == 2
@@ -88,21 +87,36 @@ def test_a_model_that_never_calls_the_interface_is_refused():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_state_outside_attention_is_refused_however_faint(dtype):
-    model = tiny_model("lfm2", layer_types=["conv", "full_attention"], initializer_range=0.001).to(dtype)
+    model = tiny_model("llama").to(dtype)
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out + 1e-9 * out.cumsum(1))
     with pytest.raises(hal.UnsupportedError, match="outside attention"):
         hal.hf.Engine(model)
 
 
-def test_chunked_attention_runs_within_its_first_chunk_only():
-    model = tiny_model("llama4_text", **EXPERTS, attention_chunk_size=24, intermediate_size_mlp=64)
-    engine = hal.hf.Engine(model)
+def test_chunked_attention_runs_past_its_first_chunk():
+    model, prompts = tiny_model("llama4_text"), prompts_of(40, 3, 11)
+    assert hal.hf.generate(model, prompts, 15, max_batch_tokens=17, block_size=4) == own_tokens(model, prompts, 15)
+
+
+def test_a_backend_without_chunks_runs_the_first_chunk_only():
+    backend = type(hal.get_backend("reference"))()
+    backend.capabilities = dataclasses.replace(backend.capabilities, chunk=False)
+    model = tiny_model("llama4_text", attention_chunk_size=24)
+    engine = hal.hf.Engine(model, backend=backend)
     assert engine.generate(prompts_of(18, 3), 7) == own_tokens(model, prompts_of(18, 3), 7)
     with pytest.raises(hal.UnsupportedError, match="at most 24"):
         engine.generate(prompts_of(18), 8)
 
 
+def test_a_scale_taken_from_the_length_of_the_cache_follows_each_sequence():
+    model, prompts = tiny_model("llama4_text", floor_scale=8, attn_scale=2.0), prompts_of(40, 3, 20)
+    assert hal.hf.generate(model, prompts, 8, max_batch_tokens=17) == own_tokens(model, prompts, 8)
+
+
 def test_a_scale_taken_from_the_batch_and_not_the_position_is_refused():
-    model = tiny_model("llama4_text", **EXPERTS, intermediate_size_mlp=64, no_rope_layers=[0, 0], floor_scale=300)
+    model = tiny_model("llama")
+    projection = model.model.layers[0].self_attn.q_proj
+    projection.register_forward_hook(lambda _, __, q: q * torch.arange(1, q.shape[1] + 1)[:, None])
     with pytest.raises(hal.UnsupportedError, match="position_ids"):
         hal.hf.Engine(model)
 

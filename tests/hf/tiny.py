@@ -1,5 +1,6 @@
 """Tiny random models, with weights large enough that a fault in attention changes their tokens."""
 
+import copy
 import random
 
 import torch
@@ -48,11 +49,39 @@ FAMILIES = {
     "qwen2_moe": {**MIXED_WINDOW, "use_sliding_window": True, "num_experts": 4, "num_experts_per_tok": 2,
                   "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
 }  # fmt: skip
+MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8, "linear_value_head_dim": 8,
+}  # fmt: skip
+INDEXER = {**MLA, "q_lora_rank": 24, "index_topk": 8, "index_head_dim": 16, "index_n_heads": 32}
+HYBRID = {
+    "qwen3_next": {**DELTA_NET, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+                   "shared_expert_intermediate_size": 32},
+    "qwen3_5_text": DELTA_NET,
+    "nemotron_h": {"layers_block_type": ["linear_attention", "full_attention", "mlp"], "num_hidden_layers": 3,
+                   "mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 8},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "falcon_h1": {**MAMBA2, "mamba_d_ssm": 128},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "mamba_d_state": 8},
+    "bamba": {**MAMBA2, "attn_layer_indices": [1]},
+}  # fmt: skip
+SPARSE = {"deepseek_v32": INDEXER, "glm_moe_dsa": {**INDEXER, "indexer_types": ["full", "shared"]}}
+OTHERS = {
+    "llama4_text": {**EXPERTS, "attention_chunk_size": 12, "intermediate_size_mlp": 64, "no_rope_layers": [1, 0]},
+    "gemma4_text": {
+        "num_hidden_layers": 6, "num_kv_shared_layers": 4, "layer_types": MIXED_WINDOW["layer_types"] * 3,
+        "vocab_size_per_layer_input": 211, "hidden_size_per_layer_input": 8, "global_head_dim": 16,
+        "sliding_window": 11,
+    },
+}  # fmt: skip
+OTHERS["gemma3n_text"] = OTHERS["gemma4_text"]
 
 
 def tiny_model(family, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **{**SIZES, **FAMILIES.get(family, {}), **changes})
+    sizes = {**SIZES, **(FAMILIES | HYBRID | SPARSE | OTHERS).get(family, {}), **changes}
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(sizes))
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
@@ -72,3 +101,34 @@ def own_tokens(model, prompts, count, **options):
 def own_logits(model, prompt):
     with torch.no_grad():
         return model(torch.tensor([prompt])).logits[0]
+
+
+def on_kv_hal(model):
+    twin = copy.deepcopy(model)
+    twin.set_attn_implementation("kv_hal")
+    return twin
+
+
+def padded(prompts):
+    ids = torch.tensor([[0] * (max(map(len, prompts)) - len(prompt)) + prompt for prompt in prompts])
+    return {"input_ids": ids, "attention_mask": ids.ne(0).long()}
+
+
+def generated(model, batch, **options):
+    torch.manual_seed(0)
+    return model.generate(**batch, max_new_tokens=8, **options).tolist()
+
+
+def _several(**options):
+    return lambda: (padded(prompts_of(30, 5, 19)), options)
+
+
+DECODING = {
+    "beams": _several(num_beams=3, num_return_sequences=2),
+    "sampling": _several(do_sample=True, top_p=0.9, num_return_sequences=2),
+    "penalties": _several(repetition_penalty=1.5, no_repeat_ngram_size=2),
+    "prefill in chunks": _several(prefill_chunk_size=7),
+    "prompt lookup": lambda: (padded([list(range(3, 200)) * 2]), {"prompt_lookup_num_tokens": 9}),
+    "assisted": lambda: (padded(prompts_of(30)), {"assistant_model": tiny_model("qwen3")}),
+}
+"""Each gives a batch, and options for `generate`."""

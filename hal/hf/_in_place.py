@@ -1,0 +1,114 @@
+"""Attention over the keys and values that transformers holds itself, with no copy."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+
+from hal._backend.backend import Backend
+from hal._backend.registry import backend_for
+from hal._backend.uncached import UncachedPlan
+from hal._core.errors import UnsupportedError
+from hal._core.meta import ForwardMeta
+from hal._core.specs import AttentionSpec, CacheSpec
+from hal.hf._call import Call
+from hal.hf._lazy_mask import LazyMask, Visibility, formula_of
+
+HONOURED = "position_bias", "indices"
+"""Options that only this kind of attention takes."""
+
+
+def attend_in_place(call: Call) -> torch.Tensor:
+    """[batch, queries, heads, value_dim]."""
+    batch, heads, queries, head_dim = call.q.shape
+    options = call.options
+    tensors: dict[str, Any] = {}
+    visibility = formula_of(call.mask, batch, queries, call.key.shape[2])
+    if visibility is not None and all(options.get(name) is None for name in HONOURED):
+        plan, tensors = _planned_once(call, visibility.of_last(queries))
+    elif (dense := _dense_mask(call)) is not None:
+        plan = _plan(call, None, causal=False, mask=True)
+        tensors = {"mask": _by_token(dense, batch, queries)}
+    else:
+        plan = _plan(call, None, causal=_implies_causal(call))
+    q = call.q.transpose(1, 2).reshape(batch * queries, heads, head_dim)
+    out: torch.Tensor = plan.run(q, call.key, call.value, sinks=options.get("s_aux"), **tensors)
+    return out.view(batch, queries, heads, -1)
+
+
+def _planned_once(call: Call, visibility: Visibility) -> tuple[UncachedPlan, dict[str, Any]]:
+    """Layers with the same mask and specs share a plan, which takes the cheapest rule that says what the mask does."""
+    kind = call.cache_spec(), call.attention_spec(), call.q.device
+    if kind not in visibility.memo:
+        batch, queries, _ = visibility.shape
+        if visibility.kept is None and (visibility.is_causal or visibility.is_full):
+            visibility.memo[kind] = _plan(call, None, causal=visibility.is_causal), {}
+        elif (ranges := visibility.key_ranges()) is not None:
+            visibility.memo[kind] = _plan(call, ranges.cpu(), causal=False, key_ranges=True), {}
+        else:
+            seen = torch.cat([part for _, part in visibility.in_parts()], 1)[:, None]
+            tensors = {"mask": _by_token(seen, batch, queries)}
+            visibility.memo[kind] = _plan(call, None, causal=False, mask=True), tensors
+    planned: tuple[UncachedPlan, dict[str, Any]] = visibility.memo[kind]
+    return planned
+
+
+def _plan(call: Call, ranges: torch.Tensor | None, **rules: bool) -> UncachedPlan:
+    batch, queries, keys = len(call.q), call.q.shape[2], call.key.shape[2]
+    spec, attention = call.cache_spec(), call.attention_spec(**rules)
+    backend = _backend(spec, attention, call.q.device, os.environ.get("HAL_BACKEND"))
+    meta = ForwardMeta.contiguous([keys] * batch, [queries] * batch, key_ranges=ranges)
+    return backend.plan_uncached(spec, attention, meta, length=keys)
+
+
+@functools.lru_cache(maxsize=256)
+def _backend(spec: CacheSpec, attention: AttentionSpec, device: torch.device, named: str | None) -> Backend:
+    return backend_for([(spec, attention)], named or None, device)
+
+
+def _implies_causal(call: Call) -> bool:
+    """What no mask at all means, as for SDPA."""
+    stated = call.options.get("is_causal")
+    return bool(getattr(call.module, "is_causal", False) if stated is None else stated) and call.q.shape[2] > 1
+
+
+def _dense_mask(call: Call) -> torch.Tensor | None:
+    """The mask, bias and chosen keys as one [batch or 1, heads or 1, queries or 1, keys], if any is needed."""
+    queries, keys = call.q.shape[2], call.key.shape[2]
+    mask = call.mask.numbers() if isinstance(call.mask, LazyMask) else call.mask
+    bias, indices = (call.options.get(name) for name in HONOURED)
+    if mask is None:
+        if bias is None and indices is None and (queries == keys or not _implies_causal(call)):
+            return None
+        mask = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=call.q.device)
+        mask = mask.tril() if _implies_causal(call) else mask
+    mask = _checked(mask, call)
+    if indices is not None:
+        chosen = torch.zeros(*indices.shape[:-1], keys + 1, dtype=torch.bool, device=indices.device)
+        chosen = chosen.scatter_(-1, torch.where(indices < 0, keys, indices).long(), True)[..., :keys]
+        chosen = _checked(chosen[:, None] if chosen.ndim == 3 else chosen, call)
+        mask = mask & chosen if mask.dtype == torch.bool else torch.where(chosen, mask, -torch.inf)
+    if bias is not None:
+        bias = _checked(bias, call).float()
+        mask = torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
+    return mask.expand(-1, -1, -1, keys)
+
+
+def _checked(mask: object, call: Call) -> torch.Tensor:
+    whole = (*call.q.shape[:3], call.key.shape[2])
+    found = f"a {type(mask).__name__}"
+    if isinstance(mask, torch.Tensor):
+        fits = mask.ndim == 4 and all(size in (1, full) for size, full in zip(mask.shape, whole, strict=True))
+        if fits and (mask.dtype == torch.bool or mask.is_floating_point()):
+            return mask.detach()
+        found = f"{mask.dtype} {list(mask.shape)}"
+    raise UnsupportedError(
+        f"kv_hal takes a bool or float mask that broadcasts to {list(whole)}, not {found}. "
+        "Pass such a mask, or use another attn_implementation."
+    )
+
+
+def _by_token(mask: torch.Tensor, batch: int, queries: int) -> torch.Tensor:
+    """From [batch or 1, heads or 1, queries or 1, keys] to [batch * queries, heads or 1, keys]."""
+    return mask.expand(batch, -1, queries, -1).transpose(1, 2).flatten(0, 1)

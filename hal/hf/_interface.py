@@ -1,0 +1,76 @@
+"""What transformers calls for attn_implementation="kv_hal"."""
+
+import weakref
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from hal._core.errors import UnsupportedError
+from hal.hf import _paged_cache
+from hal.hf._call import IMPLEMENTATION, Call, check_formula
+from hal.hf._in_place import HONOURED, attend_in_place
+from hal.hf._lazy_mask import LazyMask, Visibility
+
+_checked_modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+
+
+def register() -> None:
+    """Both functions plan on the host, so under torch.compile they run between graphs."""
+    AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(_attention))
+    AttentionMaskInterface.register(IMPLEMENTATION, torch.compiler.disable(_mask))
+
+
+def _mask(dtype: torch.dtype = torch.float32, **arguments: Any) -> torch.Tensor:
+    _paged_cache.forget_running()  # a forward pass makes its masks first, so any earlier one is over
+    return LazyMask(Visibility({"dtype": dtype, **arguments}), arguments["q_length"], dtype)
+
+
+def _attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: object = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    inputs = query, key, value
+    if not query.dtype == key.dtype == value.dtype:  # under autocast, RoPE leaves the first two in float32
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    call = Call(0, module, query, key, value, attention_mask, options)
+    _require_honoured(call)
+    attend = _paged_cache.attention_for(module) or attend_in_place
+    if not torch.is_grad_enabled():
+        return attend(call), None
+    with torch.no_grad():
+        out = attend(call)
+    return _NoGradient.apply(out, *inputs), None  # type: ignore[no-untyped-call]
+
+
+def _require_honoured(call: Call) -> None:
+    name = type(call.module).__name__
+    try:
+        if call.options.get("dropout"):
+            raise UnsupportedError("it has no dropout, so call model.eval() first")
+        if call.options.get("output_attentions"):
+            raise UnsupportedError("it does not give attention weights")
+        if unknown := call.unknown_option(*HONOURED):
+            raise UnsupportedError(f"{name} passes {unknown}= to attention, which the contract does not have")
+        if call.module not in _checked_modules:
+            with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
+                check_formula(call, name)
+            _checked_modules.add(call.module)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"kv_hal cannot run this call: {error}. Use another attn_implementation.") from None
+
+
+class _NoGradient(torch.autograd.Function):
+    """Without it, training would leave out attention's gradients in silence."""
+
+    @staticmethod
+    def forward(_context: Any, out: torch.Tensor, *_inputs: torch.Tensor) -> torch.Tensor:
+        return out.clone()
+
+    @staticmethod
+    def backward(_context: Any, *_gradients: torch.Tensor) -> None:
+        raise UnsupportedError("kv_hal has no backward pass. To train, use another attn_implementation.")

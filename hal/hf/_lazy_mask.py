@@ -1,0 +1,136 @@
+"""The mask that a model gets with attn_implementation="kv_hal": a formula, until something reads its numbers."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+_MOST_CELLS_AT_ONCE = 1 << 22
+
+
+class Visibility:
+    """Which keys each query sees, as the arguments of transformers' mask functions state it."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._arguments = arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        self.shape: tuple[int, int, int] = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
+        self.device = torch.device(arguments.get("device", "cpu"))
+        # A static cache counts in tensors, which it goes on to change in place.
+        self._first_query, self._first_key = int(arguments.get("q_offset", 0)), int(arguments.get("kv_offset", 0))
+        self._arguments |= {"q_offset": self._first_query, "kv_offset": self._first_key}
+        rule = arguments.get("mask_function", masking_utils.causal_mask_function)
+        ends_together = self._first_query + self.shape[1] == self._first_key + self.shape[2]
+        self.is_causal = rule is masking_utils.causal_mask_function and ends_together
+        """Padding apart, the queries are the last keys, and each sees itself and all before it."""
+        self.is_full = rule is masking_utils.bidirectional_mask_function
+        """Padding apart, every query sees every key."""
+        self.kept = self._kept(arguments.get("attention_mask"))
+        """bool [batch, keys]: the keys that are not padding. It is None if there is no padding."""
+        self.memo: dict[object, Any] = {}
+        """What the layers of one forward pass work out from it, and share."""
+        self._numbers: torch.Tensor | None = None
+
+    @property
+    def unread(self) -> bool:
+        """Until the mask's numbers are read they cannot have been changed, so the formula is all that it says."""
+        return self._numbers is None
+
+    def of_last(self, queries: int) -> "Visibility":
+        if queries == self.shape[1]:
+            return self
+        if queries not in self.memo:
+            first = self._first_query + self.shape[1] - queries
+            self.memo[queries] = Visibility(self._arguments | {"q_offset": first, "q_length": queries})
+        last: Visibility = self.memo[queries]
+        return last
+
+    def _kept(self, attention_mask: torch.Tensor | None) -> torch.Tensor | None:
+        keys = self.shape[2]
+        padded = masking_utils.prepare_padding_mask(attention_mask, keys, self._first_key)
+        if padded is None:
+            return None
+        kept: torch.Tensor = padded[:, self._first_key : self._first_key + keys].bool()
+        return None if kept.all() else kept
+
+    def numbers(self) -> torch.Tensor:
+        """[batch, 1, queries, keys], as eager attention takes it."""
+        if self._numbers is None:
+            self._numbers = masking_utils.eager_mask(**self._arguments)
+        return self._numbers
+
+    def in_parts(self) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Runs of queries, each with its bool [batch, queries, keys], so that a long prompt takes little memory."""
+        batch, queries, keys = self.shape
+        count = max(1, _MOST_CELLS_AT_ONCE // (batch * keys))
+        for start in range(0, queries, count):
+            part = {"q_offset": self._first_query + start, "q_length": min(count, queries - start)}
+            yield slice(start, start + count), masking_utils.sdpa_mask(**self._arguments | part)[:, 0]
+
+    def key_ranges(self) -> torch.Tensor | None:
+        """[batch * queries, 2], or None if some query's keys are not one unbroken run."""
+        _, queries, keys = self.shape
+        if self.kept is not None and (self.is_causal or self.is_full):
+            if (unpadded := _runs(self.kept[:, None])) is None:
+                return None
+            ranges = unpadded.expand(-1, queries, -1)
+            if self.is_causal:
+                ranges = ranges.minimum(torch.arange(keys - queries + 1, keys + 1, device=self.device)[:, None])
+            return ranges.flatten(0, 1)
+        parts = []
+        for _, seen in self.in_parts():
+            if (part := _runs(seen)) is None:
+                return None
+            parts.append(part)
+        return torch.cat(parts, 1).flatten(0, 1)
+
+
+def _runs(seen: torch.Tensor) -> torch.Tensor | None:
+    """The begin and end [..., 2] of the one run of True in each of [..., keys], or None if any has several."""
+    begins, counts = seen.view(torch.uint8).argmax(-1), seen.sum(-1)
+    runs = (seen[..., 1:] & ~seen[..., :-1]).sum(-1) + seen[..., 0]
+    return None if (runs > 1).any() else torch.stack([begins, begins + counts], -1)
+
+
+class LazyMask(torch.Tensor):
+    """The last `queries` of a Visibility. To the model it is eager attention's mask, which it may read or change."""
+
+    visibility: Visibility
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001, RUF100
+
+    def __new__(cls, visibility: Visibility, queries: int, dtype: torch.dtype) -> Self:
+        batch, _, keys = visibility.shape
+        mask = cls._make_wrapper_subclass(cls, (batch, 1, queries, keys), dtype=dtype, device=visibility.device)
+        mask.visibility = visibility
+        return mask
+
+    def numbers(self) -> torch.Tensor:
+        return self.visibility.numbers()[:, :, self.visibility.shape[1] - self.shape[2] :]
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if not kwargs and (queries := _last_queries(function, *args)):
+            return cls(args[0].visibility, queries, args[0].dtype)
+        args, kwargs = tree_map_only(cls, cls.numbers, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _last_queries(function: Any, mask: Any, *args: Any) -> int | None:
+    """How many queries an operation keeps, if all that it does is to drop the first ones, as Gemma-4 does."""
+    if function is torch.ops.aten.alias.default:
+        return int(mask.shape[2])
+    if function is not torch.ops.aten.slice.Tensor or len(args) != 3:
+        return None
+    axis, kept = args[0], range(mask.shape[args[0]])[args[1] : args[2]]
+    if len(kept) == mask.shape[axis]:
+        return int(mask.shape[2])
+    return len(kept) if axis == 2 and kept.stop == mask.shape[2] else None
+
+
+def formula_of(mask: object, batch: int, queries: int, keys: int) -> Visibility | None:
+    """The Visibility that a mask is the end of, if it is still just that, and is of this size."""
+    if isinstance(mask, LazyMask) and mask.visibility.unread and mask.shape == (batch, 1, queries, keys):
+        return mask.visibility
+    return None
