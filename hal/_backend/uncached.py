@@ -44,6 +44,7 @@ class UncachedPlan:
         kv_lens = checked_lengths("kv_lens", meta.kv_lens.cpu())
         self._backend, self._turn = backend, threading.Lock()
         self._layer: LayerCache | None = None
+        # The shape of a key or a value, without its last axis.
         self._entries: tuple[int, ...] = int(kv_lens.sum()), spec.num_kv_heads
         in_place = None
         if length is not None:
@@ -116,18 +117,14 @@ class UncachedPlan:
 
     def _copy(self, key: torch.Tensor, value: torch.Tensor | None, padded: bool) -> LayerCache:
         if self._layer is None:
-            self._layer, self._slots = (
-                self._backend.allocate(self._spec, self._blocks),
-                self._slots.to(self._backend.device),
-            )
+            self._slots = self._slots.to(self._backend.device)
+            self._layer = self._backend.allocate(self._spec, self._blocks)
         if len(self._entries) == 3:
             key = self._checked("key", key, self._spec.head_dim).transpose(1, 2).flatten(0, 1)
             if value is not None:
                 value = self._checked("value", value, self._spec.value_dim).transpose(1, 2).flatten(0, 1)
-        elif padded:
-            self._backend.write(self._layer, key, value, self._slots, tokens=len(self._slots))
-            return self._layer
-        self._backend.write(self._layer, require_dense("key", key), value, self._slots)
+        tokens = {"tokens": len(self._slots)} if padded else {}  # a plugin's own `write` may not take it
+        self._backend.write(self._layer, require_dense("key", key), value, self._slots, **tokens)
         return self._layer
 
     def _checked(self, name: str, given: object, width: int) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from hal._core.errors import HalError
 from hal._core.memory import allocating
@@ -19,7 +20,8 @@ def merge_states(
     out_a, out_b: [tokens, heads, dim]. lse_a, lse_b: float32 [tokens, heads], natural logarithms.
     A part whose LSE is -inf saw no key, and what its output holds is ignored.
     """
-    if torch.compiler.is_dynamo_compiling():  # a graph's tensors have no memory to check
+    # A graph's tensors have no memory to check.
+    if is_dynamo_compiling() and out_a.shape == out_b.shape and lse_a.shape == lse_b.shape == out_a.shape[:-1]:
         return _merge(out_a, lse_a, out_b, lse_b)
     shape, device = tuple(require_dense("out_a", out_a).shape), out_a.device
     if not shape:

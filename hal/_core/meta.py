@@ -77,7 +77,7 @@ class ForwardMeta(_MetaFields):
     cu_seqlens_q, cu_seqlens_k: cumulative offsets from 0, in place of q_lens or kv_lens.
     max_kv_len: an upper bound on kv_lens, as one number or [seqs]. With it, kv_lens may stay on the device.
 
-    Tensors are not copied here: a plan makes its own copy.
+    Offsets become lengths at once. Other tensors are not copied here: a plan makes its own copy.
     """
 
     ragged_tables: RaggedTables | None = None
@@ -181,14 +181,12 @@ class ForwardMeta(_MetaFields):
 
 def check_again(meta: ForwardMeta) -> None:
     """A batch's tensors are the caller's, who may have resized or freed one since the batch was made."""
-    ragged = meta.ragged_tables
-    tables = (
-        {"block_tables": meta.block_tables}
-        if ragged is None
-        else {"block_ids": ragged.block_ids, "table_offsets": ragged.offsets}
-    )
-    lengths = {"kv_lens": meta.kv_lens, "q_lens": meta.q_lens, "max_kv_len": meta.max_kv_len}
-    for name, tensor in (*tables.items(), *lengths.items(), ("key_ranges", meta.key_ranges)):
+    tensors = {"kv_lens": meta.kv_lens, "q_lens": meta.q_lens, "key_ranges": meta.key_ranges}
+    if (ragged := meta.ragged_tables) is None:
+        tensors.update(block_tables=meta.block_tables, max_kv_len=meta.max_kv_len)
+    else:
+        tensors.update(block_ids=ragged.block_ids, table_offsets=ragged.offsets)
+    for name, tensor in tensors.items():
         if tensor is not None:
             index_tensor(name, tensor)
     _check_shapes(meta)

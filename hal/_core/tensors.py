@@ -121,7 +121,7 @@ def is_plain_vector(given: Any) -> bool:
 
 
 def _mend(tensor: Tensor, dtypes: Collection[torch.dtype]) -> str:
-    if tensor.dtype in (torch.uint8, torch.int8) and any(dtype is not torch.bool for dtype in dtypes):
+    if tensor.dtype in (torch.uint8, torch.int8) and torch.bool not in dtypes:
         return "If it holds another format's bytes, reinterpret them with .view(dtype)."
     return "Convert it with .to()."
 

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -129,3 +130,22 @@ def test_a_pool_steps_between_graphs():
         return out
 
     torch.testing.assert_close(torch.compile(forward, backend="eager")(x), 2 * x)
+
+
+@torch.inference_mode()
+def test_a_dynamic_graph_serves_any_number_of_tokens_in_any_layer():
+    counter, attention = CompileCounterWithBackend("aot_eager"), hal.AttentionSpec(num_heads=2, mask=True)
+
+    def step(backend, plan, layer, q, latent, rope, slots, mask):
+        backend.write(layer, (latent, rope), None, slots)
+        return plan.run(q, layer, mask=mask), backend.read(layer, slots)[0]
+
+    compiled = torch.compile(step, backend=counter, fullgraph=True, dynamic=True)
+    for tokens in (3, 5, 7):
+        backend, spec = hal.get_backend("cpu"), hal.CacheSpec.mla(latent_dim=16, rope_dim=8, dtype="int8")
+        plan = backend.plan(spec, dataclasses.replace(attention, scale=1), hal.ForwardMeta([[0]], [tokens], [tokens]))
+        rows = torch.randn(tokens, 2, 24), torch.randn(tokens, 16), torch.randn(tokens, 8)
+        given = *rows, torch.arange(tokens), torch.randn(tokens, 1, tokens)
+        got = compiled(backend, plan, backend.allocate(spec, tokens), *given)
+        torch.testing.assert_close(got, step(backend, plan, backend.allocate(spec, 1), *given))
+    assert counter.frame_count == 1
