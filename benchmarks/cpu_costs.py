@@ -89,6 +89,12 @@ def planning() -> None:
     calls = {"plan": lambda: CPU.plan(SPEC, ATTENTION, hal.ForwardMeta(*parts)), "run": decode(256, 1024)}
     show(take_turns(calls, repeats=30), "256 x 1,024", "plan", "run")
     show(take_turns(calls), "The same, with the processor's caches cold", "plan", "run")
+    plan, ids, offsets = CPU.plan(SPEC, ATTENTION, meta), meta.block_tables.flatten(), torch.arange(257) * 64
+    updates = {
+        "ragged": lambda: plan.update(hal.ForwardMeta.ragged(ids, offsets, *parts[1:])),
+        "dense": lambda: plan.update(hal.ForwardMeta(*parts)),
+    }
+    show(take_turns(updates, repeats=30), "Updating that plan", *updates)
 
 
 def large_write(tokens: int = 32768) -> None:
