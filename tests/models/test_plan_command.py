@@ -5,8 +5,10 @@ import pytest
 import torch
 
 import hal
+import hal.hf
 from hal._cli import main
 from hal.models import read_model
+from tests.hf.tiny import MIXED_WINDOW, tiny_model
 from tests.models.configs import CONFIGS, LLAMA
 
 
@@ -96,6 +98,19 @@ def test_a_real_pool_holds_the_planned_sequences(plan, kind):
     decode(planned)
     with pytest.raises(hal.OutOfBlocksError):
         decode(planned + 1)
+
+
+@pytest.mark.parametrize("family", ["gemma3n_text", "gemma4_text"])
+def test_the_engine_takes_what_is_planned_where_layers_share_keys(plan, family):
+    layers = {"num_hidden_layers": 6, "num_kv_shared_layers": 4, "layer_types": MIXED_WINDOW["layer_types"] * 3}
+    sizes = {"vocab_size_per_layer_input": 211, "hidden_size_per_layer_input": 8, "global_head_dim": 32}
+    model = tiny_model(family, **layers, **sizes, sliding_window=64)
+    report = plan(model.config.to_dict(), "--dtype", "float32", "--context", 32, "--json")
+    cache = hal.hf.Engine(model, memory="1MiB").cache
+    cache.add("a", range(32))
+    cache.step({"a": 32}).commit()
+    assert len(cache.layers) == sum(len(kind["indices"]) for kind in report["layers"]) == 2
+    assert cache.stats().used_bytes == report["bytes_per_sequence_windows_freed"]
 
 
 def test_the_table_has_shapes_formats_and_both_counts(plan):
