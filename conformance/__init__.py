@@ -1,6 +1,5 @@
 """The conformance suite. Run `hal-conformance`, or put `cases` under pytest."""
 
-import unittest
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,6 +25,8 @@ class Case:
         if result.status == "failed":
             raise AssertionError(result.explain())
         if result.status == "unsupported":
+            import unittest  # the command starts sooner without it
+
             raise unittest.SkipTest(result.message)
 
 

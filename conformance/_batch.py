@@ -1,17 +1,24 @@
 """Batches over shuffled blocks, with garbage wherever attention has no business."""
 
+import copy
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 import hal
+from hal_conformance._arithmetic import between, cdiv, offsets
 from hal_conformance._draw import Setup
 from hal_conformance._memory import INDEX_FORMS, indices_on
+from hal_conformance._rules import Queries, draw_ranges
 from hal_conformance._trial import Trial
 
 Lengths = Sequence[tuple[int, int]]
 """Each sequence's kv_len and q_len."""
+
+META_FORMS = ("dense", "ragged", "offsets", "bounded")
+"""Padded tables with lengths; ragged tables; cumulative offsets; lengths on the device, with a bound on the host."""
 
 _GARBAGE = (-1, -1, -5, 2**31 - 1, 10**6 + 3, -(2**31))
 
@@ -35,75 +42,152 @@ def draw_lengths(rng: random.Random, mode: str, block: int, small: bool) -> Leng
     return chunks
 
 
-class Batch:
-    """tables: [seqs, lists, blocks], and kv_lens: [seqs, lists]. There is a list for each head, or one for all.
+def meta_of(arguments: dict[str, Any]) -> hal.ForwardMeta:
+    return hal.ForwardMeta.ragged(**arguments) if "block_ids" in arguments else hal.ForwardMeta(**arguments)
 
-    slots[seq][list] holds the slots from the first that a query sees to the last. A `tidy` batch has no garbage.
+
+class Batch:
+    """tables: [seqs, lists, blocks]. kv_lens: [seqs, lists]. q_lens: [seqs]. ranges: [tokens, 2], or None.
+
+    All are int64. There is a list for each head, or one for all. A `tidy` batch has no garbage in its tables.
     """
 
     def __init__(self, trial: Trial, setup: Setup, lengths: Lengths, tidy: bool = False) -> None:
-        spec, rng, window = setup.spec, trial.rng, setup.attention.window
-        self.trial, self.per_head, size = trial, spec.per_head, spec.block_size
-        self.q_lens = [q_len for _, q_len in lengths]
-        lists = spec.num_kv_heads if spec.per_head else 1
-        self.kv_lens = [[n, *(rng.randint(min(q, n), n) for _ in range(lists - 1))] for n, q in lengths]
-        for heads in self.kv_lens:
-            if trial.want.get("empty_head") and lists > 1:
-                heads[-1] = 0
-            rng.shuffle(heads)
-        counts = [[-(-n // size) for n in heads] for heads in self.kv_lens]
-        self.blocks = sum(map(sum, counts)) + rng.randint(2, 5)
-        free = rng.sample(range(self.blocks), self.blocks)
-        if trial.want.get("order") == "rising":  # with gaps, so that first and last alone look like a run
-            free.sort(reverse=True)
-            free[-3:-1] = free[-3:-1][::-1]
-        width = max((max(heads) for heads in counts), default=0) + (0 if tidy else rng.choice([0, 1, 3]))
-        filler = [free[0]] if tidy else [*_GARBAGE, free[0], self.blocks]
-        rows = [[[free.pop() for _ in range(count)] for count in heads] for heads in counts]
-        if trial.want.get("order") == "shared":
-            for row in rows[1:]:
-                for mine, first in zip(row, rows[0], strict=True):
-                    common = min(len(mine), len(first), rng.randint(1, 4))
-                    mine[:common] = first[:common]
-        self.slots: list[list[torch.Tensor]] = []
-        for row, heads, q_len in zip(rows, self.kv_lens, self.q_lens, strict=True):
-            self.slots.append([])
-            for ids, n in zip(row, heads, strict=True):
-                start = max(n - q_len - window + 1, 0) if window and q_len else 0
-                every = torch.tensor(ids, dtype=torch.int64)[:, None] * size + torch.arange(size)
-                self.slots[-1].append(every.flatten()[start:n])
-                if not tidy:
-                    ids[: start // size] = rng.choices(filler, k=start // size)
-                ids += rng.choices(filler, k=width - len(ids))
-        self.tables = torch.tensor(rows, dtype=torch.int64).reshape(len(lengths), lists, width)
-        shown = str(list(zip((n if spec.per_head else n[0] for n in self.kv_lens[:8]), self.q_lens, strict=False)))
-        trial.notes["(kv_len, q_len)"] = shown + (f" and {len(lengths) - 8} more" if len(lengths) > 8 else "")
+        self.trial, self.spec, self.attention = trial, setup.spec, setup.attention
+        kv_lens, q_lens = torch.tensor(lengths, dtype=torch.int64).reshape(-1, 2).T.contiguous()
+        self.resize(self._by_list(kv_lens, q_lens), q_lens)
+        counts = cdiv(self.kv_lens, self.spec.block_size)
+        self.blocks = int(counts.sum()) + trial.rng.randint(2, 5)
+        width = cdiv(self.longest, self.spec.block_size) + (0 if tidy else trial.rng.choice([0, 1, 3]))
+        self.tables, spare = self._deal(counts, width)
+        filler = torch.tensor([spare] if tidy else [*_GARBAGE, spare, self.blocks])
+        kept = between(self.first // self.spec.block_size * (not tidy), counts, width)
+        self.tables = self.tables.where(kept, filler[trial.randint(len(filler), *kept.shape)])
 
-    def move(self, blocks: torch.Tensor, size: int, total: int) -> None:
-        """Renames block b to blocks[b], in a cache of `total` blocks of `size` slots."""
+    def _by_list(self, kv_lens: torch.Tensor, q_lens: torch.Tensor) -> torch.Tensor:
+        """With per-head paging, one head has all the keys, and the others have been evicted from."""
+        lists = self.spec.num_kv_heads if self.spec.per_head else 1
+        if lists == 1:
+            return kv_lens[:, None]
+        spare = (kv_lens - q_lens).clamp(min=0)[:, None]
+        by_list = kv_lens[:, None] - (self.trial.rand(len(spare), lists) * (spare + 1)).long().minimum(spare)
+        by_list[:, 0] = kv_lens
+        if self.trial.want.get("empty_head"):
+            by_list[:, -1] = 0
+        return by_list.gather(1, self.trial.rand(*by_list.shape).argsort())
+
+    def _deal(self, counts: torch.Tensor, width: int) -> tuple[torch.Tensor, int]:
+        """Tables with `counts` blocks in each list, and a block that is in none."""
+        trial, order = self.trial, self.trial.want.get("order")
+        ids = torch.arange(self.blocks) if order == "rising" else trial.shuffled(self.blocks)
+        if order == "rising":  # but for one pair, so that first and last alone look like a run
+            ids[1:3] = ids[1:3].flip(0)
+        tables = torch.zeros(*counts.shape, width, dtype=torch.int64)
+        tables.masked_scatter_(torch.arange(width) < counts[..., None], ids)
+        if order == "shared":
+            common = counts.minimum(counts[:1]).minimum(1 + trial.randint(4, *counts.shape))
+            tables = tables.where(torch.arange(width) >= common[..., None], tables[:1])
+        return tables, int(ids[-1])
+
+    def resize(self, kv_lens: torch.Tensor, q_lens: torch.Tensor) -> None:
+        """Gives it other lengths over the same tables, and key ranges to fit."""
+        self.kv_lens, self.q_lens = kv_lens, q_lens
+        self.ranges = draw_ranges(self.trial, self.queries) if self.attention.key_ranges else None
+        shown = str(list(zip(kv_lens[:8, :8].squeeze(1).tolist(), q_lens[:8].tolist(), strict=True)))
+        self.trial.notes["(kv_len, q_len)"] = shown + (f" and {len(q_lens) - 8} more" if len(q_lens) > 8 else "")
+
+    def under(self, setup: Setup) -> "Batch":
+        """The same tables and lengths, for other specs."""
+        other = copy.copy(self)
+        other.spec, other.attention = setup.spec, setup.attention
+        return other
+
+    def move(self, blocks: torch.Tensor, total: int) -> None:
+        """Renames block b to blocks[b], in a cache of `total` blocks."""
         real = (self.tables >= 0) & (self.tables < self.blocks)
         self.tables = torch.where(real, blocks[self.tables.clamp(0, self.blocks - 1)], -1)
-        self.slots = [[blocks[slots // size] * size + slots % size for slots in row] for row in self.slots]
         self.blocks = total
 
-    def live_slots(self) -> torch.Tensor:
-        every = [slots for row in self.slots for slots in row]
-        live: torch.Tensor = torch.cat([torch.zeros(0, dtype=torch.int64), *every]).unique()
-        return live
+    @property
+    def tokens(self) -> int:
+        return int(self.q_lens.sum())
+
+    @property
+    def longest(self) -> int:
+        return int(self.kv_lens.max()) if len(self.kv_lens) else 0
+
+    @property
+    def owners(self) -> torch.Tensor:
+        """[tokens]: each query's sequence."""
+        return torch.repeat_interleave(self.q_lens)
+
+    @property
+    def queries(self) -> Queries:
+        owners = self.owners
+        kv_lens = self.kv_lens.amax(1)[owners]
+        return Queries(kv_lens - (self.q_lens.cumsum(0)[owners] - torch.arange(len(owners))), kv_lens)
+
+    @property
+    def first(self) -> torch.Tensor:
+        """[seqs, lists]: the first position that has not expired, which a window or a chunk lets some query see."""
+        window, chunk = self.attention.window, self.attention.chunk
+        position = (self.kv_lens - self.q_lens[:, None]).clamp(min=0) * (self.q_lens[:, None] > 0)
+        first = (position - window + 1).clamp(min=0) if window else torch.zeros_like(position)
+        return first.maximum(position // chunk * chunk) if chunk else first
+
+    def slots_at(self, lists: torch.Tensor | int, positions: torch.Tensor) -> torch.Tensor:
+        """The slots of positions in lists, which are numbered `seq * lists + list`."""
+        size = self.spec.block_size
+        return self.tables.flatten(0, 1)[lists, positions // size] * size + positions % size
+
+    def slots(self, seqs: torch.Tensor | int | None = None) -> torch.Tensor:
+        """The slots that have not expired, of one sequence, some or all, list after list."""
+        first, lists = self.first.flatten(), torch.arange(self.kv_lens.numel()).view(self.kv_lens.shape)
+        lists = (lists if seqs is None else lists[seqs]).flatten()
+        counts = (self.kv_lens.flatten() - first)[lists]
+        owner = torch.repeat_interleave(counts)
+        return self.slots_at(lists[owner], torch.arange(len(owner)) + (first[lists] - offsets(counts)[:-1])[owner])
+
+    def select(self, seqs: Sequence[int]) -> torch.Tensor:
+        """The tokens of these sequences, in their order."""
+        by_sequence = torch.arange(self.tokens).split(self.q_lens.tolist())
+        return torch.cat([by_sequence[seq] for seq in seqs])
 
     def meta(self, form: str | None = None, seqs: Sequence[int] | None = None) -> hal.ForwardMeta:
-        """The batch, or some of its sequences, as an engine would describe it."""
-        trial, chosen = self.trial, list(range(len(self.q_lens)) if seqs is None else seqs)
+        return meta_of(self.arguments(form, seqs))
+
+    def arguments(self, form: str | None = None, seqs: Sequence[int] | None = None) -> dict[str, Any]:
+        """For `meta_of`: the batch, or some of its sequences, as an engine would describe it in one of INDEX_FORMS."""
+        trial, chosen = self.trial, slice(None) if seqs is None else list(seqs)
         form = form or trial.option("index_form", *INDEX_FORMS)
-        tables = self.tables[chosen]
-        kv_lens = torch.tensor(self.kv_lens, dtype=torch.int64).reshape(self.tables.shape[:2])[chosen]
-        if not self.per_head:
+        tables, kv_lens, q_lens = self.tables[chosen], self.kv_lens[chosen], self.q_lens[chosen]
+        if not self.spec.per_head:
             tables, kv_lens = tables[:, 0], kv_lens[:, 0]
-        elif chosen and (kind := trial.option("lengths_form", "by head", "flat", "cumulative")) != "by head":
-            kv_lens = (
-                kv_lens.flatten() if kind == "flat" else torch.cat([kv_lens.new_zeros(1), kv_lens.flatten().cumsum(0)])
-            )
-        q_lens, host = torch.tensor(self.q_lens, dtype=torch.int64)[chosen], torch.device("cpu")
-        return hal.ForwardMeta(
-            indices_on(trial.device, tables, form), indices_on(host, kv_lens, form), indices_on(host, q_lens, form)
-        )
+        on_host, on_device, numbers = {"kv_lens": kv_lens, "q_lens": q_lens}, {"block_tables": tables}, {}
+        kind = trial.option("meta_form", "dense") if len(q_lens) else "dense"
+        if kind == "ragged":
+            on_device, numbers = {}, {"block_size": self.spec.block_size}
+            on_device["block_ids"], on_host["table_offsets"] = self._ragged(chosen)
+        elif kind == "offsets":
+            on_host = {"cu_seqlens_k": offsets(kv_lens), "cu_seqlens_q": offsets(q_lens)}
+        elif kind == "bounded":
+            on_device["kv_lens"], room = on_host.pop("kv_lens"), tables.shape[-1] * self.spec.block_size
+            bounds = (self.kv_lens[chosen].amax(1) + trial.randint(20, len(q_lens))).clamp(max=room)
+            if trial.rng.random() < 0.5:
+                on_host["max_kv_len"] = bounds
+            else:
+                numbers["max_kv_len"] = int(bounds.max())
+        elif self.spec.per_head and len(q_lens):
+            lengths = {"by head": kv_lens, "flat": kv_lens.flatten(), "cumulative": offsets(kv_lens)}
+            on_host["kv_lens"] = lengths[trial.option("lengths_form", *lengths)]
+        if self.ranges is not None:
+            on_host["key_ranges"] = self.ranges if seqs is None else self.ranges[self.select(seqs)]
+        places = (torch.device("cpu"), on_host), (trial.device, on_device)
+        given = {name: indices_on(place, x, form) for place, named in places for name, x in named.items()}
+        return {name: trial.place(name, x) for name, x in given.items()} | numbers
+
+    def _ragged(self, chosen: slice | list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The block ids and their offsets. Most lists leave out their expired blocks, and the others only some."""
+        expired, end = self.first[chosen] // self.spec.block_size, cdiv(self.kv_lens[chosen], self.spec.block_size)
+        begin = (expired * 3 * self.trial.rand(*expired.shape)).long().minimum(expired)
+        return self.tables[chosen][between(begin, end, self.tables.shape[2])], offsets(end - begin)

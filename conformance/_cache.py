@@ -1,20 +1,25 @@
 """A layer whose raw tensors the suite fills and reads by the documented layout, without the backend."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
 import hal
 from hal_conformance import _claims as claims
 from hal_conformance import _expect as expect
+from hal_conformance._arithmetic import cdiv
 from hal_conformance._clauses import Clause, Declined
 from hal_conformance._formats import LARGEST, bits, decode, encode, torch_dtype
-from hal_conformance._memory import Guarded
+from hal_conformance._memory import FAR_APART, PAST_16_BITS, Guarded
 from hal_conformance._trial import Trial
 
 DENSE = ["allocated", "contiguous"]
 STRIDED = ["packed", "interleaved", "permuted", "unaligned", "unlike"]
 SCALE_OF = {"key": "k_scale", "value": "v_scale"}
+POISONS = {"nan": math.nan, "inf": math.inf, "large": 3e4}
+_PARTNER = {"key": "value", "value": "key", "k_scale": "v_scale", "v_scale": "k_scale"}
+_GAPS = {"unaligned": 1, FAR_APART: PAST_16_BITS}  # elements between one row and the next
 _NAN_BYTES = {"float8_e4m3fnuz": 0x80, "int8": 0x7F, "int4": 0x77}
 
 
@@ -32,10 +37,10 @@ def _lay_out(guard: Guarded, shapes: list[tuple[int, ...]], storage: str) -> lis
         form = ("contiguous", "permuted")[index] if storage == "unlike" else storage
         order = [*reversed(range(len(outer))), len(outer)] if form == "permuted" else [*range(len(shape))]
         sizes = [shape[axis] for axis in order]
-        sizes[-1] += form == "unaligned"
+        sizes[-1] += _GAPS.get(form, 0)
         whole = guard.flat[start : start + math.prod(sizes)].view(sizes).permute(order)
         views.append(whole[..., -shape[-1] :])
-        start += -(-math.prod(sizes) // 256) * 256 + 256
+        start += (cdiv(math.prod(sizes), 256) + 1) * 256
     return views
 
 
@@ -43,56 +48,66 @@ class Cache:
     """Slots are int64 [tokens] or [tokens, kv_heads], on the host. Rows are [tokens, kv_heads, dim]."""
 
     def __init__(
-        self,
-        trial: Trial,
-        spec: hal.CacheSpec,
-        blocks: int,
-        storage: str | None = None,
-        scales: tuple[float, float] | None = None,
+        self, trial: Trial, spec: hal.CacheSpec, blocks: int, storage: str | None, scales: tuple[float, float] | None
     ) -> None:
         self.trial, self.spec, self.blocks, self.dtype = trial, spec, blocks, str(spec.dtype)
         self.kind = claims.scale_kind(spec)
         self.widths = {"key": spec.head_dim} | ({} if spec.latent_dim else {"value": spec.value_dim})
-        self.layer_scales: dict[str, float] = {}
-        if self.kind == "layer":
-            # Unit-sized numbers then use most of the format's range.
-            drawn = scales or [trial.rng.uniform(4, 9) / LARGEST[self.dtype] for _ in range(2)]
-            self.layer_scales = dict(zip(self.widths, torch.tensor(drawn, dtype=torch.float32).tolist(), strict=False))
+        self.fixed_scales: dict[str, torch.Tensor] = {}
+        """For "key" and "value": float32 [] with "layer" scales, and [kv_heads] with "head" scales."""
+        if self.kind in ("layer", "head"):
+            shape = (spec.num_kv_heads,) if self.kind == "head" else ()
+            for index, name in enumerate(self.widths):
+                # Unit-sized numbers then use most of the format's range.
+                drawn = (4 + 5 * trial.rand(*shape)) / LARGEST[self.dtype]
+                self.fixed_scales[name] = drawn if scales is None else torch.full(shape, scales[index])
         self._guards: list[Guarded] = []
         storage = storage or trial.option("storage", *DENSE * 3, *(STRIDED if trial.offer.strided else ()))
         self.tensors: dict[str, torch.Tensor] = {}
+        """The layer's memory. Like a kernel's writes, a change through these leaves no mark on the layer's tensors."""
         self.layer = self._allocate() if storage == "allocated" else self._wrap(storage)
 
+    def _shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return claims.shapes(self.spec, self.spec.layout, self.blocks)
+
     def _described(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        shapes = dict(zip(self.widths, claims.shapes(self.spec, self.spec.layout, self.blocks), strict=False))
+        shapes = dict(zip(self.widths, self._shapes(), strict=False))
         described = {name: (shape, torch_dtype(self.dtype)) for name, shape in shapes.items()}
         if self.kind == "token":
-            described |= {SCALE_OF[name]: (shape[:-1], torch.float32) for name, shape in shapes.items()}
+            by_row = claims.shapes(self.spec, self.spec.layout, self.blocks)[0][:-1]
+            described |= {SCALE_OF[name]: (by_row, torch.float32) for name in shapes}
         return described
 
     def _scale_options(self) -> dict[str, float | torch.Tensor]:
-        as_tensors = self.trial.rng.random() < 0.3
-        given = {SCALE_OF[name]: scale for name, scale in self.layer_scales.items() if scale != 1}
-        return {name: torch.tensor(x, device=self.trial.device) if as_tensors else x for name, x in given.items()}
+        as_tensors = self.kind == "head" or self.trial.rng.random() < 0.3
+        given = {SCALE_OF[name]: scale for name, scale in self.fixed_scales.items() if (scale != 1).any()}
+        return {name: x.to(self.trial.device, copy=True) if as_tensors else x.item() for name, x in given.items()}
 
     def _allocate(self) -> hal.LayerCache:
         layer = self.trial.backend.allocate(self.spec, self.blocks, **self._scale_options())
         self._check_layer(Clause.ALLOCATE, layer)
-        self.tensors = {name: getattr(layer, name).detach() for name in self._described()}
+        self.tensors = {name: getattr(layer, name).data for name in self._described()}
         return layer
 
     def _wrap(self, storage: str) -> hal.LayerCache:
-        described, backend = self._described(), self.trial.backend
+        described = self._described()
         for names in (list(self.widths), [name for name in described if name not in self.widths]):
             if names:
                 is_scale = names[0] == "k_scale"
                 shapes = [(*described[name][0], 1) if is_scale else described[name][0] for name in names]
-                room = sum(math.prod(shape[:-1]) * (shape[-1] + 1) + 512 for shape in shapes)
+                room = sum(math.prod(shape[:-1]) * (shape[-1] + _GAPS.get(storage, 0)) + 512 for shape in shapes)
                 guard = Guarded(room, described[names[0]][1], self.trial.device)
                 self._guards.append(guard)
                 for name, view in zip(names, _lay_out(guard, shapes, storage), strict=True):
                     self.tensors[name] = guard.lend(view[..., 0] if is_scale else view)
-        given = {name: tensor.detach() for name, tensor in self.tensors.items()}
+        if self.trial.offer.reads_whole_blocks or self.trial.offer.own_layout:  # it may count on what allocate gives
+            for tensor in self.tensors.values():
+                bits(tensor).zero_()
+        return self._wrap_tensors()
+
+    def _wrap_tensors(self) -> hal.LayerCache:
+        backend = self.trial.backend
+        given = {name: tensor.data for name, tensor in self.tensors.items()}
         key, value, options = given.pop("key"), given.pop("value", None), {**given, **self._scale_options()}
         options = {name: option for name, option in options.items() if name.endswith("scale")}
         if not self.trial.offer.strided and not all(tensor.is_contiguous() for tensor in self.tensors.values()):
@@ -110,56 +125,92 @@ class Cache:
             expect.equal(Clause.WRAP, f"the address and strides of layer.{name}", mine, its)
         return layer
 
+    def wrap_again(self, swapped: bool) -> None:
+        """Makes a new layer over the same memory, with other scales, and perhaps its key as the value."""
+        self.fixed_scales = {name: scale * 0.5 for name, scale in self.fixed_scales.items()}
+        if swapped:
+            self.tensors = {name: self.tensors[_PARTNER[name]] for name in self.tensors}
+        self.layer = self._wrap_tensors()
+
     def _check_layer(self, clause: Clause, layer: hal.LayerCache) -> None:
         described = self._described()
         expect.equal(clause, "layer.spec", self.spec, layer.spec)
         for name, (shape, dtype) in described.items():
             expect.tensor(clause, f"layer.{name}", getattr(layer, name), shape, dtype, self.trial.device)
-        for name, scale in self.layer_scales.items():
+        for name, scale in self.fixed_scales.items():
             held = getattr(layer, SCALE_OF[name])
-            shape = (1,) * getattr(held, "ndim", 0)
+            shape = tuple(scale.shape) or (1,) * getattr(held, "ndim", 0)
             what = f"layer.{SCALE_OF[name]}"
             expect.close(
                 clause, what, scale, expect.tensor(clause, what, held, shape, torch.float32, self.trial.device)
             )
-        for name in {"value", "k_scale", "v_scale"} - {*described, *(SCALE_OF[name] for name in self.layer_scales)}:
+        for name in {"value", "k_scale", "v_scale"} - {*described, *(SCALE_OF[name] for name in self.fixed_scales)}:
             expect.equal(clause, f"layer.{name}", "NoneType", type(getattr(layer, name)).__name__)
         nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in described.values())
-        expect.equal(clause, "layer.nbytes", nbytes + 4 * len(self.layer_scales), layer.nbytes)
+        expect.equal(clause, "layer.nbytes", nbytes + sum(x.nbytes for x in self.fixed_scales.values()), layer.nbytes)
 
-    def index(self, slots: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def index(self, slots: torch.Tensor) -> tuple[torch.Tensor | slice, ...]:
         """Picks [tokens, kv_heads, ...] out of any of `tensors`."""
-        spec, device = self.spec, self.trial.device
-        slots = (slots if slots.ndim == 2 else slots[:, None]).expand(-1, spec.num_kv_heads).to(device)
-        block, offset = slots.div(spec.block_size, rounding_mode="floor"), slots.remainder(spec.block_size)
-        if spec.per_head:
-            return block, offset
-        head = torch.arange(spec.num_kv_heads, device=device).expand_as(slots)
-        return (block, offset, head) if spec.layout == "NHD" else (block, head, offset)
+        slots, size = slots.to(self.trial.device), self.spec.block_size
+        if self.spec.per_head or self.spec.layout == "NHD":
+            return slots // size, slots % size
+        return slots // size, slice(None), slots % size
+
+    def by_token(self, slots: torch.Tensor) -> torch.Tensor:
+        """Any list of slots, shaped as `write` takes them. With per-head paging, -1 makes up the last token."""
+        if not self.spec.per_head:
+            return slots
+        heads = self.spec.num_kv_heads
+        return torch.cat([slots, slots.new_full((-len(slots) % heads,), -1)]).view(-1, heads)
+
+    def by_head(self, slots: torch.Tensor) -> torch.Tensor:
+        """The slots as [tokens, kv_heads], with per-head paging or without."""
+        return (slots if slots.ndim == 2 else slots[:, None]).expand(-1, self.spec.num_kv_heads)
+
+    def every_slot(self) -> torch.Tensor:
+        return self.by_token(torch.arange(self.blocks * self.spec.block_size))
+
+    def raw(self, name: str, slots: torch.Tensor) -> torch.Tensor:
+        """The `bits` of rows of "key" or "value"."""
+        return bits(self.tensors[name])[self.index(slots)].cpu()
 
     def stored(self, name: str, slots: torch.Tensor) -> torch.Tensor:
         """float64 rows of "key" or "value", before their scales."""
-        return decode(self.dtype, bits(self.tensors[name])[self.index(slots)].cpu())
+        return decode(self.dtype, self.raw(name, slots))
 
-    def scales(self, name: str, slots: torch.Tensor) -> torch.Tensor | float:
+    def scales(self, name: str, slots: torch.Tensor, heads: torch.Tensor | None = None) -> torch.Tensor:
+        """float64, to multiply rows by. `heads` says whose the slots are, where they are not shaped by head."""
         if self.kind == "token":
             return self.tensors[SCALE_OF[name]][self.index(slots)].cpu().double()[..., None]
-        return self.layer_scales.get(name, 1.0)
+        scales = self.fixed_scales[name].double()
+        return (scales[heads] if heads is not None and scales.ndim else scales)[..., None]
 
-    def get(self, name: str, slots: torch.Tensor) -> torch.Tensor:
+    def get(self, name: str, slots: torch.Tensor, heads: torch.Tensor | None = None) -> torch.Tensor:
         """float64 rows of "key" or "value"."""
-        if name not in self.widths:
-            return self.get("key", slots)[..., : self.spec.value_dim]
-        return self.stored(name, slots) * self.scales(name, slots)
+        stored = self.stored(name, slots)
+        return stored.mul_(self.scales(name, slots, heads)) if self.kind else stored
 
-    def put(self, name: str, slots: torch.Tensor, rows: torch.Tensor) -> None:
-        """Stores rows, as near as the format allows."""
-        index, device = self.index(slots), self.trial.device
-        if self.kind == "token":
-            scales = (rows.abs().amax(-1).float() / LARGEST[self.dtype]).clamp(min=1e-20)
-            self.tensors[SCALE_OF[name]][index] = scales.to(device)
-            rows = rows / scales[..., None]
-        bits(self.tensors[name])[index] = encode(self.dtype, rows / self.layer_scales.get(name, 1.0)).to(device)
+    def put(self, slots: torch.Tensor, **rows: torch.Tensor) -> None:
+        """Stores `key` rows, `value` rows or both, as near as the format allows. It skips slot -1."""
+        real, device = slots >= 0 if (slots < 0).any() else ..., self.trial.device
+        index = self.index(slots[real])
+        for name, numbers in rows.items():
+            if self.kind == "token":
+                scales = (numbers.abs().amax(-1).float() / LARGEST[self.dtype]).clamp(min=1e-20)
+                self.tensors[SCALE_OF[name]][index] = scales[real].to(device)
+                numbers = numbers / scales[..., None]
+            elif self.kind:
+                numbers = numbers / self.fixed_scales[name][..., None]
+            bits(self.tensors[name])[index] = encode(self.dtype, numbers)[real].to(device)
+
+    def check_arrived(self, slots: torch.Tensor, rows: dict[str, torch.Tensor]) -> None:
+        """After a write, sees that `get` can be trusted for its slots. The raw tensors always can."""
+
+    def rescale(self, name: str, factor: float) -> None:
+        """Changes the scales of "key" or "value" in place, as an engine that loads calibrated ones does."""
+        getattr(self.layer, SCALE_OF[name]).data.mul_(factor)
+        if name in self.fixed_scales:
+            self.fixed_scales[name] = self.fixed_scales[name] * factor
 
     def random_rows(self, name: str, tokens: int) -> torch.Tensor:
         """float32 rows of differing sizes. Values have a mean, so that a long context does not average to nothing."""
@@ -167,18 +218,33 @@ class Cache:
         rows = trial.randn(tokens, heads, width) * (0.6 + 0.8 * trial.rand(tokens, heads, 1))
         return rows + 0.5 * trial.randn(heads, width) if name == "value" else rows
 
+    def draw_rows(self, tokens: int, dtype: torch.dtype = torch.float32) -> dict[str, torch.Tensor]:
+        """`random_rows` for "key" and, unless the cache is MLA, for "value"."""
+        return {name: self.random_rows(name, tokens).to(dtype) for name in self.widths}
+
     def fill(self, slots: torch.Tensor) -> None:
-        for name in self.widths:
-            self.put(name, slots, self.random_rows(name, len(slots)))
+        self.put(slots, **self.draw_rows(len(slots)))
 
     def poison(self, kind: str = "nan") -> None:
-        """Fills every slot and token scale with "nan", "inf" or a "large" number, or with what the format has."""
-        number = {"nan": math.nan, "inf": math.inf, "large": 3e4}[kind]
+        """Fills every slot and token scale with one of POISONS, as far as the format and the backend allow."""
+        self._fill_with("large" if self.trial.offer.reads_whole_blocks else kind)
+
+    def _fill_with(self, kind: str) -> None:
         for name, tensor in self.tensors.items():
             if self.kind and name in self.widths:
                 bits(tensor).fill_(_NAN_BYTES.get(self.dtype, 0xFF) if kind == "nan" else 0x77)
             else:
-                tensor.fill_(number)
+                tensor.fill_(POISONS[kind] / LARGEST.get(self.dtype, 1))
+
+    def spoil(self, name: str, slots: torch.Tensor, number: float) -> None:
+        """Puts NaN or an infinity into rows of "key" or "value", or into their scales, as far as the format can."""
+        index = self.index(slots[slots >= 0])
+        if self.kind == "token":
+            self.tensors[SCALE_OF[name]][index] = number
+        elif self.kind:
+            bits(self.tensors[name])[index] = _NAN_BYTES.get(self.dtype, 0xFF)
+        else:
+            self.tensors[name][index] = number
 
     def scramble(self) -> None:
         """Fills every slot with other finite numbers, so that a stray write shows whatever it writes."""
@@ -191,8 +257,22 @@ class Cache:
 
     def contents(self) -> dict[str, torch.Tensor]:
         """Everything that the layer holds, for `expect.unchanged`."""
-        single = {SCALE_OF[name]: getattr(self.layer, SCALE_OF[name]) for name in self.layer_scales}
+        single = {SCALE_OF[name]: getattr(self.layer, SCALE_OF[name]) for name in self.fixed_scales}
         return {f"layer.{name}": tensor for name, tensor in (self.tensors | single).items()}
+
+    def watch(self) -> Callable[[torch.Tensor, Clause], None]:
+        """Returns a check that, but for the slots that it is given, all is still as it is now."""
+        earlier = {name: tensor.clone() for name, tensor in self.contents().items()}
+
+        def check_rest(slots: torch.Tensor, clause: Clause) -> None:
+            index = self.index(slots[slots >= 0])
+            for name, now in self.contents().items():
+                if name.removeprefix("layer.") in self.tensors:
+                    bits(earlier[name])[index] = bits(now)[index]
+                expect.same_bits(clause, f"{name}, outside the slots written,", earlier[name], now)
+            self.check_guards(clause)
+
+        return check_rest
 
     def check_guards(self, clause: Clause) -> None:
         for guard in self._guards:

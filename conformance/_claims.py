@@ -30,7 +30,7 @@ def undeclared(offer: hal.Capabilities, spec: hal.CacheSpec, attention: hal.Atte
     """What the specs need beyond the declaration. Each item calls for a reason of its own."""
     met = {
         "dtype": spec.dtype in offer.dtypes,
-        "scales": scale_kind(spec) in (None, *offer.scales),
+        "scales": offer.head_scales if spec.scales == "head" else scale_kind(spec) in (None, *offer.scales),
         "layout": spec.per_head or spec.layout in (None, *offer.layouts),
         "block_size": offer.block_sizes is None or spec.block_size in offer.block_sizes,
         "head_dim": width_declared(offer, spec.head_dim) and width_declared(offer, spec.value_dim),
@@ -45,6 +45,10 @@ def undeclared(offer: hal.Capabilities, spec: hal.CacheSpec, attention: hal.Atte
             "softcap": offer.softcap or attention.softcap is None,
             "sinks": offer.sinks or not attention.sinks,
             "alibi": offer.alibi or not attention.alibi,
+            "chunk": offer.chunk or attention.chunk is None,
+            "key_ranges": offer.key_ranges or not attention.key_ranges,
+            "mask": offer.mask or not attention.mask,
+            "top_k": offer.top_k or attention.top_k is None,
             "whole query groups": attention.num_heads % spec.num_kv_heads == 0,
             "a scale for MLA": spec.latent_dim is None or attention.scale is not None,
             "query dtype": attention.dtype in (None, *(offer.query_dtypes if scale_kind(spec) else [spec.dtype])),
@@ -77,7 +81,9 @@ def check_refusal(
         heads = spec.num_kv_heads
         for count in (1, 2):  # decode and prefill may take different paths
             tables, lengths = ([[[0, 1]] * heads], [[2] * heads]) if spec.per_head else ([[0, 1]], [2])
-            meta = hal.ForwardMeta(tables, lengths, [count])
+            meta = hal.ForwardMeta(
+                tables, lengths, [count], key_ranges=[[0, 2]] * count if attention.key_ranges else None
+            )
             what = f"plan of {spec} and {attention}"
             expect.refused(Clause.REFUSAL, what, lambda: backend.plan(spec, attention, meta))  # noqa: B023
 

@@ -33,8 +33,17 @@ _TURNED_ON: dict[str, list[Any]] = {
     "value_head_dim": [(192, 128), (64, 32), (32, 64), (128, 64)],
     "window": [2, 3, 7, 15, 16, 17, 33],
     "softcap": [1.5, 3.0],
+    "chunk": [3, 8, 16, 24, 37],
+    "top_k": [3, 8, 16, 21, 40],
 }
-_ON_WHEN_SMALL = {"mla": [(64, 32), (64, 32), (512, 64)], "value_head_dim": [(64, 32), (192, 128)]}
+_ON_WHEN_SMALL = {"mla": [(64, 32), (64, 32), (512, 64)], "value_head_dim": [(64, 32), (192, 128)], "top_k": [21]}
+RULES = ("chunk", "key_ranges", "mask", "top_k")
+OPTIONS = ("window", "softcap", "sinks", "alibi", *RULES)
+"""The fields of an AttentionSpec that are also capabilities."""
+FEATURES = ("mla", "value_head_dim", "per_head", "non_causal", *OPTIONS)
+"""What is drawn only if a case asks for it."""
+LEAN = {"kv_heads": [1, 2], "group": [1, 2], "head_dim": [32, 64]}
+SLIM = {"kv_heads": [1], "group": [1], "head_dim": [8, 16]}
 
 
 @dataclass(frozen=True)
@@ -61,12 +70,14 @@ def build(fields: Want) -> Setup:
         scale=scale,
         causal=not fields.get("non_causal"),
         dtype=q_dtype if fields["names_dtype"] or quantised else None,
-        **{name: fields[name] for name in ("window", "softcap", "sinks", "alibi") if name in fields},
+        **{name: fields[name] for name in OPTIONS if name in fields},
     )
     return Setup(spec, attention, torch_dtype(q_dtype))
 
 
 def _declared(offer: hal.Capabilities, name: str, options: list[Any]) -> list[Any]:
+    if name == "scales":
+        return [kind for kind in options if kind != "head" or offer.head_scales]
     listed = {
         "dtype": offer.dtypes,
         "q_dtype": offer.query_dtypes,

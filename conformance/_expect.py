@@ -43,6 +43,8 @@ def close(
     got = actual.detach().cpu().double()
     want, room = (torch.as_tensor(x, dtype=torch.float64).expand_as(got) for x in (expected, tolerance))
     error = (got - want).abs()
+    if not error.numel() or (error - room).max() <= 0:
+        return
     wrong = ~(((error <= room) & want.isfinite()) | (got == want) | (got.isnan() & want.isnan()))
     if wrong.any():
         excess = ((error - room).nan_to_num(nan=math.inf) + 1).masked_fill(~wrong, 0)

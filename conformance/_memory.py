@@ -11,7 +11,10 @@ from hal_conformance._clauses import Clause
 from hal_conformance._formats import bits
 
 ROW_FORMS = ("contiguous", "fused", "transposed", "unaligned", "stepped")
+FAR_APART = "far apart"
+"""One more form of rows, whose strides and offset do not fit 16 bits. It is for a few rows."""
 INDEX_FORMS = ("list", "int32", "int64", "int32 on device", "int64 on device", "strided")
+PAST_16_BITS = 2**16 + 256
 _MARGIN = 512  # elements; it keeps the alignment of a fresh tensor
 
 
@@ -40,7 +43,7 @@ def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device, form: 
     """A guarded tensor of three axes, in one of ROW_FORMS."""
     a, b, c = shape
     whole = {"fused": (a, 3 * b, c), "transposed": (b, a, c), "unaligned": (a, b, c + 3), "stepped": (a, b, 2 * c)}
-    outer = whole.get(form, (a, b, c))
+    outer = (a, b, PAST_16_BITS + c) if form == FAR_APART else whole.get(form, (a, b, c))
     guard = Guarded(math.prod(outer), dtype, device)
     view = guard.flat.view(outer)
     if form == "fused":
@@ -51,6 +54,8 @@ def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device, form: 
         view = view[..., 1 : c + 1]
     elif form == "stepped":
         view = view[..., ::2]
+    elif form == FAR_APART:
+        view = view[..., PAST_16_BITS:]
     return guard.lend(view), guard
 
 

@@ -1,8 +1,7 @@
 """A run's results as a table, as JSON and as JUnit XML."""
 
 import collections
-import dataclasses
-import re
+import json
 from dataclasses import dataclass, field
 from typing import Any
 from xml.etree import ElementTree
@@ -11,6 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from hal_conformance._output import printable
 from hal_conformance._results import Request, Result
 
 _STATUSES = ("passed", "failed", "unsupported")
@@ -28,6 +28,8 @@ class Report:
     selected: int = 1
     partial: bool = False
     """Only some of the cases were asked for."""
+    resumed: int = 0
+    """How many of the results an earlier process found."""
     seconds: float = 0.0
     results: list[Result] = field(default_factory=list)
 
@@ -45,6 +47,8 @@ class Report:
 
     @property
     def verdict(self) -> str:
+        if len(self.results) < self.selected and not self.counts()["failed"]:
+            return "unfinished"
         if not self.ok:
             return "FAILED"
         if self.evidence == "shapes-only":
@@ -54,7 +58,7 @@ class Report:
         return "conformant" if self.evidence == "device" else "passed in emulation; no device was used"
 
     def as_json(self) -> dict[str, Any]:
-        cases = [{name: x for name, x in dataclasses.asdict(result).items() if x} for result in self.results]
+        cases = [{name: x for name, x in vars(result).items() if x} for result in self.results]
         return {
             "backend": self.backend,
             "device": self.device,
@@ -62,6 +66,7 @@ class Report:
             "verdict": self.verdict,
             **self.counts(),
             "not_run": self.selected - len(self.results),
+            "resumed": self.resumed,
             "seconds": round(self.seconds, 2),
             "suite_version": self.version,
             "environment": self.environment,
@@ -70,6 +75,9 @@ class Report:
             "speed": {result.name: result.measured for result in self.results if result.measured},
             "cases": cases,
         }
+
+    def as_json_text(self) -> str:
+        return json.dumps(self.as_json(), indent=1)
 
     def as_junit(self) -> str:
         counts, root = self.counts(), ElementTree.Element("testsuites")
@@ -89,7 +97,7 @@ class Report:
         for result in self.results:
             case = _element(suite, "testcase", classname=result.feature, name=result.name, time=f"{result.seconds:.3f}")
             if result.status == "failed":
-                _element(case, "failure", message=f"clause {result.clause}").text = _printable(result.explain())
+                _element(case, "failure", message=f"clause {result.clause}").text = printable(result.explain())
             elif result.status == "unsupported":
                 _element(case, "skipped", message=result.message)
         ElementTree.indent(root)
@@ -100,13 +108,15 @@ class Report:
         # One of each clause comes first, so that a fault that fails many cases hides no other.
         firsts = {result.clause: result for result in reversed(failures)}
         for result in sorted(failures, key=lambda x: firsts[x.clause] is not x)[: max(_MOST_SHOWN, len(firsts))]:
-            console.print(f"FAILED {result.name}", style="bold red")
-            console.print("  " + result.explain().replace("\n", "\n  ") + "\n", soft_wrap=True)
+            console.print(printable(f"FAILED {result.name}"), style="bold red")
+            console.print("  " + printable(result.explain()).replace("\n", "\n  ") + "\n", soft_wrap=True)
         if len(failures) > max(_MOST_SHOWN, len(firsts)):
             console.print(f"{len(failures)} cases failed in all. --json and --junit list every one.")
         table = _table("feature", *_STATUSES)
         for feature, counts in self.features().items():
-            table.add_row(feature, *(str(n or "") for n in counts.values()), style="red" if counts["failed"] else None)
+            table.add_row(
+                printable(feature), *(str(n or "") for n in counts.values()), style="red" if counts["failed"] else None
+            )
         console.print(table)
         if timed := [result for result in self.results if result.measured]:
             table = _table("workload", "ms", "rate", "device's limit", "share")
@@ -119,7 +129,7 @@ class Report:
         if left := self.selected - len(self.results):
             tally += f", {left} not run"
         line = f"{self.backend} on {self.device} ({self.evidence}): {self.verdict}. {tally}, in {self.seconds:.0f} s."
-        console.print(line, style="bold green" if self.ok else "bold red", soft_wrap=True)
+        console.print(printable(line), style="bold green" if self.ok else "bold red", soft_wrap=True)
 
 
 def _table(first: str, *numeric: str) -> Table:
@@ -129,10 +139,5 @@ def _table(first: str, *numeric: str) -> Table:
     return table
 
 
-def _printable(text: object) -> str:
-    """XML cannot hold most control characters, which a crashing library may well print."""
-    return re.sub("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]", "?", str(text))
-
-
 def _element(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
-    return ElementTree.SubElement(parent, tag, {name: _printable(value) for name, value in attributes.items()})
+    return ElementTree.SubElement(parent, tag, {name: printable(value) for name, value in attributes.items()})

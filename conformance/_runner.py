@@ -20,7 +20,14 @@ from hal_conformance._clauses import Clause
 from hal_conformance._results import Request, RequestError, Result
 
 _START_SECONDS = 90
+_QUICK_SETTINGS = {
+    "OMP_WAIT_POLICY": "passive",  # spinning is slow on a busy machine
+    # glibc would otherwise hand each case's tensors back to the system, and fault their pages in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
 _MOST_LOSSES = 3
+_SIGNAL_SECONDS = 0.1  # for a signal that a worker has had to reach this process too
 
 
 class Lost(Exception):
@@ -29,8 +36,10 @@ class Lost(Exception):
 
 class Worker:
     def __init__(self, request: Request, threads: int | None = None) -> None:
-        defaults = {} if request.speed else {"OMP_WAIT_POLICY": "passive"}  # spinning is slow on a busy machine
+        defaults = {} if request.speed else dict(_QUICK_SETTINGS)
         defaults |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
+        self.spent = False
+        """Its last case left the device unable to run any other."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "hal_conformance._worker", json.dumps(vars(request))],
@@ -69,7 +78,9 @@ class Worker:
         assert self._process.stdin is not None
         with contextlib.suppress(OSError):  # `receive` says how it died
             os.write(self._process.stdin.fileno(), f"{name}\n".encode())
-        return Result(**self.receive(seconds))
+        answer = self.receive(seconds)
+        self.spent = answer.pop("spent")
+        return Result(**answer)
 
     def _last_words(self) -> str:
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 20_000))
@@ -97,6 +108,7 @@ class Runner:
         self.request, self._jobs, self._timeout = request, jobs, timeout
         self._workers: list[Worker] = []
         self._stop, self._lock, self._losses = threading.Event(), threading.Lock(), 0
+        self._interrupted = threading.Event()
         self._slow = request.full or request.speed
 
     def __enter__(self) -> "Runner":
@@ -132,7 +144,7 @@ class Runner:
         )
 
     def run(self, first: Worker, cases: Mapping[str, str], fail_fast: bool, report: Callable[[Result], None]) -> None:
-        """cases: features by name. It stops early after several crashes."""
+        """cases: features by name. A worker that crashed or is spent is replaced, and several crashes stop it."""
         waiting = collections.deque(cases)
 
         def work(worker: Worker | None) -> None:
@@ -149,10 +161,15 @@ class Runner:
                         worker.kill()
                     worker, result = None, self.lost(name, cases[name], error)
                 with self._lock:
+                    if worker is None and self._interrupted.wait(_SIGNAL_SECONDS):
+                        return  # Ctrl-C or `run` itself ended the worker, so the case is still to be run
                     self._losses += worker is None
                     report(result)
                     if self._losses >= _MOST_LOSSES or (fail_fast and result.status == "failed"):
                         self._stop.set()
+                if worker is not None and worker.spent:
+                    worker.kill()
+                    worker = None
 
         with ThreadPoolExecutor(self._jobs) as pool:
             try:
@@ -160,5 +177,6 @@ class Runner:
                     job.result()
             finally:
                 self._stop.set()
+                self._interrupted.set()
                 for worker in self._workers:
                     worker.kill()

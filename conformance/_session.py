@@ -1,5 +1,6 @@
 """Opens the backend that a request names, and runs cases on it in this process."""
 
+import contextlib
 import dataclasses
 import platform
 import time
@@ -46,6 +47,7 @@ class Session:
         )
         found = recipes(shapes_only=request.shapes_only, small=request.emulate, full=request.full, timed=request.speed)
         self.recipes = {recipe.name: recipe for recipe in found}
+        self._last_passed: Recipe | None = None
 
     def environment(self) -> dict[str, str]:
         facts = {"python": platform.python_version(), "platform": platform.platform()}
@@ -55,6 +57,19 @@ class Session:
         if self.subject.has_device:
             facts |= {str(name): str(fact) for name, fact in self.backend.describe().items()}
         return facts
+
+    def still_works(self) -> bool:
+        """Whether it is worth going on in this process. After some errors, a device fails every later call."""
+        if not self.subject.has_device:
+            return True
+        try:
+            torch.zeros(1, device=self.backend.device).item()
+            with contextlib.suppress(hal.HalError):  # a flag that the failed case left set
+                self.backend.check_errors()
+            self.backend.check_errors()
+        except Exception:
+            return False
+        return self._last_passed is None or self.run(self._last_passed).status == "passed"
 
     def run(self, recipe: Recipe) -> Result:
         result = Result(name=recipe.name, feature=recipe.feature, clause=recipe.clause.value)
@@ -67,7 +82,7 @@ class Session:
         try:
             recipe.check(trial)
             expect.equal(Clause.INPUTS, "the process's settings", settings, _settings())
-            result.measured = trial.measured
+            result.measured, self._last_passed = trial.measured, recipe
         except Declined as declined:
             result.status, result.message = "unsupported", str(declined)
         except Violation as error:

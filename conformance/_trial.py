@@ -1,6 +1,8 @@
 """A case, and what it has at hand while it runs."""
 
 import functools
+import inspect
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -30,6 +32,19 @@ class Recipe:
     want: Want = field(default_factory=dict)
 
 
+@functools.lru_cache(1)
+def _normal_numbers(seed: int) -> torch.Tensor:
+    """Their count is a prime, so that no wrong stride or wrapped offset finds the same numbers again."""
+    generator = torch.Generator().manual_seed(random.Random(seed).getrandbits(63))
+    return torch.randn(1_000_003, generator=generator, dtype=torch.float32)
+
+
+def takes(method: Callable[..., object], keyword: str) -> bool:
+    """A plugin may have overridden a method before the keyword was added to it."""
+    parameters = inspect.signature(method).parameters
+    return keyword in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
 class Subject:
     """The backend under test."""
 
@@ -53,6 +68,7 @@ class Trial:
         self.notes: dict[str, str] = {}
         """What was drawn, to show with a failure."""
         self.measured: dict[str, float | str] = {}
+        self._buffers: dict[tuple[object, ...], torch.Tensor] = {}
 
     def pick(self, **more: Any) -> Setup:
         """Specs that the backend claims. If there are none, it checks the refusal and declines the case."""
@@ -61,6 +77,8 @@ class Trial:
         setup = draw.build({name: self.rng.choice(values) for name, values in options.items()})
         if reasons := claims.reasons(self.backend, setup.spec, setup.attention):
             claims.check_refusal(self.backend, setup.spec, setup.attention, self.subject.has_device)
+            if set(claims.undeclared(self.offer, setup.spec, setup.attention)) & set(draw.FEATURES):
+                raise Declined(" ".join(reasons))  # no other draw would do without it
             start = {name: value for name, value in (self.subject.plain or {}).items() if name not in want}
             fields = draw.search(self.backend, options, start, self.rng)
             if fields is None:
@@ -76,15 +94,55 @@ class Trial:
         except Declined:
             return self.pick()
 
+    def lean(self, **more: Any) -> Setup:
+        """`prefer` few and narrow heads, for a case that is large or makes many calls; the fewest if it is `slim`."""
+        sizes = draw.SLIM if self.want.get("slim") else {} if self.small else draw.LEAN
+        # Where the backend has no width so narrow, the narrowest that it has will do.
+        widths = [x for x in (*sizes.get("head_dim", ()), 32, 64, 128) if claims.width_declared(self.offer, x)]
+        if sizes and not set(widths) & set(sizes["head_dim"]):
+            sizes = sizes | {"head_dim": widths[:1] or [self.offer.head_dim_multiple]}
+        if self.want.get("short_blocks"):
+            sizes = sizes | {"block_size": [min(self.offer.block_sizes or [2])]}
+        return self.prefer(**sizes | more)
+
+    def require_documented_layout(self) -> None:
+        if self.offer.own_layout:
+            raise Declined("Its layout is its own.")
+
+    def require_keyword(self, method: Callable[..., object], keyword: str) -> None:
+        if not takes(method, keyword):
+            raise Declined(f"Its own {method.__name__} was written before there was {keyword}=.")
+
     def option(self, name: str, *values: Any) -> Any:
-        """What the case wants for `name`, or else one of `values`."""
+        """What the case wants for `name`, or else one of `values`. With buffers `in_place`, the first draw holds."""
         chosen = self.want.get(name, list(values))
         chosen = self.rng.choice(chosen) if isinstance(chosen, list) else chosen
+        if self.want.get("in_place"):
+            self.want = {**self.want, name: chosen}
         self.notes[name] = str(chosen)
         return chosen
 
+    def place(self, name: str, argument: Any) -> Any:
+        """The argument itself, unless the case wants buffers that stay `in_place`, as an engine's do.
+
+        Then it is copied into the first tensor of its name and shape, which leaves no mark on that tensor.
+        """
+        if not (self.want.get("in_place") and isinstance(argument, torch.Tensor)):
+            return argument
+        buffer = self._buffers.setdefault((name, argument.shape, argument.dtype, argument.device), argument)
+        buffer.data.copy_(argument)
+        return buffer
+
+    def randint(self, end: int, *shape: int) -> torch.Tensor:
+        return torch.randint(end, shape, generator=self.generator)
+
     def randn(self, *shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=self.generator, dtype=torch.float32)
+        """A stretch of a table of normal numbers, which is much quicker than drawing new ones."""
+        table, count = _normal_numbers(self.subject.seed), math.prod(shape)
+        start = self.rng.randrange(len(table))
+        stretches = [table[start : start + count]]
+        whole, rest = divmod(count - len(stretches[0]), len(table))
+        return torch.cat([*stretches, *[table] * whole, table[:rest]]).view(shape)
 
     def rand(self, *shape: int) -> torch.Tensor:
         return torch.rand(shape, generator=self.generator, dtype=torch.float32)

@@ -42,7 +42,8 @@ def serve() -> None:
         answer(broken=summary(error))
         return
     for name in orders:
-        answer(**dataclasses.asdict(session.run(session.recipes[name.strip()])))
+        result = session.run(session.recipes[name.strip()])
+        answer(**dataclasses.asdict(result), spent=result.status == "failed" and not session.still_works())
 
 
 if __name__ == "__main__":

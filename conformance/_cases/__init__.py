@@ -1,9 +1,36 @@
 """Every case, narrowest first, so that the first failure cites the clause that is really broken."""
 
-from hal_conformance._cases import attention, bad_input, large, layers, plans, probes, rows, shapes, speed, sweeps
+import functools
+
+from hal_conformance._cases import (
+    attention,
+    bad_input,
+    inputs,
+    isolation,
+    large,
+    layers,
+    limits,
+    plans,
+    probes,
+    remembered,
+    rows,
+    rules,
+    shapes,
+    speed,
+    steps,
+    sweeps,
+)
 from hal_conformance._trial import Recipe, Tier
 
-_MODULES = shapes, layers, probes, rows, attention, plans, bad_input, large, sweeps, speed
+_ONE_CALL = shapes, layers, probes, rows, attention, rules, inputs, isolation
+_MANY_CALLS = plans, remembered, steps
+_MODULES = *_ONE_CALL, *_MANY_CALLS, bad_input, large, limits, sweeps, speed
+_TIERS: tuple[Tier, ...] = "shapes", "small", "default", "full", "speed"
+
+
+@functools.cache
+def _every_recipe() -> list[Recipe]:
+    return sorted((x for module in _MODULES for x in module.recipes()), key=lambda x: _TIERS.index(x.tier))
 
 
 def recipes(*, shapes_only: bool = False, small: bool = False, full: bool = False, timed: bool = False) -> list[Recipe]:
@@ -14,6 +41,4 @@ def recipes(*, shapes_only: bool = False, small: bool = False, full: bool = Fals
         "full": not shapes_only and full,
         "speed": timed,
     }
-    every = [recipe for module in _MODULES for recipe in module.recipes()]
-    every.sort(key=lambda recipe: list(included).index(recipe.tier))
-    return [recipe for recipe in every if included[recipe.tier] and not (small and recipe.want.get("heavy"))]
+    return [recipe for recipe in _every_recipe() if included[recipe.tier] and not (small and recipe.want.get("heavy"))]

@@ -1,6 +1,7 @@
 """Attention against the oracle: each feature alone, with each dtype and with each other feature, over many shapes."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +10,9 @@ import torch
 from hal_conformance._cache import STRIDED
 from hal_conformance._cases.rows import BLOCK_SIZES, HEAD_DIMS, KV_HEADS
 from hal_conformance._clauses import Clause
-from hal_conformance._formats import FLOATS, QUANTISED, bits, numbers_by_byte
+from hal_conformance._formats import FLOATS, QUANTISED, bits, grid, numbers_by_byte
 from hal_conformance._memory import INDEX_FORMS, ROW_FORMS
-from hal_conformance._scene import Scene
+from hal_conformance._scene import PLAIN, Scene
 from hal_conformance._trial import Recipe, Tier, Trial
 
 FEATURES = {
@@ -25,8 +26,12 @@ FEATURES = {
     "mla": Clause.MLA,
     "per_head": Clause.PER_HEAD,
     "scores": Clause.SCORES,
+    "chunk": Clause.CHUNK,
+    "key_ranges": Clause.KEY_RANGES,
+    "mask": Clause.MASK,
+    "top_k": Clause.TOP_K,
 }
-EXCLUSIVE = ({"non_causal", "window"}, {"mla", "value_head_dim"})
+EXCLUSIVE = ({"non_causal", "window"}, {"non_causal", "chunk"}, {"mla", "value_head_dim"})
 _GROUPS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 32, 48, 64, 71, 128)
 _ODD_WIDTHS = [
     *(("value_head_dim", widths) for widths in ((64, 48), (72, 136), (96, 8))),
@@ -36,21 +41,28 @@ _TWO_MODES = ("decode", "mixed")
 
 
 def attend(trial: Trial) -> None:
-    scene = Scene(trial, trial.pick())
-    if (sink := trial.want.get("sink")) is not None and scene.sinks is not None:
-        scene.sinks[::2] = sink
+    scene = Scene(trial, trial.lean() if trial.want.get("lean") else trial.pick())
+    if (sink := trial.want.get("sink")) is not None and scene.given.sinks is not None:
+        scene.given.sinks[::2] = sink
     scene.check()
 
 
 def every_byte(trial: Trial) -> None:
     """Each finite stored byte as a value, alone in its softmax, so that none hides behind a larger one."""
     scene = Scene(trial, trial.pick(kv_heads=2, head_dim=64))
-    cache = scene.cache
-    finite = numbers_by_byte(cache.dtype).isfinite().all(1).nonzero()[:, 0]
-    index, value = cache.index(scene.batch.live_slots()), bits(cache.tensors["value"])
-    shape = value[index].shape
-    value[index] = finite[torch.arange(shape.numel()) % len(finite)].view(shape).to(value)
+    cache, slots = scene.cache, scene.batch.slots()
+    if trial.offer.own_layout:  # each number is the nearest that write comes to it
+        shape = len(slots), cache.spec.num_kv_heads, cache.spec.value_dim
+        cache.put(slots, value=_cycled(grid(cache.dtype), shape) * cache.scales("value", slots))
+    else:
+        finite = numbers_by_byte(cache.dtype).isfinite().all(1).nonzero()[:, 0]
+        index, value = cache.index(slots), bits(cache.tensors["value"])
+        value[index] = _cycled(finite, value[index].shape).to(value)
     scene.check()
+
+
+def _cycled(numbers: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    return numbers[torch.arange(math.prod(shape)) % len(numbers)].view(shape)
 
 
 def case(name: str, feature: str, clause: Clause, tier: Tier, **want: Any) -> Recipe:
@@ -62,15 +74,14 @@ def _tier(small: bool) -> Tier:
 
 
 def _basics() -> Iterator[Recipe]:
-    plain = {"q_form": "contiguous", "out_form": None, "index_form": "int64", "storage": "allocated", "lse": False}
     modes = ("decode", "prefill", "chunked", "speculative", "mixed")
     for (index, dtype), layout, mode in itertools.product(enumerate(FLOATS), ("NHD", "HND"), modes):
         tier = _tier(mode == "decode" or (layout == "NHD" and mode in (modes[index + 1], "mixed")))
         yield case(
-            f"{dtype}-{layout}-{mode}", dtype, Clause.ATTENTION, tier, dtype=dtype, layout=layout, mode=mode, **plain
+            f"{dtype}-{layout}-{mode}", dtype, Clause.ATTENTION, tier, dtype=dtype, layout=layout, mode=mode, **PLAIN
         )
     for mode in _TWO_MODES:
-        base = plain | {"mode": mode}
+        base = PLAIN | {"mode": mode}
         for storage in STRIDED:
             tier = _tier(mode == "decode" or storage in ("packed", "unlike"))
             yield case(f"{storage}-{mode}", "strided caches", Clause.WRAP, tier, **base | {"storage": storage})
@@ -102,13 +113,16 @@ def _features() -> Iterator[Recipe]:
                 tier,
                 dtype=dtype,
                 mode=mode,
-                **{"lse": False, feature: True},
+                **{"lse": False, feature: True, "lean": mode == "prefill"},
             )
     for dtype, scales, mode in itertools.product(QUANTISED, ("layer", "token"), _TWO_MODES):
         for index, q_dtype in enumerate(FLOATS):
             tier = _tier(index == (QUANTISED.index(dtype) + (scales == "token") + (mode == "mixed")) % 3)
             want = {"dtype": dtype, "scales": scales, "q_dtype": q_dtype, "mode": mode}
             yield case(f"{dtype}-{scales}-{q_dtype}-{mode}", dtype, Clause.DEQUANTISE, tier, **want)
+    for (dtype, per_head), mode in itertools.product(zip(QUANTISED, itertools.cycle((False, True))), _TWO_MODES):
+        want = {"dtype": dtype, "scales": "head", "kv_heads": [2, 3], "per_head": per_head, "mode": mode}
+        yield case(f"{dtype}-head-{mode}", "head scales", Clause.DEQUANTISE, _tier(dtype == "float8_e5m2"), **want)
     for dtype in QUANTISED:
         single = {"dtype": dtype, "lengths": ((1, 1),) * 4}
         yield Recipe(f"attend/{dtype}-every-byte", dtype, Clause.DEQUANTISE, every_byte, "small", single)
@@ -163,13 +177,13 @@ def _features() -> Iterator[Recipe]:
 def _pairs() -> Iterator[Recipe]:
     for index, (first, second) in enumerate(itertools.combinations(FEATURES, 2)):
         for mode in _TWO_MODES if {first, second} not in EXCLUSIVE else ():
-            tier = _tier(index % 6 == 3 * (mode == "mixed"))
-            want: dict[str, Any] = {first: True, second: True, "mode": mode}
+            tier = _tier(index % 10 == 5 * (mode == "mixed"))
+            want: dict[str, Any] = {first: True, second: True, "mode": mode, "lean": mode == "mixed"}
             yield case(f"{first}-{second}-{mode}", "feature pairs", FEATURES[second], tier, **want)
     for feature, dtype in itertools.product(FEATURES, QUANTISED):
         tier = _tier(feature in ("mla", "per_head") and dtype in ("int4", "int8"))
         for mode in _TWO_MODES:
-            want = {feature: True, "dtype": dtype, "mode": mode}
+            want = {feature: True, "dtype": dtype, "mode": mode, "lean": mode == "mixed"}
             yield case(f"{feature}-{dtype}-{mode}", "feature pairs", FEATURES[feature], tier, **want)
     together = dict.fromkeys(("window", "softcap", "alibi", "sinks", "lse"), True)
     for mode in _TWO_MODES:
@@ -181,7 +195,7 @@ def _shapes() -> Iterator[Recipe]:
     for field, values in axes:
         feature, clause = ("query groups", Clause.GROUPS) if field == "group" else ("sizes", Clause.ATTENTION)
         for value, mode in itertools.product(values, _TWO_MODES):
-            want: dict[str, Any] = {field: value, "mode": mode}
+            want: dict[str, Any] = {field: value, "mode": mode, "lean": mode == "mixed" and field != "head_dim"}
             if field in ("kv_heads", "group") and value > 8:
                 want = {"lengths": ((67, 1), (30, 1 if mode == "decode" else 9)), "head_dim": [32, 64, 128]} | want
             tier = _tier(

@@ -16,12 +16,13 @@ from hal_conformance._cache import Cache
 from hal_conformance._clauses import Clause
 from hal_conformance._formats import QUANTISED
 from hal_conformance._memory import blank
-from hal_conformance._rows import check_read, check_rest
+from hal_conformance._own_cache import new_cache
+from hal_conformance._rows import check_read
 from hal_conformance._scene import Scene
-from hal_conformance._trial import Recipe, Trial
+from hal_conformance._trial import Recipe, Trial, takes
 
 
-def _refused_index(trial: Trial, what: str, call: Callable[[], object]) -> bool:
+def refused_index(trial: Trial, what: str, call: Callable[[], object]) -> bool:
     """Whether the refusal came late, from `check_errors`, as it may where kernels check the indices."""
     returned = False
 
@@ -43,7 +44,7 @@ def _other_dtype(cache: Cache, dtype: torch.dtype) -> torch.dtype:
 
 def bad_rows(trial: Trial) -> None:
     setup, backend, device = trial.prefer(kv_heads=2), trial.backend, trial.device
-    spec, cache = setup.spec, Cache(trial, setup.spec, 8)
+    spec, cache = setup.spec, new_cache(trial, setup.spec, 8)
     cache.scramble()
     rows = {name: cache.random_rows(name, 3).to(device, setup.q_dtype) for name in cache.widths}
     key, value = rows["key"], rows.get("value")
@@ -78,22 +79,22 @@ def bad_rows(trial: Trial) -> None:
 
 def bad_slots(trial: Trial) -> None:
     setup, backend, device = trial.pick(), trial.backend, trial.device
-    spec, cache = setup.spec, Cache(trial, setup.spec, 16, "contiguous")
+    spec, cache = setup.spec, new_cache(trial, setup.spec, 16, "contiguous")
     cache.scramble()
     rows = {name: cache.random_rows(name, 3).to(device, setup.q_dtype) for name in cache.widths}
     good = 1 + (torch.arange(3 * spec.num_kv_heads).view(3, -1) if spec.per_head else torch.arange(3))
     total = cache.blocks * spec.block_size
-    for wild, place in itertools.product(
-        (total, total + 5, -2, -total, 2**31 - 1, 2**32), {torch.device("cpu"), device}
-    ):
+    wraps_to_a_good_one = (2**bits + 1 for bits in (8, 16, 32) if 2**bits >= total)
+    wild_slots = total, total + 5, -2, -total, -(2**16) - 1, 2**31 - 1, *wraps_to_a_good_one
+    for wild, place in itertools.product(wild_slots, {torch.device("cpu"), device}):
         slots = good.clone()
         slots.view(-1)[trial.rng.choice([1, -1])] = wild
         mapping = slots.to(place, torch.int32 if wild == 2**31 - 1 else torch.int64)
-        before = {name: tensor.clone() for name, tensor in cache.contents().items()}
+        check_rest = cache.watch()
         write = functools.partial(backend.write, cache.layer, rows["key"], rows.get("value"), mapping)
-        late = _refused_index(trial, f"write to slot {wild} of {total}", write)
-        check_rest(cache, before, slots.masked_fill((slots == wild) | (not late), -1), Clause.NO_HARM)
-        _refused_index(trial, f"read of slot {wild} of {total}", functools.partial(backend.read, cache.layer, mapping))
+        late = refused_index(trial, f"write to slot {wild} of {total}", write)
+        check_rest(slots.masked_fill((slots == wild) | (not late), -1), Clause.NO_HARM)
+        refused_index(trial, f"read of slot {wild} of {total}", functools.partial(backend.read, cache.layer, mapping))
     check_read(cache, good, clause=Clause.NO_HARM)
 
 
@@ -112,12 +113,13 @@ def bad_tables(trial: Trial) -> None:
         (-1, "int64"),
         (batch.blocks, "int32 on device"),
         (-1, "int64 on device"),
+        (2**16, "int32 on device"),
         (2**32, "int64 on device"),
     ):
         batch.tables = good.clone()
-        batch.tables[1, -1, trial.rng.choice([0, (batch.kv_lens[1][-1] - 1) // size])] = wild
+        batch.tables[1, -1, trial.rng.choice([0, (int(batch.kv_lens[1, -1]) - 1) // size])] = wild
         with expect.unchanged(Clause.NO_HARM, **scene.cache.contents()):
-            _refused_index(
+            refused_index(
                 trial, f"attention over block {wild} of {batch.blocks}", functools.partial(run, batch.meta(form))
             )
     batch.tables = good
@@ -135,8 +137,8 @@ def bad_tables(trial: Trial) -> None:
         expect.refused(Clause.BAD_INDEX, f"attention with {what}", functools.partial(run, meta))
         expect.refused(Clause.BAD_INDEX, f"update with {what}", functools.partial(plan.update, meta))
     scene.check(plan, Clause.NO_HARM)
-    fewer = Cache(trial, setup.spec, 1, "contiguous")
-    _refused_index(trial, "a run on a layer with too few blocks", lambda: plan.run(q, fewer.layer, **options))
+    fewer = new_cache(trial, setup.spec, 1, "contiguous")
+    refused_index(trial, "a run on a layer with too few blocks", lambda: plan.run(q, fewer.layer, **options))
 
 
 def bad_run(trial: Trial) -> None:
@@ -160,12 +162,18 @@ def bad_run(trial: Trial) -> None:
             wrong |= {f"no {name}": {name: None}, f"too many {name}": {name: per_head.repeat(2)}}
         else:
             wrong[f"{name} that the plan does not have"] = {name: per_head}
+    unplanned = {"mask": torch.ones(len(q), 1, 4, dtype=torch.bool), "indices": torch.zeros(len(q), 1).int()}
+    for name, operand in unplanned.items():
+        if takes(plan.run, name):
+            wrong[f"{name} that the plan does not have"] = {name: operand.to(device)}
     if trial.offer.scores:
         wrong["too short scores"] = {"scores": torch.zeros(2, setup.spec.num_kv_heads, 1, device=device)}
     for field in ("block_size", "head_dim"):
         other = dataclasses.replace(setup.spec, **{field: 2 * getattr(setup.spec, field)})
         if not claims.reasons(trial.backend, other):
-            wrong[f"a layer of another {field}"] = {"layer": Cache(trial, other, scene.batch.blocks, "allocated").layer}
+            wrong[f"a layer of another {field}"] = {
+                "layer": new_cache(trial, other, scene.batch.blocks, "allocated").layer
+            }
     for what, change in wrong.items():
         given = {name: x for name, x in (options | change).items() if x is not None}
         run = functools.partial(plan.run, given.pop("q", q), given.pop("layer", layer), **given)

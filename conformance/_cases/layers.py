@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -12,6 +13,7 @@ from hal_conformance._cache import STRIDED, Cache
 from hal_conformance._cases.shapes import GEOMETRIES, preferring
 from hal_conformance._clauses import Clause
 from hal_conformance._formats import FLOATS, QUANTISED, bits
+from hal_conformance._own_cache import new_cache
 from hal_conformance._trial import Recipe, Trial
 
 
@@ -20,7 +22,7 @@ def allocate(trial: Trial) -> None:
     spec, blocks = trial.pick().spec, trial.rng.choice([1, 3, 17])
     caches: list[Cache] = []
     for _ in range(2):
-        caches.append(Cache(trial, spec, blocks, "allocated", (1.0, 1.0) if not caches else None))
+        caches.append(new_cache(trial, spec, blocks, "allocated", (1.0, 1.0) if not caches else None))
         for name, tensor in caches[-1].tensors.items():
             expect.close(Clause.ALLOCATE, f"the bits of a new layer's {name}", 0, bits(tensor))
             bits(tensor).fill_(1)
@@ -28,7 +30,7 @@ def allocate(trial: Trial) -> None:
 
 def wrap(trial: Trial) -> None:
     spec = trial.pick().spec
-    cache = Cache(trial, spec, 5, trial.option("storage", "contiguous"))
+    cache = new_cache(trial, spec, 5, trial.option("storage", "contiguous"))
     cache.scramble()
     tensors = dict(cache.tensors)
     with expect.unchanged(Clause.INPUTS, **tensors):
@@ -37,8 +39,9 @@ def wrap(trial: Trial) -> None:
 
 def wrap_layout(trial: Trial) -> None:
     """The shape tells the layout, whatever is preferred."""
+    trial.require_documented_layout()
     spec = trial.prefer(kv_heads=3).spec
-    tensors = Cache(trial, spec, 4, "contiguous").tensors
+    tensors = new_cache(trial, spec, 4, "contiguous").tensors
     key, value = tensors.pop("key"), tensors.pop("value")
     for preferred in (None, "NHD", "HND") if spec.num_kv_heads != spec.block_size else ():
         with preferring(preferred):
@@ -50,9 +53,10 @@ def wrap_layout(trial: Trial) -> None:
 
 def square(trial: Trial) -> None:
     """With as many heads as a block has slots, it cannot."""
+    trial.require_documented_layout()
     size = trial.prefer(block_size=[4, 8, 16]).spec.block_size
     spec = trial.pick(block_size=size, kv_heads=size).spec
-    tensors = Cache(trial, spec, 2, "contiguous").tensors
+    tensors = new_cache(trial, spec, 2, "contiguous").tensors
     key, value, unnamed = tensors.pop("key"), tensors.pop("value"), dataclasses.replace(spec, layout=None)
     if size > 1:
         what = "wrap without a layout, where heads = block size"
@@ -60,9 +64,23 @@ def square(trial: Trial) -> None:
             expect.refused(Clause.WRAP_LAYOUT, what, lambda: trial.backend.wrap(unnamed, key, value, **tensors))
 
 
+def copy_blocks(trial: Trial) -> None:
+    """A pool copies a block by its first axis, to another place and to another layer."""
+    setup = trial.pick()
+    source, target = (new_cache(trial, setup.spec, blocks, scales=(0.25, 0.5)) for blocks in (4, 6))
+    source.scramble()
+    places, size = trial.shuffled(target.blocks)[: source.blocks], setup.spec.block_size
+    for name, tensor in source.layer.block_tensors().items():
+        bits(target.tensors[name])[places.to(trial.device)] = bits(tensor)
+    slots = source.every_slot().clamp(min=0)
+    for name in source.widths:
+        copied = target.get(name, places[slots // size] * size + slots % size)
+        expect.close(trial.clause, f"the {name} in a copied block", source.get(name, slots), copied)
+
+
 def bad_tensors(trial: Trial) -> None:
     spec, backend = trial.prefer(kv_heads=3).spec, trial.backend
-    scales = Cache(trial, spec, 4, "contiguous").tensors
+    scales = new_cache(trial, spec, 4, "contiguous").tensors
     key, value = scales.pop("key"), scales.pop("value")
     wide = torch.empty((*key.shape[:-1], 2 * key.shape[-1]), dtype=key.dtype, device=key.device)
     wrong = {
@@ -87,9 +105,17 @@ def bad_tensors(trial: Trial) -> None:
 
 
 def recipes() -> Iterator[Recipe]:
+    want: dict[str, Any]
     for dtype, geometry in itertools.product((*FLOATS, *QUANTISED), GEOMETRIES):
         want = {"dtype": dtype, geometry: True}
         yield Recipe(f"allocate/{dtype}-{geometry}", "layers", Clause.ALLOCATE, allocate, "small", want)
+    kinds: dict[str, dict[str, Any]] = {
+        "float": {},
+        "quantised": {"dtype": [*QUANTISED]},
+        "per_head": {"per_head": True},
+    }
+    for name, want in kinds.items():
+        yield Recipe(f"layout/copied-blocks-{name}", "layouts", Clause.OWN_LAYOUT, copy_blocks, "small", want)
     for storage, dtype in itertools.product(("contiguous", *STRIDED), ("float", "quantised")):
         want = {"storage": storage, "dtype": [*(FLOATS if dtype == "float" else QUANTISED)]}
         yield Recipe(f"wrap/{storage}-{dtype}", "layers", Clause.WRAP, wrap, "small", want)

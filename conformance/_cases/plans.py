@@ -3,38 +3,43 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 import hal
 from hal_conformance import _claims as claims
 from hal_conformance import _expect as expect
-from hal_conformance._batch import Batch, draw_lengths
-from hal_conformance._cache import SCALE_OF, Cache
+from hal_conformance._batch import META_FORMS, Batch, draw_lengths, meta_of
 from hal_conformance._cases.attention import FEATURES
 from hal_conformance._cases.shapes import preferring
 from hal_conformance._clauses import Clause, Declined
 from hal_conformance._formats import FLOATS, QUANTISED
+from hal_conformance._own_cache import new_cache
 from hal_conformance._rows import check_read, check_write
 from hal_conformance._scene import Scene
 from hal_conformance._trial import Recipe, Tier, Trial
 
 
+def _overwrite(arguments: dict[str, Any]) -> None:
+    for name, tensor in arguments.items():
+        if isinstance(tensor, torch.Tensor):
+            tensor.copy_(tensor.flip(0) if name == "q_lens" else torch.ones_like(tensor))
+
+
 def owns_its_batch(trial: Trial) -> None:
     scene = Scene(trial, trial.pick())
     scene.check(clause=Clause.ATTENTION)
-    meta = scene.batch.meta()
-    plan = trial.backend.plan(scene.setup.spec, scene.setup.attention, meta)
-    meta.block_tables.zero_()
-    meta.kv_lens.fill_(1)
-    meta.q_lens.copy_(meta.q_lens.flip(0))
+    arguments = scene.batch.arguments()
+    plan = trial.backend.plan(scene.setup.spec, scene.setup.attention, meta_of(arguments))
+    _overwrite(arguments)
     scene.check(plan)
 
 
 def runs_again(trial: Trial) -> None:
     """Other queries, other contents and other layers, with another plan made in between."""
     trial.want = {"out_form": None, "lse": trial.rng.choice([False, trial.offer.lse]), **trial.want}
-    setup = trial.pick()
+    setup = trial.lean()
     scene = Scene(trial, setup)
     plan = scene.plan()
     earlier = scene.check(plan, Clause.ATTENTION)
@@ -53,17 +58,9 @@ def scales_change(trial: Trial) -> None:
     scene = Scene(trial, trial.pick())
     plan, cache = scene.plan(), scene.cache
     scene.check(plan, Clause.DEQUANTISE)
-    for name in cache.layer_scales:
-        cache.layer_scales[name] *= 0.5
-        getattr(cache.layer, SCALE_OF[name]).mul_(0.5)
-    scene.check(plan)
-
-
-def many_layers(trial: Trial) -> None:
-    scene = Scene(trial, trial.pick(kv_heads=[1, 2]))
-    plan = scene.plan()
-    for _ in range(130):
-        Scene(trial, scene.setup, scene.batch, scene.cache).check(plan)
+    for name in cache.widths:
+        cache.rescale(name, 0.5)
+        scene.check(plan)
 
 
 def same_lengths(trial: Trial) -> None:
@@ -75,14 +72,14 @@ def same_lengths(trial: Trial) -> None:
     Scene(trial, setup, Batch(trial, setup, lengths)).check()
     other = dataclasses.replace(setup, attention=dataclasses.replace(setup.attention, scale=0.2))
     if not claims.reasons(trial.backend, other.spec, other.attention):
-        Scene(trial, other, scene.batch, scene.cache).check()
+        Scene(trial, other, scene.batch.under(other), scene.cache).check()
 
 
 def updates(trial: Trial) -> None:
     """Steps that grow, shrink and change their kind; and one that changes only its tables."""
-    setup = trial.pick()
+    setup = trial.lean()
     modes = ("decode", "mixed") if trial.small else ("decode", "mixed", "decode", "chunked")
-    steps = [draw_lengths(trial.rng, mode, setup.spec.block_size, trial.small) for mode in modes]
+    steps = trial.want.get("steps") or [draw_lengths(trial.rng, x, setup.spec.block_size, trial.small) for x in modes]
     steps = [steps[0][:1], *steps, steps[-1]]
     capacity = hal.Capacity(
         seqs=max(map(len, steps)),
@@ -95,10 +92,10 @@ def updates(trial: Trial) -> None:
         if plan is None:
             plan = scene.plan(**{"capacity": capacity} if trial.want["capacity"] else {})
         else:
-            meta = scene.batch.meta()
-            with expect.unchanged(Clause.INPUTS, **vars(meta)):
-                plan.update(meta)
-            meta.block_tables.zero_()
+            arguments = scene.batch.arguments()
+            with expect.unchanged(Clause.INPUTS, **arguments):
+                plan.update(meta_of(arguments))
+            _overwrite(arguments)
         scene.check(plan)
 
 
@@ -117,14 +114,14 @@ def generates(trial: Trial) -> None:
     setup = trial.pick()
     spec, prompt = setup.spec, 2 * setup.spec.block_size - 2
     whole = Batch(trial, setup, [(prompt + 5, prompt + 5)], tidy=True)
-    cache = Cache(trial, spec, whole.blocks)
+    cache = new_cache(trial, spec, whole.blocks)
     cache.poison()
-    every, done, plan = torch.stack(whole.slots[0], 1), 0, None
+    every, done, plan = whole.slots().view(-1, prompt + 5).T, 0, None
     for count in filter(None, (prompt // 2 + 1, prompt - prompt // 2, 1, 1, 1)):
         slots, done = every[done : done + count], done + count
-        rows = {name: cache.random_rows(name, count).to(setup.q_dtype) for name in cache.widths}
+        rows = cache.draw_rows(count, setup.q_dtype)
         check_write(cache, slots if spec.per_head else slots[:, 0], rows, Clause.WRITE)
-        whole.q_lens, whole.kv_lens, whole.slots = [count], [[done] * every.shape[1]], [list(every[:done].T)]
+        whole.resize(torch.full_like(whole.kv_lens, done), torch.tensor([count]))
         scene = Scene(trial, setup, whole, cache)
         if plan is None or count > 1:
             plan = scene.plan()
@@ -144,11 +141,9 @@ def keeps_its_layout(trial: Trial) -> None:
     with preferring(setup.spec.layout):
         scene = Scene(trial, setup)
         scene.check(clause=Clause.ATTENTION)
-    cache, slots = scene.cache, scene.batch.live_slots()[:6]
+    cache, slots = scene.cache, scene.batch.slots()[:6]
     with preferring("NHD" if setup.spec.layout == "HND" else "HND"):
-        check_write(
-            cache, slots, {name: cache.random_rows(name, len(slots)).to(setup.q_dtype) for name in cache.widths}
-        )
+        check_write(cache, slots, cache.draw_rows(len(slots), setup.q_dtype))
         check_read(cache, slots)
         scene.check(
             trial.backend.plan(dataclasses.replace(setup.spec, layout=None), setup.attention, scene.batch.meta())
@@ -166,12 +161,14 @@ def invariant(trial: Trial) -> None:
     scene.check(clause=Clause.ATTENTION)
     q, options = scene.arguments()
     options |= {"return_lse": True} if trial.offer.lse else {}
-    queries = q.split(scene.batch.q_lens)
+    q_lens = scene.batch.q_lens.tolist()
 
     def run(seqs: list[int]) -> dict[int, tuple[torch.Tensor, ...]]:
         plan = trial.backend.plan(setup.spec, setup.attention, scene.batch.meta(seqs=seqs))
-        result = plan.run(torch.cat([queries[seq] for seq in seqs]), scene.cache.layer, **options)
-        parts = (x.split([len(queries[seq]) for seq in seqs]) for x in (result if trial.offer.lse else [result]))
+        tokens = scene.batch.select(seqs).to(trial.device)
+        by_token = {name: options[name][tokens] for name in ("mask", "indices") if name in options}
+        result = plan.run(q[tokens], scene.cache.layer, **options | by_token)
+        parts = (x.split([q_lens[seq] for seq in seqs]) for x in (result if trial.offer.lse else [result]))
         return dict(zip(seqs, zip(*parts, strict=True), strict=True))
 
     everyone = list(range(len(lengths)))
@@ -183,6 +180,7 @@ def invariant(trial: Trial) -> None:
 
 
 def recipes() -> Iterator[Recipe]:
+    want: dict[str, Any]
     feature = "plans"
     tier: Tier
     for mode in ("decode", "mixed"):
@@ -191,11 +189,23 @@ def recipes() -> Iterator[Recipe]:
         scaled = {"mode": mode, "dtype": [*QUANTISED], "scales": "layer"}
         yield Recipe(f"plan/scales-change-{mode}", feature, Clause.PLAN_REUSE, scales_change, "small", scaled)
     for form in ("int32", "int64", "int32 on device", "int64 on device"):
-        want: dict[str, object] = {"index_form": form, "mode": "decode" if "64" in form else "mixed"}
+        want = {
+            "index_form": form,
+            "meta_form": "dense",
+            "mode": "decode" if "64" in form else "mixed",
+        }
         tier = "small" if "device" in form else "default"
         yield Recipe(f"plan/owns-{form.replace(' ', '-')}", feature, Clause.PLAN_COPY, owns_its_batch, tier, want)
+    batches: dict[str, dict[str, Any]] = {form: {"meta_form": form} for form in META_FORMS[1:]}
+    for name, want in (batches | {"key_ranges": {"key_ranges": True}}).items():
+        want = want | {"index_form": "int32 on device" if name == "bounded" else "int32", "mode": "mixed"}
+        yield Recipe(f"plan/owns-{name}", feature, Clause.PLAN_COPY, owns_its_batch, "default", want)
+    # The keys are split among a kernel's workers in another way at each step.
+    growing = [[(30, 1), (9, 1)], [(1500, 1), (9, 1)], [(300, 1), (4500, 1)], [(20, 1), (40, 1)], [(900, 200), (50, 1)]]
     for name, capacity in (("capacity", True), ("unbounded", False)):
         yield Recipe(f"plan/update-{name}", feature, Clause.PLAN_UPDATE, updates, "small", {"capacity": capacity})
+        want = {"capacity": capacity, "steps": tuple(growing)}
+        yield Recipe(f"plan/update-{name}-long", feature, Clause.PLAN_UPDATE, updates, "default", want)
     yield Recipe("plan/outgrows-capacity", feature, Clause.PLAN_UPDATE, outgrows_capacity)
     for layout, square in itertools.product(("NHD", "HND"), (False, True)):
         want, tier = {"layout": layout, "square": square}, "default" if square else "small"
@@ -203,8 +213,7 @@ def recipes() -> Iterator[Recipe]:
             f"layout/kept-{layout}{'-square' * square}", "layouts", Clause.SETTLED, keeps_its_layout, tier, want
         )
     yield Recipe("plan/inference-mode", feature, Clause.FORMS, in_inference_mode)
-    yield Recipe("plan/many-layers", feature, Clause.PLAN_REUSE, many_layers, "default", {"lengths": ((19, 1),)})
-    variants: dict[str, dict[str, object]] = {dtype: {"dtype": dtype} for dtype in FLOATS}
+    variants: dict[str, dict[str, Any]] = {dtype: {"dtype": dtype} for dtype in FLOATS}
     variants |= {f"{scales}-scales": {"dtype": [*QUANTISED], "scales": scales} for scales in ("layer", "token")}
     variants |= {name: {name: True} for name in FEATURES}
     for name, want in variants.items():

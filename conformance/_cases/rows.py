@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from hal_conformance import _expect as expect
+from hal_conformance._arithmetic import cdiv
 from hal_conformance._cache import STRIDED, Cache
 from hal_conformance._cases.shapes import GEOMETRIES
 from hal_conformance._clauses import Clause
 from hal_conformance._draw import Setup
 from hal_conformance._formats import FLOATS, LARGEST, QUANTISED, bits, grid
 from hal_conformance._memory import INDEX_FORMS, ROW_FORMS
-from hal_conformance._rows import check_read, check_rest, check_write
+from hal_conformance._own_cache import new_cache
+from hal_conformance._rows import check_read, check_write
 from hal_conformance._trial import Recipe, Tier, Trial
 
 BLOCK_SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 24, 32, 48, 64, 128, 256)
@@ -43,24 +45,21 @@ def draw_slots(trial: Trial, cache: Cache, tokens: int) -> torch.Tensor:
     return slots if spec.per_head else slots[:, 0]
 
 
-def _start(trial: Trial, setup: Setup, scales: tuple[float, float] | None = None) -> tuple[Cache, int]:
+def start(trial: Trial, setup: Setup) -> tuple[Cache, int]:
+    """A scrambled cache, and a number of tokens that it has room for."""
     spec = setup.spec
     tokens = trial.option("tokens", *([5, 9] if trial.small else [7, 19, 33, 70]))
-    blocks = -(-tokens * (spec.num_kv_heads if spec.per_head else 1) // spec.block_size) + 3
-    cache = Cache(trial, spec, blocks, scales=scales)
+    blocks = cdiv(tokens * (spec.num_kv_heads if spec.per_head else 1), spec.block_size) + 3
+    cache = new_cache(trial, spec, blocks)
     cache.scramble()
     return cache, tokens
 
 
-def _rows(cache: Cache, setup: Setup, tokens: int) -> dict[str, torch.Tensor]:
-    return {name: cache.random_rows(name, tokens).to(setup.q_dtype) for name in cache.widths}
-
-
 def write(trial: Trial) -> None:
     setup = trial.pick()
-    cache, tokens = _start(trial, setup)
+    cache, tokens = start(trial, setup)
     slots = draw_slots(trial, cache, tokens)
-    rows = _rows(cache, setup, tokens)
+    rows = cache.draw_rows(tokens, setup.q_dtype)
     for x in rows.values():
         x[slots < 0] = math.nan
     check_write(cache, slots, rows)
@@ -69,23 +68,23 @@ def write(trial: Trial) -> None:
 def rewrite(trial: Trial) -> None:
     """Two layers by turns; the same slots again, with smaller numbers, zeros, and over NaN."""
     setup = trial.pick()
-    first, tokens = _start(trial, setup)
-    second = Cache(trial, setup.spec, first.blocks)
+    first, tokens = start(trial, setup)
+    second = new_cache(trial, setup.spec, first.blocks)
     second.poison()
     slots = draw_slots(trial, first, tokens)
     for cache, other, gain in ((first, second, 1), (second, first, 1), (first, second, 0.01), (first, second, 0)):
         with expect.unchanged(Clause.WRITE_ONLY, **other.contents()):
-            check_write(cache, slots, {name: x * gain for name, x in _rows(cache, setup, tokens).items()})
+            check_write(cache, slots, {name: x * gain for name, x in cache.draw_rows(tokens, setup.q_dtype).items()})
         check_read(cache, slots, clause=Clause.READ)
 
 
 def write_twice(trial: Trial) -> None:
     setup = trial.pick()
-    cache, tokens = _start(trial, setup)
-    slots, rows = draw_slots(trial, cache, tokens), _rows(cache, setup, 2 * tokens)
+    cache, tokens = start(trial, setup)
+    slots, rows = draw_slots(trial, cache, tokens), cache.draw_rows(2 * tokens, setup.q_dtype)
     if cache.kind:  # so that one write's numbers with the other's scale are neither
         rows = {name: torch.cat([x[:tokens], x[:tokens] * -4]) for name, x in rows.items()}
-    before = {name: tensor.clone() for name, tensor in cache.contents().items()}
+    check_rest = cache.watch()
     key, value = (rows[name].to(trial.device, copy=True) for name in ("key", "value"))
     trial.backend.write(cache.layer, key, value, torch.cat([slots, slots]).to(trial.device))
     for name, x in rows.items():
@@ -93,7 +92,7 @@ def write_twice(trial: Trial) -> None:
         nearer = first.where((held - first).abs() <= (held - second).abs(), second)
         room = 0.15 * second.abs().amax(-1, keepdim=True) if cache.kind else 0  # a step of the coarsest format
         expect.close(trial.clause, f"the stored {name}, which must be one of the two,", nearer, held, room)
-    check_rest(cache, before, slots, Clause.WRITE_ONLY)
+    check_rest(slots, Clause.WRITE_ONLY)
 
 
 def write_extremes(trial: Trial) -> None:
@@ -111,8 +110,8 @@ def write_extremes(trial: Trial) -> None:
         special = [0.0, limits.max, limits.tiny, limits.tiny / 4, 1 + limits.eps, 1e-6, 6e4, math.inf]
         numbers = torch.tensor([*special, *(-x for x in special), math.nan], dtype=torch.float64)
     width = spec.num_kv_heads * spec.head_dim
-    tokens = -(-len(numbers) // width) + 1
-    cache = Cache(trial, spec, tokens // spec.block_size + 4, scales=(1.0, 1.0))
+    tokens = cdiv(len(numbers), width) + 1
+    cache = new_cache(trial, spec, tokens // spec.block_size + 4, scales=(1.0, 1.0))
     cache.scramble()
     x = numbers[torch.arange(tokens * width) % len(numbers)].view(tokens, spec.num_kv_heads, -1).to(setup.q_dtype)
     slots = draw_slots(trial, cache, tokens)
@@ -123,8 +122,8 @@ def write_extremes(trial: Trial) -> None:
 def write_token_scales(trial: Trial) -> None:
     """Rows of zeros, of one sign, with one outlier in the last column, tiny and huge."""
     setup = trial.pick(q_dtype=["float32", "bfloat16"])
-    cache, tokens = _start(trial, setup)
-    rows = _rows(cache, setup, tokens)
+    cache, tokens = start(trial, setup)
+    rows = cache.draw_rows(tokens, setup.q_dtype)
     for x in rows.values():
         x[0], x[1], x[2, :, -1] = 0, -x[1].abs(), -40
         x[3] *= 1e-3 if setup.q_dtype is torch.float16 else 1e-12
@@ -133,11 +132,11 @@ def write_token_scales(trial: Trial) -> None:
 
 
 def read(trial: Trial) -> None:
-    cache, tokens = _start(trial, trial.pick())
+    cache, tokens = start(trial, trial.pick())
     slots = draw_slots(trial, cache, tokens)
     if trial.want.get("padding"):  # padding that is read and then multiplied by 0 gives NaN
         cache.poison()
-        cache.fill(slots.clamp(min=1))
+        cache.fill(slots)
     if trial.notes["order"] == "shuffled":
         slots = torch.cat([slots, slots[:2]])
     check_read(cache, slots, trial.want.get("read_dtype"))
@@ -145,7 +144,7 @@ def read(trial: Trial) -> None:
 
 def read_copies(trial: Trial) -> None:
     """A result is neither a view of the cache nor a buffer that the next read uses again."""
-    cache, tokens = _start(trial, trial.pick())
+    cache, tokens = start(trial, trial.pick())
     slots = draw_slots(trial, cache, tokens)
     key, value = check_read(cache, slots, clause=Clause.READ)
     with expect.unchanged(trial.clause, earlier_key=key, earlier_value=value):
@@ -154,8 +153,9 @@ def read_copies(trial: Trial) -> None:
 
 
 def read_every_byte(trial: Trial) -> None:
+    trial.require_documented_layout()
     spec = trial.pick().spec
-    cache = Cache(trial, spec, -(-512 // (spec.block_size * spec.num_kv_heads * spec.head_dim)))
+    cache = new_cache(trial, spec, cdiv(512, spec.block_size * spec.num_kv_heads * spec.head_dim))
     cache.scramble()
     for name in cache.widths:
         tensor = cache.tensors[name]
@@ -187,6 +187,8 @@ def recipes() -> Iterator[Recipe]:
         yield from _both(f"plain-{layout}", "write and read", "small", layout=layout, kv_heads=[2, 3], **plain)
         square = {"kv_heads": 16, "block_size": 16, "tokens": 5, "layout": layout}
         yield from _both(f"square-{layout}", "layouts", "small", None, **plain | square)
+    for order in ("run", "almost a run"):
+        yield from _both(order.replace(" ", "-"), "write and read", "small", order=order, **plain)
     for storage in STRIDED:
         yield from _both(storage, "strided caches", "small", Clause.WRAP, **plain | {"storage": storage})
     for form in ROW_FORMS[1:]:
@@ -215,6 +217,10 @@ def recipes() -> Iterator[Recipe]:
                 {geometry: True, "padding": 0.2 * (layout == "NHD")},
             )
             yield from _both(f"{name}-{geometry}-{layout}", feature, tier, layout=layout, **want, **more)
+    for dtype, geometry in itertools.product(QUANTISED, GEOMETRIES[:3]):
+        tier = "small" if (dtype, geometry) == ("int8", "plain") else "default"
+        want = {"dtype": dtype, "scales": "head", "kv_heads": [2, 3], geometry: True}
+        yield from _both(f"{dtype}-head-{geometry}", "head scales", tier, Clause.DEQUANTISE, **want)
     feature = "write and read"
     for index in range(2):
         yield Recipe(f"write/twice-{index}", feature, Clause.WRITE_TWICE, write_twice)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -38,7 +39,16 @@ def preferring(process: str | None, environment: str | None = None) -> Iterator[
 
 def _check_shape(trial: Trial, clause: Clause, spec: hal.CacheSpec, layout: str | None, blocks: int) -> None:
     what, actual = f"get_kv_cache_shape({spec}, {blocks})", trial.backend.get_kv_cache_shape(spec, blocks)
-    expect.equal(clause, what, claims.shapes(spec, layout, blocks), actual)
+    documented = claims.shapes(spec, layout, blocks)
+    if not trial.offer.own_layout:
+        expect.equal(clause, what, documented, actual)
+        return
+    # Only the first axis is prescribed, so a block's shape must not depend on how many there are.
+    one_block = trial.backend.get_kv_cache_shape(spec, 1)
+    expect.equal(Clause.OWN_LAYOUT, what, tuple(shape and (blocks, *shape[1:]) for shape in one_block), actual)
+    needed, room = (sum(math.prod(shape) for shape in shapes if shape) for shapes in (documented, actual))
+    if room < needed:
+        raise Violation(Clause.OWN_LAYOUT, what, f"room for {needed} elements", actual)
 
 
 def serves_something(trial: Trial) -> None:
@@ -76,7 +86,7 @@ def precedence(trial: Trial) -> None:
             _check_shape(trial, Clause.PRECEDENCE, spec, layout, 3)
             if trial.subject.has_device:
                 layer = trial.backend.allocate(spec, 3)
-                expected = layout, claims.shapes(spec, layout, 3)[0]
+                expected = layout, trial.backend.get_kv_cache_shape(spec, 3)[0]
                 expect.equal(
                     Clause.PRECEDENCE,
                     "allocate's layout and shape",
@@ -106,8 +116,10 @@ def consistent(trial: Trial) -> None:
     rng, backend = trial.rng, trial.backend
     anything = hal.Capabilities(dtypes=(*FLOATS, *QUANTISED))
     for _ in range(40):
-        features = rng.sample(["mla", "per_head", "value_head_dim", "softcap", "sinks", "alibi"], rng.randint(0, 3))
-        want = dict.fromkeys([*features, *rng.sample(["window", "non_causal"], rng.randint(0, 1))], True)
+        features = rng.sample([*GEOMETRIES[1:], *draw.OPTIONS], rng.randint(0, 4))
+        if not {"window", "chunk"} & set(features) and rng.random() < 0.3:
+            features.append("non_causal")
+        want = dict.fromkeys(features, True)
         sizes = {"dtype": [*anything.dtypes], "block_size": [1, 5, 16, 16, 64], "head_dim": [20, 64, 128, 1024]}
         setup = draw.build({name: rng.choice(xs) for name, xs in draw.choices(anything, want | sizes, False).items()})
         alone, both = claims.reasons(backend, setup.spec), claims.reasons(backend, setup.spec, setup.attention)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from hal_conformance._batch import Batch
-from hal_conformance._cache import Cache
 from hal_conformance._clauses import Clause
 from hal_conformance._formats import bits
+from hal_conformance._own_cache import new_cache
 from hal_conformance._rows import check_stored
-from hal_conformance._scene import Scene
+from hal_conformance._scene import PLAIN, Scene
 from hal_conformance._trial import Recipe, Trial
 
 _WORKING_SET = 512 << 20  # bytes that a timing cycles through, so that no processor cache holds them
@@ -79,7 +79,7 @@ def attend(trial: Trial) -> None:
     layers, nbytes = [scene.cache.layer], scene.cache.layer.nbytes
     decode = all(queries == 1 for _, queries in lengths)
     while decode and len(layers) * nbytes < _WORKING_SET:
-        copy = Cache(trial, spec, scene.batch.blocks)
+        copy = new_cache(trial, spec, scene.batch.blocks)
         for name, tensor in copy.tensors.items():
             bits(tensor).copy_(bits(scene.cache.tensors[name]))
         layers.append(copy.layer)
@@ -96,9 +96,9 @@ def attend(trial: Trial) -> None:
 def write(trial: Trial) -> None:
     setup, device, tokens = trial.pick(**_preferred(trial)), trial.device, 32768
     size = setup.spec.block_size
-    cache = Cache(trial, setup.spec, tokens // size)
+    cache = new_cache(trial, setup.spec, tokens // size)
     slots = (trial.shuffled(cache.blocks)[:, None] * size + torch.arange(size)).flatten()
-    rows = {name: cache.random_rows(name, tokens).to(setup.q_dtype) for name in cache.widths}
+    rows = cache.draw_rows(tokens, setup.q_dtype)
     key, value, mapping = rows["key"].to(device), rows["value"].to(device), slots.to(device)
     seconds = _seconds(device, lambda: trial.backend.write(cache.layer, key, value, mapping))
     for name, x in rows.items():
@@ -118,7 +118,7 @@ def recipes() -> Iterator[Recipe]:
         "prefill-1024": {"lengths": ((1024, 1024),)},
         "prefill-chunk-256-of-4096": {"lengths": ((4096, 256),)},
     }
-    plain = {"storage": "allocated", "q_form": "contiguous", "out_form": None, "lse": False, "index_form": "int32"}
+    plain = PLAIN | {"index_form": "int32"}
     for name, want in workloads.items():
         yield Recipe(f"speed/{name}", "speed", Clause.ATTENTION, attend, "speed", _LLAMA | plain | want)
     yield Recipe("speed/write-32768", "speed", Clause.WRITE, write, "speed", _LLAMA | plain)

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from hal_conformance._batch import META_FORMS
 from hal_conformance._cases.attention import EXCLUSIVE, FEATURES, attend
 from hal_conformance._cases.rows import BLOCK_SIZES, HEAD_DIMS, read, write
 from hal_conformance._clauses import Clause, Declined
@@ -17,6 +18,7 @@ def _anything(trial: Trial, rng: random.Random) -> dict[str, Any]:
         if pair <= want.keys():
             del want[rng.choice(sorted(pair))]
     want |= {"dtype": [*FLOATS, *FLOATS, *QUANTISED], "mode": ["decode", "decode", "prefill", "speculative", "mixed"]}
+    want |= {"meta_form": ["dense", *META_FORMS], "scales": [None, "layer", "token", "head"]}
     if not trial.small:
         sizes = [*(trial.offer.block_sizes or BLOCK_SIZES)]
         want |= {

@@ -11,10 +11,11 @@ from hal_backends.reference import ReferenceBackend
 from hal_conformance._clauses import Clause
 
 FAULTS = {}
+EVERYTHING = ReferenceBackend().capabilities
 ReferencePlan = ReferenceBackend.plan_class
 
 
-def fault(clause, cases, method):
+def fault(clause, cases, method, **capabilities):
     """Replaces a method of the backend or its plan; the original comes second. The fault shows among `cases`."""
 
     def register(function):
@@ -26,8 +27,8 @@ def fault(clause, cases, method):
         members = {method: override}
         if base is ReferencePlan:
             members = {"plan_class": type("Plan", (base,), members)}
-        name = function.__name__
-        FAULTS[name] = type(name, (ReferenceBackend,), {"name": name, **members}), clause, cases
+        members |= {"name": function.__name__, "capabilities": dataclasses.replace(EVERYTHING, **capabilities)}
+        FAULTS[function.__name__] = type(function.__name__, (ReferenceBackend,), members), clause, cases
         return function
 
     return register
@@ -308,13 +309,9 @@ def scores_overwritten(self, attend, call):
     attend(call)
 
 
-@fault(Clause.INVARIANCE, "invariance/*", "attend")
+@fault(Clause.INVARIANCE, "invariance/*", "attend", batch_invariant=True)
 def rounding_follows_the_batch(self, attend, call):
     attend_with(self, attend, call, scale=self.scale * (1 + 2e-7 * (len(self.step.q_lens) > 2)))
-
-
-_variant = FAULTS["rounding_follows_the_batch"][0]
-_variant.capabilities = dataclasses.replace(_variant.capabilities, batch_invariant=True)
 
 
 @fault(Clause.OUTPUT, "probe/*", "run")

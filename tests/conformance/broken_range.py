@@ -5,9 +5,6 @@ import torch
 import hal
 from hal_conformance._clauses import Clause
 from tests.conformance.broken import fault
-from tests.conformance.broken_state import FAULTS
-
-__all__ = ["FAULTS"]
 
 
 @fault(Clause.ATTENTION, "probe/*", "attend")

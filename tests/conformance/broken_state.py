@@ -7,9 +7,7 @@ import torch
 
 import hal
 from hal_conformance._clauses import Clause
-from tests.conformance.broken import FAULTS, changed_step, fault
-
-__all__ = ["FAULTS"]
+from tests.conformance.broken import changed_step, fault
 
 
 @fault(Clause.PLAN_COPY, "plan/owns-*", "update")
@@ -61,13 +59,9 @@ def first_reason_only(self, unsupported, *specs):
     return unsupported(*specs)[:1]
 
 
-@fault(Clause.REFUSAL, "refusals/*", "plan")
+@fault(Clause.REFUSAL, "refusals/*", "plan", softcap=False)
 def refused_option_dropped(self, plan, spec, attention, meta, **options):
     return plan(spec, dataclasses.replace(attention, softcap=None), meta, **options)
-
-
-_uncapped = FAULTS["refused_option_dropped"][0]
-_uncapped.capabilities = dataclasses.replace(_uncapped.capabilities, softcap=False)
 
 
 @fault(Clause.SERVES, "*", "unsupported")

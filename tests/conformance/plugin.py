@@ -37,6 +37,19 @@ class Absent(ReferenceBackend):
         return "Plug the card in."
 
 
+class Sticky(ReferenceBackend):
+    """After one bad kernel, every later launch in the process fails, as CUDA's do."""
+
+    name = "sticky"
+    broken = False
+
+    def store(self, layer, *args):
+        self.broken |= layer.spec.dtype == "float16"
+        if self.broken:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered \x1b[2J\x9b\r \u00e9")
+        super().store(layer, *args)
+
+
 @hal.hookimpl
 def hal_backends():
-    return [Unruly, Stillborn, Absent, FAULTS["window_off_by_one"][0]]
+    return [Unruly, Sticky, Stillborn, Absent, FAULTS["window_off_by_one"][0]]

@@ -1,4 +1,3 @@
-import fnmatch
 import re
 from pathlib import Path
 
@@ -8,18 +7,9 @@ import torch
 import hal
 from hal_backends.reference import ReferenceBackend
 from hal_conformance._clauses import Clause
-from hal_conformance._results import Request
-from hal_conformance._session import Session
-from tests.conformance.broken_range import FAULTS
-
-
-def results(backend, pattern="*", **request):
-    session = Session(Request(**request), backend)
-    return (session.run(recipe) for name, recipe in session.recipes.items() if fnmatch.fnmatch(name, pattern))
-
-
-def first_failure(backend, pattern="*", **request):
-    return next((result for result in results(backend, pattern, **request) if result.status == "failed"), None)
+from tests.conformance import broken_inputs, broken_limits, broken_memory, broken_range, broken_rules, broken_state  # noqa: F401 (they add to FAULTS)
+from tests.conformance.broken import FAULTS
+from tests.conformance.running import first_failure, results
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -51,7 +41,8 @@ def test_every_clause_is_in_the_contract_and_has_a_fault():
     text = (Path(__file__).parents[2] / "docs/contract.md").read_text()
     assert re.findall(r"^\*\*(\d+\.\d+ .*?)\.\*\*", text, re.MULTILINE) == [clause.value for clause in Clause]
     # Crashes and hangs need a process of their own: see test_command.py.
-    assert {clause for _, clause, _ in FAULTS.values()} == set(Clause) - {Clause.SURVIVES}
+    # test_own_layout.py has the faults of layouts that are a backend's own.
+    assert {clause for _, clause, _ in FAULTS.values()} == set(Clause) - {Clause.SURVIVES, Clause.OWN_LAYOUT}
 
 
 def test_a_write_and_a_read_that_agree_on_a_wrong_layout_fail():

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -8,7 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import hal
 from hal_conformance import _formats as formats
-from hal_conformance._oracle import attend
+from hal_conformance._draw import RULES
+from hal_conformance._oracle import Rules, attend
 
 
 def closed_form(values, keys=None, queries=1, **options):
@@ -76,3 +78,29 @@ def test_the_formats_agree_with_torch(name):
 
 def test_int4_has_the_even_element_in_the_low_nibble():
     assert formats.decode("int4", torch.tensor([0x7F, 0x81], dtype=torch.uint8)).tolist() == [-1, 7, 1, -8]
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 6), st.integers(0, 12), st.integers(0, 5), st.integers(1, 20), st.sets(st.sampled_from(RULES)))
+def test_the_rules_agree_with_their_wording(queries, earlier, first, width, rules):
+    """Keys before `first` have expired, so a key's position is not its index."""
+    length = first + earlier + queries
+    q, k, v = torch.randn(queries, 2, 4), torch.randn(length, 1, 4).double(), torch.randn(length, 1, 3).double()
+    ranges = torch.randint(length + 1, (queries, 2)).sort().values if "key_ranges" in rules else None
+    mask = torch.randn(queries, 2, width).where(torch.rand(width) < 0.8, -math.inf) if "mask" in rules else None
+    indices = torch.rand(queries, length + 1).argsort()[:, :6] - 1 if "top_k" in rules else None
+    attention = hal.AttentionSpec(num_heads=2, chunk=5 if "chunk" in rules else None)
+    given_rules = Rules(
+        torch.arange(first, length), torch.ones(length - first, dtype=torch.bool), ranges, mask, indices
+    )
+    result = attend(attention, q, k[first:], v[first:], rules=given_rules)
+    for query, head in itertools.product(range(queries), range(2)):
+        position, weights = length - queries + query, torch.zeros(length).double()
+        for key in range(first, position + 1):
+            seen = attention.chunk is None or key // 5 == position // 5
+            seen &= ranges is None or bool(ranges[query, 0] <= key < ranges[query, 1])
+            seen &= indices is None or key in indices[query]
+            bias = mask[query, head, key - length] if mask is not None and length - key <= width else 0
+            weights[key] = seen * (q[query, head].double() @ k[key, 0] / 2 + bias).exp()
+        torch.testing.assert_close(result.out[query, head], (weights @ v[:, 0] / weights.sum()).nan_to_num())
+        torch.testing.assert_close(result.lse[query, head], weights.sum().log())

@@ -26,7 +26,7 @@ def test_a_command_keeps_its_json_keys(command, folder, tmp_path):
     else:
         new = surface.json_output(command, folder)
     assert new["status"] == old["status"]
-    assert not set(old["keys"]) - set(new["keys"])
+    assert sorted(set(old["keys"]) - set(new["keys"])) == []
 
 
 def test_patterns_for_groups_of_conformance_cases_still_match():

@@ -1,27 +1,30 @@
 """Plugins that were written against release 0.1.0 keep working, and keep passing the suite."""
 
+import dataclasses
+
 import pytest
 import torch
 
 import hal
-from hal_conformance._results import Request
-from hal_conformance._session import Session
-from tests.released import exports, plugins
+from tests.conformance.running import failures, results
+from tests.released import exports, plugins, surface
 
 PLUGINS = plugins.FromScratch, plugins.OwnAttend, plugins.Narrowed
 
 
-def failures(plugin, stride):
-    session = Session(Request(), plugin())
-    results = [session.run(recipe) for recipe in list(session.recipes.values())[::stride] if recipe.tier != "default"]
-    assert sum(result.status == "passed" for result in results) > 20
-    return [f"{result.name}: {result.explain()}" for result in results if result.status == "failed"]
-
-
-@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.full)])
+@pytest.mark.parametrize("every", [7, pytest.param(1, marks=pytest.mark.full)])
 @pytest.mark.parametrize("plugin", PLUGINS)
-def test_it_conforms(plugin, stride):
-    assert not failures(plugin, stride)
+def test_it_conforms(plugin, every):
+    found = list(results(plugin(), every=every, tiers=("shapes", "small")))
+    assert not failures(found) and sum(result.status == "passed" for result in found) > 20
+
+
+@pytest.mark.parametrize("plugin", PLUGINS)
+def test_it_claims_nothing_that_was_added_later(plugin):
+    backend, known = plugin(), surface.recorded("objects")["Capabilities"]["replaceable"]
+    assert not [name for name, claim in dataclasses.asdict(backend.capabilities).items() if claim and name not in known]
+    for rule in ("chunk", "key_ranges", "mask", "top_k"):
+        assert {result.status for result in results(backend, f"probe/{rule}*")} == {"unsupported"}
 
 
 @pytest.mark.parametrize("plugin", PLUGINS[:2])
