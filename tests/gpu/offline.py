@@ -32,11 +32,11 @@ class Compiled:
         return bool(re.search(r"mma\.sync|wgmma\.|tcgen05\.mma|v_mfma_|v_wmma_|HMMA", self.assembly))
 
     @property
-    def prefetches(self):
-        """Whether each loop over keys leaves later keys in flight while it waits for its own."""
+    def prefetching(self):
+        """For each loop over keys, whether it leaves later keys in flight while it waits for its own."""
         loops = [loop for loop in re.findall(r"scf\.for.*?scf\.yield", self.ir, re.DOTALL) if "math.exp2" in loop]
         waits = [re.findall(r"async_wait.*num = (\d+)", loop) for loop in loops]
-        return bool(waits) and all(counts and "0" not in counts for counts in waits)
+        return [bool(counts) and "0" not in counts for counts in waits]
 
     @property
     def fuses_the_softmaxs_subtraction(self):

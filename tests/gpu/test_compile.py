@@ -60,7 +60,7 @@ def test_common_heads_use_matrix_instructions_and_spill_nothing(arch, spec):
     for kernel in kernels:
         if kernel.name == "attend":
             assert not kernel.fuses_the_softmaxs_subtraction
-            assert kernel.prefetches or not arch.startswith("sm_")
+            assert kernel.prefetching[0] or not arch.startswith("sm_")
             assert "wgmma" in kernel.assembly or not (arch == "sm_90" and spec.latent_dim)
 
 
@@ -96,7 +96,7 @@ def test_a_rule_keeps_the_matrix_instructions_and_spills_nothing(arch, rules):
     spec, options = RULES[rules]
     for kernel in compiled(arch, spec, only=("attend",), **options):
         assert (kernel.spilled, kernel.uses_matrix_instructions) == (0, True)
-        assert kernel.prefetches or arch != "sm_90"
+        assert set(kernel.prefetching) == {True} or arch != "sm_90"
 
 
 def test_the_checks_notice_three_stages_and_fusion(monkeypatch):
@@ -104,7 +104,7 @@ def test_the_checks_notice_three_stages_and_fusion(monkeypatch):
     backend = compiling_backend("sm_90")
     backend.chip = dataclasses.replace(backend.chip, wide=Setting(64, 32, 4, 3))
     [kernel] = compile_step(backend, grouped(64), hal.AttentionSpec(num_heads=32), q_lens=[64], only=("attend",))
-    assert (kernel.prefetches, kernel.fuses_the_softmaxs_subtraction) == (False, True)
+    assert (kernel.prefetching[0], kernel.fuses_the_softmaxs_subtraction) == (False, True)
 
 
 @pytest.mark.parametrize("spec", [grouped(256), mla(), mla("float32")], ids=["256", "mla", "mla-float32"])

@@ -64,7 +64,9 @@ def _sweep(
     """Online softmax over keys [begin, end). Unless MASKED, they are whole tiles that every row sees."""
     sums, top, total, unit = state
     DTYPE: tl.constexpr = queries[0].dtype.element_ty
-    for start in tl.range(begin, end, T.keys, disable_licm=T.crowded):
+    # Beside an unmasked loop, a masked one has only the few tiles at the edges, unless a mask or range widens them.
+    SHORT: tl.constexpr = MASKED and T.unmasked and not (A.mask or A.key_ranges)
+    for start in tl.range(begin, end, T.keys, num_stages=1 if SHORT else T.stages, disable_licm=T.crowded):
         index = start + tl.arange(0, T.keys)
         if A.top_k:
             index, live = picked_keys(source.picks, index, end)
