@@ -3,6 +3,7 @@
 import itertools
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,14 @@ from hal._cache.lists import NO_PAGES
 
 Keyed = dict[bytes, np.ndarray]
 """Pages by the key of the prefix that they end."""
+
+
+class Taken(NamedTuple):
+    pages: np.ndarray
+    reclaimed: Keyed
+    """The prefixes that gave way to them."""
+    worth_saving: list[bytes]
+    """Those of the prefixes that had not been demoted."""
 
 
 class Allocator:
@@ -44,22 +53,23 @@ class Allocator:
         """Available pages that still hold a prefix."""
         return self.available - self._num_blank
 
-    def take(self, count: int) -> tuple[np.ndarray, Keyed]:
-        """`count` available pages with one holder each, and the prefixes worth saving that were reclaimed for them."""
+    def take(self, count: int) -> Taken:
+        """`count` available pages, which now have one holder each."""
         reclaimed: Keyed = {}
+        worth_saving = []
         while self._num_blank < count:
             spare = bool(self._spare)
             key, _ = (self._spare or self._idle).popitem(last=False)
             if self.holders[self.index[key]].all():
                 continue  # it is in use again, and its release will queue it anew
-            pages = self._forget(key)
+            reclaimed[key] = self._forget(key)
             if not spare:
-                reclaimed[key] = pages
+                worth_saving.append(key)
         self._num_blank -= count
         self.available -= count
         pages = self._blank[self._num_blank : self._num_blank + count][::-1].copy()
         self.holders[pages] = 1
-        return pages, reclaimed
+        return Taken(pages, reclaimed, worth_saving)
 
     def retain(self, pages: np.ndarray) -> None:
         """Adds a holder to pages that are held or published. A page may be named several times."""
@@ -71,7 +81,8 @@ class Allocator:
         """Takes a holder from pages, and gives the indices of those that now have none, for `shelve`."""
         pages = pages.astype(np.intp)
         np.subtract.at(self.holders, pages, 1)
-        return (self.holders[pages] == 0).nonzero()[0]
+        unheld: np.ndarray = (self.holders[pages] == 0).nonzero()[0]
+        return unheld
 
     def shelve(self, pages: np.ndarray) -> None:
         """Makes pages with no holder available. Of the published ones, the first given is the first reclaimed."""
@@ -81,13 +92,14 @@ class Allocator:
         self._add_blank(pages[~published])
         self.refresh(dict.fromkeys(self._key_of[pages[published]].tolist()))
 
-    def publish(self, keys: list[bytes], pages: np.ndarray) -> None:
-        """Lets others find held pages [keys, lanes], never to be written again. A key's first user keeps it."""
+    def publish(self, keys: list[bytes], pages: np.ndarray) -> list[bytes]:
+        """Lets others find held pages [keys, lanes], never to be written again. Returns the keys that were new."""
         new = [self.index.setdefault(key, own) is own for key, own in zip(keys, pages, strict=True)]
         if not all(new):
             keys, pages = list(itertools.compress(keys, new)), pages[new]
         self.published[pages] = True
         self._key_of[pages] = np.array(keys, dtype=object)[:, None]
+        return keys
 
     def refresh(self, keys: Iterable[bytes]) -> None:
         """Makes these prefixes the last to be reclaimed."""

@@ -1,15 +1,30 @@
 """Checks a `KVCache`'s arguments, and allocates it."""
 
+from typing import NamedTuple
+
 from hal._backend.backend import Backend
+from hal._cache.allocator import Allocator
 from hal._cache.geometry import Geometry
+from hal._cache.host import HostPages
 from hal._cache.pool import Pool
 from hal._cache.sizes import parse_bytes
 from hal._cache.storage import PoolStorage, Scales
-from hal._cache.tiers import HostTier
+from hal._cache.store.tier import StoreTier, open_vault
+from hal._cache.store.vault import Vault
+from hal._cache.tiers import HostTier, Tier
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError
+from hal.transfer._side import Shards
 
 _MOST_BLOCKS = 2**29
+
+
+class StoreOptions(NamedTuple):
+    place: object
+    model: str | None
+    shard: Shards
+    limit: int | str | None
+    timeout: float
 
 
 def build_pool(
@@ -18,18 +33,47 @@ def build_pool(
     memory: int | str,
     host_memory: int | str,
     prefix_caching: bool,
-    k_scales: Scales,
-    v_scales: Scales,
-) -> Pool:
+    scales: tuple[Scales, Scales],
+    store: StoreOptions,
+) -> tuple[Pool, StoreTier | None]:
     memory, host_memory = parse_bytes("memory", memory), parse_bytes("host_memory", host_memory, least=0)
     if values.flag("prefix_caching", prefix_caching):
         _require_keys_follow_from_tokens(geometry)
-    elif host_memory:
-        raise HalError("host_memory holds reclaimed prefixes, but prefix_caching is off. Drop one of them.")
+    elif host_memory or store.place is not None:
+        name = "host_memory" if host_memory else "prefix_store"
+        raise HalError(f"{name} holds prefixes, but prefix_caching is off. Drop one of them.")
+    vault = _vault(store)
     pages = _pages(geometry, "memory", memory, geometry.fixed_bytes)
     host_pages = _pages(geometry, "host_memory", host_memory, 0) if host_memory else 0
-    storage = PoolStorage(backend, geometry, pages, k_scales, v_scales)
-    return Pool(backend, geometry, storage, HostTier(storage, host_pages) if host_pages else None, prefix_caching)
+    storage, allocator = PoolStorage(backend, geometry, pages, *scales), Allocator(pages)
+    tiers: list[Tier] = [HostTier(geometry, allocator.index, HostPages(storage, host_pages))] if host_pages else []
+    store_tier = None
+    if vault is not None and store.model is not None:
+        store_tier = StoreTier(geometry, storage, allocator.index, vault, store.timeout, store.shard)
+        store_tier.use_for(store.model)
+        tiers.append(store_tier)
+    return Pool(geometry, storage, allocator, tiers, prefix_caching), store_tier
+
+
+def checked_model(model: str | None) -> str | None:
+    if model is not None and not values.instance("model", model, str).strip():
+        raise HalError("model is empty. Pass a text that identifies the weights, such as their name and revision.")
+    return model
+
+
+def _vault(store: StoreOptions) -> Vault | None:
+    if not 0.001 <= values.real("store_timeout", store.timeout) <= 1e6:
+        raise HalError(f"store_timeout must be from 0.001 to 1e6 seconds, not {store.timeout}.")
+    if store.place is None:
+        if store.limit is not None:
+            raise HalError("store_limit was passed without a prefix_store. Pass a folder too, or drop it.")
+        return None
+    if store.model is None:
+        raise HalError(
+            "A prefix_store needs model=, or another model could hit this one's keys. "
+            "Pass a text that identifies the weights, such as their name and revision."
+        )
+    return open_vault(store.place, store.limit, store.timeout)
 
 
 def _require_keys_follow_from_tokens(geometry: Geometry) -> None:

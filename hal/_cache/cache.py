@@ -1,5 +1,6 @@
 """The pool as users see it. Each call is one operation of the package's other modules, run through the `Pool`."""
 
+import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 from hal._backend.backend import Backend
 from hal._backend.registry import backend_for
 from hal._cache import lifecycle, offload, questions
-from hal._cache.build import build_pool
+from hal._cache.build import StoreOptions, build_pool, checked_model
 from hal._cache.declared import States, TokenFields, checked_layers
 from hal._cache.eviction.compaction import compress
 from hal._cache.eviction.policy import Eviction
@@ -30,6 +31,7 @@ from hal._core.layer import LayerCache
 from hal._core.meta import Capacity
 from hal._core.tensors import Indices
 from hal.transfer._channel import Channel, endpoint_of
+from hal.transfer._manifest import Manifest
 from hal.transfer._side import Shards
 from hal.transfer._snapshot import Snapshot, fill, snapshot_list
 
@@ -45,6 +47,9 @@ class KVCache:
     capacity: the largest step, if plans, slots and positions must keep their buffers in place.
     token_fields: by layer, what else it stores for each token, such as a sparse indexer's keys.
     states: for each recurrent layer, what it stores for each sequence.
+    model, shard: any text that identifies the weights, and this rank's heads. Transfers use them by default.
+    prefix_store: a folder or a redis:// URL where prefixes outlive the process. It needs `model`.
+    store_limit, store_timeout: a folder's most bytes (10 GiB), and the seconds that any one wait for the store lasts.
 
     A request is any hashable id. A call that raises a `HalError` has changed no request. Several threads may use a
     cache, and each call waits for the one before.
@@ -64,13 +69,20 @@ class KVCache:
         capacity: Capacity | None = None,
         token_fields: TokenFields | None = None,
         states: States | None = None,
+        model: str | None = None,
+        shard: Shards = None,
+        prefix_store: str | os.PathLike[str] | None = None,
+        store_limit: int | str | None = None,
+        store_timeout: float = 2.0,
     ) -> None:
         if capacity is not None:
             values.instance("capacity", capacity, Capacity)
         pairs = checked_layers(layers)
         chosen = backend_for(pairs, backend)
         geometry = Geometry(pairs, chosen, max_truncate, token_fields, states)
-        self._pool = build_pool(chosen, geometry, memory, host_memory, prefix_caching, k_scales, v_scales)
+        self._model, self._shard, scales = checked_model(model), shard, (k_scales, v_scales)
+        store = StoreOptions(prefix_store, model, shard, store_limit, store_timeout)
+        self._pool, self._store = build_pool(chosen, geometry, memory, host_memory, prefix_caching, scales, store)
         self._stepper = Stepper(self._pool, capacity)
 
     @staticmethod
@@ -159,9 +171,27 @@ class KVCache:
         """Evicts now, by default down to the request's own budget. Returns how many blocks fewer it holds."""
         return self._pool.run(compress, request, evict_to_tokens)
 
-    def reset_prefixes(self) -> None:
-        """Forgets every prefix, as after the model's weights change. Present requests publish no more."""
-        self._pool.run(lifecycle.reset_prefixes)
+    def reset_prefixes(self, *, model: str | None = None) -> None:
+        """Forgets every prefix, as after the model's weights change. Present requests publish no more.
+
+        model: identifies the new weights. Without it, a prefix store is not used again until a call gives one.
+        """
+
+        def rename() -> None:
+            self._model = model
+            if self._store is not None and model is not None:
+                self._store.use_for(model)
+
+        checked_model(model)
+        self._pool.run(lifecycle.reset_prefixes, rename)
+
+    def flush(self) -> None:
+        """Returns once every full block so far is in the prefix store, or the store has failed or timed out."""
+        waiting = True
+        while waiting and (store := self._store) is not None:
+            waiting = self._pool.run(lambda _: store.enqueue_waiting())
+            if not store.drain():
+                return
 
     # Host memory and other caches.
 
@@ -175,7 +205,7 @@ class KVCache:
 
     def export_sequence(self, request: Hashable, shard: Shards = None, *, model: str | None = None) -> Snapshot:
         """A copy of the request, with its token ids and all its fields. `shard` and `model` are as for `export_kv`."""
-        return self._pool.run(export, request, shard, model)
+        return self._pool.run(export, request, *self._sender(shard, model))
 
     def import_sequence(
         self,
@@ -188,7 +218,7 @@ class KVCache:
     ) -> int:
         """Enters a new request from snapshots, as `import_kv` takes them. Returns its length."""
         listed = snapshot_list(snapshots)
-        with Arrival(self._pool, request, shard, model, eviction, [each.manifest for each in listed]) as target:
+        with self._arrival(request, shard, model, eviction, [each.manifest for each in listed]) as target:
             fill(target, listed)
         return self.length(request)
 
@@ -196,13 +226,13 @@ class KVCache:
         self, request: Hashable, channel: Channel, shard: Shards = None, *, model: str | None = None
     ) -> None:
         """Sends what `export_sequence` would copy, to the channel's `receive_sequence`."""
-        endpoint_of(channel).send(partial(Sending, self._pool, request, shard, model, None))
+        endpoint_of(channel).send(partial(Sending, self._pool, request, *self._sender(shard, model), None))
 
     def stream_sequence(
         self, request: Hashable, channel: Channel, shard: Shards = None, *, model: str | None = None
     ) -> AbstractContextManager[None]:
         """`send_sequence`, around a prefill: in the step that ends the prompt, each layer goes once it is attended."""
-        return Streaming(self._pool, endpoint_of(channel), request, shard, model).around(self._stepper)
+        return Streaming(self._pool, endpoint_of(channel), request, *self._sender(shard, model)).around(self._stepper)
 
     def receive_sequence(
         self,
@@ -214,7 +244,7 @@ class KVCache:
         eviction: Eviction | None = None,
     ) -> int:
         """Enters a new request from the channel, whole or not at all. Returns its length."""
-        endpoint_of(channel).receive(partial(Arrival, self._pool, request, shard, model, eviction))
+        endpoint_of(channel).receive(partial(self._arrival, request, shard, model, eviction))
         return self.length(request)
 
     # Questions, which change nothing.
@@ -264,6 +294,16 @@ class KVCache:
 
     def stats(self) -> CacheStats:
         return self._pool.ask(questions.stats)
+
+    def _sender(self, shard: Shards, model: str | None) -> tuple[Shards, str | None]:
+        return self._shard if shard is None else shard, self._model if model is None else model
+
+    def _arrival(
+        self, request: Hashable, shard: Shards, model: str | None, policy: Eviction | None, offered: Sequence[Manifest]
+    ) -> Arrival:
+        if model is None and offered[0].model is not None:  # a source that names no model is taken on trust
+            model = self._model
+        return Arrival(self._pool, request, self._shard if shard is None else shard, model, policy, offered)
 
     def _layer(self, layer: int) -> int:
         return values.integer("layer", layer, least=0, most=len(self.layers) - 1)

@@ -12,7 +12,10 @@ from hal._cache.packing import ALIGNMENT, LayerSpec, layer_scale_bytes, pack
 from hal._cache.retention import Evicting, Length, Recurrent, Retention, retention_of
 from hal._core import values
 from hal._core.arithmetic import cdiv, round_up
+from hal._core.errors import HalError
 from hal._core.fields import SCORE_FIELDS
+
+_MOST_STATE_PAGES = 2**18
 
 
 class Kind(NamedTuple):
@@ -21,13 +24,18 @@ class Kind(NamedTuple):
     lanes: np.ndarray
     retention: Retention
     span: int
+    number: int
     tag: bytes
-    """Tells its prefixes' keys from those of the other kinds."""
+    """Ends its prefixes' keys, to tell them from those of the other kinds."""
 
     def first_column(self, length: Length, margin: int) -> Length:
         """The first page that a sequence keeps, if it must be able to go back by `margin` tokens."""
         shortest = (length - margin) * (length > margin)
         return self.retention.first_needed(shortest) // self.span
+
+
+def tag_of(number: int) -> bytes:
+    return number.to_bytes(4, "little")
 
 
 class Geometry:
@@ -73,13 +81,20 @@ class Geometry:
 
         self.page_bytes = self.packing.page_bytes + self._extra_bytes()
         self.state_lanes = range(len(described), len(described) + cdiv(state_bytes, self.page_bytes))
+        if len(self.state_lanes) > _MOST_STATE_PAGES:
+            raise HalError(
+                f"One sequence's states fill {len(self.state_lanes):,} blocks, and the limit is {_MOST_STATE_PAGES:,}. "
+                "Use a larger block_size."
+            )
         described += [(Recurrent(), 1)] * len(self.state_lanes)
 
         self.spans = np.array([span for _, span in described], dtype=np.int64)
         self.kinds = [
-            Kind(np.flatnonzero([each == kind for each in described]), *kind, number.to_bytes(4, "little"))
+            Kind(np.flatnonzero([each == kind for each in described]), *kind, number, tag_of(number))
             for number, kind in enumerate(dict.fromkeys(described))
         ]
+        self.attention_kinds = [kind for kind in self.kinds if not isinstance(kind.retention, Recurrent)]
+        self.lasting_kinds = [kind for kind in self.kinds if not kind.retention.expires]
         self.expiring_kinds = [kind for kind in self.kinds if kind.retention.expires]
 
     def _assign_lanes(self) -> list[tuple[Retention, int]]:
@@ -112,7 +127,7 @@ class Geometry:
         """The most pages that a sequence holds as it grows to `length`, by at most `step_tokens` at a time."""
         return sum(
             len(lanes) * retention.peak_pages(length, span, step_tokens, self.max_truncate)
-            for lanes, retention, span, _ in self.kinds
+            for lanes, retention, span, *_ in self.kinds
         )
 
     def first_columns(self, lengths: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A request's life outside steps: it is added, forked, cut short and freed."""
 
+from collections import Counter
 from collections.abc import Hashable, Mapping
 
 import numpy as np
@@ -8,7 +9,7 @@ from hal._cache.eviction.policy import Eviction
 from hal._cache.eviction.ranking import Entries, check_policy
 from hal._cache.eviction.scores import longest_hit
 from hal._cache.lists import PageLists
-from hal._cache.pool import Pool
+from hal._cache.pool import Pool, Task
 from hal._cache.sequence import Sequence
 from hal._cache.tokens import token_array
 from hal._core import values
@@ -36,10 +37,10 @@ def add(
     prompt = sequence.prompt_length
     if policy is not None and not prompt:
         raise HalError("Eviction scores keys by the prompt's last queries. Pass the prompt's tokens to add.")
-    lists = PageLists.empty(len(pool.geometry.spans))
+    lists, hits = PageLists.empty(len(pool.geometry.spans)), Counter[str]()
     if pool.prefix_caching and prompt:
-        lists = pool.prefixes.attach(pool.table, sequence, _longest_hit(pool, prompt, policy))
-    counted = pool.prompt_tokens + prompt, pool.hit_tokens + sequence.length
+        lists, hits = pool.prefixes.attach(pool.table, sequence, _longest_hit(pool, prompt, policy))
+    counted = pool.prompt_tokens + prompt, pool.hit_tokens + hits
 
     def record() -> None:
         pool.table.assign([sequence], lists)
@@ -72,8 +73,8 @@ def free(pool: Pool, request: Hashable) -> None:
     pool.require_idle(request)
     if sequence.loading is not None:
         sequence.loading.reaches(sequence.loading.layers - 1)
-    if pool.prefix_caching and pool.geometry.expiring_kinds and not sequence.barred:
-        pool.prefixes.refresh_resume_points(sequence)
+    if pool.prefix_caching and not sequence.barred:
+        pool.prefixes.on_free(sequence)
     pool.apply(lambda: pool.table.drop(sequence), lambda: pool.sequences.pop(request, None))
 
 
@@ -118,12 +119,12 @@ def _require_kept(pool: Pool, sequence: Sequence, length: int) -> None:
         )
 
 
-def reset_prefixes(pool: Pool) -> None:
+def reset_prefixes(pool: Pool, *afterwards: Task) -> None:
     def bar_all() -> None:
         for sequence in (*pool.sequences.values(), *pool.arriving.values()):
             sequence.barred = True
 
-    pool.apply(bar_all, pool.prefixes.clear)
+    pool.apply(bar_all, pool.prefixes.clear, *afterwards)
 
 
 def holds(requests: Mapping[Hashable, object], request: Hashable) -> bool:

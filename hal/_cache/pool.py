@@ -9,14 +9,13 @@ import inspect
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from hal._backend.backend import Backend
-from hal._cache.allocator import Allocator, Keyed
+from hal._cache.allocator import Allocator, Taken
 from hal._cache.copies import zero_pages
 from hal._cache.geometry import Geometry
 from hal._cache.lists import PageLists
@@ -52,26 +51,27 @@ class Stepping(NamedTuple):
 
 class Pool:
     def __init__(
-        self, backend: Backend, geometry: Geometry, storage: PoolStorage, tier: Tier | None, prefix_caching: bool
+        self, geometry: Geometry, storage: PoolStorage, allocator: Allocator, tiers: list[Tier], prefix_caching: bool
     ) -> None:
-        self.backend, self.geometry, self.storage, self.prefix_caching = backend, geometry, storage, prefix_caching
+        self.backend, self.geometry, self.storage, self.allocator = storage.backend, geometry, storage, allocator
+        self.prefix_caching = prefix_caching
         self.state = StateLayout(geometry, storage)
-        self.allocator = Allocator(len(storage.shelves[0]))
-        self.prefixes = Prefixes(geometry, self.allocator, tier)
+        self.prefixes = Prefixes(geometry, allocator, tiers)
         self.table = BlockTable(self.allocator, self._prepare_taken)
         self.sequences: dict[Hashable, Sequence] = {}
         self.arriving: dict[Hashable, Sequence] = {}
         self.stepping: Stepping | None = None
         self.leases: dict[Hashable, Lease] = {}
-        self.prompt_tokens = self.hit_tokens = 0
+        self.prompt_tokens, self.hit_tokens = 0, Counter[str]()
+        """Of every request added so far. Hits are counted by tier."""
         self._lock, self._in_call = threading.RLock(), False
         self._tasks: deque[Task] = deque()
         self._follow_ups: deque[Task] = deque()
 
-    def _prepare_taken(self, pages: np.ndarray, reclaimed: Keyed) -> None:
-        self.prefixes.save_reclaimed(reclaimed)
+    def _prepare_taken(self, taken: Taken) -> None:
+        self.prefixes.on_reclaim(taken.reclaimed, taken.worth_saving)
         if self.backend.capabilities.reads_whole_blocks:
-            zero_pages(self.storage, pages)
+            zero_pages(self.storage, taken.pages)
 
     # Calls.
 

@@ -14,9 +14,10 @@ from hal._cache.eviction.policy import Eviction, protected
 from hal._cache.eviction.ranking import check_policy
 from hal._cache.geometry import Geometry
 from hal._cache.pool import Pool
-from hal._cache.retention import Recurrent, pages_touched
+from hal._cache.prefixes import DEVICE
+from hal._cache.retention import pages_touched
 from hal._cache.sequence import Sequence
-from hal._cache.stats import CacheStats
+from hal._cache.stats import CacheStats, TierStats
 from hal._cache.steps.sharing import Sharing, may_copy, spent_state
 from hal._core import values
 from hal._core.arithmetic import cdiv
@@ -49,8 +50,8 @@ class Demand:
     def _growth(self, tokens: int) -> int:
         geometry, length = self._pool.geometry, self._sequence.length
         if self._entries is None:
-            paged = (kind for kind in geometry.kinds if not isinstance(kind.retention, Recurrent))
-            return sum(len(lanes) * (cdiv(length + tokens, span) - cdiv(length, span)) for lanes, _, span, _ in paged)
+            kinds = geometry.attention_kinds
+            return sum(len(lanes) * (cdiv(length + tokens, span) - cdiv(length, span)) for lanes, _, span, *_ in kinds)
         growth = cdiv(self._entries + tokens, geometry.spans) - cdiv(self._entries, geometry.spans)
         return int(growth[: geometry.state_lanes.start].sum())
 
@@ -150,7 +151,8 @@ def _loaded(pool: Pool, request: Hashable) -> Sequence:
 def stats(pool: Pool) -> CacheStats:
     allocator, size = pool.allocator, pool.geometry.page_bytes
     used = allocator.num_pages - allocator.available
-    tiers = [sequence.offloaded.tier for sequence in pool.sequences.values() if sequence.offloaded is not None]
+    held = {DEVICE: (used + allocator.cached) * size} | {tier.name: tier.nbytes for tier in pool.prefixes.tiers}
+    offloaded = sum(each.offloaded.host.nbytes for each in pool.sequences.values() if each.offloaded is not None)
     return CacheStats(
         num_blocks=allocator.num_pages,
         used_blocks=used,
@@ -159,7 +161,8 @@ def stats(pool: Pool) -> CacheStats:
         block_bytes=size,
         nbytes=pool.geometry.bytes_for(allocator.num_pages),
         used_bytes=used * size,
-        host_bytes=sum(tier.nbytes for tier in (*tiers, pool.prefixes.tier) if tier is not None),
+        host_bytes=held.get("host", 0) + offloaded,
         prompt_tokens=pool.prompt_tokens,
-        hit_tokens=pool.hit_tokens,
+        hit_tokens=pool.hit_tokens.total(),
+        tiers={name: TierStats(hit_tokens=pool.hit_tokens[name], nbytes=nbytes) for name, nbytes in held.items()},
     )

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from hal._cache.eviction.policy import Eviction
+from hal._cache.host import HostPages
 from hal._cache.lists import PageLists
 from hal._cache.loading import Loading
-from hal._cache.tiers import HostTier
 from hal._cache.tokens import TokenArray
 
 
 class Offloaded(NamedTuple):
     """A sequence's pages on the host. `lists` only says which columns they fill."""
 
-    tier: HostTier
+    host: HostPages
     lists: PageLists
 
 

@@ -1,6 +1,14 @@
 """A pool's counters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class TierStats:
+    hit_tokens: int
+    """Prompt tokens that this tier supplied, beyond those that nearer tiers had."""
+    nbytes: int
+    """The bytes that it holds. For a store, which others share, they are those that this cache has written."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +29,8 @@ class CacheStats:
     prompt_tokens: int
     """Of every request added so far."""
     hit_tokens: int
+    tiers: dict[str, TierStats] = field(default_factory=dict, hash=False)
+    """For "device", and for "host" and "store" if the cache has them."""
 
     @property
     def hit_rate(self) -> float:

@@ -19,10 +19,11 @@ from hal._cache.steps.commit import commit
 from hal._cache.steps.opened import OpenStep
 from hal._cache.steps.trees import ByRequest
 from hal._cache.storage import as_words
-from hal._core import memory, values
+from hal._core import values
 from hal._core.errors import HalError
 from hal._core.fields import Field
 from hal._core.tensors import require_tensor
+from hal._core.tracing import untraced
 
 
 class _WatchedExit:
@@ -107,6 +108,7 @@ class CacheStep(compiled.CompiledStep):
                 notify(layer)
             return result
 
+    @untraced("a field")
     def write_field(self, layer: int, name: str, data: torch.Tensor) -> None:
         """Stores data [tokens, *shape] in one of the layer's `token_fields`. Do so before the layer is attended."""
         with self._lock:
@@ -115,9 +117,10 @@ class CacheStep(compiled.CompiledStep):
             data = require_tensor(name, data, (len(self.positions), *field.shape), (field.dtype,), by_slot.device)
             as_words(by_slot)[self._step.work[layer].slots] = as_words(data.detach())
 
+    @untraced("a field's copy")
     def read_field(self, layer: int, name: str, request: Hashable) -> torch.Tensor:
         """A copy [length, *shape] of a request's field, this step's tokens included. Expired tokens are zero."""
-        with self._lock, memory.allocating("a field's copy"):
+        with self._lock:
             step, geometry, layer = self._step, self._pool.geometry, self._loaded_layer(layer)
             (field, by_slot), place = self._token_field(layer, name), step.batch.place_of(request)
             lists, lanes = step.lists_of(place), np.asarray(geometry.lanes[layer])
@@ -127,9 +130,10 @@ class CacheStep(compiled.CompiledStep):
             data[: first[0]] = 0
             return data.view(field.dtype)
 
+    @untraced("a state's copy")
     def get_state(self, layer: int, request: Hashable) -> State:
         """A copy of a request's state in one of the cache's `states`, from before this step. At first it is zero."""
-        with self._lock, memory.allocating("a state's copy"):
+        with self._lock:
             step, layer = self._step, self._state_layer(layer)
             sequence = step.batch.sequences[step.batch.place_of(request)]
             step.wait_for_restores(0)
@@ -144,6 +148,7 @@ class CacheStep(compiled.CompiledStep):
         states = self._step.states[self._step.batch.place_of(request)]
         return tuple(length - states.start for length in states.stops)
 
+    @untraced("a state's copy")
     def set_state(
         self, layer: int, request: Hashable, state: Mapping[str, torch.Tensor], tokens: int | None = None
     ) -> None:

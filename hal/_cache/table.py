@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from hal._cache.allocator import Allocator, Keyed
+from hal._cache.allocator import Allocator, Taken
 from hal._cache.lists import NO_PAGES, Packed, PageLists
 from hal._core.errors import OutOfBlocksError
 
@@ -16,7 +16,7 @@ class BlockTable:
     counts, and the call can be made again. `on_take` sees taken pages, and the prefixes that they held, still intact.
     """
 
-    def __init__(self, allocator: Allocator, on_take: Callable[[np.ndarray, Keyed], None]) -> None:
+    def __init__(self, allocator: Allocator, on_take: Callable[[Taken], None]) -> None:
         self._allocator, self._on_take = allocator, on_take
         self._lists: dict[Hashable, Packed] = {}
         self._loose: list[np.ndarray] = []  # held only until the running operation ends
@@ -43,10 +43,10 @@ class BlockTable:
         """`count` available pages. They go back at `drop_loose`, unless they have been assigned by then."""
         if not count:
             return NO_PAGES
-        pages, reclaimed = self._allocator.take(count)
-        self._loose.append(pages)
-        self._on_take(pages, reclaimed)
-        return pages
+        taken = self._allocator.take(count)
+        self._loose.append(taken.pages)
+        self._on_take(taken)
+        return taken.pages
 
     def borrow(self, pages: np.ndarray) -> None:
         """Keeps published pages from being reclaimed until `drop_loose`."""

@@ -1,92 +1,90 @@
-"""Where pages go when they leave the device."""
+"""Where prefixes go when they leave the device."""
 
-from collections import OrderedDict
-from collections.abc import Collection, Iterable
-from typing import Protocol
+import contextlib
+from collections.abc import Callable, Collection
+from typing import NamedTuple, Protocol
 
 import numpy as np
-import torch
 
 from hal._cache.allocator import Keyed
-from hal._cache.copies import copy_pages
-from hal._cache.lists import NO_PAGES
-from hal._cache.storage import PoolStorage
-from hal._core import memory
+from hal._cache.geometry import Geometry
+from hal._cache.host import HostPages
+from hal._cache.keys import Column, Keys
+from hal._cache.sequence import Sequence
+
+Wanted = list[tuple[Column, np.ndarray]]
+"""Columns that the pool lacks, each with the pages that it has taken for them."""
+
+
+class Found(NamedTuple):
+    """A prefix that a tier can supply. `fill` returns None, or if it fails the length that may still be had."""
+
+    length: int
+    fill: Callable[[Wanted], int | None]
+    lasting_length: int = 0
+    """How far the layers that keep every token could go on, which is where the prompt leaves the known ones."""
 
 
 class Tier(Protocol):
-    """Keeps copies of the pool's pages under keys. It drops the least recently used ones to make room."""
+    """Keeps prefixes outside the pool. It is only a help, so none of its calls raises."""
+
+    name: str
 
     @property
     def nbytes(self) -> int:
-        """The bytes that it holds."""
+        """The bytes that the pool has put there."""
 
-    def __contains__(self, key: bytes) -> bool: ...
+    def find(self, sequence: Sequence, most: int) -> Found:
+        """The longest prefix of up to `most` tokens that it can supply."""
 
-    def put(self, pages: Keyed, keep: Collection[bytes] = ()) -> None:
-        """Copies pages out of the pool, as far as they fit without dropping the keys in `keep`."""
+    def on_publish(self, keys: Collection[bytes]) -> None:
+        """These keys are now in the pool's index."""
 
-    def get(self, pages: Keyed) -> None:
-        """Fills the pool's pages from keys that it holds."""
+    def on_reclaim(self, pages: Keyed, worth_saving: Collection[bytes], keep: Collection[bytes]) -> None:
+        """These pages are about to be overwritten. The tier must not drop the keys in `keep` to save them."""
 
-    def clear(self) -> None: ...
+    def on_free(self, sequence: Sequence) -> None:
+        """A request has ended, so its prefixes have just been used."""
+
+    def clear(self) -> None:
+        """The pool's prefixes are stale."""
 
 
 class HostTier:
-    """A `Tier` in host memory, with room for `capacity` pages."""
+    """Keeps the prefixes that the pool reclaims in host memory."""
 
-    def __init__(self, storage: PoolStorage, capacity: int) -> None:
-        self._storage, self._capacity = storage, capacity
-        host = torch.device("cpu")
-        self._shelves = [memory.zeros((capacity, shelf.shape[1]), shelf.dtype, host) for shelf in storage.shelves]
-        self._page_bytes = sum(shelf[0].nbytes for shelf in storage.shelves)
-        self._places: OrderedDict[bytes, np.ndarray] = OrderedDict()  # least recently used first
-        self._blank: list[int] | None = None  # None while it may disagree with `_places`
+    name = "host"
+
+    def __init__(self, geometry: Geometry, index: Keyed, pages: HostPages) -> None:
+        self._geometry, self._keys, self._index, self._pages = geometry, Keys(geometry), index, pages
 
     @property
     def nbytes(self) -> int:
-        return (self._capacity - len(self._blank_places())) * self._page_bytes
+        return self._pages.nbytes
 
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._places
+    def find(self, sequence: Sequence, most: int) -> Found:
+        def known(key: bytes) -> bool:
+            return key in self._index or key in self._pages
 
-    def put(self, pages: Keyed, keep: Collection[bytes] = ()) -> None:
-        self._touch(keep)
-        room = self._capacity - sum(len(self._places[key]) for key in keep)
-        accepted: Keyed = {}
-        for key in reversed(pages):  # the last are the most recently used
-            if key not in self._places and len(pages[key]) <= room:
-                accepted[key] = pages[key]
-                room -= len(pages[key])
-        blank, self._blank = self._blank_places(), None
-        sources = _joined(reversed(accepted.values()))
-        while len(blank) < len(sources):
-            blank += self._places.popitem(last=False)[1].tolist()
-        places = {key: np.array([blank.pop() for _ in accepted[key]], dtype=np.int32) for key in reversed(accepted)}
-        copy_pages(self._storage.shelves, sources, self._shelves, _joined(places.values()))
-        self._places.update(places)
-        self._blank = blank
+        lasting = self._keys.longest(sequence, self._geometry.lasting_kinds, known, most)
+        return Found(self._keys.longest(sequence, self._geometry.expiring_kinds, known, lasting), self._fill, lasting)
 
-    def get(self, pages: Keyed, shelves: Iterable[int] | None = None) -> None:
-        """`shelves` limits the copy to some of the storage's, so that one layer can arrive before the others."""
-        numbers = range(len(self._shelves)) if shelves is None else list(shelves)
-        source, target = ([side[number] for number in numbers] for side in (self._shelves, self._storage.shelves))
-        copy_pages(source, _joined(self._places[key] for key in pages), target, _joined(pages.values()))
-        self._touch(reversed(pages))  # a prefix's start outlives its end
+    def on_publish(self, keys: Collection[bytes]) -> None:
+        """The host gets a copy only when the pool lets go of its own."""
+
+    def on_reclaim(self, pages: Keyed, worth_saving: Collection[bytes], keep: Collection[bytes]) -> None:
+        with contextlib.suppress(Exception):
+            self._pages.put({key: pages[key] for key in worth_saving}, [key for key in keep if key in self._pages])
+
+    def on_free(self, sequence: Sequence) -> None:
+        """The host's copies were marked as used when they came back."""
 
     def clear(self) -> None:
-        self._blank = None
-        self._places.clear()
+        self._pages.clear()
 
-    def _touch(self, keys: Iterable[bytes]) -> None:
-        for key in keys:
-            self._places.move_to_end(key)
-
-    def _blank_places(self) -> list[int]:
-        if self._blank is None:
-            self._blank = np.setdiff1d(np.arange(self._capacity), _joined(self._places.values()))[::-1].tolist()
-        return self._blank
-
-
-def _joined(parts: Iterable[np.ndarray]) -> np.ndarray:
-    return np.concatenate([NO_PAGES, *parts])
+    def _fill(self, wanted: Wanted) -> int | None:
+        try:
+            self._pages.get({column.key: pages for column, pages in wanted if column.key})
+        except Exception:
+            return 0
+        return None

@@ -59,7 +59,7 @@ def match_states(
             offered = {x.field() for manifest in manifests for x in manifest.states[layer] if x.name == field.name}
             if len(offered) > 1:
                 raise HalError(f"The sources differ in state {field.name!r}. They must be parts of one sequence.")
-            for rank, theirs_start, ours_start, size in _runs(layer, offered.pop(), sizes[0], field, shard):
+            for rank, theirs_start, ours_start, size in state_runs(layer, offered.pop(), sizes[0], field, shard):
                 if rank not in sources:
                     raise HalError(
                         f"The recurrent state of rank {rank} of {sizes[0]} is missing. "
@@ -75,7 +75,7 @@ def _summary(names: list[list[str]]) -> str:
     return f"{len(names)} layers of {kinds}" if names else "none"
 
 
-def _runs(
+def state_runs(
     layer: int, theirs: Field, their_ranks: int, ours: Field, shard: HeadShard
 ) -> Iterator[tuple[int, int, int, int]]:
     """For each run of bytes of our field: the rank that holds it, its start there, its start here, and its size."""

@@ -44,4 +44,4 @@ def assert_nothing_leaks(cache):
         cache.free(request)
     total = cache.stats().num_blocks
     assert cache.free_blocks == total
-    assert sorted(cache._pool.allocator.take(total)[0]) == list(range(total))
+    assert sorted(cache._pool.allocator.take(total).pages) == list(range(total))

@@ -9,7 +9,7 @@ import functools
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
@@ -212,7 +212,7 @@ class PoolMachine(RuleBasedStateMachine):
             assert self.cache.length(name) == length
             if request.offloaded:
                 continue
-            earlier, request.kept = request.kept, []
+            earlier, now = request.kept, []
             for index, pair in enumerate(self.layers):
                 key = toy.tensors(pair, index, request.tokens, request.salt)[1]
                 kept = toy.kept_tokens(self.cache, name, index, key)
@@ -223,7 +223,8 @@ class PoolMachine(RuleBasedStateMachine):
                 elif earlier:
                     common = min(length, earlier[index].shape[1])
                     assert not (kept[:, :common] & ~earlier[index][:, :common]).any()
-                request.kept.append(kept)
+                now.append(kept)
+            request.kept = now
 
     @invariant()
     def counts_every_holder(self):
@@ -239,4 +240,5 @@ class PoolMachine(RuleBasedStateMachine):
 @pytest.mark.parametrize("model", MODELS)
 def test_no_leak_no_double_owner_no_foreign_read(model, examples):
     machine = type("Machine", (PoolMachine,), {"layers": MODELS[model], "states": toy.STATES * (model == "hybrid")})
-    run_machine(machine, settings=settings(max_examples=examples, stateful_step_count=40))
+    # Shrinking a failure would take many minutes.
+    run_machine(machine, settings=settings(max_examples=examples, stateful_step_count=40, phases=[Phase.generate]))

@@ -114,7 +114,7 @@ def _pages_for(pool: Pool, sequence: Sequence) -> tuple[PageLists, np.ndarray]:
     lists = PageLists(first, end, np.full((end - first).sum(), -1, dtype=np.int32))
     shared_until = np.zeros_like(end)
     if pool.prefix_caching and not (sequence.barred or sequence.has_scores):
-        for kind in (kind for kind in geometry.kinds if not isinstance(kind.retention, Recurrent)):
+        for kind in geometry.attention_kinds:
             start = int(first[kind.lanes].max())
             if (first[kind.lanes] == start).all() and (found := pool.prefixes.held_run(sequence, kind, start)):
                 lists.pages[lists.places(kind.lanes, start + np.arange(len(found))[:, None])] = found

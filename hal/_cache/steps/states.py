@@ -75,11 +75,11 @@ class SequenceStates:
         pool, sequence, kind = self._pool, self._sequence, self._pool.geometry.kinds[-1]
         for length in self._saved:
             if self._is_whole(length) and length <= len(sequence.tokens) and not sequence.barred:
-                key = pool.prefixes.key(sequence, kind, length - 1)
+                key = pool.prefixes.keys.of(sequence, kind, length - 1)
                 if key not in pool.allocator.index and len(kind.lanes) <= pool.allocator.available:
                     pages = pool.table.take(len(kind.lanes))
                     self._layout.write(pages, self._given[length])
-                    pool.allocator.publish([key], pages[None])
+                    pool.prefixes.publish_pages([key], pages[None])
 
     def _is_whole(self, length: int) -> bool:
         return len(self._layers_given.get(length, ())) == len(self._pool.geometry.states)

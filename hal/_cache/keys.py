@@ -1,0 +1,79 @@
+"""A prefix's key is a chained hash of all the tokens up to its end."""
+
+import json
+from collections.abc import Callable, Iterator
+from hashlib import sha256
+from typing import NamedTuple
+
+from hal._cache.geometry import Geometry, Kind
+from hal._cache.retention import Recurrent
+from hal._cache.sequence import Sequence
+from hal._core.arithmetic import cdiv
+
+
+class Column(NamedTuple):
+    """One page of each of a kind's lanes."""
+
+    kind: Kind
+    number: int
+    key: bytes | None
+    """None if the column is only partly filled."""
+
+
+def digest(sequence: Sequence, unit: int, length: int) -> bytes:
+    """The hash of its adapter, its salt and its first `length` tokens, which are hashed `unit` at a time."""
+    digests, units = sequence.digests, length // unit
+    while (known := len(digests)) <= units:
+        if known:
+            digests.append(sha256(digests[-1] + sequence.tokens[(known - 1) * unit : known * unit]).digest())
+        else:
+            digests.append(sha256(json.dumps([sequence.adapter, sequence.salt]).encode()).digest())
+    return digests[units]
+
+
+def longest_without_gap(most: int, unit: int, gaps: Callable[[int], Iterator[int]]) -> int:
+    """The greatest multiple of `unit` up to `most` for which `gaps` yields no token that a hit needs and lacks."""
+    length = most // unit * unit
+    while (gap := next(gaps(length), None)) is not None:
+        length = gap // unit * unit
+    return length
+
+
+class Keys:
+    """The keys of a pool's columns, and the columns that a hit needs."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        self._geometry = geometry
+
+    def of(self, sequence: Sequence, kind: Kind, column: int) -> bytes:
+        """The sequence's tokens must be known up to the column's end."""
+        return digest(sequence, self._geometry.hash_unit, (column + 1) * kind.span) + kind.tag
+
+    def resumable(self, sequence: Sequence, length: int) -> int:
+        """The last length up to this one at which a hit could end."""
+        unit = self._geometry.resume_unit
+        return min(length, len(sequence.tokens)) // unit * unit
+
+    def columns(self, kind: Kind, length: int) -> range:
+        """The columns that a hit of `length` tokens needs. A saved state has no earlier ones beside it."""
+        margin = 0 if isinstance(kind.retention, Recurrent) else self._geometry.max_truncate
+        return range(kind.first_column(length, margin), cdiv(length, kind.span))
+
+    def needed(self, sequence: Sequence, length: int) -> list[Column]:
+        def key(kind: Kind, column: int) -> bytes | None:
+            end = (column + 1) * kind.span
+            return self.of(sequence, kind, column) if end <= length and end % self._geometry.hash_unit == 0 else None
+
+        kinds = self._geometry.kinds
+        return [Column(kind, column, key(kind, column)) for kind in kinds for column in self.columns(kind, length)]
+
+    def longest(self, sequence: Sequence, kinds: list[Kind], known: Callable[[bytes], bool], most: int) -> int:
+        """The greatest length up to `most` from which all these kinds of layer can go on."""
+
+        def gaps(length: int) -> Iterator[int]:
+            for kind in kinds:
+                for column in self.columns(kind, length):
+                    if not known(self.of(sequence, kind, column)):
+                        yield column * kind.span
+
+        return longest_without_gap(most, self._geometry.resume_unit, gaps)
