@@ -16,9 +16,11 @@ def main(site):
     for package, folder in PACKAGES.items():
         (site / package).unlink(missing_ok=True)
         (site / package).symlink_to(ROOT / folder)
-    plugins = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["hal"]
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: kv-hal\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text("[hal]\n" + "".join(f"{k} = {v}\n" for k, v in plugins.items()))
+    with (metadata / "entry_points.txt").open("w") as file:
+        for group, points in groups.items():
+            print(f"[{group}]", *(f"{name} = {target}" for name, target in points.items()), sep="\n", file=file)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,143 @@
+"""vLLM's `Attention` layers: decoders, encoders and cross-attention."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.attention.backend import AttentionImpl, AttentionType
+
+import hal
+from hal.vllm._batch import Batch
+from hal.vllm._cache import BorrowedCache, cache_dtype
+from hal.vllm._ranges import key_ranges
+from hal.vllm._support import chosen_backend, refuse_options, require, unpaged_spec
+
+
+class Attention(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None,
+        attn_type: str,
+        kv_sharing_target_layer_name: str | None,
+        sinks: torch.Tensor | None = None,
+        **options: object,
+    ) -> None:
+        refuse_options(options)
+        # vLLM reads these.
+        self.num_heads, self.head_size, self.scale, self.num_kv_heads = num_heads, head_size, scale, num_kv_heads
+        self.kv_cache_dtype, self.kv_sharing_target_layer_name = kv_cache_dtype, kv_sharing_target_layer_name
+
+        self._backend = chosen_backend()
+        self._attn_type = attn_type
+        self._is_encoder = attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+        dtype = torch.get_default_dtype()  # the model's, while vLLM builds it
+        self._stored_dtype = dtype if self._is_encoder else cache_dtype(kv_cache_dtype, dtype)
+        self._sinks = sinks
+        self._slopes = None
+        if alibi_slopes is not None:
+            self._slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32, device=self._backend.device)
+
+        # Each step takes one of three masks.
+        self._causal = hal.AttentionSpec(
+            num_heads=num_heads,
+            scale=scale,
+            window=sliding_window,
+            softcap=logits_soft_cap or None,
+            sinks=sinks is not None,
+            alibi=alibi_slopes is not None,
+            dtype=dtype,
+        )
+        unmasked = dataclasses.replace(self._causal, causal=False, window=None)
+        self._ranged = dataclasses.replace(unmasked, key_ranges=True)
+        self._two_sided = unmasked if sliding_window is None else self._ranged
+
+    def prepare(self, layer: Any, kv_cache_spec: Any, config: VllmConfig) -> None:
+        """Settles the cache's spec, and refuses the layer unless every step of it can be served."""
+        self._window_cuts_spans: bool = layer.mm_prefix_clamp_sliding_window
+        self._spec = unpaged_spec(self.num_kv_heads, self.head_size, layer.head_size_v, self._stored_dtype)
+        if not self._is_encoder:
+            # Rows that another layer wrote must be read with that layer's scales.
+            layers = config.compilation_config.static_forward_context
+            writer = layers[layer.kv_sharing_target_layer_name or layer.layer_name]
+            paged = dataclasses.replace(self._spec, block_size=kv_cache_spec.block_size)
+            self._cache = BorrowedCache(layer.layer_name, paged, config, writer._k_scale, writer._v_scale)  # noqa: SLF001
+            self._spec = self._cache.spec
+        for attention in self._possible_masks(layer, kv_cache_spec, config):
+            require(layer.layer_name, self._spec, attention)
+
+    def _possible_masks(self, layer: Any, kv_cache_spec: Any, config: VllmConfig) -> list[hal.AttentionSpec]:
+        if self._attn_type != AttentionType.DECODER:
+            return [self._two_sided]
+        masks = [self._causal]
+        if config.attention_config.use_non_causal or getattr(kv_cache_spec, "non_causal", False):
+            masks.append(self._two_sided)
+        if layer.use_mm_prefix or config.diffusion_config is not None:
+            masks.append(self._ranged)
+        return masks
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor | None,
+        value: torch.Tensor | None,
+        kv_cache: torch.Tensor,
+        attn_metadata: Batch | None,
+        output: torch.Tensor,
+        output_scale: None = None,
+        output_block_scale: None = None,
+    ) -> torch.Tensor:
+        """query, output: [tokens, heads, dim]. key, value: [tokens, kv_heads, dim]. All may be padded."""
+        batch = attn_metadata
+        if batch is None:  # a warm-up, before there is a cache
+            return output.zero_()
+        plan = self._plan(batch)
+        options = {"out": output, "padded": True, "sinks": self._sinks, "alibi_slopes": self._slopes}
+        if self._is_encoder:
+            plan.run(query, key, value, **options)
+            return output
+        # Cross-attention has keys only in a request's first step.
+        if key is not None and value is not None and layer.kv_sharing_target_layer_name is None:
+            self.do_kv_cache_update(layer, key, value, kv_cache, batch.slot_mapping)
+        plan.run(query, self._cache.over(kv_cache), **options)
+        return output
+
+    def do_kv_cache_update(
+        self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
+    ) -> None:
+        """Either the rows or the slots may be padded. vLLM's drafters call this too."""
+        tokens = min(key.shape[0], slot_mapping.shape[0])
+        self._backend.write(self._cache.over(kv_cache), key, value, slot_mapping, tokens=tokens)
+
+    def _plan(self, batch: Batch) -> Any:
+        kind = self._spec, self._causal, self._window_cuts_spans
+        plan = batch.plans.get(kind)
+        if plan is None:
+            attention, ranges = self._mask(batch)
+            if self._is_encoder:
+                meta = hal.ForwardMeta.contiguous(batch.q_lens(), batch.q_lens(), key_ranges=ranges)
+                plan = self._backend.plan_uncached(self._spec, attention, meta)
+            else:
+                plan = self._backend.plan(self._spec, attention, batch.paged(key_ranges=ranges))
+            batch.plans[kind] = plan
+        return plan
+
+    def _mask(self, batch: Batch) -> tuple[hal.AttentionSpec, torch.Tensor | None]:
+        """This step's rules, and its key ranges if it needs any."""
+        common, window = batch.common, self._causal.window
+        causal = False if self._is_encoder else common.causal
+        spans = batch.open_spans()
+        if isinstance(causal, torch.Tensor):
+            causal = causal.cpu()
+        elif not spans and (causal or window is None):
+            return self._causal if causal else self._two_sided, None
+        kv_lens = batch.q_lens() if self._is_encoder else common.seq_lens.cpu()
+        return self._ranged, key_ranges(batch.q_lens(), kv_lens, causal, window, spans, self._window_cuts_spans)

@@ -1,0 +1,148 @@
+"""vLLM's `MLAAttention` layers.
+
+vLLM divides a step in two. Its leading tokens attend over the latent cache, with the up-projections folded into their
+queries. The rest attend over expanded keys and values, which takes fewer operations for each key. Here the rest are the
+trailing sequences that have nothing in the cache yet, so nothing is ever read back to be expanded.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention.mla_attention import MLACommonDecodeMetadata, MLACommonMetadata
+from vllm.v1.attention.backend import CommonAttentionMetadata, MLAAttentionImpl
+
+import hal
+from hal.vllm._batch import Batch, Builder
+from hal.vllm._cache import BorrowedCache, cache_dtype
+from hal.vllm._support import chosen_backend, refusal, refuse_options, require, unpaged_spec
+
+
+@dataclass(kw_only=True)
+class LatentMetadata(MLACommonMetadata):
+    """To vLLM, a "decode" is any sequence that attends over the cache. Its KV connectors go by the base class."""
+
+    batch: Batch
+
+
+class LatentBuilder(Builder):
+    reorder_batch_threshold = 1  # makes vLLM put new prompts last
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Any:
+        common = common_attn_metadata
+        batch = super().build(common_prefix_len, common)
+        starts = common.query_start_loc_cpu.tolist()
+        over_cache = common.num_reqs
+        if all(layer.impl.can_expand for layer in self.layers):
+            resumed = (batch.kv_len_bounds() > batch.q_lens()).nonzero()
+            over_cache = int(resumed[-1]) + 1 if len(resumed) else 0
+        return LatentMetadata(
+            batch=batch,
+            num_reqs=common.num_reqs,
+            max_query_len=common.max_query_len,
+            max_seq_len=common.max_seq_len,
+            num_actual_tokens=starts[-1],
+            query_start_loc=common.query_start_loc,
+            slot_mapping=common.slot_mapping,
+            num_decodes=over_cache,
+            num_decode_tokens=starts[over_cache],
+            num_prefills=common.num_reqs - over_cache,
+            decode=MLACommonDecodeMetadata(common.block_table_tensor[:over_cache], common.seq_lens[:over_cache], None),
+        )
+
+
+class LatentAttention(MLAAttentionImpl):
+    supports_pcp = False
+
+    def __init__(
+        self,
+        *,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        attn_type: str,
+        q_lora_rank: int | None,
+        kv_lora_rank: int,
+        qk_nope_head_dim: int,
+        qk_rope_head_dim: int,
+        qk_head_dim: int,
+        v_head_dim: int,
+        kv_b_proj: torch.nn.Module,
+        **options: object,
+    ) -> None:
+        refuse_options(options)
+        # vLLM reads these.
+        self.num_heads, self.head_size, self.scale, self.num_kv_heads = num_heads, head_size, scale, num_kv_heads
+        self.kv_cache_dtype = kv_cache_dtype
+
+        self._backend = chosen_backend()
+        dtype = torch.get_default_dtype()  # the model's, while vLLM builds it
+        self._stored_dtype = cache_dtype(kv_cache_dtype, dtype)
+        self._attention = hal.AttentionSpec(num_heads=num_heads, scale=scale, window=sliding_window, dtype=dtype)
+        self._latent_dim, self._rope_dim, self._up_projection = kv_lora_rank, qk_rope_head_dim, kv_b_proj
+        self._expanded_widths = [qk_nope_head_dim, v_head_dim]
+        self._expanded = unpaged_spec(num_heads, qk_head_dim, v_head_dim, dtype)
+        self.can_expand = not self._backend.unsupported(self._expanded, self._attention)
+
+    def prepare(self, layer: Any, kv_cache_spec: Any, config: VllmConfig) -> None:
+        """Settles the cache's spec, and refuses the layer unless every step of it can be served."""
+        if layer.non_causal_multi_token_decode:
+            raise refusal(layer.layer_name, "Its MLA is not causal.")
+        spec = hal.CacheSpec.mla(
+            latent_dim=self._latent_dim,
+            rope_dim=self._rope_dim,
+            block_size=kv_cache_spec.block_size,
+            dtype=self._stored_dtype,
+        )
+        self._cache = BorrowedCache(layer.layer_name, spec, config, layer._k_scale)  # noqa: SLF001
+        require(layer.layer_name, self._cache.spec, self._attention)
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: torch.Tensor,
+        k_pe: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+        kv_cache_dtype: str,
+        k_scale: torch.Tensor,
+    ) -> None:
+        """kv_c_normed: [tokens, latent]. k_pe: [tokens, 1, rope]. Either they or the slots may be padded."""
+        if kv_cache.numel():  # a warm-up has no cache yet
+            tokens = min(k_pe.shape[0], slot_mapping.shape[0])
+            self._backend.write(self._cache.over(kv_cache), (kv_c_normed, k_pe), None, slot_mapping, tokens=tokens)
+
+    def forward_mqa(
+        self, q: tuple[torch.Tensor, torch.Tensor], kv_cache: torch.Tensor, metadata: LatentMetadata, layer: Any
+    ) -> tuple[torch.Tensor, None]:
+        """q: [tokens, heads, latent] and [tokens, heads, rope]. Gives [tokens, heads, latent], and no LSE."""
+        batch, kind = metadata.batch, (self._cache.spec, self._attention)
+        if kind not in batch.plans:
+            batch.plans[kind] = self._backend.plan(*kind, batch.paged(metadata.num_decodes))
+        return batch.plans[kind].run(torch.cat(q, dim=-1), self._cache.over(kv_cache)), None
+
+    def forward_mha(
+        self,
+        q: torch.Tensor,
+        kv_c_normed: torch.Tensor,
+        k_pe: torch.Tensor,
+        kv_cache: torch.Tensor,
+        metadata: LatentMetadata,
+        k_scale: torch.Tensor,
+        output: torch.Tensor,
+        output_scale: None = None,
+    ) -> None:
+        """q: [tokens, heads, nope + rope], of whole new prompts. output: [tokens, heads * value_dim]."""
+        batch, kind = metadata.batch, (self._expanded, self._attention)
+        if kind not in batch.plans:
+            lengths = batch.q_lens()[metadata.num_decodes :]
+            batch.plans[kind] = self._backend.plan_uncached(*kind, hal.ForwardMeta.contiguous(lengths, lengths))
+        expanded, _bias = self._up_projection(kv_c_normed)
+        key, value = expanded.view(len(q), self.num_heads, -1).split(self._expanded_widths, dim=-1)
+        key = torch.cat((key, k_pe.expand(-1, self.num_heads, -1)), dim=-1)
+        batch.plans[kind].run(q, key, value, out=output.view(len(q), self.num_heads, -1))

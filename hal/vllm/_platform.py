@@ -1,0 +1,82 @@
+"""Takes the choice of attention out of the hands of vLLM's platform, whichever that is.
+
+Registering a backend is not enough. On a CPU vLLM ignores the choice of one, and on a GPU it passes over one that
+declines a layer. Either way it would run its own kernel. A platform plugin is no better: vLLM takes only one, which a
+vendor may need, and none where VLLM_TARGET_DEVICE is cpu.
+"""
+
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention import MMEncoderAttention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+from hal.vllm import _towers
+from hal.vllm._backends import HalBackend, LatentBackend, StandardBackend
+from hal.vllm._support import logger, refusal
+
+_DevicePlatform: Any = type(current_platform)
+
+
+def take_over() -> None:
+    register_backend(AttentionBackendEnum.CUSTOM, ".".join(StandardBackend.full_cls_name()))
+    current_platform.__class__ = HalPlatform  # in place, because many of vLLM's modules hold the object already
+    MMEncoderAttention.forward = _towers.forward
+
+
+class HalPlatform(_DevicePlatform):
+    @classmethod
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        """Runs before any worker starts."""
+        _claim_attention(vllm_config.attention_config)
+        scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
+        asked = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching
+        super().check_and_update_config(vllm_config)
+        if cls.device_type == "cpu" and vllm_config.model_config is not None and vllm_config.model_config.use_mla:
+            # The platform has switched these off, for want of them in its own MLA kernel.
+            scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching = asked
+            logger.info_once(
+                "kv-hal serves MLA with chunked prefill and prefix caching, so both stay as they were set."
+            )
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        """Runs for each kind of layer, as the model is built."""
+        backend = LatentBackend if attn_selector_config.use_mla else StandardBackend
+        if reasons := backend.validate_configuration(device_capability=None, **attn_selector_config._asdict()):
+            raise refusal(f"this model's attention as it is configured: {'; '.join(reasons)}")
+        return ".".join(backend.full_cls_name())
+
+    @classmethod
+    def get_vit_attn_backend(cls, head_size: int, dtype: torch.dtype, backend: Any = None) -> Any:
+        """Runs as an audio or vision encoder is built. With this answer, its layers get plain `cu_seqlens`."""
+        if backend not in (None, AttentionBackendEnum.TORCH_SDPA):
+            raise refusal(f"mm_encoder_attn_backend {backend.name}", "Drop that option.")
+        _towers.require_tower(head_size, dtype)
+        return AttentionBackendEnum.TORCH_SDPA
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
+        """Runs once the model is built, so it can find the layers that never asked which backend to use."""
+        for name, layer in vllm_config.compilation_config.static_forward_context.items():
+            if isinstance(layer, AttentionLayerBase):
+                backend = layer.get_attn_backend()
+                if not (issubclass(backend, HalBackend) or backend.is_ssm()):
+                    raise refusal(name, f"The model ties that layer to vLLM's {backend.__name__}.")
+        super().update_block_size_for_backend(vllm_config)
+
+
+def _claim_attention(config: Any) -> None:
+    """Names us in the attention config. That also keeps our compiled graphs apart from others in vLLM's cache."""
+    if config.backend is AttentionBackendEnum.TRITON_ATTN:  # vLLM itself chooses it for some models, such as Gemma-4
+        logger.warning_once("HAL_VLLM is set, so kv-hal takes the place of the attention backend TRITON_ATTN.")
+        config.backend = None
+    for chosen in (config.backend, config.mla_prefill_backend, *config.backend_per_kind.values()):
+        if chosen not in (None, AttentionBackendEnum.CUSTOM):
+            raise refusal(f"a model whose attention backend is set to {chosen.name}", "Drop that option.")
+    config.backend = AttentionBackendEnum.CUSTOM

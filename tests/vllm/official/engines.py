@@ -1,0 +1,86 @@
+"""Tiny random models in vLLM, and transformers as their oracle."""
+
+import contextlib
+
+import torch
+import transformers
+import vllm
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+MLA = {
+    "kv_lora_rank": 32,
+    "q_lora_rank": 16,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 32,
+    "num_key_value_heads": 4,
+    "head_dim": None,
+    "first_k_dense_replace": 2,
+}
+OPTIONS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "compilation_config": {"custom_ops": ["none"]},  # the official wheel has them only for CUDA
+    "kv_cache_memory_bytes": 2**24,
+    "block_size": 16,
+    "max_model_len": 128,
+    "max_num_seqs": 4,
+}
+NEW_TOKENS = 8
+
+
+def save_tiny(folder, family, kind=transformers.AutoModelForCausalLM, **config):
+    """Saves a model whose words are w0, w1 and so on, and returns it."""
+    torch.manual_seed(0)
+    sizes = {name: value for name, value in (SIZES | config).items() if value is not None}
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **sizes), attn_implementation="eager").eval()
+    model.save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(SIZES["vocab_size"])}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return model
+
+
+def random_prompts(*lengths):
+    generator = torch.Generator().manual_seed(sum(lengths))
+    return [torch.randint(3, SIZES["vocab_size"], (length,), generator=generator).tolist() for length in lengths]
+
+
+@contextlib.contextmanager
+def started(model, **options):
+    llm = vllm.LLM(str(model), **OPTIONS | options)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def generate(llm, prompts):
+    sampling = vllm.SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=0, ignore_eos=True)
+    return llm.generate(prompts, sampling, use_tqdm=False)
+
+
+@torch.no_grad()
+def assert_follows(model, result, tolerance=2e-4, **inputs):
+    """The result's tokens are the model's greedy ones, with the model's log-probabilities."""
+    [reply] = result.outputs
+    tokens = torch.tensor([[*result.prompt_token_ids, *reply.token_ids[:-1]]])
+    inputs["decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"] = tokens
+    expected = model(**inputs).logits[0, -NEW_TOKENS:].log_softmax(-1).max(-1)
+    assert list(reply.token_ids) == expected.indices.tolist()
+    found = [step[token].logprob for step, token in zip(reply.logprobs, reply.token_ids, strict=True)]
+    torch.testing.assert_close(torch.tensor(found), expected.values, atol=tolerance, rtol=0)

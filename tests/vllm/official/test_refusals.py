@@ -1,0 +1,41 @@
+"""What cannot be served stops vLLM as it starts."""
+
+import dataclasses
+
+import pytest
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+import hal
+from tests.vllm.official.engines import save_tiny, started
+
+REFUSED = {
+    "cpu does not support head_dim 20": ({"head_dim": 20}, {}),
+    "kv_cache_dtype int8_per_token_head": ({}, {"kv_cache_dtype": "int8_per_token_head"}),
+    "backend is set to FLASH_ATTN": ({}, {"attention_backend": "FLASH_ATTN"}),
+    "R-SWA not supported": ({"rswa_window": 16}, {}),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_with_the_reason(tmp_path, reason):
+    config, options = REFUSED[reason]
+    save_tiny(tmp_path, "llama", **config)
+    with pytest.raises(hal.UnsupportedError, match=f"{reason}.*Unset HAL_VLLM"), started(tmp_path, **options):
+        pass
+
+
+def test_a_backend_that_cannot_work_in_vllms_memory(tmp_path, monkeypatch):
+    backend = hal.get_backend("cpu")
+    backend.capabilities = dataclasses.replace(backend.capabilities, strided=False)
+    monkeypatch.setattr("hal.vllm._support._backend_on", lambda device, name: backend)
+    save_tiny(tmp_path, "llama")
+    with pytest.raises(hal.UnsupportedError, match=r"in vLLM's cache.*not contiguous"), started(tmp_path):
+        pass
+
+
+def test_a_layer_that_is_tied_to_a_kernel_of_vllms(tmp_path, monkeypatch):
+    monkeypatch.setattr(Attention, "get_attn_backend", lambda self: CPUAttentionBackend)
+    save_tiny(tmp_path, "llama")
+    with pytest.raises(hal.UnsupportedError, match=r"layers\.0.*CPUAttentionBackend"), started(tmp_path):
+        pass
