@@ -189,6 +189,8 @@ def main():
     parser.add_argument("--rehearse", action="store_true", help="run the first unit of each piece, emulated")
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the running unit is stopped too
+    if not args.rehearse:  # or, without a GPU, tests would skip or emulate and count as passed
+        print(_output("-c", "import hal; print(hal.get_backend('cuda').describe())"), end="")
     source = Pieces(args.jobs, args.rehearse)
     pieces = ((name, getattr(source, name)()[: 1 if args.rehearse else None]) for name in args.piece or PIECES)
     results = Results(args.results / (sources_digest() + "-rehearsal" * args.rehearse))
