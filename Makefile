@@ -19,10 +19,10 @@ run: $(VENV)/built
 test: setup
 	$(PYTEST)
 
-# Emulation, cross-compiles, sanitisers, packaging and real models.
+# Emulation, cross-compiles, sanitisers, packaging, real models, and other releases of what kv-hal builds on.
 test-full: setup
 	$(PYTEST) -m full
-	$(MAKE) triton-3.6-check
+	$(MAKE) -j $(JOBS) --output-sync vllm-check triton-3.6-check transformers-5.17-check vendors-check
 
 lint: setup
 	$(VENV)/bin/ruff check .
@@ -49,6 +49,7 @@ $(VENV)/dev-tools: pyproject.toml constraints.txt | $(VENV)/built
 	$(PYTHON) -c 'import tomllib; extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; \
 		print(*extras["cuda"], *extras["emulate"], *extras["dev"][1:], sep="\n")' > $@.txt
 	$(PIP) --requirement $@.txt
+	$(PIP) --no-deps nixl nixl-cu13  # with its requirements, NIXL would bring its build for every CUDA release
 	touch $@
 
-include gpu.mk
+include gpu.mk hf.mk vllm.mk
