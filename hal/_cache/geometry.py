@@ -142,6 +142,14 @@ class Geometry:
         numbers: np.ndarray = sequences[:, None] * len(self.spans) + np.asarray(lanes)
         return numbers
 
+    def blocks(self, layer: int, lists: PageLists, lengths: np.ndarray) -> PageLists:
+        """Lists of the layer's own blocks, for lists of its pages that hold `lengths` entries."""
+        if (repeat := self.repeats[layer]) == 1:
+            return lists
+        ids = (lists.pages[:, None] * repeat + np.arange(repeat, dtype=np.int32)).ravel()
+        whole_pages = PageLists(lists.first * repeat, lists.end * repeat, ids)
+        return whole_pages.clipped(end=cdiv(lengths, self.specs[layer].block_size))
+
     def slots(self, lists: PageLists, lanes: np.ndarray | range, first: np.ndarray, end: np.ndarray) -> np.ndarray:
         """[lanes, entries] for lanes of one span of one sequence. Entries outside `first` to `end` [lanes] are -1."""
         entries, span = np.arange(end.max()), self.spans[lanes[0]]

@@ -126,12 +126,11 @@ def _peak_pages(geometry: Geometry, prompt: int, new: int, chunk: int, policy: E
 
 def block_table(pool: Pool, request: Hashable, layer: int) -> torch.Tensor:
     geometry, sequence = pool.geometry, _loaded(pool, request)
-    lanes, repeat = np.asarray(geometry.lanes[layer]), geometry.repeats[layer]
-    lists = pool.table[sequence].select(lanes)
-    pages = np.full((len(lanes), lists.end.max(), 1), -1, dtype=np.int32)
-    pages[lists.coordinates()] = lists.pages[:, None]
-    blocks = np.maximum(pages * repeat + np.arange(repeat, dtype=np.int32), -1).reshape(len(lanes), -1)
-    table = torch.tensor(blocks[:, : cdiv(int(pool.entries(sequence)[lanes].max()), geometry.specs[layer].block_size)])
+    lanes = np.asarray(geometry.lanes[layer])
+    blocks = geometry.blocks(layer, pool.table[sequence].select(lanes), pool.entries(sequence)[lanes])
+    padded = np.full((len(lanes), blocks.end.max()), -1, dtype=np.int32)
+    padded[blocks.coordinates()] = blocks.pages
+    table = torch.from_numpy(padded)
     return table if geometry.per_head else table[0]
 
 

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -97,13 +97,17 @@ class CacheStep(compiled.CompiledStep):
                 if mask is not None:
                     raise HalError("A step with draft trees makes its own mask. Drop mask.")
                 mask = tree_mask
+            options = {}
+            if not (sinks is alibi_slopes is out is mask is indices is None):  # a released plan knows only some
+                given = {"sinks": sinks, "alibi_slopes": alibi_slopes, "out": out, "mask": mask, "indices": indices}
+                options = {name: tensor for name, tensor in given.items() if tensor is not None}
+            step.unfinished_layers.add(layer)
             if key is not None:
                 self._pool.backend.write(cache, key, value, slots)
             elif value is not None:
                 raise HalError("value was passed without key. Pass both, or neither to attend without writing.")
-            given = {"sinks": sinks, "alibi_slopes": alibi_slopes, "out": out, "mask": mask, "indices": indices}
-            options: dict[str, Any] = {name: tensor for name, tensor in given.items() if tensor is not None}
             result = step.scores.run(layer, plan, q, cache, options)
+            step.unfinished_layers.remove(layer)
             for notify in step.on_layer:
                 notify(layer)
             return result
@@ -191,9 +195,12 @@ class CacheStep(compiled.CompiledStep):
         __exit__ = _WatchedExit(__exit__)
 
     def _loaded_layer(self, layer: int) -> int:
-        self._step.require_open()
-        layer = values.integer("layer", layer, least=0, most=len(self._step.work) - 1)
-        self._step.wait_for_restores(layer)
+        step = self._step
+        if not (step.is_open and type(layer) is int and 0 <= layer < len(step.work)):
+            step.require_open()
+            layer = values.integer("layer", layer, least=0, most=len(step.work) - 1)
+        if step.loadings:
+            step.wait_for_restores(layer)
         return layer
 
     def _state_layer(self, layer: int) -> int:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import hal
+from hal._cache.eviction.scores import add_step
 from tests.pool import toy
 
 
@@ -37,9 +38,24 @@ def test_a_step_behind_a_window_or_a_chunk_costs_the_same_at_any_length(rule):
     assert peaks[1] < 1.1 * peaks[0]
 
 
-def test_pooling_scores_follows_the_entries_and_not_their_positions():
-    from hal._cache.eviction.scores import add_step
+def test_a_long_request_does_not_widen_the_scores_of_short_ones(monkeypatch):
+    layers, widths, zeros = [toy.layer(per_head=True, block=16)], [], torch.zeros
+    histories = {name: range(name, name + 20) for name in range(40)}
+    skewed, alone = (hal.KVCache(layers, "8MiB", prefix_caching=False) for _ in range(2))
+    skewed.add("long", [0])
+    skewed.step({"long": 30_000}).commit()
+    monkeypatch.setattr(torch, "zeros", lambda shape, **options: widths.append(shape[-1]) or zeros(shape, **options))
+    for cache, others in ((skewed, {"long": [0]}), (alone, {})):
+        for name, tokens in histories.items():
+            cache.add(name, tokens, eviction=hal.Eviction(8, when="manual", queries=5))
+        with cache.step(histories | others) as step:
+            toy.attend(cache, step, layers, histories | others)
+    assert max(widths) == 20
+    monkeypatch.undo()
+    torch.testing.assert_close(*(cache.export_sequence(39).rows[0]["scores"] for cache in (skewed, alone)))
 
+
+def test_pooling_scores_follows_the_entries_and_not_their_positions():
     positions, scores = torch.tensor([[2**40, 3, 2**40 - 3, 7, -1]]), torch.tensor([[1.0, 2.0, 3.0, 4.0, 0.0]])
     pooled = add_step(hal.Eviction(4, when="continual"), scores * 0, scores, positions, False)
     assert pooled.tolist() == [[3.0, 2.0, 3.0, 4.0, 0.0]]

@@ -47,6 +47,17 @@ def test_a_failed_step_publishes_nothing_and_can_run_again():
     toy.check_next_token(cache, LAYERS, "a", tokens)
 
 
+@pytest.mark.parametrize(("again", "hit"), [(False, 0), (True, 12)])
+def test_a_step_that_is_committed_after_a_layer_failed_is_no_prefix(again, hit):
+    cache, tokens = toy.pool(LAYERS, 8), list(range(13))
+    cache.add("a", tokens)
+    with cache.step({"a": 13}) as step:
+        with pytest.raises(hal.HalError):
+            step.attend(0, *torch.zeros(3, 1, 1, 1))
+        toy.attend(cache, step, LAYERS, {"a": tokens}, only=[0, 1] if again else [1])
+    assert cache.add("b", tokens) == hit
+
+
 def test_a_step_beyond_the_plans_capacity_takes_no_block():
     cache = toy.pool(LAYERS, 8, capacity=hal.Capacity(seqs=1, tokens=4, kv_len=32))
     cache.add("a", range(9))

@@ -13,6 +13,11 @@ from hal._cache.pool import Pool
 from hal._cache.sequence import Sequence
 from hal._core.errors import HalError
 from hal._core.layer import LayerCache
+from hal._core.meta import ForwardMeta
+from hal._core.tensors import require_dense
+
+_MOST_PADDING = 16  # as a multiple of the entries
+_SMALL_BATCH = 1 << 20  # entries, up to which padding does not matter
 
 
 def scoring_queries(sequence: Sequence, tokens: int) -> int:
@@ -73,7 +78,8 @@ class StepScores:
         self, pool: Pool, sequences: list[Sequence], q_lens: tuple[int, ...], lists: PageLists, kv_lens: np.ndarray
     ) -> None:
         self.by_place: dict[int, SequenceScores] = {}
-        self._geometry, self._kv_lens = pool.geometry, kv_lens
+        self._backend, self._geometry, self._lists, self._kv_lens = pool.backend, pool.geometry, lists, kv_lens
+        self._queries: dict[int, slice] = {}  # by place, those of the step's queries that score
         self._pending: set[int] = set()
         if not pool.geometry.score_span:
             return
@@ -81,7 +87,8 @@ class StepScores:
         for place, (sequence, tokens) in enumerate(zip(sequences, q_lens, strict=True)):
             stop += tokens
             if writes_scores(sequence, tokens):
-                chosen[stop - scoring_queries(sequence, tokens) : stop] = True
+                self._queries[place] = slice(stop - scoring_queries(sequence, tokens), stop)
+                chosen[self._queries[place]] = True
                 own = lists.select(lanes + place * len(lanes))
                 self.by_place[place] = SequenceScores(pool, sequence, own, kv_lens[place], tokens)
         if chosen.any():
@@ -93,13 +100,37 @@ class StepScores:
         if not self.by_place or layer not in self._scored_layers:
             return cast(torch.Tensor, plan.run(q, cache, **options))
         lengths = self._kv_lens[:, self._geometry.lanes[layer]]
-        batch = torch.zeros((*lengths.shape, int(lengths.max())), dtype=torch.float32, device=cache.device)
-        out: torch.Tensor = plan.run(q, cache, scores=batch, score_queries=self._chosen, **options)
-        for place, scores in self.by_place.items():
-            width = min(scores.gathered.shape[1], batch.shape[2])
-            scores.gathered[self._geometry.score_lanes[layer], :width] += batch[place, :, :width]
+        width = int(lengths.max())
+        if lengths.size * width <= _MOST_PADDING * lengths.sum() + _SMALL_BATCH:
+            batch = torch.zeros((*lengths.shape, width), dtype=torch.float32, device=cache.device)
+            out: torch.Tensor = plan.run(q, cache, scores=batch, score_queries=self._chosen, **options)
+            for place in self.by_place:
+                self._add(layer, place, batch[place])
+        else:
+            # A plan pads every sequence's scores to the longest's, so here each is scored by a plan of its own.
+            for place in self.by_place:
+                self._add(layer, place, self._score_alone(layer, place, q, cache, options.get("sinks")))
+            out = plan.run(q, cache, **options)
         self._pending.discard(layer)
         return out
+
+    def _add(self, layer: int, place: int, scores: torch.Tensor) -> None:
+        gathered = self.by_place[place].gathered
+        width = min(gathered.shape[1], scores.shape[1])
+        gathered[self._geometry.score_lanes[layer], :width] += scores[:, :width]
+
+    def _score_alone(
+        self, layer: int, place: int, q: torch.Tensor, cache: LayerCache, sinks: torch.Tensor | None
+    ) -> torch.Tensor:
+        geometry, queries = self._geometry, self._queries[place]
+        lengths = self._kv_lens[place, geometry.lanes[layer]][None]
+        lists = self._lists.select(geometry.list_numbers(np.array([place]), geometry.lanes[layer])[0])
+        blocks, q = geometry.blocks(layer, lists, lengths[0]), require_dense("q", q)[queries]
+        parts = map(torch.from_numpy, (blocks.pages, blocks.offsets, lengths, np.array([len(q)])))
+        meta = ForwardMeta.ragged(*parts, block_size=cache.spec.block_size)
+        scores = torch.zeros((*lengths.shape, int(lengths.max())), dtype=torch.float32, device=cache.device)
+        self._backend.plan(cache.spec, geometry.attentions[layer], meta).run(q, cache, scores=scores, sinks=sinks)
+        return scores[0]
 
     def require_all(self) -> None:
         if self._pending:

@@ -111,6 +111,8 @@ def _advance(step: OpenStep, ends: list[int], paths: dict[int, list[int]]) -> No
         sequence.loading, sequence.may_share = None, False
         if sequence.length >= sequence.prompt_length:
             sequence.hit = 0
+    for sequence in sequences if step.unfinished_layers else ():
+        sequence.barred = True
     for sequence in (*step.sent, *map(sequences.__getitem__, paths)):
         sequence.may_share = True  # a transfer holds its pages too, or the last of them hold rejected drafts
 

@@ -43,6 +43,8 @@ class OpenStep:
             self.states = [SequenceStates(pool, sequence, tokens) for sequence, tokens in pairs]
         self.on_layer: list[Callable[[int], None]] = []
         """Called with each layer's number once it is attended."""
+        self.unfinished_layers: set[int] = set()
+        """Those whose last `attend` failed. If the step is committed all the same, it must not become a prefix."""
         self.sent: list[Sequence] = []
         """Those of its sequences that are being sent, and so share their pages."""
         self.is_open, self.abandoned = True, False

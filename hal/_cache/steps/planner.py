@@ -7,12 +7,10 @@ import numpy as np
 import torch
 
 from hal._backend.plan import Plan
-from hal._cache.lists import PageLists
 from hal._cache.pool import Pool
 from hal._cache.steps.batch import Batch
 from hal._cache.steps.reserve import Reservation
 from hal._cache.steps.trees import Trees
-from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
 from hal._core.meta import Capacity, ForwardMeta
 from hal._core.tensors import Indices
@@ -70,7 +68,7 @@ class Planner:
         lists, kv_lens = reserved.lists, reserved.kv_lens[:, lanes.start : lanes.stop]
         if len(lanes) < len(geometry.spans):
             lists = lists.select(geometry.list_numbers(np.arange(len(kv_lens)), lanes).ravel())
-        ids, offsets = self._block_ids(layer, lists, kv_lens.ravel())
+        blocks = geometry.blocks(layer, lists, kv_lens.ravel())
         options: dict[str, Any] = {"key_ranges": key_ranges} if attention.key_ranges else {}
         if trees is not None:
             retention = geometry.retentions[layer]
@@ -80,9 +78,9 @@ class Planner:
                 expired = lists.first[:: len(lanes)] * geometry.span_of(layer)
                 kv_lens, owners = kv_lens - expired[:, None], batch.owners
                 options["key_ranges"] = np.stack([trees.first_keys(retention) - expired[owners], kv_lens[owners, 0]], 1)
-        lengths = torch.from_numpy(kv_lens if geometry.per_head else kv_lens[:, 0]), torch.from_numpy(batch.counts)
+        parts = blocks.pages, blocks.offsets, kv_lens if geometry.per_head else kv_lens[:, 0], batch.counts
         spec = self._pool.storage.layers[layer].spec
-        meta = ForwardMeta.ragged(ids, offsets, *lengths, block_size=spec.block_size, **options)
+        meta = ForwardMeta.ragged(*map(torch.from_numpy, parts), block_size=spec.block_size, **options)
         key = layer, trees is not None
         if key in self._plans:
             self._plans[key].update(meta)
@@ -90,15 +88,6 @@ class Planner:
             sized = {} if self._capacity is None else {"capacity": self._capacity}
             self._plans[key] = self._pool.backend.plan(spec, attention, meta, **sized)
         return self._plans[key]
-
-    def _block_ids(self, layer: int, lists: PageLists, kv_lens: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-        """The layer's own blocks in the pages, and their offsets, as `ForwardMeta.ragged` takes them."""
-        geometry = self._pool.geometry
-        if (repeat := geometry.repeats[layer]) > 1:
-            blocks = (lists.pages[:, None] * repeat + np.arange(repeat, dtype=np.int32)).ravel()
-            lists = PageLists(lists.first * repeat, lists.end * repeat, blocks)
-            lists = lists.clipped(end=cdiv(kv_lens, geometry.specs[layer].block_size))
-        return torch.from_numpy(lists.pages), torch.from_numpy(lists.offsets)
 
     def _send(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
         """The array on the device. From pinned memory, the host does not wait for the copy."""
