@@ -1,6 +1,7 @@
 """Checks what a step is asked to do."""
 
 from collections.abc import Hashable, Mapping
+from functools import cached_property
 
 import numpy as np
 
@@ -38,9 +39,12 @@ class Batch:
                 _require_prompt_goes_on(self.requests[place], sequence, self.tokens[place])
         self.counts = np.fromiter(self.q_lens, np.int64, len(self.q_lens))
         self.starts = np.fromiter([sequence.length for sequence in self.sequences], np.int64, len(self.q_lens))
-        self.owners, self.offsets = runs(self.counts)
-        """[tokens]: each token's place, and its index among its request's tokens."""
         self._places: dict[Hashable, int] | None = None
+
+    @cached_property
+    def by_token(self) -> tuple[np.ndarray, np.ndarray]:
+        """[tokens] twice: each one's place, and its index among its request's. Ask only once the tokens fit."""
+        return runs(self.counts)
 
     def place_of(self, request: Hashable) -> int:
         if self._places is None:

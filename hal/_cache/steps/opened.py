@@ -29,8 +29,10 @@ class OpenStep:
             raise HalError("The last step is still open. Commit or abandon it, or use `with cache.step(...) as step`.")
         self.pool = pool
         self.batch = batch = Batch(pool, given)
-        self.trees = None if parents is None or parents == {} else Trees(pool, batch, parents)
         self.reserved = reserved = reserve(pool, batch)
+        self.trees = (
+            None if parents is None or (isinstance(parents, dict) and not parents) else Trees(pool, batch, parents)
+        )
         self.work = planner.plan(batch, reserved, self.trees, ranges)
         self.positions = planner.positions(batch, self.trees)
         self.loadings = [loading for place in batch.unusual if (loading := batch.sequences[place].loading)]

@@ -56,9 +56,8 @@ class Planner:
         return list(map(work.__getitem__, self._leaders))
 
     def positions(self, batch: Batch, trees: Trees | None) -> torch.Tensor:
-        return self._keep(
-            "positions", batch.starts[batch.owners] + batch.offsets if trees is None else trees.positions, padding=0
-        )
+        owners, offsets = batch.by_token
+        return self._keep("positions", batch.starts[owners] + offsets if trees is None else trees.positions, padding=0)
 
     def _updated_plan(
         self, layer: int, batch: Batch, reserved: Reservation, trees: Trees | None, key_ranges: "Indices | None"
@@ -76,7 +75,7 @@ class Planner:
             if retention.expires:
                 # A plan without a window wants every block, so keys are counted from the first page that is held.
                 expired = lists.first[:: len(lanes)] * geometry.span_of(layer)
-                kv_lens, owners = kv_lens - expired[:, None], batch.owners
+                kv_lens, owners = kv_lens - expired[:, None], batch.by_token[0]
                 options["key_ranges"] = np.stack([trees.first_keys(retention) - expired[owners], kv_lens[owners, 0]], 1)
         parts = blocks.pages, blocks.offsets, kv_lens if geometry.per_head else kv_lens[:, 0], batch.counts
         spec = self._pool.storage.layers[layer].spec

@@ -24,8 +24,9 @@ class Reservation(NamedTuple):
 
     def slots(self, spans: np.ndarray, batch: Batch) -> np.ndarray:
         """[lanes, tokens]: the new tokens' slots in the first lanes, which have these `spans`."""
-        numbers, spans = batch.owners * self.kv_lens.shape[1] + np.arange(len(spans))[:, None], spans[:, None]
-        from_end = batch.counts[batch.owners] - batch.offsets
+        owners, offsets = batch.by_token
+        numbers, spans = owners * self.kv_lens.shape[1] + np.arange(len(spans))[:, None], spans[:, None]
+        from_end = batch.counts[owners] - offsets
         columns, within = np.divmod(self.kv_lens.ravel()[numbers] - from_end, spans)
         slots: np.ndarray = self.lists.at(numbers, columns) * spans + within
         return slots

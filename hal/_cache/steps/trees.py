@@ -27,12 +27,13 @@ class Trees:
         self.parents = _by_place(batch, "parents", given)
         _require_served(pool, batch, self.parents)
         self._first_tokens = (batch.counts.cumsum() - batch.counts).tolist()
-        depths = batch.offsets.copy()
+        owners, offsets = batch.by_token
+        depths = offsets.copy()
         self._sees: dict[int, np.ndarray] = {}
         for place, parents in self.parents.items():
             self._sees[place] = _ancestors(batch.requests[place], parents, batch.q_lens[place])
             depths[self._tokens(place)] = self._sees[place].sum(1) - 1
-        self.positions: np.ndarray = batch.starts[batch.owners] + depths
+        self.positions: np.ndarray = batch.starts[owners] + depths
 
     def mask(self, retention: Retention) -> np.ndarray:
         """bool [tokens, 1, the largest tree]: a draft sees those of its ancestors that the layer's rule lets it."""
