@@ -79,9 +79,11 @@ def calls(backend: hal.Backend) -> dict[str, Callable[[], object]]:
 
 def main() -> None:
     with backend_without_a_driver() as backend:
-        for name, call in calls(backend).items():
-            call()
-            print(f"{name:<24}{min(timeit.repeat(call, number=100, repeat=20)) * 1e4:7.1f} µs")
+        timed = calls(backend)
+        # The calls take turns, so that a busy moment of the machine does not fall on one of them alone.
+        rounds = [[timeit.timeit(call, number=10) / 10 for call in timed.values()] for _ in range(500)]
+    for name, seconds in zip(timed, zip(*rounds, strict=True), strict=True):
+        print(f"{name:<24}{min(seconds) * 1e6:7.1f} µs")
 
 
 if __name__ == "__main__":
