@@ -12,3 +12,14 @@ def cpu(request, monkeypatch):
     threads = torch.get_num_threads()
     yield hal.get_backend("cpu")
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def each_cpu(monkeypatch):
+    """All of them by name, for a test whose data or answer costs more than the kernels do."""
+    backends = {}
+    for isa in _native.supported_isas():
+        monkeypatch.setenv("HAL_CPU_ISA", isa)
+        backends[isa] = hal.get_backend("cpu")
+        assert backends[isa].describe()["kernels"] == f"C++, {isa}"
+    return backends

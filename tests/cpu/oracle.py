@@ -1,4 +1,4 @@
-"""Attention in float64, a query at a time, written from the contract. It touches only the keys that a query sees."""
+"""Attention in float64, a token at a time, written from the contract. A NaN reaches only the queries that see it."""
 
 import numpy as np
 import torch
@@ -32,6 +32,7 @@ def biases(batch, seq, kv_head, token):
     return bias
 
 
+@np.errstate(invalid="ignore")
 def attend(batch):
     """The output [tokens, heads, value_dim], the LSE [tokens, heads] and the key scores [seqs, kv_heads, longest]."""
     spec, attention, q = batch.spec, batch.attention, batch.q.double().numpy()
@@ -42,17 +43,18 @@ def attend(batch):
     scores = np.zeros((len(q_lens), spec.num_kv_heads, int(batch.meta.kv_lens.max())))
     for seq, kv_head in np.ndindex(scores.shape[:2]):
         keys, values = rows(batch, seq, kv_head)
+        heads = slice(kv_head * group, (kv_head + 1) * group)
+        spoilt, values = np.isnan(values), np.nan_to_num(values)
         for token in range(sum(q_lens[:seq]), sum(q_lens[: seq + 1])):
-            for head, bias in enumerate(biases(batch, seq, kv_head, token), kv_head * group):
-                seen = np.flatnonzero(bias != -np.inf)
-                logits = keys[seen] @ q[token, head] * scale
-                if attention.softcap:
-                    logits = attention.softcap * np.tanh(logits / attention.softcap)
-                logits += bias[seen]
-                lse[token, head] = np.logaddexp.reduce(logits, initial=sinks[head])
-                weights = np.exp(logits - lse[token, head])
-                out[token, head] = weights @ values[seen]
-                scores[seq, kv_head, seen] += weights**2
+            bias, logits = biases(batch, seq, kv_head, token), q[token, heads] @ keys.T * scale
+            if attention.softcap:
+                logits = attention.softcap * np.tanh(logits / attention.softcap)
+            seen = bias != -np.inf
+            logits = np.where(seen, logits + bias, -np.inf)
+            lse[token, heads] = np.logaddexp(sinks[heads], torch.from_numpy(logits).logsumexp(1).numpy())
+            weights = np.where(seen, np.exp(logits - lse[token, heads, None]), 0)
+            out[token, heads] = np.where(seen @ spoilt if spoilt.any() else False, np.nan, weights @ values)
+            scores[seq, kv_head, : len(keys)] += (weights**2).sum(0)
     return tuple(map(torch.from_numpy, (out, lse, scores)))
 
 

@@ -8,19 +8,23 @@ import hal
 from tests.cpu.batches import FLOATS, QUANTISED, REFERENCE, TOLERANCE, Batch, make_batch, random_batch, spoil
 
 
+def results_of(backend, batch, seed):
+    scores = torch.ones(len(batch.meta.q_lens), batch.spec.num_kv_heads, 700)
+    chosen = torch.rand(len(batch.q), generator=torch.Generator().manual_seed(seed)) < 0.7 if seed % 2 else None
+    return *batch.run(backend, scores=scores, score_queries=chosen), scores
+
+
 @pytest.mark.parametrize("first_seed", range(0, 180, 30))
-def test_random_batches_match_the_reference(cpu, first_seed):
+def test_random_batches_match_the_reference(each_cpu, first_seed):
     for seed in range(first_seed, first_seed + 30):
         batch = random_batch(seed)
-        shape = len(batch.meta.q_lens), batch.spec.num_kv_heads, 700
-        scores, right_scores = torch.ones(shape), torch.ones(shape)
-        chosen = torch.rand(len(batch.q)) < 0.7 if seed % 2 else None
-        out, lse = batch.run(cpu, scores=scores, score_queries=chosen)
-        right, right_lse = batch.run(REFERENCE, scores=right_scores, score_queries=chosen)
-        note = {"msg": lambda text, batch=batch, seed=seed: f"seed {seed}: {batch.spec} {batch.attention}\n{text}"}
-        torch.testing.assert_close(out, right, atol=TOLERANCE[out.dtype], rtol=TOLERANCE[out.dtype], **note)
-        torch.testing.assert_close(lse, right_lse, atol=3e-5, rtol=1e-5, **note)
-        torch.testing.assert_close(scores, right_scores, atol=1e-5, rtol=1e-4, **note)
+        right, right_lse, right_scores = results_of(REFERENCE, batch, seed)
+        for isa, cpu in each_cpu.items():
+            out, lse, scores = results_of(cpu, batch, seed)
+            note = {"msg": f"seed {seed}, {isa}: {batch.spec} {batch.attention}\n{{}}".format}
+            torch.testing.assert_close(out, right, atol=TOLERANCE[out.dtype], rtol=TOLERANCE[out.dtype], **note)
+            torch.testing.assert_close(lse, right_lse, atol=3e-5, rtol=1e-5, **note)
+            torch.testing.assert_close(scores, right_scores, atol=1e-5, rtol=1e-4, **note)
 
 
 @pytest.mark.parametrize("layout", ["NHD", "HND"])

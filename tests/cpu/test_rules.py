@@ -1,10 +1,10 @@
 """Chunks, key ranges, masks and top-k, with every other option."""
 
 import dataclasses
-import functools
 import itertools
 import mmap
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +16,7 @@ from tests.cpu.batches import TOLERANCE, Batch, make_batch, random_batch, spoil
 
 RULES = ("chunk", "key_ranges", "mask", "top_k")
 COMBINATIONS = [rules for count in range(1, 5) for rules in itertools.combinations(RULES, count)]
+PAGEMAP = Path("/proc/self/pagemap")
 SPEC = hal.CacheSpec(num_kv_heads=2, head_dim=32, dtype="bfloat16")
 
 
@@ -50,42 +51,36 @@ def with_rules(batch, rules, seed):
     return dataclasses.replace(batch, attention=attention, meta=meta, options=options)
 
 
-def assert_right(batch, backend, right):
-    scores = torch.zeros(right[2].shape)
-    out, lse = batch.run(backend, scores=scores)
-    note = {"msg": lambda text: f"{batch.spec} {batch.attention}\n{text}", "check_dtype": False}
-    torch.testing.assert_close(out, right[0], atol=TOLERANCE[out.dtype], rtol=TOLERANCE[out.dtype], **note)
-    torch.testing.assert_close(lse, right[1], atol=3e-5, rtol=1e-5, **note)
-    torch.testing.assert_close(scores, right[2], atol=1e-5, rtol=1e-4, **note)
-
-
-@functools.cache
-def solved(rules):
-    """Batches and their answers, which all instruction sets share."""
-    first = 1000 + 6 * COMBINATIONS.index(rules)
-    batches = [with_rules(random_batch(seed), rules, seed) for seed in range(first, first + 6)]
-    return [(batch, oracle.attend(batch)) for batch in batches]
+def assert_right(each_cpu, batch):
+    right, right_lse, right_scores = oracle.attend(batch)
+    for isa, cpu in each_cpu.items():
+        scores = torch.zeros(right_scores.shape)
+        out, lse = batch.run(cpu, scores=scores)
+        note = {"msg": f"{isa}: {batch.spec} {batch.attention}\n{{}}".format, "check_dtype": False}
+        torch.testing.assert_close(out, right, atol=TOLERANCE[out.dtype], rtol=TOLERANCE[out.dtype], **note)
+        torch.testing.assert_close(lse, right_lse, atol=3e-5, rtol=1e-5, **note)
+        torch.testing.assert_close(scores, right_scores, atol=1e-5, rtol=1e-4, **note)
 
 
 @pytest.mark.parametrize("rules", COMBINATIONS, ids="+".join)
-def test_random_batches_match_the_oracle(cpu, rules):
-    for batch, right in solved(rules):
-        assert_right(batch, cpu, right)
+def test_random_batches_match_the_oracle(each_cpu, rules):
+    first_seed = 1000 + 8 * COMBINATIONS.index(rules)
+    for seed in range(first_seed, first_seed + 8):
+        assert_right(each_cpu, with_rules(random_batch(seed), rules, seed))
 
 
 @pytest.mark.parametrize("heads", [72, 300])
 @pytest.mark.parametrize("rules", [("top_k",), ("mask", "top_k")], ids="+".join)
-def test_top_k_serves_more_heads_than_the_narrow_kernel_takes(cpu, rules, heads):
+def test_top_k_serves_more_heads_than_the_narrow_kernel_takes(each_cpu, rules, heads):
     torch.manual_seed(0)
     spec = hal.CacheSpec.mla(latent_dim=32, rope_dim=8, dtype="bfloat16")
     batch = make_batch(spec, hal.AttentionSpec(num_heads=heads, scale=0.2), [900, 3], [2, 1], torch.bfloat16)
-    batch = with_rules(batch, rules, seed=5)
-    assert_right(batch, cpu, oracle.attend(batch))
+    assert_right(each_cpu, with_rules(batch, rules, seed=5))
 
 
 @pytest.mark.parametrize("cache", ["bfloat16", "int8"])
 @pytest.mark.parametrize("rules", [(), *((rule,) for rule in RULES), ("mask", "top_k")], ids="+".join)
-def test_a_nan_reaches_only_the_queries_that_see_it(cpu, rules, cache):
+def test_a_nan_reaches_only_the_queries_that_see_it(each_cpu, rules, cache):
     torch.manual_seed(0)
     spec = dataclasses.replace(SPEC, dtype=cache)
     batch = make_batch(spec, hal.AttentionSpec(num_heads=4), [200, 200], [3, 40], torch.bfloat16)
@@ -95,12 +90,11 @@ def test_a_nan_reaches_only_the_queries_that_see_it(cpu, rules, cache):
     if "mask" in rules:
         batch.options["mask"] = torch.randn(43, 4, 100).where(torch.rand(43, 4, 100) < 0.5, -torch.inf)
     spoil(batch.layer, torch.stack([batch.slots(0, 0)[198], batch.slots(1, 0)[180]]))
-    with np.errstate(invalid="ignore"):
-        right = oracle.attend(batch)[0]
+    right = oracle.attend(batch)[0]
     assert right.isfinite().any()
     assert right.isnan().any()
-    out = batch.run(cpu)[0]
-    torch.testing.assert_close(out.double(), right, atol=1e-2, rtol=1e-2, equal_nan=True)
+    for cpu in each_cpu.values():
+        torch.testing.assert_close(batch.run(cpu)[0].double(), right, atol=1e-2, rtol=1e-2, equal_nan=True)
 
 
 @pytest.mark.parametrize("rules", [*((rule,) for rule in RULES), RULES], ids="+".join)
@@ -122,12 +116,13 @@ def test_bits_do_not_depend_on_the_batch_or_the_threads(cpu, rules):
 
 def resident_pages(tensor):
     """The numbers of its pages that have been read or written."""
-    with open("/proc/self/pagemap", "rb") as pagemap:
+    with PAGEMAP.open("rb") as pagemap:
         pagemap.seek(tensor.data_ptr() // mmap.PAGESIZE * 8)
         flags = np.frombuffer(pagemap.read(tensor.nbytes // mmap.PAGESIZE * 8), np.uint64)
     return set(np.flatnonzero(flags >> np.uint64(63)).tolist())
 
 
+@pytest.mark.skipif(not PAGEMAP.exists(), reason="this system does not tell which pages were touched")
 @pytest.mark.parametrize("heads", [4, 80])
 @pytest.mark.parametrize(
     ("attention", "ranges", "options", "read"),

@@ -86,16 +86,16 @@ class Pipeline {
   }
 };
 
-// Copies the rows of the entries from `begin` to `end` whose slot is wanted. One slot's rows keep their order.
+// Copies the rows of those slots from `begin` to `end` that are wanted. One slot's rows keep their order.
 template <class Wanted, class Copy>
 void copy_rows(const Cache& cache, const std::vector<i64>& slots, i64 begin, i64 end, Prefetched ahead, Rows key,
                Rows value, const Wanted& wanted, const Copy& copy) {
-  struct Entry {
+  struct Place {
     i64 token, head, block, offset;
   };
   Pipeline pipeline(ahead, copy);
   for (i64 index = begin; index < end;) {
-    Entry run[kRun];
+    Place run[kRun];
     int count = 0;
     for (; index < end && count < kRun; ++index) {
       const i64 slot = slots[index];
@@ -105,7 +105,7 @@ void copy_rows(const Cache& cache, const std::vector<i64>& slots, i64 begin, i64
     }
     const auto push_run = [&](const Paged& rows, const Paged& scales, const Rows& given, int dim) {
       for (i64 first = 0; first < (cache.per_head ? 1 : cache.heads); ++first) {
-        for (const Entry* at = run; at != run + count; ++at) {
+        for (const Place* at = run; at != run + count; ++at) {
           const i64 head = first + at->head;
           const auto in = [&](const Paged& tensor) {
             return tensor.data && at->block >= 0 ? tensor.at(at->block, at->offset, head) : nullptr;

@@ -1,5 +1,5 @@
 // The Python module. Tensors arrive as addresses and element strides; their shapes and dtypes are checked in
-// Python, and the indices in them here.
+// Python. Slots are checked here, and top_k's indices where the kernels read them.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
@@ -211,6 +211,7 @@ NB_MODULE(_native, m) {
   nb::class_<Mask>(m, "Mask").def("__init__", make_mask);
   nb::class_<Scores>(m, "Scores").def("__init__", make_scores);
   nb::class_<Plan>(m, "Plan")
-      .def(nb::init<const Options&, i64, i64, const Strides&, Address, Address, Address, Address, OptionalAddress>())
+      .def(nb::init<const Options&, i64, i64, const std::array<i64, 3>&, Address, Address, Address, Address,
+                    OptionalAddress>())
       .def("run", &Plan::run);
 }

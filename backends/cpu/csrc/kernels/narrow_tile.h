@@ -47,9 +47,9 @@ struct NarrowTile {
   }
 
   // One line of the mask, by column.
-  HAL_INLINE void read_mask(const MaskReader& mask, const char* line, float* to) const {
-    if (whole)
-      return interleave_streams([&](int key) HAL_LAMBDA { return mask.biases(line, candidates.begin + key); }, to);
+  __attribute__((noinline)) void read_mask(const MaskReader& mask, const char* line, float* to) const {
+    const auto read = [&](int key) HAL_LAMBDA { return mask.biases(line, candidates.begin + key); };
+    if (whole) return interleave_streams(read, to);
     for (int c = 0; c < kNarrowTile; ++c) to[c] = positions[c] < 0 ? 0 : mask.bias(line, positions[c]);
   }
 
@@ -63,8 +63,10 @@ struct NarrowTile {
       for (int c = 0; c < columns; ++c) to[c] = load<float>(base + offsets[c]);
       return;
     }
-    const auto read = [&](int key)
-                          HAL_LAMBDA { return load(base + offsets[key % kStreamKeys * kStreams + key / kStreamKeys]); };
+    const auto read = [&](int key) HAL_LAMBDA {
+      const int column = key % kStreamKeys * kStreams + key / kStreamKeys;
+      return load(base + offsets[column]);
+    };
     interleave_streams(read, to);
   }
 
@@ -85,8 +87,9 @@ struct NarrowTile {
       using Offsets = i64 __attribute__((vector_size(kStreams * sizeof(i64))));
       Offsets next;
       for (int stream = 0; stream < kStreams; ++stream) next[stream] = tensor.offset_of(starts[stream]);
-      for (int c = 0; c < kNarrowTile; c += kStreams, next += tensor.offset)
+      for (int c = 0; c < kNarrowTile; c += kStreams, next += tensor.offset) {
         std::memcpy(offsets + c, &next, sizeof next);
+      }
     };
     fill_from_starts(cache.key, keys), fill_from_starts(cache.value, values);
     if (cache.scales != Scales::token) return true;

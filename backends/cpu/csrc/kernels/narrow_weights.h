@@ -75,8 +75,9 @@ __attribute__((noinline)) void weigh(const Call& call, const Unit& unit, const N
       totals += a + b;
       if (token_scales) a *= load(v_scales + i * kLanes), b *= load(v_scales + (i + 1) * kLanes);
       Reader::weights_along(a, b, out);
-      for (int operand = 0; operand < Reader::kOperands; ++operand)
+      for (int operand = 0; operand < Reader::kOperands; ++operand) {
         store(own + (i / 2 * Reader::kOperands + operand) * kLanes, out[operand]);
+      }
     }
     softmax.totals[index] += sum_of_lanes(totals);
   }

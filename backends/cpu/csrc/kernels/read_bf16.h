@@ -78,9 +78,9 @@ struct Bf16Reader {
     }
   }
 
-  static void query(Format, const char* row, int dim, float* to) {
+  static void query(Format, const char* from, int dim, float* to) {
     for_slices<Format::bfloat16>(dim, [&](i64 index, auto slice_of) HAL_LAMBDA {
-      store(to + index * kLanes, slice_of(row).template part<Vec>());
+      store(to + index * kLanes, slice_of(from).template part<Vec>());
     });
   }
 

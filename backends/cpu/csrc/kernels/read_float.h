@@ -29,8 +29,8 @@ struct FloatReader {
   }
 
   // Writes a query's operands, with its columns in the order that `keys` gives.
-  static void query(Format dtype, const char* row, int dim, float* to) {
-    decode_float_row(dtype, row, dim, to);
+  static void query(Format dtype, const char* from, int dim, float* to) {
+    decode_float_row(dtype, from, dim, to);
     for (int column = 0; decodes_unzipped(F) && column < dim; column += kSlice) {
       Vec v[2] = {load(to + column), load(to + column + kLanes)};
       unzip(v);

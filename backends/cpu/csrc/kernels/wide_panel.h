@@ -70,7 +70,7 @@ struct alignas(64) Panel {
                          Vec (&peaks)[N], const Between& between) const {
     constexpr int kHeight = 2 * kPatchHeight / N;
     const int slices = slices_in(call.cache.key_dim);
-    // The last patch runs over into spare rows, whose results are not used.
+    // The last patch runs over into spare keys, whose results are not used.
     for (i64 key = keys.begin; key < keys.end; key += kHeight) {
       multiply_keys<Reader, kHeight, N>(tile.keys + key * Reader::kOperands * kLanes, operands(), slices,
                                         logits + (key - keys.begin) * kPanel);
@@ -91,8 +91,9 @@ struct alignas(64) Panel {
           const i64 at = (key - keys.begin) * kPanel + n * kLanes;
           Vec x = load(logits + at) * factor;
           if (has_scales) x *= tile.k_scales[key];
-          if constexpr (!plain)
+          if constexpr (!plain) {
             x = rule.apply(x, splat_int(tile.positions[key]), viewpoints[n], biased ? biases + at : nullptr);
+          }
           store(logits + at, x);
           peaks[n] = max(x, peaks[n]);
         }

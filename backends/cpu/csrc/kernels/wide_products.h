@@ -54,19 +54,21 @@ __attribute__((noinline)) void multiply_keys(const float* keys, const float* que
   }
 }
 
-// One slice of M queries' sums, scaled by keep[m], gains weights[operand][kPanel] times values[operand][kSlice].
+// One slice of M queries' running sums, scaled by keep[m], gains weights[operand][kPanel] times
+// values[operand][kSlice].
 template <class Reader, int M>
 __attribute__((noinline)) void sum_values(const float* weights, const float* values, i64 depth, const float* keep,
-                                          float* totals, i64 stride) {
+                                          float* running, i64 stride) {
   Vec sums[M][2] = {};
   HAL_UNROLL
-  for (int m = 0; m < M; ++m) __builtin_prefetch(totals + m * stride), __builtin_prefetch(totals + m * stride + kLanes);
+  for (int m = 0; m < M; ++m)
+    __builtin_prefetch(running + m * stride), __builtin_prefetch(running + m * stride + kLanes);
   multiply_patch<Reader, 1, kPanel>(weights, values, depth, sums);
   HAL_UNROLL
   for (int m = 0; m < M; ++m) {
-    float* const total = totals + m * stride;
-    store(total, fma(splat(keep[m]), load(total), sums[m][0]));
-    store(total + kLanes, fma(splat(keep[m]), load(total + kLanes), sums[m][1]));
+    float* const own = running + m * stride;
+    store(own, fma(splat(keep[m]), load(own), sums[m][0]));
+    store(own + kLanes, fma(splat(keep[m]), load(own + kLanes), sums[m][1]));
   }
 }
 
