@@ -1,6 +1,7 @@
 """Export and import against a plain copy, and a transfer against a raw torch.distributed send of the same bytes.
 
     python benchmarks/transfer.py
+    python benchmarks/transfer.py --only transfer --transport nixl    # against a raw NIXL read
 
 Llama-3-8B's cache for 4,096 tokens (512 MiB of bfloat16), in shuffled blocks, across a change of layout.
 """
@@ -8,6 +9,9 @@ Llama-3-8B's cache for 4,096 tokens (512 MiB of bfloat16), in shuffled blocks, a
 import argparse
 import os
 import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -49,34 +53,67 @@ def snapshots(first: str, second: str) -> None:
         show(turns, f"export from {first} to fresh pages", peer, "export")
 
 
-def transfer(rank: int, folder: str, options: dict[str, int]) -> None:
+def transfer(rank: int, folder: str, options: dict[str, Any]) -> None:
     torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     for layouts in (("HND", "NHD"), ("NHD", "HND")):
         cache = make_cache(layouts[rank], (16, 32)[rank])
         plain = torch.ones(sum(layer.nbytes for layer in cache[1]), dtype=torch.uint8)
         with Channel([0], [1], **options) as channel:
-            calls = {
-                "dist.send": lambda: ((dist.recv if rank else dist.send)(plain, 1 - rank), dist.barrier()),  # noqa: B023
-                "channel": lambda: (channel.receive if rank else channel.send)(*cache),  # noqa: B023
-            }
-            turns = take_turns(calls, turns=15)
+            if options.get("transport") == "nixl":
+                peer, raw = "raw read", raw_nixl_read(rank, plain)
+            else:
+                peer, raw = "dist.send", partial(raw_send, rank, plain)
+            turns = take_turns(
+                {peer: raw, "channel": partial(channel.receive if rank else channel.send, *cache)}, turns=15
+            )
         if rank:
-            show(turns, "transfer from {} to {}".format(*layouts), "dist.send", "channel")
+            show(turns, "transfer from {} to {}".format(*layouts), peer, "channel")
     dist.destroy_process_group()
+
+
+def raw_send(rank: int, plain: torch.Tensor) -> None:
+    (dist.recv if rank else dist.send)(plain, 1 - rank)
+    dist.barrier()
+
+
+def raw_nixl_read(rank: int, plain: torch.Tensor) -> Callable[[], None]:
+    """Rank 1 reads rank 0's `plain` in one piece. Rank 0 polls its agent meanwhile, as a read over TCP needs."""
+    from nixl import nixl_agent, nixl_agent_config
+
+    agent = nixl_agent(f"raw {rank} {os.getpid()} {plain.data_ptr()}", nixl_agent_config(enable_prog_thread=False))
+    agent.register_memory(plain)
+    offers: list[Any] = [None, None]
+    dist.all_gather_object(offers, (agent.get_agent_metadata(), plain.data_ptr()))
+    metadata, address = offers[1 - rank]
+    peer, theirs = agent.add_remote_agent(metadata), agent.get_xfer_descs([(address, len(plain), 0)], "DRAM")
+
+    def read() -> None:
+        if rank:
+            handle = agent.initialize_xfer("READ", agent.get_xfer_descs(plain), theirs, peer)
+            state = agent.transfer(handle)
+            while state == "PROC":
+                state = agent.check_xfer_state(handle)
+        done = dist.barrier(async_op=True)
+        while not done.is_completed():
+            agent.get_new_notifs()
+
+    return read
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=("snapshots", "transfer"))
     parser.add_argument("--staging-bytes", type=int)
+    parser.add_argument("--transport", choices=("torch", "nixl"), default="torch")
     args = parser.parse_args()
     if args.only != "transfer":
         snapshots("HND", "NHD")
         snapshots("NHD", "HND")
     if args.only != "snapshots":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        options = {"staging_bytes": args.staging_bytes} if args.staging_bytes else {}
+        os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        options = {"transport": args.transport} | ({"staging_bytes": args.staging_bytes} if args.staging_bytes else {})
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(transfer, (folder, options), nprocs=2)
 

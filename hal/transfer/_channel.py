@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 from hal._backend.backend import Backend
 from hal._core import values
 from hal._core.errors import HalError
-from hal.transfer._distributed import connect
+from hal.transfer._connect import open_transport
 from hal.transfer._endpoint import Endpoint
 from hal.transfer._manifest import Manifest
 from hal.transfer._match import match
@@ -32,6 +32,7 @@ class Channel:
     timeout: seconds that any one wait for a peer may last, the wait for a transfer to start among them.
     staging_bytes: the most that this rank holds in buffers, whatever the sequence's length.
     store, rank: by default those of `torch.distributed.init_process_group`.
+    transport: what moves the data: "torch" for torch.distributed, or "nixl".
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Channel:
         staging_bytes: int = 64 << 20,
         store: "Store | None" = None,
         rank: int | None = None,
+        transport: str = "torch",
     ) -> None:
         senders, receivers = _ranks("senders", senders), _ranks("receivers", receivers)
         if both := sorted({*senders} & {*receivers}):
@@ -50,7 +52,8 @@ class Channel:
         if not 0.001 <= values.real("timeout", timeout) <= 1e6:
             raise HalError(f"timeout must be from 0.001 to 1e6 seconds, not {timeout}.")
         staging_bytes = values.integer("staging_bytes", staging_bytes, least=1024, most=2**62)
-        self.endpoint = Endpoint(connect(senders, receivers, timeout, store, rank), senders, receivers, staging_bytes)
+        opened = open_transport(transport, senders, receivers, timeout, staging_bytes, store, rank)
+        self.endpoint = Endpoint(opened, senders, receivers, staging_bytes)
 
     def send(
         self,

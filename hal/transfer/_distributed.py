@@ -14,8 +14,9 @@ import torch
 
 from hal._backend.backend import Backend
 from hal._core import values
-from hal._core.errors import HalError, UnavailableError, summarise
-from hal.transfer._transport import DeviceRoute, TransferError, Transport, Wait
+from hal._core.errors import HalError, UnavailableError
+from hal.transfer._rows import new_bytes
+from hal.transfer._transport import DeviceRoute, TransferError, Transport, Wait, lost
 from hal.transfer._waiting import in_background, wait_for_any
 
 dist: Any = torch.distributed  # which names it has depends on how torch was built
@@ -28,9 +29,8 @@ _POLL_SECONDS = 0.01
 _environment_lock = threading.Lock()
 
 
-def connect(senders: list[int], receivers: list[int], timeout: float, store: Any, rank: int | None) -> Transport:
-    """Joins the other ranks. `store` and `rank` are by default those of `init_process_group`."""
-    ranks = [*senders, *receivers]
+def connect(name: str, ranks: list[int], timeout: float, store: Any, rank: int | None) -> Transport:
+    """Joins the other ranks that use `name`. `store` and `rank` are by default those of `init_process_group`."""
     if not dist.is_available():
         raise UnavailableError("This build of torch lacks torch.distributed. Move snapshots as files instead.")
     if store is None and rank is None and dist.is_initialized():
@@ -41,7 +41,7 @@ def connect(senders: list[int], receivers: list[int], timeout: float, store: Any
     if values.integer("rank", rank, least=0) not in ranks:
         raise HalError(f"Rank {rank} is neither a sender nor a receiver, so it must not make this Channel.")
     values.instance("store", store, dist.Store)
-    return DistributedTransport(store, rank, ranks, f"kv-hal/{senders} to {receivers}", timeout)
+    return DistributedTransport(store, rank, ranks, name, timeout)
 
 
 class DistributedTransport(Transport):
@@ -77,6 +77,9 @@ class DistributedTransport(Transport):
             return receive(torch.empty(size, dtype=torch.uint8, device="cpu")).numpy().tobytes()
 
         return self._call(f"rank {peer}", hear)
+
+    def buffer(self, number: int, nbytes: int, device: torch.device, direct: bool) -> torch.Tensor:
+        return new_bytes(nbytes, device, on_device=direct).zero_()
 
     def send(self, peer: int, data: torch.Tensor, direct: bool) -> Wait:
         return self._post("send", peer, data, direct)
@@ -121,10 +124,7 @@ class DistributedTransport(Transport):
             wait_for_any(call, seconds=_GRACE_SECONDS)  # a thread that leaves torch as Python exits aborts the process
             if not isinstance(error, RuntimeError | ValueError | OSError):
                 raise
-            raise TransferError(
-                f"The transfer lost {peer}, which died, gave up or was silent for {seconds:g} s "
-                f"({summarise(error)}). Make a new Channel on every rank, and send the sequence again."
-            ) from None
+            raise lost(peer, seconds, error) from None
 
     def _meet(self, store: Any, name: str) -> Any:
         """Each rank's nth channel of a name meets the others' nth. An attempt that nobody joined does not count."""
@@ -142,7 +142,7 @@ class DistributedTransport(Transport):
         store.add(counter, -1)
         raise TransferError(
             f"In {self._timeout.total_seconds():g} s, {absent} did not join. "
-            "Every rank must make a Channel with the same senders and receivers."
+            "Every rank must make a Channel with the same senders, receivers and transport."
         )
 
     def _group(self, device: torch.device | None = None) -> Any:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from hal.transfer._manifest import SnapshotLayer, packed_fields
-from hal.transfer._rows import Counts, new_bytes, packed_bytes, padding_bytes
+from hal.transfer._rows import Counts, packed_bytes, padding_bytes
 from hal.transfer._side import clip
 from hal.transfer._transport import Transport, Wait
 
@@ -58,7 +58,7 @@ class Staging:
             self._buffers, self._made_for = {}, (device, direct)
         held = self._buffers.get(turn % BUFFERS)
         if held is None or len(held) < size:
-            held = self._buffers[turn % BUFFERS] = new_bytes(size, device, on_device=direct).zero_()
+            held = self._buffers[turn % BUFFERS] = self._transport.buffer(turn % BUFFERS, size, device, direct)
         return held[:size]
 
     def send(self, messages: Iterable[Message], device: torch.device, direct: bool) -> None:

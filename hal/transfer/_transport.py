@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from hal._backend.backend import Backend
-from hal._core.errors import HalError
+from hal._core.errors import HalError, summarise
 
 Wait: TypeAlias = Callable[[], None]
 """Returns once a message has left its buffer, or has arrived in it."""
@@ -15,6 +15,13 @@ Wait: TypeAlias = Callable[[], None]
 
 class TransferError(HalError):
     """A peer died or stalled. The channel is closed; make a new one to go on."""
+
+
+def lost(peer: str, timeout: float, error: BaseException) -> TransferError:
+    return TransferError(
+        f"The transfer lost {peer}, which died, gave up or was silent for {timeout:g} s ({summarise(error)}). "
+        "Make a new Channel on every rank, and send the sequence again."
+    )
 
 
 class DeviceRoute(NamedTuple):
@@ -49,8 +56,12 @@ class Transport(ABC):
         """The peer's next note."""
 
     @abstractmethod
+    def buffer(self, number: int, nbytes: int, device: torch.device, direct: bool) -> torch.Tensor:
+        """Staging buffer `number`, of at least `nbytes`, for a cache on `device`. It is on that device if `direct`."""
+
+    @abstractmethod
     def send(self, peer: int, data: torch.Tensor, direct: bool) -> Wait:
-        """Starts to send uint8 `data`, which is in device memory if `direct`. It is the start of a staging buffer."""
+        """Starts to send uint8 `data`, which is the start of a staging buffer."""
 
     @abstractmethod
     def receive(self, peer: int, data: torch.Tensor, direct: bool) -> Wait:

@@ -14,8 +14,10 @@ from hal.transfer._target import Target
 from tests.transfer.support import Rank, forward, pool, prefilled
 
 
-def reshard(rank, total, senders, receivers):
-    with Channel(range(senders), range(senders, senders + receivers), staging_bytes=4096) as channel:
+def reshard(rank, total, senders, receivers, transport):
+    os.environ["UCX_TLS"] = "tcp,self"  # as between hosts
+    ends = range(senders), range(senders, senders + receivers)
+    with Channel(*ends, staging_bytes=4096, transport=transport) as channel:
         if rank < senders:
             mine = Rank(HeadShard(total, senders, rank), dtype="bfloat16", backend_name="cpu", layout="HND").filled()
             channel.send(*mine.cache, mine.shard)
@@ -26,11 +28,11 @@ def reshard(rank, total, senders, receivers):
     dist.barrier()
 
 
-def survive(rank, victim, fate):
+def survive(rank, victim, fate, transport):
     """Rank 0 sends to rank 1, and the victim dies or freezes after the first layer. Rank 2 only watches."""
     pair = dist.new_group([1 - victim, 2])
     if rank < 2:
-        cache, channel = pool(), Channel([0], [1], timeout=2 if fate == signal.SIGSTOP else 600)
+        cache, channel = pool(), Channel([0], [1], timeout=2 if fate == signal.SIGSTOP else 600, transport=transport)
         free, start = cache.free_blocks, time.monotonic()
         if rank == victim == 1:
             Target.write = lambda *_: os.kill(os.getpid(), fate)
@@ -67,6 +69,6 @@ def negate_keys(text, backend, device):
 
 def in_world(rank, size, store, job, *args):
     torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", UCX_NET_DEVICES="lo")
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     job(rank, *args)

@@ -4,6 +4,7 @@ import collections
 import json
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -61,8 +62,12 @@ def test_staging_is_bounded_whatever_the_length(tokens):
     assert all(0 < sum(x.nbytes for x in end.endpoint._wire.staging._buffers.values()) <= 40_000 for end in ends)
 
 
-def test_a_layer_arrives_while_later_ones_are_still_unwritten():
-    (sender, receiver), source, target = channels(), Rank(HeadShard(2)), Rank(HeadShard(2), layout="HND")
+def test_a_layer_arrives_while_later_ones_are_still_unwritten(transport):
+    (sender, receiver), source, target = (
+        channels(transport=transport),
+        Rank(HeadShard(2)),
+        Rank(HeadShard(2), layout="HND"),
+    )
 
     def prefill():
         with sender.stream(*source.cache) as stream:
@@ -74,8 +79,8 @@ def test_a_layer_arrives_while_later_ones_are_still_unwritten():
     assert together(prefill, lambda: receiver.receive(*target.cache)) == [None, None]
 
 
-def test_one_ranks_refusal_reaches_all_writes_nothing_and_spares_the_channel():
-    ends, sources, targets = channels(2, 2), [rank.filled() for rank in group(2, 2)], group(2, 2)
+def test_one_ranks_refusal_reaches_all_writes_nothing_and_spares_the_channel(transport):
+    ends, sources, targets = channels(2, 2, transport=transport), [rank.filled() for rank in group(2, 2)], group(2, 2)
     errors = transfer(ends, sources, [targets[0], Rank(HeadShard(2, 2, 1), tokens=20)])
     assert all(type(error) is hal.HalError and "token count" in str(error) for error in errors)
     spoilt = Rank(HeadShard(2, 2, 1))
@@ -123,15 +128,15 @@ def test_a_backend_must_declare_that_it_sends_from_its_device(monkeypatch):
     assert route(hal.get_backend("cpu")) and not route(hal.get_backend("reference"))
 
 
-def test_a_closed_channel_fails_its_peer_and_a_new_one_works():
+def test_a_closed_channel_fails_its_peer_and_a_new_one_works(transport):
     store, source, target = dist.HashStore(), Rank(HeadShard(2)).filled(), Rank(HeadShard(2))
     with pytest.raises(TransferError, match="rank 1 did not join"):
-        Channel([0], [1], store=store, rank=0, timeout=0.05)
-    sender, receiver = channels(store=store, timeout=600)
+        Channel([0], [1], store=store, rank=0, timeout=0.05, transport=transport)
+    sender, receiver = channels(store=store, timeout=600, transport=transport)
     assert "lost rank 0" in str(together(sender.close, lambda: receiver.receive(*target.cache))[1])
     with pytest.raises(TransferError, match="closed"):
         receiver.receive(*target.cache)
-    assert transfer(channels(store=store), [source], [target]) == [None, None]
+    assert transfer(channels(store=store, transport=transport), [source], [target]) == [None, None]
     target.check()
 
 
@@ -141,6 +146,7 @@ def test_a_closed_channel_fails_its_peer_and_a_new_one_works():
         ([0], [0], {}, "both"),
         ([], [1], {}, "one or more"),
         ([0], [1], {}, "init_process_group"),
+        ([0], [1], {"transport": "rdma"}, "'torch' or 'nixl'"),
         ([0], [1], {"timeout": 0}, "timeout"),
         ([0], [1], {"store": dist.HashStore(), "rank": 2}, "neither"),
     ],
@@ -152,10 +158,11 @@ def test_bad_channels(senders, receivers, options, cause):
 
 @pytest.mark.parametrize("per_head", [False, True])
 @pytest.mark.parametrize("streamed", [False, True])
-def test_a_pool_resumes_what_another_prefilled(streamed, per_head):
+def test_a_pool_resumes_what_another_prefilled(streamed, per_head, transport):
     first = pool(windows=(None, 6), per_head=per_head)
     second = pool(windows=(None, 6), per_head=per_head, backend="cpu", layout="HND", block_size=3)
-    (sender, receiver), eviction = channels(), hal.Eviction(12, when="continual", recent=2) if per_head else None
+    sender, receiver = channels(transport=transport)
+    eviction = hal.Eviction(12, when="continual", recent=2) if per_head else None
 
     def prefill():
         if not streamed:
@@ -192,8 +199,9 @@ def test_a_chunked_prefill_is_sent_with_its_last_chunk():
 
 
 @pytest.mark.parametrize("fault", ["before", "during", "layer left out", "after", "no room", "unknown request"])
-def test_an_abort_leaks_no_block_and_shows_no_sequence(fault):
-    first, second, (sender, receiver) = pool(), pool(memory=4096 if fault == "no room" else 1 << 18), channels()
+def test_an_abort_leaks_no_block_and_shows_no_sequence(fault, transport):
+    first, second = pool(), pool(memory=4096 if fault == "no room" else 1 << 18)
+    sender, receiver = channels(transport=transport)
     first.add("a", list(range(21)))
 
     def prefill():
@@ -259,12 +267,12 @@ def test_making_a_channel_times_out_although_the_store_never_answers():
 
 
 @pytest.mark.parametrize("waiting", ["join", "send", "receive"])
-def test_ctrl_c_ends_a_wait_and_closes_the_channel(waiting):
+def test_ctrl_c_ends_a_wait_and_closes_the_channel(waiting, transport):
     """The time-out is longer than the test's own, so only the interrupt can end the wait."""
-    cache, (sender, receiver) = prefilled(pool()), channels(timeout=1e5)
+    cache, (sender, receiver) = prefilled(pool()), channels(timeout=1e5, transport=transport)
     used = cache.stats().used_blocks
     calls = {
-        "join": lambda: Channel([0], [1], timeout=1e5, store=dist.HashStore(), rank=0),
+        "join": lambda: Channel([0], [1], timeout=1e5, store=dist.HashStore(), rank=0, transport=transport),
         "send": lambda: cache.send_sequence("a", sender),
         "receive": lambda: cache.receive_sequence("b", receiver),
     }
@@ -307,3 +315,9 @@ def test_a_lost_nccl_peer_is_an_error_and_no_watchdog_is_started(monkeypatch):
     errors = transfer(channels(timeout=7), [Rank(HeadShard(2))], [Rank(HeadShard(2))])
     assert all(isinstance(error, TransferError) for error in errors)
     assert made == [("1", 7)] * 2 and len(aborted) == 2 and "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
+
+
+def test_without_nixl_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "nixl", None)
+    with pytest.raises(hal.UnavailableError, match=r"kv-hal\[nixl\]"):
+        Channel([0], [1], store=dist.HashStore(), rank=0, transport="nixl")

@@ -79,8 +79,8 @@ def test_files_reshard_state_and_carry_token_fields(tmp_path, senders, receivers
 
 
 @pytest.mark.parametrize(("senders", "receivers"), [(2, 3), (3, 1)])
-def test_channels_reshard_state_and_carry_token_fields(senders, receivers):
-    ends = [endpoint_of(channel) for channel in channels(senders, receivers, staging_bytes=2400)]
+def test_channels_reshard_state_and_carry_token_fields(senders, receivers, transport):
+    ends = [endpoint_of(channel) for channel in channels(senders, receivers, staging_bytes=2400, transport=transport)]
     sources, targets = hybrids(senders), hybrids(receivers, backend_name="scrambled", block_size=3)
     sends = (
         lambda end=end, rank=rank: end.send(lambda: contextlib.nullcontext(rank.source()))

@@ -43,15 +43,15 @@ def world(tmp_path, size, job, *args):
 
 
 @pytest.mark.parametrize(("heads", "senders", "receivers"), [(6, 2, 3), (2, 4, 1), (2, 1, 4)])
-def test_between_tp_degrees(tmp_path, heads, senders, receivers):
-    with world(tmp_path, senders + receivers, ranks.reshard, heads, senders, receivers) as processes:
+def test_between_tp_degrees(tmp_path, heads, senders, receivers, transport):
+    with world(tmp_path, senders + receivers, ranks.reshard, heads, senders, receivers, transport) as processes:
         assert [exit_code(process) for process in processes] == [0] * (senders + receivers)
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "stalls"])
 @pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
-def test_a_lost_peer_gives_an_error_and_every_block_back(tmp_path, victim, fate):
-    with world(tmp_path, 3, ranks.survive, victim, fate) as processes:
+def test_a_lost_peer_gives_an_error_and_every_block_back(tmp_path, victim, fate, transport):
+    with world(tmp_path, 3, ranks.survive, victim, fate, transport) as processes:
         assert [exit_code(processes[rank]) for rank in (1 - victim, 2)] == [0, 0]
 
 

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hal
-from hal.transfer import HeadShard, _convert, _messages, _rows, attach, export_kv, import_kv, share
+from hal.transfer import HeadShard, _convert, _rows, attach, export_kv, import_kv, share
+from hal.transfer._distributed import DistributedTransport
 from tests.transfer.support import DIM, Rank, channels, group, together
 
 FORMATS = [(dtype, None) for dtype in ("float32", "float16", "bfloat16", "int4")] + [
@@ -163,7 +164,7 @@ def test_host_copies_for_a_device_are_pinned(monkeypatch):
     monkeypatch.setattr(torch, "empty", lambda size, dtype, **at: asked.append(at) or torch.zeros(size, dtype=dtype))
     _rows.allocate(snapshot.manifest.tensor_counts(), device)
     for direct in (False, True):
-        _messages.Staging(None)._take(0, 64, device, direct)
+        DistributedTransport.buffer(None, 0, 64, device, direct)
     assert [(at["device"].type, at["pin_memory"]) for at in asked] == [
         ("cpu", True),
         ("cpu", True),
