@@ -108,23 +108,32 @@ class DistributedTransport(Transport):
                     group.abort()
 
     def _call(self, peer: str, blocking: Callable[[], _T]) -> _T:
-        """Every call into the library goes through here. Some have no time-out, and none of them sees Ctrl-C."""
+        """Every call that may block goes through here. Some have no time-out, and none of them sees Ctrl-C."""
+        call = Future[_T]()
+        try:
+            with self._closing_on_faults(peer):
+                in_background(blocking, call, "hal-transport")
+                wait_for_any(call, self._closed, seconds=self._timeout.total_seconds() + _GRACE_SECONDS)
+                if self._closed.done():
+                    raise TransferError("This channel was closed during the transfer. Make a new one on every rank.")
+                return call.result(timeout=0)
+        except BaseException:
+            call.cancel()
+            wait_for_any(call, seconds=_GRACE_SECONDS)  # a thread that leaves torch as Python exits aborts the process
+            raise
+
+    @contextlib.contextmanager
+    def _closing_on_faults(self, peer: str) -> Iterator[None]:
         if self._closed.done():
             raise TransferError("This channel is closed. Make a new Channel on every rank.")
-        seconds, call = self._timeout.total_seconds(), Future[_T]()
         try:
-            in_background(blocking, call, "hal-transport")
-            wait_for_any(call, self._closed, seconds=seconds + _GRACE_SECONDS)
-            if self._closed.done():
-                raise TransferError("This channel was closed during the transfer. Make a new Channel on every rank.")
-            return call.result(timeout=0)
-        except BaseException as error:
-            call.cancel()
+            yield
+        except (RuntimeError, ValueError, OSError) as error:
             self.close()
-            wait_for_any(call, seconds=_GRACE_SECONDS)  # a thread that leaves torch as Python exits aborts the process
-            if not isinstance(error, RuntimeError | ValueError | OSError):
-                raise
-            raise lost(peer, seconds, error) from None
+            raise lost(peer, self._timeout.total_seconds(), error) from None
+        except BaseException:
+            self.close()
+            raise
 
     def _meet(self, store: Any, name: str) -> Any:
         """Each rank's nth channel of a name meets the others' nth. An attempt that nobody joined does not count."""
@@ -174,7 +183,9 @@ class DistributedTransport(Transport):
             with stream:
                 work.wait(self._timeout)
 
-        work = self._call(f"rank {peer}", post)
+        with self._closing_on_faults(f"rank {peer}"):
+            # gloo only queues the message, but a device's library first connects to the peer.
+            work = self._call(f"rank {peer}", post) if direct else post()
         return lambda: self._call(f"rank {peer}", wait)
 
 

@@ -9,7 +9,7 @@ import importlib
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -46,7 +46,7 @@ class NixlTransport(Transport):
         self.rank, self._notes, self._timeout = notes.rank, notes, timeout
         self._agent, self._lock = agent, threading.RLock()  # an agent serves one thread at a time
         self._reading: Any = None
-        self._server = ThreadPoolExecutor(1, "hal-nixl")
+        self._worker = ThreadPoolExecutor(1, "hal-nixl")
         self._names: dict[int, bytes] = {}
         try:
             buffer_bytes = max(staging_bytes // BUFFERS, _LEAST_BUFFER_BYTES)
@@ -77,24 +77,18 @@ class NixlTransport(Transport):
         answered = self._notes.receive(peer, torch.zeros(1, dtype=torch.uint8, device=CPU), direct=False)
         read: Future[object] = Future()
         in_background(lambda: (told(), answered()), read, "hal-nixl-answer")
-        served = self._server.submit(self._serve, peer, read)
-
-        def wait() -> None:
-            wait_for_any(served)
-            served.result()
-
-        return wait
+        return self._in_turn(lambda: self._serve(peer, read))
 
     def receive(self, peer: int, data: torch.Tensor, direct: bool) -> Wait:
         address = torch.zeros(1, dtype=torch.int64, device=CPU)
         told = self._notes.receive(peer, address.view(torch.uint8), direct=False)
 
-        def wait() -> None:
+        def fetch() -> None:
             told()
             self._read(peer, int(address), data)
             self._notes.send(peer, torch.ones(1, dtype=torch.uint8, device=CPU), direct=False)()
 
-        return wait
+        return self._in_turn(fetch)
 
     def device_route(self, backend: Backend) -> DeviceRoute | None:
         return None
@@ -110,6 +104,16 @@ class NixlTransport(Transport):
 
     def __del__(self) -> None:
         self._agent = None  # before the buffers
+
+    def _in_turn(self, work: Callable[[], None]) -> Wait:
+        """One thread takes the messages in order, while the caller packs or unpacks others."""
+        done = self._worker.submit(work)
+
+        def wait() -> None:
+            wait_for_any(done)
+            done.result()
+
+        return wait
 
     def _introduce(self, peer: int, metadata: bytes) -> None:
         """The lower rank speaks first. Every rank takes its peers in ascending order, so none waits in a circle."""

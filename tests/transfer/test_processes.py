@@ -42,7 +42,11 @@ def world(tmp_path, size, job, *args):
     return started(ranks.in_world, *((rank, size, tmp_path / "store", job, *args) for rank in range(size)))
 
 
-@pytest.mark.parametrize(("heads", "senders", "receivers"), [(6, 2, 3), (2, 4, 1), (2, 1, 4)])
+@pytest.mark.parametrize(
+    ("heads", "senders", "receivers", "transport"),
+    [(6, 2, 3, "torch"), (2, 4, 1, "torch"), (2, 1, 4, "torch"), (6, 2, 3, "nixl")],
+    indirect=["transport"],
+)
 def test_between_tp_degrees(tmp_path, heads, senders, receivers, transport):
     with world(tmp_path, senders + receivers, ranks.reshard, heads, senders, receivers, transport) as processes:
         assert [exit_code(process) for process in processes] == [0] * (senders + receivers)
