@@ -51,7 +51,7 @@ class NixlTransport(Transport):
         try:
             buffer_bytes = max(staging_bytes // BUFFERS, _LEAST_BUFFER_BYTES)
             memory = new_bytes(BUFFERS * buffer_bytes, _device_in_use()).zero_()
-            self._buffers = memory.split(buffer_bytes)
+            self._buffers: Sequence[torch.Tensor] = memory.split(buffer_bytes)
             with self._using(self.rank):
                 agent.register_memory(memory)
                 metadata = agent.get_agent_metadata()
