@@ -22,7 +22,7 @@ from hal._cache.packing import LayerSpec
 from hal._cache.pool import Pool
 from hal._cache.stats import CacheStats
 from hal._cache.step import CacheStep
-from hal._cache.steps.stepper import Stepper
+from hal._cache.stepper import Stepper
 from hal._cache.steps.trees import ByRequest
 from hal._cache.storage import Scales
 from hal._cache.tokens import TokenIds
@@ -80,9 +80,10 @@ class KVCache:
         pairs = checked_layers(layers)
         chosen = backend_for(pairs, backend)
         geometry = Geometry(pairs, chosen, max_truncate, token_fields, states)
-        self._model, self._shard, scales = checked_model(model), shard, (k_scales, v_scales)
-        store = StoreOptions(prefix_store, model, shard, store_limit, store_timeout)
+        self._shard, scales = shard, (k_scales, v_scales)
+        store = StoreOptions(prefix_store, checked_model(model), shard, store_limit, store_timeout)
         self._pool, self._store = build_pool(chosen, geometry, memory, host_memory, prefix_caching, scales, store)
+        self._pool.model = model
         self._stepper = Stepper(self._pool, capacity)
 
     @staticmethod
@@ -178,11 +179,11 @@ class KVCache:
         """
 
         def rename() -> None:
-            self._model = model
+            self._pool.model = name
             if self._store is not None and model is not None:
                 self._store.use_for(model)
 
-        checked_model(model)
+        name = checked_model(model) or (self._pool.model and f"{self._pool.model} (changed)")
         self._pool.run(lifecycle.reset_prefixes, rename)
 
     def flush(self) -> None:
@@ -205,7 +206,7 @@ class KVCache:
 
     def export_sequence(self, request: Hashable, shard: Shards = None, *, model: str | None = None) -> Snapshot:
         """A copy of the request, with its token ids and all its fields. `shard` and `model` are as for `export_kv`."""
-        return self._pool.run(export, request, *self._sender(shard, model))
+        return self._pool.run(export, request, self._own(shard), model)
 
     def import_sequence(
         self,
@@ -226,13 +227,13 @@ class KVCache:
         self, request: Hashable, channel: Channel, shard: Shards = None, *, model: str | None = None
     ) -> None:
         """Sends what `export_sequence` would copy, to the channel's `receive_sequence`."""
-        endpoint_of(channel).send(partial(Sending, self._pool, request, *self._sender(shard, model), None))
+        endpoint_of(channel).send(partial(Sending, self._pool, request, self._own(shard), model, None))
 
     def stream_sequence(
         self, request: Hashable, channel: Channel, shard: Shards = None, *, model: str | None = None
     ) -> AbstractContextManager[None]:
         """`send_sequence`, around a prefill: in the step that ends the prompt, each layer goes once it is attended."""
-        return Streaming(self._pool, endpoint_of(channel), request, *self._sender(shard, model)).around(self._stepper)
+        return Streaming(self._pool, endpoint_of(channel), request, self._own(shard), model).around(self._stepper)
 
     def receive_sequence(
         self,
@@ -295,15 +296,15 @@ class KVCache:
     def stats(self) -> CacheStats:
         return self._pool.ask(questions.stats)
 
-    def _sender(self, shard: Shards, model: str | None) -> tuple[Shards, str | None]:
-        return self._shard if shard is None else shard, self._model if model is None else model
+    def _own(self, shard: Shards) -> Shards:
+        return self._shard if shard is None else shard
 
     def _arrival(
         self, request: Hashable, shard: Shards, model: str | None, policy: Eviction | None, offered: Sequence[Manifest]
     ) -> Arrival:
         if model is None and offered[0].model is not None:  # a source that names no model is taken on trust
-            model = self._model
-        return Arrival(self._pool, request, self._shard if shard is None else shard, model, policy, offered)
+            model = self._pool.model
+        return Arrival(self._pool, request, self._own(shard), model, policy, offered)
 
     def _layer(self, layer: int) -> int:
         return values.integer("layer", layer, least=0, most=len(self.layers) - 1)

@@ -26,7 +26,7 @@ def new_sequence(
             values.instance(name, text, str)
     check_policy(pool, policy)
     ids = token_array(tokens)
-    return Sequence(ids, adapter, salt, len(ids), policy)
+    return Sequence(ids, adapter, salt, pool.model, len(ids), policy)
 
 
 def add(
@@ -83,7 +83,9 @@ def truncate(pool: Pool, request: Hashable, length: int) -> None:
     length = values.integer("length", length, least=0, most=sequence.length)
     _require_kept(pool, sequence, length)
     if length == sequence.length:
-        sequence.hit = 0
+        if sequence.hit:  # the caller gives up the rest of the prompt
+            del sequence.tokens[length:]
+            sequence.hit = 0
         return
     counts = pool.entries(sequence) - (sequence.length - length)
     lists = pool.table[sequence].clipped(end=cdiv(counts, geometry.spans))
@@ -113,10 +115,13 @@ def _require_kept(pool: Pool, sequence: Sequence, length: int) -> None:
         )
     first = pool.first_entries(sequence, pool.table[sequence])
     if any(np.any(kind.retention.first_needed(length) < first[kind.lanes]) for kind in pool.geometry.kinds):
-        raise HalError(
-            f"At {length} tokens a window, a chunk or a recurrent layer would need what it has let go of. "
-            f"Build the cache with max_truncate={sequence.length - length} or more."
-        )
+        remedy = f"Build the cache with max_truncate={sequence.length - length} or more."
+        if sequence.length - length <= pool.geometry.max_truncate:
+            remedy = (
+                "max_truncate does not reach back past an earlier truncate, an import, a hit's saved state or a state "
+                "that a step left out. Free the request, and add it again."
+            )
+        raise HalError(f"At {length} tokens a window, a chunk or a recurrent layer would lack what it needs. {remedy}")
 
 
 def reset_prefixes(pool: Pool, *afterwards: Task) -> None:

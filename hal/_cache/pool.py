@@ -46,6 +46,8 @@ class Stepping(NamedTuple):
 
     sequences: list[Sequence]
     thread: int
+    interrupt: int
+    """The `interrupt_in_hand` when it opened."""
     abandon: Task
 
 
@@ -55,6 +57,7 @@ class Pool:
     ) -> None:
         self.backend, self.geometry, self.storage, self.allocator = storage.backend, geometry, storage, allocator
         self.prefix_caching = prefix_caching
+        self.model: str | None = None
         self.state = StateLayout(geometry, storage)
         self.prefixes = Prefixes(geometry, allocator, tiers)
         self.table = BlockTable(self.allocator, self._prepare_taken)
@@ -186,7 +189,8 @@ class Pool:
     def step_goes_on(self) -> bool:
         """Whether a step is open. One whose own thread is cleaning up after Ctrl-C is abandoned instead."""
         stepping = self.stepping
-        if stepping is not None and stepping.thread == threading.get_ident() and _handling_interrupt():
+        ours = stepping is not None and stepping.thread == threading.get_ident()
+        if stepping is not None and ours and interrupt_in_hand() not in (0, stepping.interrupt):
             stepping.abandon()
         return self.stepping is not None
 
@@ -230,8 +234,9 @@ def writing(sequence: Sequence, write: Task) -> Task:
     return task
 
 
-def _handling_interrupt() -> bool:
+def interrupt_in_hand() -> int:
+    """The id of the KeyboardInterrupt that this thread is handling, or 0."""
     error = sys.exception()
     while error is not None and not isinstance(error, KeyboardInterrupt):
         error = error.__context__
-    return error is not None
+    return 0 if error is None else id(error)

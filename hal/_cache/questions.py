@@ -17,8 +17,8 @@ from hal._cache.pool import Pool
 from hal._cache.prefixes import DEVICE
 from hal._cache.retention import pages_touched
 from hal._cache.sequence import Sequence
+from hal._cache.sharing import Sharing, may_copy, spent_state
 from hal._cache.stats import CacheStats, TierStats
-from hal._cache.steps.sharing import Sharing, may_copy, spent_state
 from hal._core import values
 from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
@@ -29,8 +29,8 @@ _MOST_SEQUENCES = 2**22
 class Demand:
     """The free pages that one sequence's next step takes, with its restore and any eviction that is due."""
 
-    def __init__(self, pool: Pool, sequence: Sequence) -> None:
-        self._pool, self._sequence = pool, sequence
+    def __init__(self, pool: Pool, sequence: Sequence, wary: bool = False) -> None:
+        self._pool, self._sequence, self._wary = pool, sequence, wary
         self._compaction = None
         self._entries = None if isinstance(sequence.evicted, int) else pool.entries(sequence)
         if sequence.due is not None:
@@ -68,14 +68,15 @@ class Demand:
 
     def _copies(self, tokens: int) -> int:
         pool, sequence, compaction = self._pool, self._sequence, self._compaction
+        sharing = Sharing(pool, self._wary)
         if compaction is None:
-            return len(Sharing(pool).to_copy(sequence, pool.table[sequence], pool.entries(sequence), tokens))
-        places = Sharing(pool).to_copy(sequence, compaction.lists, compaction.entries, tokens)
+            return len(sharing.to_copy(sequence, pool.table[sequence], pool.entries(sequence), tokens))
+        places = sharing.to_copy(sequence, compaction.lists, compaction.entries, tokens)
         return int((~compaction.shared_written[places]).sum())
 
 
 def blocks_needed(pool: Pool, request: Hashable, tokens: int) -> int:
-    return max(0, Demand(pool, pool.find(request)).pages(values.integer("tokens", tokens, least=0)))
+    return max(0, Demand(pool, pool.find(request), wary=True).pages(values.integer("tokens", tokens, least=0)))
 
 
 def room(pool: Pool, request: Hashable, reserved: int) -> int:

@@ -28,6 +28,8 @@ class Sequence:
     """The ids that are known, from the first on. Within the prompt there are more than `length`."""
     adapter: str | None
     salt: str | None
+    model: str | None
+    """What identified the weights when it entered the pool."""
     prompt_length: int
     policy: Eviction | None
     length: int = 0

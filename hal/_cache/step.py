@@ -180,15 +180,19 @@ class CacheStep(compiled.CompiledStep):
             self._pool.run(lambda _: self._step.abandon())
 
     def __enter__(self) -> Self:
-        self._step.require_open()
-        if (call := self._exit_call) is not None and call() is not None:
-            self._pool.run(lambda _: self._step.lease_to(call))
-        return self
+        try:
+            self._step.require_open()
+            if (call := self._exit_call) is not None and call() is not None:
+                self._pool.run(lambda _: self._step.lease_to(call))
+            return self
+        except KeyboardInterrupt:
+            self.abandon()
+            raise
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if kind is not None:
             self.abandon()
-        elif self._step.is_open:
+        elif self._step.is_open or self._step.taken_away:
             self.commit()
 
     if not TYPE_CHECKING:

@@ -261,3 +261,25 @@ def test_a_prompt_that_is_truncated_and_run_again_is_still_evicted_from():
     cache.truncate("a", 10)
     toy.run(cache, LAYERS, "a", tokens)
     assert cache.stats().used_blocks == 20
+
+
+def test_an_evicted_sequence_goes_on_in_a_pool_that_cannot_evict():
+    tokens, source = list(range(41)), toy.pool(LAYERS, 100)
+    unlike = [toy.layer(per_head=True), toy.layer(per_head=True, heads=3, block=32)]
+    source.add("a", tokens[:40], eviction=hal.Eviction(12))
+    toy.run(source, LAYERS, "a", tokens[:40])
+    target = hal.KVCache(unlike, "1m")
+    target.import_sequence("a", source.export_sequence("a"))
+    torch.testing.assert_close(toy.run(target, unlike, "a", tokens), toy.run(source, LAYERS, "a", tokens))
+
+
+def test_requests_that_begin_to_score_one_prefix_together_take_no_more_than_they_said():
+    tokens, cache = list(range(40)), toy.pool(LAYERS, 200)
+    toy.run(cache, LAYERS, "first", tokens)
+    cache.free("first")
+    hits = {name: cache.add(name, tokens, eviction=hal.Eviction(8, when="manual", queries=4)) for name in "ab"}
+    needed, free = sum(cache.blocks_needed(name, 4) for name in hits), cache.free_blocks
+    step = cache.step(dict.fromkeys(hits, 4))
+    assert hits == {"a": 36, "b": 36}
+    assert free - cache.free_blocks == 55 <= needed
+    step.abandon()

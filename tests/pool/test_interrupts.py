@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import signal
 import threading
 
 import pytest
@@ -99,6 +100,25 @@ def test_a_with_block_that_an_interrupt_keeps_from_ending_is_abandoned_though_it
         if not faults.interrupt(lambda: run(cache), moment):  # noqa: B023
             break
         faults.assert_nothing_leaks(cache)
+
+
+def test_a_step_that_an_interrupt_cuts_short_is_abandoned_though_the_traceback_is_kept(monkeypatch):
+    cache = scene()
+    monkeypatch.setattr(cache._stepper, "watchers", [lambda _: signal.default_int_handler(signal.SIGINT, None)])
+    with pytest.raises(KeyboardInterrupt) as kept:
+        cache.step({"plain": 3})
+    faults.assert_nothing_leaks(cache)
+    assert kept.tb is not None
+
+
+def test_a_step_that_opens_in_a_handler_of_ctrl_c_is_guarded_like_any_other():
+    cache = scene()
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        with cache.step({"plain": 3}), pytest.raises(hal.HalError, match="open step"):
+            cache.fork("plain", "new")
+    assert cache.length("plain") == 10
 
 
 def test_a_handler_of_ctrl_c_can_free_the_requests_of_its_own_open_step():

@@ -69,6 +69,14 @@ def test_after_a_hit_other_tokens_need_a_truncate_first():
     toy.check_next_token(cache, LAYERS, "b", [*range(11), 99])
 
 
+def test_a_prompt_that_was_given_up_does_not_name_the_tokens_that_are_counted_next():
+    cache = toy.pool(LAYERS, 20)
+    serve(cache, range(9))
+    cache.truncate("b", cache.add("b", range(17)))
+    cache.step({"b": 8}).commit()
+    assert cache.add("c", range(17)) == 8
+
+
 def test_max_truncate_holds_after_a_hit():
     layers = [toy.layer(window=5)]
     cache = toy.pool(layers, 20, max_truncate=8)

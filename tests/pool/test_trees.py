@@ -67,6 +67,8 @@ def test_each_draft_sees_its_own_line_and_the_accepted_one_goes_on(model, length
         ({"a": [-1, 0, 0]}, {"a": [1]}, "no path"),
         ({"a": [-1, 0, 0]}, {"a": [0, 3]}, "no path"),
         (None, {"a": [0]}, "no draft tree"),
+        (None, torch.tensor([0, 1]), "no draft tree"),
+        (torch.tensor([-1, 0, 0]).numpy(), None, "dict"),
     ],
 )
 def test_a_bad_tree_or_path_changes_nothing(parents, accepted, named):

@@ -149,7 +149,7 @@ def test_after_a_reset_the_store_waits_for_the_new_models_name(tmp_path):
 
 def test_flush_writes_what_a_full_queue_left_in_the_pool(tmp_path, monkeypatch):
     monkeypatch.setattr("hal._cache.store.writing.QUEUE_BYTES", 1000)
-    monkeypatch.setattr("hal._cache.store.tier.BATCH_BYTES", 1000)
+    monkeypatch.setattr("hal._cache.store.reading._BATCH_BYTES", 1000)
     cache = cache_of(specs := [toy.layer()], tmp_path)
     toy.run(cache, specs, "a", range(200))
     cache.flush()
@@ -169,6 +169,19 @@ def test_a_caches_model_and_shard_serve_its_transfers():
         half.import_sequence("a", named.export_sequence("a")),
     ) == (5, 5)
     assert toy.stored(half, "a", 0)[0].equal(toy.stored(named, "a", 0)[0][1:])
+
+
+def test_a_request_keeps_the_name_of_the_weights_that_made_it():
+    cache, other = (hal.KVCache([toy.layer()], "1m", model=model) for model in ("v1", "other"))
+    for each in (cache, other):
+        toy.run(each, [toy.layer()], "old", range(5))
+    cache.reset_prefixes()
+    for source in (cache, other):
+        with pytest.raises(hal.HalError, match="model differs"):
+            cache.import_sequence("b", source.export_sequence("old"))
+    cache.reset_prefixes(model="v2")
+    toy.run(cache, [toy.layer()], "new", range(5))
+    assert [cache.export_sequence(name).model for name in ("old", "new")] == ["v1", "v2"]
 
 
 def test_processes_share_a_folder_at_once_and_flush_as_they_exit(tmp_path):

@@ -9,8 +9,8 @@ from hal._cache.exchange.sides import side_of, slot_mappings
 from hal._cache.pool import Lease, Pool
 from hal._cache.sequence import Sequence
 from hal._cache.state import State
+from hal._cache.stepper import Stepper
 from hal._cache.steps.opened import OpenStep
-from hal._cache.steps.stepper import Stepper
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError
 from hal.transfer._endpoint import Endpoint
@@ -37,7 +37,7 @@ class _PoolSource(Source):
             slot_mappings(pool, sequence),
             sequence.length,
             [int(first[lanes.start]) for lanes in pool.geometry.lanes],
-            model=model,
+            model=sequence.model if model is None else model,
             # Without its tokens no receiver can offer it as a prefix, whatever that receiver's release.
             token_ids=None if sequence.barred else tuple(sequence.tokens[: sequence.length]),
             adapter=sequence.adapter,

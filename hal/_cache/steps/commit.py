@@ -12,6 +12,7 @@ from hal._cache.lists import PageLists
 from hal._cache.pool import Pool, Task, writing
 from hal._cache.sequence import Sequence
 from hal._cache.steps.opened import OpenStep
+from hal._cache.steps.trees import is_empty
 from hal._cache.tokens import NewTokens
 from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
@@ -20,9 +21,11 @@ from hal._core.errors import HalError
 def commit(pool: Pool, step: OpenStep, accepted: object) -> None:
     step.require_open()
     batch, geometry = step.batch, pool.geometry
-    if step.trees is None and accepted:
+    if step.trees is None and not is_empty(accepted):
         raise HalError("accepted was passed, but this step has no draft tree. Pass parents= to cache.step.")
     step.scores.require_all()
+    for states in step.states:
+        states.require_latest()
     step.wait_for_restores()
     paths = {} if step.trees is None else step.trees.paths(accepted)
     counts, writes = batch.counts.copy(), list[Task]()

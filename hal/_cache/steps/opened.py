@@ -8,13 +8,13 @@ import numpy as np
 
 from hal._cache.eviction.gathering import StepScores
 from hal._cache.lists import PageLists
-from hal._cache.pool import Lease, Pool, Stepping, writing
+from hal._cache.pool import Lease, Pool, Stepping, interrupt_in_hand, writing
 from hal._cache.sequence import Sequence
 from hal._cache.steps.batch import Batch
 from hal._cache.steps.planner import Planner
 from hal._cache.steps.reserve import reserve
 from hal._cache.steps.states import SequenceStates
-from hal._cache.steps.trees import Trees
+from hal._cache.steps.trees import Trees, is_empty
 from hal._core.errors import HalError
 from hal._core.tensors import Indices
 
@@ -30,9 +30,7 @@ class OpenStep:
         self.pool = pool
         self.batch = batch = Batch(pool, given)
         self.reserved = reserved = reserve(pool, batch)
-        self.trees = (
-            None if parents is None or (isinstance(parents, dict) and not parents) else Trees(pool, batch, parents)
-        )
+        self.trees = None if is_empty(parents) else Trees(pool, batch, parents)
         self.work = planner.plan(batch, reserved, self.trees, ranges)
         self.positions = planner.positions(batch, self.trees)
         self.loadings = [loading for place in batch.unusual if (loading := batch.sequences[place].loading)]
@@ -50,6 +48,8 @@ class OpenStep:
         self.sent: list[Sequence] = []
         """Those of its sequences that are being sent, and so share their pages."""
         self.is_open, self.abandoned = True, False
+        self.taken_away = False
+        """The pool abandoned it, so its `with` block must not end as if it had been committed."""
 
     def begin(self, handle: object) -> None:
         """Makes it the pool's open step, for as long as the caller keeps `handle`."""
@@ -57,7 +57,7 @@ class OpenStep:
 
         def record() -> None:
             pool.table.set_aside(self)
-            pool.stepping = Stepping(self.batch.sequences, threading.get_ident(), self.abandon)
+            pool.stepping = Stepping(self.batch.sequences, threading.get_ident(), interrupt_in_hand(), self._take_away)
             pool.leases[_HANDLE] = lease
 
         lease = Lease(weakref.ref(handle), self.abandon)
@@ -89,6 +89,10 @@ class OpenStep:
         if self.is_open:
             undo = [writing(scores.sequence, scores.undo) for scores in self.scores.by_place.values()]
             self.pool.apply(mark, *undo, self.close)
+
+    def _take_away(self) -> None:
+        self.taken_away = True
+        self.abandon()
 
     def close(self) -> None:
         """The last task of a commit or an abandonment."""

@@ -9,8 +9,8 @@ from hal._cache.eviction import compaction
 from hal._cache.lists import NO_PAGES, PageLists, runs
 from hal._cache.pool import Pool
 from hal._cache.questions import Demand
+from hal._cache.sharing import Sharing, may_copy, spent_state, tail_places
 from hal._cache.steps.batch import Batch
-from hal._cache.steps.sharing import Sharing, may_copy, spent_state, tail_places
 from hal._core.arithmetic import cdiv
 
 
@@ -35,7 +35,7 @@ class Reservation(NamedTuple):
 def reserve(pool: Pool, batch: Batch) -> Reservation:
     geometry, sequences = pool.geometry, batch.sequences
     held = batch.starts[:, None].repeat(len(geometry.spans), axis=1)
-    if geometry.score_span:
+    if len(geometry.evictable):
         _evict_if_due(pool, batch)
         for entries, sequence in zip(held, sequences, strict=True):
             entries -= sequence.evicted

@@ -45,16 +45,18 @@ class SequenceStates:
 
     def latest(self) -> list[State]:
         """Every layer's state at the step's end."""
+        self.require_latest()
+        return [self._layout.fields(self._given[self.end], layer) for layer in range(len(self._pool.geometry.states))]
+
+    def require_latest(self) -> None:
         layers = range(len(self._pool.geometry.states))
         if missing := [layer for layer in layers if layer not in self._layers_given.get(self.end, ())]:
             raise HalError(
                 f"Recurrent layer {missing[0]} gave no state for the step's end. Call step.set_state for every layer."
             )
-        return [self._layout.fields(self._given[self.end], layer) for layer in layers]
 
     def first_column(self) -> int:
         """`truncate` can go back only as far as states were given without a gap."""
-        self.latest()
         length = self.end
         while length > self.start and self._is_whole(length):
             length -= 1

@@ -73,6 +73,10 @@ class Trees:
         return slice(self._first_tokens[place], self._first_tokens[place] + self._batch.q_lens[place])
 
 
+def is_empty(by_request: object) -> bool:
+    return by_request is None or (isinstance(by_request, Mapping) and not by_request)
+
+
 def _by_place(batch: Batch, name: str, given: object) -> dict[int, list[int]]:
     if not isinstance(given, Mapping):
         raise HalError(f"{name} must be a dict from requests to lists of token indices, not {values.show(given)}.")

@@ -22,10 +22,16 @@ from hal._cache.tiers import Wanted
 from hal._core.arithmetic import cdiv
 from hal.transfer._waiting import in_background, wait_for_any
 
-BATCH_BYTES = 16 << 20
+_BATCH_BYTES = 16 << 20
+_BATCH_RECORDS = 128  # each may be a file, which takes time however small it is
 _NAMES_A_QUESTION = 256
 _READS_IN_FLIGHT = 3
 _Result = TypeVar("_Result")
+
+
+def batch_size(pieces: list[Piece]) -> int:
+    """How many such records are read or written within one time-out."""
+    return max(1, min(_BATCH_RECORDS, _BATCH_BYTES // pieces[-1].stop))
 
 
 def start(call: Callable[[], _Result]) -> Future[_Result]:
@@ -141,7 +147,7 @@ class StoredPrompt:
         batches = []
         for rank in self._ranks[number]:
             pieces = form.pieces(described, self.writer.tp_size, rank)
-            count, end = max(1, BATCH_BYTES // pieces[-1].stop), cdiv(stop, span)
+            count, end = batch_size(pieces), cdiv(stop, span)
             starts = range(first // span, end, count)
             batches += [_Batch(number, rank, range(at, min(at + count, end)), pieces) for at in starts]
         for batch, records in self._read_all(sorted(batches, key=lambda batch: batch.columns.start)):

@@ -20,7 +20,7 @@ from hal._cache.state import StateLayout
 from hal._cache.storage import PoolStorage
 from hal._cache.store import rows
 from hal._cache.store.folder import FolderVault
-from hal._cache.store.reading import BATCH_BYTES, Missing, StoredPrompt, result_in_time, start
+from hal._cache.store.reading import Missing, StoredPrompt, batch_size, result_in_time, start
 from hal._cache.store.records import CHECKSUM_BYTES, Format, checksum
 from hal._cache.store.server import SCHEMES, ServerVault
 from hal._cache.store.vault import Health, Vault
@@ -31,6 +31,7 @@ from hal.transfer._side import Shards
 
 _DEFAULT_LIMIT = "10GiB"
 _MOST_WRITERS = 64
+_TOUCHES_A_JOB = 1024
 _NOTHING = Found(0, lambda _: 0)
 
 
@@ -131,8 +132,9 @@ class StoreTier:
             needed = self._keys.needed(sequence, self._keys.resumable(sequence, sequence.length))
             needed.sort(key=lambda column: column.number * column.kind.span, reverse=True)
             names = form.names(form.writer, form.shard.tp_rank, [column.key for column in needed if column.key])
-            if 0 < (nbytes := sum(map(len, names))) <= self._queue.room:
-                self._queue.put(partial(self._vault.touch, names), nbytes)
+            for at in range(0, len(names) if self._queue.room > 0 else 0, _TOUCHES_A_JOB):
+                some = names[at : at + _TOUCHES_A_JOB]
+                self._queue.put(partial(self._vault.touch, some), sum(map(len, some)))
 
     def enqueue_waiting(self) -> bool:
         """Copies waiting columns as far as the queue has room. Says whether any still wait."""
@@ -151,7 +153,7 @@ class StoreTier:
         for kind, described in zip(self._geometry.kinds, form.writer.kinds, strict=True):
             keys = [key for key in pages if key.endswith(kind.tag)]
             pieces = form.pieces(described, form.shard.tp_size, 0) or form.state_pieces(form.shard.tp_size)
-            count = max(1, BATCH_BYTES // pieces[-1].stop)
+            count = batch_size(pieces)
             for at in range(0, len(keys), count):
                 if self._queue.room <= 0:
                     return

@@ -21,20 +21,20 @@ class WriteQueue:
         self._jobs: deque[tuple[Callable[[], None], int]] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
-        self._last_progress = 0.0
+        self._last_progress, self._nbytes = 0.0, 0
         _queues.add(self)
 
     @property
     def room(self) -> int:
         """The bytes that further jobs may hold."""
-        with self._changed:
-            return QUEUE_BYTES - sum(nbytes for _, nbytes in self._jobs)
+        return QUEUE_BYTES - self._nbytes
 
     def put(self, job: Callable[[], None], nbytes: int) -> None:
         with self._changed:
             if not self._jobs:
-                self._last_progress = time.monotonic()
+                self._last_progress, self._nbytes = time.monotonic(), 0
             self._jobs.append((job, nbytes))
+            self._nbytes += nbytes
             self._wake()
 
     def drain(self) -> bool:
@@ -66,7 +66,7 @@ class WriteQueue:
             except Exception as error:
                 self._health.failed(error)
             with self._changed:
-                self._jobs.popleft()
+                self._nbytes -= self._jobs.popleft()[1]
                 self._last_progress = time.monotonic()
                 self._changed.notify_all()
 

@@ -11,10 +11,13 @@ from hal._cache.sequence import Sequence
 
 
 class Sharing:
-    """Decides for one sequence after another. A page's last holder needs no copy."""
+    """Decides for one sequence after another. A page's last holder needs no copy.
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    If it is `wary`, it allows for other requests that would begin to keep scores in the same step.
+    """
+
+    def __init__(self, pool: Pool, wary: bool = False) -> None:
+        self._pool, self._wary = pool, wary
         self._leaving: Counter[int] = Counter()
         self._scorers: Counter[int] | None = None
 
@@ -36,17 +39,21 @@ class Sharing:
         contested = []
         for place, page in zip(shared.tolist(), lists.pages[shared].tolist(), strict=True):
             scorers = self._count_scorers()
-            scorers[page] -= sequence.has_scores
+            scorers[page] -= self._scores(sequence)
             if scorers[page] > 0:
                 contested.append(place)
             elif place not in copied:
                 scorers[page] += 1
         return np.array(contested, dtype=np.int64)
 
+    def _scores(self, sequence: Sequence) -> bool:
+        may_begin = sequence.policy is not None and sequence.length < sequence.prompt_length
+        return sequence.has_scores or (self._wary and may_begin)
+
     def _count_scorers(self) -> Counter[int]:
         if self._scorers is None:
             table = self._pool.table
-            scoring = [holder for holder in table.holders() if isinstance(holder, Sequence) and holder.has_scores]
+            scoring = [holder for holder in table.holders() if isinstance(holder, Sequence) and self._scores(holder)]
             self._scorers = Counter(table.joined(scoring).pages.tolist())
         return self._scorers
 

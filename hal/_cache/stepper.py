@@ -24,19 +24,21 @@ class Stepper:
         return step if step is not None and step.is_open else None
 
     def open(self, batch: object, parents: object, key_ranges: "Indices | None") -> CacheStep:
-        step, handle = self._pool.run(self._begin, batch, parents, key_ranges)
-        try:
-            for watch in tuple(self.watchers):
-                watch(step)
-        except BaseException:
-            handle.abandon()
-            raise
-        return handle
+        begun: list[OpenStep] = []
 
-    def _begin(
-        self, pool: Pool, batch: object, parents: object, ranges: "Indices | None"
-    ) -> tuple[OpenStep, CacheStep]:
-        step = OpenStep(pool, self._planner, batch, parents, ranges)
-        handle, self._last = CacheStep(step), weakref.ref(step)
-        step.begin(handle)
-        return step, handle
+        def begin(pool: Pool) -> CacheStep:
+            step = OpenStep(pool, self._planner, batch, parents, key_ranges)
+            handle, self._last = CacheStep(step), weakref.ref(step)
+            begun.append(step)
+            step.begin(handle)
+            return handle
+
+        try:
+            handle = self._pool.run(begin)
+            for watch in tuple(self.watchers):
+                watch(begun[0])
+            return handle
+        except BaseException:
+            if begun:  # the traceback may keep the handle alive for long, and with it the step's lease
+                self._pool.run(lambda _: begun[0].abandon())
+            raise
