@@ -19,17 +19,16 @@ STRIDED = ["packed", "interleaved", "permuted", "unaligned", "unlike"]
 SCALE_OF = {"key": "k_scale", "value": "v_scale"}
 POISONS = {"nan": math.nan, "inf": math.inf, "large": 3e4}
 _PARTNER = {"key": "value", "value": "key", "k_scale": "v_scale", "v_scale": "k_scale"}
-_GAPS = {"unaligned": 1, FAR_APART: PAST_16_BITS}  # elements between one row and the next
 _NAN_BYTES = {"float8_e4m3fnuz": 0x80, "int8": 0x7F, "int4": 0x77}
 
 
 def _lay_out(guard: Guarded, shapes: list[tuple[int, ...]], storage: str) -> list[torch.Tensor]:
     """Views of one buffer for a key and a value, or for their scales (with a last axis of 1)."""
     outer, widths = shapes[0][:-1], [shape[-1] for shape in shapes]
-    if storage == "packed":  # buffer[:, 0] and buffer[:, 1]
-        sizes = [math.prod(shape[1:]) for shape in shapes]
+    if storage in ("packed", FAR_APART):  # buffer[:, 0] and buffer[:, 1]
+        sizes = [*(math.prod(shape[1:]) for shape in shapes), PAST_16_BITS * (storage == FAR_APART)]
         parts = guard.flat[: outer[0] * sum(sizes)].view(outer[0], -1).split(sizes, 1)
-        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=False)]
     if storage == "interleaved":
         return list(guard.flat[: math.prod(outer) * sum(widths)].view(*outer, -1).split(widths, -1))
     views, start = [], 0
@@ -37,7 +36,7 @@ def _lay_out(guard: Guarded, shapes: list[tuple[int, ...]], storage: str) -> lis
         form = ("contiguous", "permuted")[index] if storage == "unlike" else storage
         order = [*reversed(range(len(outer))), len(outer)] if form == "permuted" else [*range(len(shape))]
         sizes = [shape[axis] for axis in order]
-        sizes[-1] += _GAPS.get(form, 0)
+        sizes[-1] += form == "unaligned"
         whole = guard.flat[start : start + math.prod(sizes)].view(sizes).permute(order)
         views.append(whole[..., -shape[-1] :])
         start += (cdiv(math.prod(sizes), 256) + 1) * 256
@@ -95,7 +94,8 @@ class Cache:
             if names:
                 is_scale = names[0] == "k_scale"
                 shapes = [(*described[name][0], 1) if is_scale else described[name][0] for name in names]
-                room = sum(math.prod(shape[:-1]) * (shape[-1] + _GAPS.get(storage, 0)) + 512 for shape in shapes)
+                room = sum(math.prod(shape[:-1]) * (shape[-1] + 1) + 512 for shape in shapes)
+                room += self.blocks * PAST_16_BITS * (storage == FAR_APART)
                 guard = Guarded(room, described[names[0]][1], self.trial.device)
                 self._guards.append(guard)
                 for name, view in zip(names, _lay_out(guard, shapes, storage), strict=True):

@@ -43,7 +43,7 @@ OPTIONS = ("window", "softcap", "sinks", "alibi", *RULES)
 FEATURES = ("mla", "value_head_dim", "per_head", "non_causal", *OPTIONS)
 """What is drawn only if a case asks for it."""
 LEAN = {"kv_heads": [1, 2], "group": [1, 2], "head_dim": [32, 64]}
-SLIM = {"kv_heads": [1], "group": [1], "head_dim": [8, 16]}
+SLIM = {"kv_heads": [1], "group": [1], "head_dim": [8]}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from hal_conformance import _oracle as oracle
 from hal_conformance._cache import DENSE, POISONS, Cache
 from hal_conformance._clauses import Clause, Violation
 from hal_conformance._formats import LARGEST, bits, nearest, torch_dtype
+from hal_conformance._memory import FAR_APART
 from hal_conformance._trial import Trial
 
 Rows = dict[str, torch.Tensor]
@@ -37,7 +38,9 @@ class OwnCache(Cache):
         return self.trial.backend.get_kv_cache_shape(self.spec, self.blocks)
 
     def _wrap(self, storage: str) -> hal.LayerCache:
-        return super()._wrap(storage if storage in DENSE else "packed")  # no axis but the first has a meaning here
+        return super()._wrap(
+            storage if storage in (*DENSE, FAR_APART) else "packed"
+        )  # no axis but the first has a meaning here
 
     @property
     def _input_dtype(self) -> str:

@@ -33,7 +33,12 @@ def wanted_lengths(trial: Trial, setup: Setup) -> Lengths:
     if "lengths" in trial.want:
         return list(trial.want["lengths"])
     mode = trial.option("mode", "decode", "mixed")
-    return draw_lengths(trial.rng, mode, setup.spec.block_size, trial.small)
+    lengths = draw_lengths(trial.rng, mode, setup.spec.block_size, trial.small)
+    if trial.want.get("lean") and not trial.small:  # the longest, a decode and one more
+        by_size = sorted(lengths)
+        kept = {by_size[-1], min(lengths, key=lambda each: each[1]), trial.rng.choice(by_size)}
+        return [each for each in lengths if each in kept]
+    return lengths
 
 
 def draw_operands(trial: Trial, setup: Setup, batch: Batch) -> Operands:

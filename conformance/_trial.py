@@ -98,7 +98,7 @@ class Trial:
         """`prefer` few and narrow heads, for a case that is large or makes many calls; the fewest if it is `slim`."""
         sizes = draw.SLIM if self.want.get("slim") else {} if self.small else draw.LEAN
         # Where the backend has no width so narrow, the narrowest that it has will do.
-        widths = [x for x in (*sizes.get("head_dim", ()), 32, 64, 128) if claims.width_declared(self.offer, x)]
+        widths = [x for x in (*sizes.get("head_dim", ()), 16, 32, 64, 128) if claims.width_declared(self.offer, x)]
         if sizes and not set(widths) & set(sizes["head_dim"]):
             sizes = sizes | {"head_dim": widths[:1] or [self.offer.head_dim_multiple]}
         if self.want.get("short_blocks"):

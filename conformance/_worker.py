@@ -2,6 +2,7 @@
 
 import dataclasses
 import faulthandler
+import gc
 import json
 import os
 import sys
@@ -41,6 +42,7 @@ def serve() -> None:
     except Exception as error:
         answer(broken=summary(error))
         return
+    gc.freeze()  # or each full collection walks all that torch has imported
     for name in orders:
         result = session.run(session.recipes[name.strip()])
         answer(**dataclasses.asdict(result), spent=result.status == "failed" and not session.still_works())

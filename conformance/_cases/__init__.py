@@ -22,9 +22,9 @@ from hal_conformance._cases import (
 )
 from hal_conformance._trial import Recipe, Tier
 
-_ONE_CALL = shapes, layers, probes, rows, attention, rules, inputs, isolation
+_ONE_CALL = shapes, layers, probes, rows, attention, large, limits, rules, inputs, isolation
 _MANY_CALLS = plans, remembered, steps
-_MODULES = *_ONE_CALL, *_MANY_CALLS, bad_input, large, limits, sweeps, speed
+_MODULES = *_ONE_CALL, *_MANY_CALLS, bad_input, sweeps, speed
 _TIERS: tuple[Tier, ...] = "shapes", "small", "default", "full", "speed"
 
 

@@ -10,6 +10,7 @@ import torch
 from hal_conformance._cache import STRIDED
 from hal_conformance._cases.rows import BLOCK_SIZES, HEAD_DIMS, KV_HEADS
 from hal_conformance._clauses import Clause
+from hal_conformance._draw import RULES
 from hal_conformance._formats import FLOATS, QUANTISED, bits, grid, numbers_by_byte
 from hal_conformance._memory import INDEX_FORMS, ROW_FORMS
 from hal_conformance._scene import PLAIN, Scene
@@ -66,7 +67,8 @@ def _cycled(numbers: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def case(name: str, feature: str, clause: Clause, tier: Tier, **want: Any) -> Recipe:
-    return Recipe(f"attend/{name}", feature, clause, attend, tier, want)
+    """A mixed batch costs the most, so it is `lean` unless the case says otherwise."""
+    return Recipe(f"attend/{name}", feature, clause, attend, tier, {"lean": want.get("mode") == "mixed", **want})
 
 
 def _tier(small: bool) -> Tier:
@@ -74,11 +76,23 @@ def _tier(small: bool) -> Tier:
 
 
 def _basics() -> Iterator[Recipe]:
+    # Other cases may happen to draw as many tokens, and would cite their own clauses.
+    yield case(
+        "many-tokens", "attention", Clause.ATTENTION, "default", lengths=((270, 270), (9, 2)), lean=True, **PLAIN
+    )
     modes = ("decode", "prefill", "chunked", "speculative", "mixed")
     for (index, dtype), layout, mode in itertools.product(enumerate(FLOATS), ("NHD", "HND"), modes):
         tier = _tier(mode == "decode" or (layout == "NHD" and mode in (modes[index + 1], "mixed")))
         yield case(
-            f"{dtype}-{layout}-{mode}", dtype, Clause.ATTENTION, tier, dtype=dtype, layout=layout, mode=mode, **PLAIN
+            f"{dtype}-{layout}-{mode}",
+            dtype,
+            Clause.ATTENTION,
+            tier,
+            dtype=dtype,
+            layout=layout,
+            mode=mode,
+            lean=False,
+            **PLAIN,
         )
     for mode in _TWO_MODES:
         base = PLAIN | {"mode": mode}
@@ -113,12 +127,18 @@ def _features() -> Iterator[Recipe]:
                 tier,
                 dtype=dtype,
                 mode=mode,
-                **{"lse": False, feature: True, "lean": mode == "prefill"},
+                **{"lse": False, feature: True, "lean": mode == "prefill" or feature in RULES},
             )
     for dtype, scales, mode in itertools.product(QUANTISED, ("layer", "token"), _TWO_MODES):
         for index, q_dtype in enumerate(FLOATS):
             tier = _tier(index == (QUANTISED.index(dtype) + (scales == "token") + (mode == "mixed")) % 3)
-            want = {"dtype": dtype, "scales": scales, "q_dtype": q_dtype, "mode": mode}
+            want = {
+                "dtype": dtype,
+                "scales": scales,
+                "q_dtype": q_dtype,
+                "mode": mode,
+                "lean": mode == "mixed" and index > 0,
+            }
             yield case(f"{dtype}-{scales}-{q_dtype}-{mode}", dtype, Clause.DEQUANTISE, tier, **want)
     for (dtype, per_head), mode in itertools.product(zip(QUANTISED, itertools.cycle((False, True))), _TWO_MODES):
         want = {"dtype": dtype, "scales": "head", "kv_heads": [2, 3], "per_head": per_head, "mode": mode}
@@ -178,12 +198,12 @@ def _pairs() -> Iterator[Recipe]:
     for index, (first, second) in enumerate(itertools.combinations(FEATURES, 2)):
         for mode in _TWO_MODES if {first, second} not in EXCLUSIVE else ():
             tier = _tier(index % 10 == 5 * (mode == "mixed"))
-            want: dict[str, Any] = {first: True, second: True, "mode": mode, "lean": mode == "mixed"}
+            want: dict[str, Any] = {first: True, second: True, "mode": mode, "lean": True}
             yield case(f"{first}-{second}-{mode}", "feature pairs", FEATURES[second], tier, **want)
     for feature, dtype in itertools.product(FEATURES, QUANTISED):
         tier = _tier(feature in ("mla", "per_head") and dtype in ("int4", "int8"))
         for mode in _TWO_MODES:
-            want = {feature: True, "dtype": dtype, "mode": mode, "lean": mode == "mixed"}
+            want = {feature: True, "dtype": dtype, "mode": mode, "lean": True}
             yield case(f"{feature}-{dtype}-{mode}", "feature pairs", FEATURES[feature], tier, **want)
     together = dict.fromkeys(("window", "softcap", "alibi", "sinks", "lse"), True)
     for mode in _TWO_MODES:
@@ -195,7 +215,7 @@ def _shapes() -> Iterator[Recipe]:
     for field, values in axes:
         feature, clause = ("query groups", Clause.GROUPS) if field == "group" else ("sizes", Clause.ATTENTION)
         for value, mode in itertools.product(values, _TWO_MODES):
-            want: dict[str, Any] = {field: value, "mode": mode, "lean": mode == "mixed" and field != "head_dim"}
+            want: dict[str, Any] = {field: value, "mode": mode}
             if field in ("kv_heads", "group") and value > 8:
                 want = {"lengths": ((67, 1), (30, 1 if mode == "decode" else 9)), "head_dim": [32, 64, 128]} | want
             tier = _tier(

@@ -17,7 +17,7 @@ from hal_conformance._cases.bad_input import refused_index
 from hal_conformance._cases.rows import draw_slots, start
 from hal_conformance._clauses import Clause
 from hal_conformance._formats import FLOATS, QUANTISED, bits
-from hal_conformance._memory import INDEX_FORMS, ROW_FORMS, blank, rows_on
+from hal_conformance._memory import ROW_FORMS, blank, rows_on
 from hal_conformance._own_cache import new_cache
 from hal_conformance._rows import check_read, check_stored, check_write, slot_mapping
 from hal_conformance._scene import PLAIN, Scene
@@ -25,6 +25,7 @@ from hal_conformance._trial import Recipe, Tier, Trial
 
 META_CLAUSES = {"ragged": Clause.RAGGED, "offsets": Clause.LENGTHS, "bounded": Clause.LENGTHS}
 _MODES = ("decode", "mixed")
+_BY_POSITION = ("non_causal", "window", "alibi", "per_head", "scores", "chunk", "key_ranges", "mask", "top_k")
 _BY_TOKEN = ("mask", "indices", "score_queries")
 
 
@@ -182,8 +183,8 @@ def _batches() -> Iterator[Recipe]:
         wants: dict[str, dict[str, Any]] = {
             mode: PLAIN | {"mode": mode, "index_form": "int32 on device"} for mode in _MODES
         }
-        wants |= {x.replace(" ", "-"): {"index_form": x} for x in INDEX_FORMS}
-        wants |= {name: {name: True} for name in FEATURES} | {"empty": {"lengths": empty}}
+        wants |= {x: {"index_form": x} for x in ("list", "int64", "strided")} | {"empty": {"lengths": empty}}
+        wants |= {name: {name: True} for name in _BY_POSITION}
         wants |= {"window-per_head": {"window": True, "per_head": True}, "split": {"lengths": ((2100, 1), (70, 1))}}
         for name, want in wants.items():
             tier: Tier = "small" if name in (*_MODES, "window") else "default"
@@ -203,7 +204,7 @@ def _uncached() -> Iterator[Recipe]:
     wants |= {name: {name: True} for name in FEATURES if name != "per_head"}
     for (name, want), contiguous in itertools.product(wants.items(), (False, True)):
         tier: Tier = "small" if name == "cross" else "default"
-        label, want = "contiguous" if contiguous else "ragged", want | {"contiguous": contiguous}
+        label, want = "contiguous" if contiguous else "ragged", want | {"contiguous": contiguous, "lean": True}
         yield Recipe(f"uncached/{label}-{name}", "no cache", Clause.UNCACHED, uncached, tier, want)
 
 

@@ -20,7 +20,7 @@ _NUMBERS = math.nan, math.inf, -math.inf
 _LENGTHS = {
     "decode": ((21, 1), (5, 1), (33, 1), (16, 1), (40, 1)),
     "mixed": ((21, 3), (5, 5), (33, 1), (16, 1), (40, 19)),
-    "split": ((1300, 1), (1100, 1), (7, 1), (600, 1), (900, 1)),
+    "split": ((1300, 1), (1100, 1), (7, 1), (600, 1)),
 }
 
 
@@ -30,7 +30,7 @@ def _spoil(scene: Scene, part: str, number: float) -> None:
     if part in cache.widths:
         cache.spoil(part, cache.by_token(batch.slots(torch.tensor(scene.spoilt))), number)
     elif part == "q":
-        given.q[batch.select(scene.spoilt)] = number
+        given.q[batch.select(scene.spoilt), :, 0] = number  # in one column, so that an infinity gives infinite logits
     elif given.mask is not None:
         given.mask[batch.select(scene.spoilt)] = number
 
@@ -81,5 +81,5 @@ def recipes() -> Iterator[Recipe]:
         yield Recipe(f"isolation/{mode}", feature, clause, attend, "default", want)
         for name, want in (VARIANTS if mode == "split" else variants).items():
             tier = "small" if name == "bfloat16" and mode != "split" else "default"
-            want = want | {"lengths": lengths[:3] if tier == "small" else lengths, "mask_kind": "float"}
+            want = want | {"lengths": lengths[:3], "mask_kind": "float", "slim": mode == "split"}
             yield Recipe(f"isolation/{name}-{mode}", feature, clause, attend, tier, want)

@@ -9,6 +9,7 @@ import torch
 from hal_conformance import _expect as expect
 from hal_conformance._batch import Batch
 from hal_conformance._cases.attention import FEATURES, case
+from hal_conformance._cases.probes import rounded_logit_recipes
 from hal_conformance._cases.rows import read, write
 from hal_conformance._clauses import Clause
 from hal_conformance._formats import FLOATS, QUANTISED, bits
@@ -103,14 +104,14 @@ def _contexts() -> Iterator[Recipe]:
         powers = [(2**power + side, 1) for power in (8, 9, 10, 11) for side in (0, 1)]
         yield _long(f"decode-{dtype}", "default", *powers, dtype=dtype)
         yield _long(f"skewed-{dtype}", "default", (3, 1), (8300, 1), (1, 1), (4097, 3), dtype=dtype)
-        yield _long(f"prefill-{dtype}", "default", (1100, 1100), (257, 257), dtype=dtype)
+        yield _long(f"prefill-{dtype}", "default", (1100, 1100), (257, 257), dtype=dtype, kv_heads=1)
         yield _long(f"chunk-{dtype}", "default", (4200, 130), dtype=dtype)
         for name, lengths in (("decode", ((4200, 1), (1025, 1))), ("chunk", ((2100, 5),)), ("longest", ((33000, 1),))):
             want = {"lengths": lengths, "dtype": dtype, "spread": 0.5, "slim": name == "longest"}
             yield Recipe(f"large/needles-{name}-{dtype}", "long contexts", Clause.ATTENTION, needles, "default", want)
         yield _long(f"longest-{dtype}", "full", (140_000, 1), (70_000, 9), dtype=dtype)
         yield _long(f"longest-prefill-{dtype}", "full", (4200, 4200), dtype=dtype)
-    yield _long("past-65536", "default", (66_000, 1), kv_heads=1, group=1, head_dim=[32, 64])
+    yield _long("past-65536", "default", (66_000, 1), slim=True)
     yield _long("long-prefill", "default", (2100, 2100), kv_heads=1, group=1)
     yield _long("sharp", "default", (5000, 1), (3000, 9), spread=60.0, clause=Clause.RANGE)
     yield _long("tiny-blocks", "default", (2200, 1), (1100, 3), block_size=1)
@@ -128,6 +129,7 @@ def _contexts() -> Iterator[Recipe]:
 
 def recipes() -> Iterator[Recipe]:
     yield from _contexts()
+    yield from rounded_logit_recipes()
     for dtype in FLOATS:
         yield _long(f"every-length-{dtype}", "default", *((n, 1) for n in range(1, 131)), dtype=dtype)
     yield _long("every-query-count", "default", *((n + 3 * n % 17, n) for n in range(1, 67)))

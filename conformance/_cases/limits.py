@@ -12,6 +12,7 @@ from hal_conformance._cases.inputs import META_CLAUSES
 from hal_conformance._cases.large import VARIANTS, lean, needles
 from hal_conformance._cases.rows import draw_slots, read, write
 from hal_conformance._clauses import Clause, Declined
+from hal_conformance._formats import FLOATS
 from hal_conformance._memory import FAR_APART
 from hal_conformance._own_cache import new_cache
 from hal_conformance._rows import check_read, check_write
@@ -86,7 +87,9 @@ def large_capacity(trial: Trial) -> None:
 
 def many_blocks(trial: Trial) -> None:
     spec = trial.lean().spec
-    expect.equal(trial.clause, "layer.num_blocks", BEYOND[16], new_cache(trial, spec, BEYOND[16]).layer.num_blocks)
+    expect.equal(
+        trial.clause, "layer.num_blocks", BEYOND[16], new_cache(trial, spec, BEYOND[16], "allocated").layer.num_blocks
+    )
 
 
 def _limit(name: str, clause: Clause, check: Callable[[Trial], None], tier: Tier = "default", **want: Any) -> Recipe:
@@ -110,9 +113,9 @@ def _block_sizes() -> Iterator[Recipe]:
     checks["attend"] = Clause.ATTENTION, across_blocks
     # Engines use 512, 528 and 1,024, and a contiguous cache is one block as long as its context.
     sizes: dict[str, dict[str, Any]] = {f"528-{name}": {"block_size": 528, **want} for name, want in VARIANTS.items()}
-    for size, layout in itertools.product((512, 1024, BEYOND[16]), ("NHD", "HND")):
+    for size, layout in itertools.product((512, 1024), ("NHD", "HND")):
         sizes[f"{size}-{layout}"] = {"block_size": size, "layout": layout}
-    sizes[f"{BEYOND[16]}-token-scales"] = {"block_size": BEYOND[16], **VARIANTS["token-scales"]}
+    sizes[str(BEYOND[16])] = {"block_size": BEYOND[16]}
     for call, (clause, check) in checks.items():
         for name, want in sizes.items():
             yield _limit(f"{call}-block_size-{name}", clause, check, **want)
@@ -122,9 +125,9 @@ def _block_sizes() -> Iterator[Recipe]:
 def _heads() -> Iterator[Recipe]:
     few: dict[str, Any] = {"short_blocks": True}
     for bits, count in BEYOND.items():
-        # A kernel that loops over KV heads in Python takes too long for the default run.
+        # So many KV heads take gigabytes where blocks are long, and a kernel may loop over them in Python.
         tier: Tier = "default" if bits == 8 else "full"
-        yield from _rows(f"{count}-heads", kv_heads=count, tokens=3, **few)
+        yield from _rows(f"{count}-heads", tier=tier, kv_heads=count, tokens=2, storage="allocated", **few)
         for mode, queries in (("decode", 1), ("chunk", 2)):
             want = {"lengths": ((3, queries),), "kv_heads": count, **few}
             yield _limit(f"{count}-kv_heads-{mode}", Clause.GROUPS, lean, tier, **want)
@@ -149,7 +152,10 @@ def _positions() -> Iterator[Recipe]:
     calm: dict[str, Any] = {"spread": 0.5}
     for name, want in VARIANTS.items():
         clause = FEATURES.get(name, Clause.ATTENTION)
-        yield from _both_modes(f"length-{name}", clause, _LONG, needles, **calm, **want)
+        if name in FLOATS:
+            yield from _both_modes(f"length-{name}", clause, _LONG, needles, **calm, **want)
+        else:
+            yield _limit(f"length-{name}", clause, needles, lengths=((_LONG, 1),), **calm, **want)
     for feature in ("non_causal", "softcap", "alibi", "sinks", "lse", "scores"):
         want = {feature: True, "lengths": ((_LONG, 2), (300, 1))}
         yield _limit(f"length-{feature}", FEATURES[feature], needles, **calm, **want)
@@ -179,8 +185,8 @@ def _counts() -> Iterator[Recipe]:
     most = BEYOND[16]
     # A query that comes before the first key sees nothing, so most of these cost little.
     long_prompt = (24, most), (9, 1), (30, 4)
-    # Most of these sequences have no query. They still have blocks, and their rows of every table.
-    crowd = tuple((1 + seq % 2, int(seq % 997 == 0 or abs(seq - 2**16) < 48)) for seq in range(most))
+    # Most of these sequences have no key and no query, so they take no blocks. They still have their places.
+    crowd = tuple((2 + seq % 3, 1) if seq % 997 == 0 or abs(seq - 2**16) < 48 else (0, 0) for seq in range(most))
     tiny: dict[str, Any] = {"short_blocks": True}
     yield _limit("queries", Clause.ATTENTION, lean, lengths=long_prompt)
     yield _limit("tokens", Clause.ATTENTION, lean, lengths=((64, 64),) * (most // 64 + 2))
@@ -195,8 +201,8 @@ def _counts() -> Iterator[Recipe]:
     yield _limit("lists", Clause.PER_HEAD, lean, lengths=crowd[most // 2 - 99 :], **tiny, **want)
     yield _limit("sequences-all-asking", Clause.ATTENTION, lean, "full", lengths=((2, 1),) * most, **tiny)
     for name in ("per_head", "token-scales"):
-        yield from _rows(f"tokens-{name}", tokens=most // VARIANTS[name].get("kv_heads", 1), **VARIANTS[name])
-    yield from _rows("tokens-padding", tokens=most, padding=0.01)
+        tokens = most // VARIANTS[name].get("kv_heads", 1)
+        yield from _rows(f"tokens-{name}", tokens=tokens, padding=0.001, **VARIANTS[name])
     yield _limit("blocks", Clause.ALLOCATE, many_blocks, **tiny)
     for name, (seqs, kv_len) in {"seqs": (2**16, 64), "kv_len": (2**8, 2**8), "long": (4, 2**16)}.items():
         want = {"capacity": (("seqs", seqs), ("tokens", max(seqs, 2**8)), ("kv_len", kv_len))}

@@ -111,7 +111,7 @@ def outgrows_capacity(trial: Trial) -> None:
 
 def generates(trial: Trial) -> None:
     """As an engine does: write, plan and run a prompt in two chunks, then decode over a block boundary."""
-    setup = trial.pick()
+    setup = trial.lean()
     spec, prompt = setup.spec, 2 * setup.spec.block_size - 2
     whole = Batch(trial, setup, [(prompt + 5, prompt + 5)], tidy=True)
     cache = new_cache(trial, spec, whole.blocks)
@@ -153,7 +153,7 @@ def keeps_its_layout(trial: Trial) -> None:
 def invariant(trial: Trial) -> None:
     if not trial.offer.batch_invariant:
         raise Declined("It does not declare batch invariance.")
-    setup = trial.pick(kv_heads=[1, 2])
+    setup = trial.lean()
     lengths = (
         [(40, 1), (33, 5), (300, 1)] if trial.small else [(700, 1), (90, 37), (5000, 1), (600, 3), *[(50, 1)] * 20]
     )
@@ -218,7 +218,9 @@ def recipes() -> Iterator[Recipe]:
     variants |= {name: {name: True} for name in FEATURES}
     for name, want in variants.items():
         yield Recipe(f"plan/generates-{name}", feature, Clause.ATTENTION, generates, "default", want)
-        yield Recipe(f"plan/runs-again-{name}", feature, Clause.PLAN_REUSE, runs_again, "default", want)
+        yield Recipe(
+            f"plan/runs-again-{name}", feature, Clause.PLAN_REUSE, runs_again, "default", want | {"lean": True}
+        )
         tier = "small" if name == "per_head" else "default"
         yield Recipe(f"plan/update-{name}", feature, Clause.PLAN_UPDATE, updates, tier, want | {"capacity": True})
         if name not in ("lse", "scores"):

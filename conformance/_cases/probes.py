@@ -138,11 +138,6 @@ def recipes() -> Iterator[Recipe]:
     yield probe("sink", "sinks", Clause.SINKS, sink, sinks=True)
     yield probe("alibi", "alibi", Clause.ALIBI, alibi, alibi=True)
     yield probe("merge", "lse", Clause.LSE, merge, lse=True)
-    shapes = {"decode": ((300, 1),) * 4, "chunk": ((300, 20),), "prefill": ((330, 330),)}
-    for (mode, lengths), dtype, scale in itertools.product(shapes.items(), FLOATS, (1.7, 1.3e5, 1.1e25)):
-        want = PLAIN | {"lengths": lengths, "dtype": dtype, "scale": scale}
-        tier: Tier = "small" if (mode, dtype, scale) == ("chunk", "float16", 1.7) else "default"
-        yield Recipe(f"probe/rounded-logits-{scale:g}-{dtype}-{mode}", dtype, Clause.RANGE, rounded_logits, tier, want)
     for mode, queries in (("decode", 1), ("prefill", 2)):
 
         def both(
@@ -173,3 +168,12 @@ def recipes() -> Iterator[Recipe]:
         for dtype in QUANTISED:
             want = {"dtype": dtype, "scales": "layer", "layer_scales": (0.25, 0.5), "scale": 1.0}
             yield probe(f"scales-{dtype}-{mode}", dtype, Clause.DEQUANTISE, both([0, 2], [0, 1], 1.4621), **want)
+
+
+def rounded_logit_recipes() -> Iterator[Recipe]:
+    """They need long contexts, so they come after the cases that are about those."""
+    shapes = {"decode": ((300, 1),) * 4, "chunk": ((300, 20),), "prefill": ((330, 330),)}
+    for (mode, lengths), dtype, scale in itertools.product(shapes.items(), FLOATS, (1.7, 1.3e5, 1.1e25)):
+        want = PLAIN | {"lengths": lengths, "dtype": dtype, "scale": scale}
+        tier: Tier = "small" if (mode, dtype, scale) == ("chunk", "float16", 1.7) else "default"
+        yield Recipe(f"probe/rounded-logits-{scale:g}-{dtype}-{mode}", dtype, Clause.RANGE, rounded_logits, tier, want)

@@ -26,6 +26,7 @@ from hal_conformance._scene import PLAIN, Scene, draw_operands
 from hal_conformance._trial import Recipe, Tier, Trial
 
 _LENGTHS = {"decode": ((37, 1), (20, 1)), "mixed": ((37, 5), (20, 1))}
+_WITH_OPERANDS = ("alibi", "sinks", "lse", "scores", "mask", "top_k")
 _OTHER_OPTIONS: tuple[dict[str, Any], ...] = (
     {"scale": 0.2},
     {"causal": False},
@@ -71,7 +72,8 @@ def _changes_to_a_run(scene: Scene) -> Iterator[str]:
             yield f"the {name}s' scales"
     check_write(cache, slots, cache.draw_rows(len(slots), setup.q_dtype), Clause.WRITE)
     yield "the rows, changed by write"
-    for name, scene.cache in _other_layers(cache):
+    for name, other in _other_layers(cache):
+        scene.cache = other
         scene.fill()
         yield name
     scene.cache = cache
@@ -82,7 +84,8 @@ def one_change_to_a_run(trial: Trial) -> None:
     scene = Scene(trial, trial.lean())
     plan = scene.plan()
     scene.check(plan, FEATURES.get(trial.want["variant"], Clause.ATTENTION))
-    for trial.notes["changed"] in _changes_to_a_run(scene):
+    for change in _changes_to_a_run(scene):
+        trial.notes["changed"] = change
         scene.check(plan)
 
 
@@ -96,8 +99,8 @@ def other_query_dtypes(trial: Trial) -> None:
     else:
         served = [str(setup.attention.dtype)]
     plan = scene.plan()
-    for trial.notes["q"] in (*served, *served[:1]):
-        scene.given.q = scene.given.q.to(torch_dtype(trial.notes["q"]))
+    for name in (*served, *served[:1]):
+        trial.notes["q"], scene.given.q = name, scene.given.q.to(torch_dtype(name))
         scene.check(plan)
 
 
@@ -166,6 +169,11 @@ def one_change_to_rows(trial: Trial) -> None:
     for name, other in _other_layers(cache):
         other.scramble()
         check(name, other)
+    longer = dataclasses.replace(setup.spec, block_size=2 * setup.spec.block_size)
+    if not claims.reasons(trial.backend, longer):
+        other = new_cache(trial, longer, cache.blocks, "allocated")
+        other.scramble()
+        check("a layer with longer blocks", other)
     slots[2] = -1
     check("one slot, to padding")
 
@@ -229,10 +237,9 @@ def wrapped_again(trial: Trial) -> None:
 
 
 def many_runs(trial: Trial) -> None:
-    """Two layers by turns, with other queries each time. No run may disturb an earlier one's result."""
+    """Two layers in any order, each with its own queries. No run may disturb an earlier one's result."""
     setup = trial.lean()
-    batch = Batch(trial, setup, [(19, MANY_CALLS // 2)])
-    batch.resize(batch.kv_lens, torch.tensor([1]))
+    batch = Batch(trial, setup, [(19, 1)])
     scenes = [Scene(trial, setup, batch) for _ in range(2)]
     plan, wants = scenes[0].plan(), [scene.expected() for scene in scenes]
     order = [trial.rng.randrange(2) for _ in range(trial.want["calls"])]
@@ -271,13 +278,13 @@ def recipes() -> Iterator[Recipe]:
         tier: Tier = "small" if call == "write" else "default"
         yield _case(f"{call}-host-slots", clause, one_change_to_rows, tier, in_place=True, index_form="int64")
     for mode, lengths in _LENGTHS.items():
-        for name, want in ({feature: {feature: True} for feature in FEATURES} | VARIANTS).items():
-            # The buffers stay in place for one mode, and are new each time for the other.
+        for name, want in ({feature: {feature: True} for feature in _WITH_OPERANDS} | VARIANTS).items():
             want = want | {"variant": name, "lengths": lengths, "mask_width": "whole", "mask_kind": "float"}
             fixed: dict[str, Any] = PLAIN | {"in_place": True, "out_form": [None, "contiguous"], "lse": name == "lse"}
             fixed |= {"bias_dtype": torch.float32, "chosen_queries": True}  # these reach a kernel uncopied
-            for label, more in (("", {}), ("-in-place", fixed)) if mode == "decode" else (("-in-place", fixed),):
-                yield _case(f"run-{name}-{mode}{label}", Clause.PLAN_REUSE, one_change_to_a_run, **more | want)
+            yield _case(f"run-{name}-{mode}", Clause.PLAN_REUSE, one_change_to_a_run, **fixed | want)
+        want = {"variant": "plain", "lengths": lengths}
+        yield _case(f"run-new-buffers-{mode}", Clause.PLAN_REUSE, one_change_to_a_run, **want)
         yield _case(f"options-{mode}", Clause.PLAN_REUSE, other_options, lengths=lengths)
         yield _case(f"caches-{mode}", Clause.PLAN_REUSE, other_caches, lengths=lengths, names_dtype=False, **in_place)
         yield _case(f"query-dtypes-{mode}", Clause.PLAN_REUSE, other_query_dtypes, lengths=lengths, dtype=[*QUANTISED])

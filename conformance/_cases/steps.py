@@ -1,6 +1,5 @@
 """Steps that look like the one before, so that a backend is tempted to keep some of what it prepared for that."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +13,7 @@ from hal_conformance._cases.large import VARIANTS
 from hal_conformance._clauses import Clause
 from hal_conformance._own_cache import new_cache
 from hal_conformance._scene import Scene
-from hal_conformance._trial import Recipe, Trial
+from hal_conformance._trial import Recipe, Tier, Trial
 
 MANY_CALLS = 300
 """More than an 8-bit counter holds."""
@@ -102,9 +101,12 @@ def alike_steps(trial: Trial) -> None:
     """Each change follows ordinary steps, at any place in a block. The step before it may never have been run."""
     engine, go_on = _Engine(trial, list(trial.want["lengths"]), _GROWTH), _RESIZES["all go on"]
     batch, resizes = engine.batch, list(_RESIZES)
-    changes = [*itertools.product(resizes[:2], _TABLE_CHANGES), *((x, "none") for x in resizes[2:])]
+    changes = [(resizes[0], x) for x in _TABLE_CHANGES] + [(resizes[1], x) for x in ("none", "middle id")]
     if trial.want.get("thorough"):
-        changes += [*itertools.product(resizes[:1], _TABLE_CHANGES[1:]), *((x, "sequences swap") for x in resizes[2:])]
+        changes += [*itertools.product(resizes[:2], _TABLE_CHANGES[1:]), *((x, "none") for x in resizes[2:])]
+        changes += [(x, "sequences swap") for x in trial.rng.sample(resizes[2:], 3)]
+    else:
+        changes += [(x, "none") for x in trial.want.get("resizes") or trial.rng.sample(resizes[2:], 3)]
     for resize, table_change in changes[1:3] if trial.small else changes:
         trial.notes["this step"] = f"lengths: {resize}; tables: {table_change}"
         batch.resize(engine.start[0] + trial.rng.randrange(8), engine.start[1])
@@ -119,6 +121,18 @@ def alike_steps(trial: Trial) -> None:
             batch.ranges = ranges
         _retable(batch, table_change)
         engine.advance().check(engine.plan)
+    if trial.want.get("thorough"):
+        _leave_and_join(engine)
+
+
+def _leave_and_join(engine: _Engine) -> None:
+    """The sequences that stay are as they were, but in other places of the batch."""
+    batch, tables, (kv_lens, q_lens) = engine.batch, engine.batch.tables, engine.start
+    for what, first in (("all are there", 0), ("the first leaves", 1), ("it joins", 0)):
+        engine.trial.notes["this step"] = what
+        batch.tables = tables[first:]
+        batch.resize(kv_lens[first:], q_lens[first:])
+        engine.advance().check(engine.plan)
 
 
 def long_decode(trial: Trial) -> None:
@@ -132,28 +146,30 @@ def long_decode(trial: Trial) -> None:
     expect.close(trial.clause, "out[step, head, column]", want.out, torch.cat(outputs), want.out_tolerance)
 
 
+def _steps(name: str, clause: Clause = Clause.PLAN_UPDATE, tier: Tier = "default", **want: Any) -> Recipe:
+    usual = {"lengths_form": "by head", "lengths": _LENGTHS["decode"]}
+    return Recipe(f"steps/{name}", "steps", clause, alike_steps, tier, usual | want)
+
+
 def recipes() -> Iterator[Recipe]:
-    update = Recipe("", "steps", Clause.PLAN_UPDATE, alike_steps, "default")
-    usual: dict[str, Any] = {"lengths_form": "by head", "lengths": _LENGTHS["decode"]}
-    wants: dict[str, dict[str, Any]] = {}
+    in_place: dict[str, Any] = {"in_place": True, "index_form": "int32 on device"}
+    yield _steps("few", tier="small", capacity=True)
     for name, lengths in _LENGTHS.items():
-        wants[name] = {"lengths": lengths, "thorough": True, "index_form": ["int32", "int64", "list"]}
-        wants[f"{name}-capacity"] = {
-            "lengths": lengths,
-            "capacity": True,
-            "in_place": True,
-            "index_form": "int32 on device",
-        }
-    wants["same-meta"] = {"how": "same meta", "index_form": "int32"}
-    wants |= {form: {"meta_form": form, "in_place": True, "index_form": "int32 on device"} for form in META_FORMS[1:]}
-    wants |= {name: VARIANTS[name] for name in ("token-scales", "per_head", "mla")}
-    wants |= {name: {name: 24} for name in ("window", "chunk")}
-    wants |= {name: {name: True, "in_place": True} for name in ("alibi", "scores", "key_ranges", "mask", "top_k")}
-    yield dataclasses.replace(update, name="steps/few", tier="small", want=usual | {"capacity": True})
-    for name, want in wants.items():
-        yield dataclasses.replace(update, name=f"steps/{name}", want=usual | want)
+        yield _steps(name, lengths=lengths, thorough=True, index_form=["int32", "int64", "list"])
+        yield _steps(f"{name}-capacity", lengths=lengths, capacity=True, thorough=name == "decode", **in_place)
+    yield _steps("long-contexts", lengths=((4500, 1), (1100, 1)), slim=True)
+    yield _steps("same-meta", how="same meta", index_form="int32")
+    for form in META_FORMS[1:]:
+        yield _steps(form, meta_form=form, **in_place)
+    features = {name: VARIANTS[name] for name in ("token-scales", "per_head", "mla")}
+    features["per_head"] = features["per_head"] | {"resizes": ("the heads' are passed round", "one is emptied")}
+    backwards = "all go back by one", "one is cut back", "one has more queries"
+    features |= {name: {name: 24, "resizes": backwards} for name in ("window", "chunk")}
+    features |= {name: {name: True, **in_place} for name in ("alibi", "scores", "key_ranges", "mask", "top_k")}
+    for name, want in features.items():
+        yield _steps(name, **want)
     for name in ("decode", "mixed"):
-        want = usual | {"how": "new plans", "lengths": _LENGTHS[name], "in_place": True, "index_form": "int32"}
-        yield dataclasses.replace(update, name=f"steps/new-plans-{name}", clause=Clause.PLAN_REUSE, want=want)
-    for name, want in {"plain": {}, "window": {"window": 21, "capacity": True}}.items():
-        yield dataclasses.replace(update, name=f"steps/long-{name}", check=long_decode, want=want)
+        yield _steps(f"new-plans-{name}", Clause.PLAN_REUSE, how="new plans", lengths=_LENGTHS[name], **in_place)
+    yield Recipe("steps/long-plain", "steps", Clause.PLAN_UPDATE, long_decode, "default")
+    want = {"window": 21, "capacity": True}
+    yield Recipe("steps/long-window", "steps", Clause.PLAN_UPDATE, long_decode, "default", want)

@@ -28,6 +28,7 @@ def fault(clause, cases, method, **capabilities):
         if base is ReferencePlan:
             members = {"plan_class": type("Plan", (base,), members)}
         members |= {"name": function.__name__, "capabilities": dataclasses.replace(EVERYTHING, **capabilities)}
+        members |= {"__module__": function.__module__, "faulty_method": method}
         FAULTS[function.__name__] = type(function.__name__, (ReferenceBackend,), members), clause, cases
         return function
 

@@ -56,7 +56,7 @@ def tokens_written(self, store, limit, layer, key, value, slots):
     store(layer, wrapped(key, 0, limit), value, slots)
 
 
-@narrow(Clause.WRITE, "store", "limit/write-304-heads", "limit/write-65584-heads")
+@narrow(Clause.WRITE, "store", "limit/write-304-heads", None)
 def head_written(self, store, limit, layer, key, value, slots):
     store(layer, wrapped(key, 1, limit), value, slots)
 

@@ -92,6 +92,19 @@ def ranges_go_with_the_lengths(plan, old, new):
     return torch.equal(old.kv_lens, new.kv_lens) and {"key_ranges": old.key_ranges}
 
 
+@shortcut("steps/long-contexts")
+def long_tables_keep_their_start(plan, old, new):
+    return new.max_kv_len > 4096 and all_go_on(old, new) and old_full_blocks(plan, old, new)
+
+
+@fault(Clause.PLAN_UPDATE, "steps/decode", "update")
+def the_last_sequence_taken_to_be_the_one_that_left(self, update, meta):
+    old = getattr(self, "step", None)
+    update(meta)
+    if old is not None and len(self.step.q_lens) == len(old.q_lens) - 1 and self.step.max_kv_len == old.max_kv_len:
+        self.step = dataclasses.replace(self.step, block_tables=old.block_tables[:-1])
+
+
 @fault(Clause.PLAN_UPDATE, "steps/same-meta", "update")
 def same_meta_taken_as_the_same_step(self, update, meta):
     if getattr(self, "meta", None) is not meta:

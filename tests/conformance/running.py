@@ -6,9 +6,11 @@ from hal_conformance._results import Request
 from hal_conformance._session import Session
 
 
-def results(backend, pattern="*", every=1, tiers=None, **request):
+def results(backend, pattern="*", every=1, tiers=None, without=(), **request):
     session = Session(Request(**request), backend)
-    recipes = [session.recipes[name] for name in fnmatch.filter(session.recipes, pattern)]
+    recipes = [
+        session.recipes[name] for name in fnmatch.filter(session.recipes, pattern) if not name.startswith(without)
+    ]
     return (session.run(recipe) for recipe in recipes[::every] if tiers is None or recipe.tier in tiers)
 
 

@@ -8,7 +8,7 @@ import hal
 from hal_backends.reference import ReferenceBackend
 from hal_conformance._clauses import Clause
 from tests.conformance import broken_inputs, broken_limits, broken_memory, broken_range, broken_rules, broken_state  # noqa: F401 (they add to FAULTS)
-from tests.conformance.broken import FAULTS
+from tests.conformance.broken import EVERYTHING, FAULTS
 from tests.conformance.running import first_failure, results
 
 
@@ -20,11 +20,23 @@ def test_a_fault_is_caught_under_its_clause(name):
     assert failure.clause == clause.value, failure.explain()
 
 
+# The other faults lie dormant in all but a few cases, and a whole run for each would take an hour.
+BROAD = [
+    name
+    for name, (backend_class, _, cases) in FAULTS.items()
+    if backend_class.__module__.endswith((".broken", "_range", "_state")) and not cases.startswith("large/")
+]
+ROW_METHODS = "store", "load", "write", "read", "check_slots"
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("name", [name for name, (_, _, cases) in FAULTS.items() if not cases.startswith("large/")])
+@pytest.mark.parametrize("name", BROAD)
 def test_the_whole_run_cites_that_clause_first(name):
     backend_class, clause, _ = FAULTS[name]
-    failure = first_failure(backend_class())
+    # These groups never make the call that has the fault.
+    blind = ("attend/", "probe/", "large/split") if backend_class.faulty_method in ROW_METHODS else ()
+    blind += ("write/", "read/") if hasattr(backend_class.plan_class, backend_class.faulty_method) else ()
+    failure = first_failure(backend_class(), without=blind)
     assert failure.clause == clause.value, failure.explain()
 
 
@@ -93,6 +105,7 @@ def test_weights_rounded_as_flash_attention_rounds_them_pass():
             return (weights / largest).to(call.q.dtype).to(torch.float32) * largest, lse
 
     class Rounding(ReferenceBackend):
+        capabilities = EVERYTHING
         plan_class = RoundingPlan
 
     failure = first_failure(Rounding(), "attend/*float16*")
