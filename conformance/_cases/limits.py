@@ -216,7 +216,7 @@ def _strides() -> Iterator[Recipe]:
         want = few | {form: FAR_APART}
         yield _limit(f"write-{form}-strides", Clause.FORMS, _slim(write), tokens=3, **want)
     for name, want in {"plain": {}, "token-scales": VARIANTS["token-scales"]}.items():
-        far = few | want | {"storage": FAR_APART}
+        far: dict[str, Any] = few | want | {"storage": FAR_APART}
         for call, check in (("write", write), ("read", read)):
             yield _limit(f"{call}-cache-strides-{name}", Clause.WRAP, _slim(check), tokens=3, **far)
         yield from _both_modes(f"cache-strides-{name}", Clause.WRAP, 5, lean, **far)
