@@ -60,7 +60,7 @@ def test_common_heads_use_matrix_instructions_and_spill_nothing(arch, spec):
     for kernel in kernels:
         if kernel.name == "attend":
             assert not kernel.fuses_the_softmaxs_subtraction
-            assert kernel.prefetching[0] or not arch.startswith("sm_")
+            assert not arch.startswith("sm_") or kernel.prefetching[0]
             assert "wgmma" in kernel.assembly or not (arch == "sm_90" and spec.latent_dim)
 
 
@@ -96,7 +96,7 @@ def test_a_rule_keeps_the_matrix_instructions_and_spills_nothing(arch, rules):
     spec, options = RULES[rules]
     for kernel in compiled(arch, spec, only=("attend",), **options):
         assert (kernel.spilled, kernel.uses_matrix_instructions) == (0, True)
-        assert set(kernel.prefetching) == {True} or arch != "sm_90"
+        assert arch != "sm_90" or set(kernel.prefetching) == {True}
 
 
 def test_the_checks_notice_three_stages_and_fusion(monkeypatch):
