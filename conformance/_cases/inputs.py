@@ -112,10 +112,10 @@ def uncached(trial: Trial) -> None:
         lengths = {"cu_seqlens_k": offsets(kv_lens), "cu_seqlens_q": offsets(batch.q_lens)}
     meta = hal.ForwardMeta.contiguous(**lengths, key_ranges=batch.ranges)
     plan = trial.backend.plan_uncached(setup.spec, setup.attention, meta, length=length)
-    for scene in (first, Scene(trial, setup, batch)):
+    for scene, clause in ((first, Clause.UNCACHED), (Scene(trial, setup, batch), Clause.PLAN_REUSE)):
         key, *value = (_uncached_rows(scene, name, length) for name in scene.cache.widths)
         with expect.unchanged(Clause.INPUTS, key=key, value=value[0] if value else None):
-            scene.check_call(functools.partial(plan.run, key=key, value=value[0] if value else None))
+            scene.check_call(functools.partial(plan.run, key=key, value=value[0] if value else None), clause)
 
 
 def _uncached_rows(scene: Scene, name: str, length: int | None) -> torch.Tensor:
