@@ -1,15 +1,18 @@
-"""hal.hf end to end on SmolLM2.
+"""hal.hf end to end, on SmolLM2 unless stated.
 
 python benchmarks/engine.py batch [DTYPE]   # against transformers' generate and generate_batch
 python benchmarks/engine.py long [DTYPE]    # generate with attn_implementation="kv_hal" against "sdpa": 4,096 tokens
 python benchmarks/engine.py chat [DTYPE]    # the same for one short chat request
 python benchmarks/engine.py prefix          # time to the first token, with and without a prefix hit
+python benchmarks/engine.py store [URL]     # a prefix store in a new folder, or on a Redis server: a hit, and storing
+python benchmarks/engine.py hybrid          # a random Qwen3.5: its second turn, and its bookkeeping at two lengths
 python benchmarks/engine.py eviction        # compression's cost, and its gain when memory is the limit
 """
 
 import itertools
 import random
 import sys
+import tempfile
 from typing import Any
 
 import torch
@@ -56,17 +59,22 @@ def batch(dtype: str = "bfloat16") -> None:
 
 def against_sdpa(title: str, dtype: str, prompt: list[int], new: int, turns: int) -> None:
     model, ids = load(dtype), torch.tensor([prompt])
+    cache = hal.hf.PagedCache(model, memory="1GiB")
 
     def generate(implementation: str, paged: bool = False, length: int = len(prompt), new: int = new) -> None:
         model.set_attn_implementation(implementation)
-        cache = hal.hf.PagedCache(model) if paged else None
+        cache.reset()
         part = ids[:, :length]
         model.generate(
-            part, attention_mask=torch.ones_like(part), max_new_tokens=new, do_sample=False, past_key_values=cache
+            part,
+            attention_mask=torch.ones_like(part),
+            max_new_tokens=new,
+            do_sample=False,
+            cache=cache if paged else None,
         )
 
     ways = {"sdpa": ("sdpa", False), "kv_hal": ("kv_hal", False), "PagedCache": ("kv_hal", True)}
-    for way in ways.values():  # a model is proved once, for its first PagedCache
+    for way in ways.values():
         generate(*way, length=32, new=2)
     times = {name: [] for name in ways}
     for _, name in itertools.product(range(turns), ways):
@@ -76,14 +84,14 @@ def against_sdpa(title: str, dtype: str, prompt: list[int], new: int, turns: int
 
 
 def long(dtype: str = "bfloat16") -> None:
-    against_sdpa("A prompt of 4,096 tokens", dtype, tokens(4096), 64, turns=3)
+    against_sdpa("A prompt of 4,096 tokens", dtype, tokens(4096), 64, turns=2)
 
 
 def chat(dtype: str = "bfloat16") -> None:
     turn = [{"role": "user", "content": "Name three planets, and say what each is made of."}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)["input_ids"]
-    against_sdpa(f"A chat request of {len(prompt)} tokens", dtype, prompt, 32, turns=9)
+    against_sdpa(f"A chat request of {len(prompt)} tokens", dtype, prompt, 16, turns=7)
 
 
 def prefix() -> None:
@@ -95,6 +103,59 @@ def prefix() -> None:
 
     calls = {"first request": miss, "second": lambda: engine.generate([shared + tokens(8)], 1)}
     show(take_turns(calls, 3), "A prefix of 2,000 tokens", *calls)
+
+
+def store(url: str | None = None) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        model = load("float32")
+        plain, writer, reader = (hal.hf.Engine(model, prefix_store=each) for each in (None, *[url or folder] * 2))
+        first, whole = {"computed": [], "stored": []}, {"storing": [], "not storing": []}
+
+        def run(engine: hal.hf.Engine, prompt: list[int]) -> tuple[float, float]:
+            """The seconds to the first token, and to the last one with all of it stored."""
+            stream = engine.stream([prompt], 32)
+            to_first = seconds(lambda: next(stream))
+            return to_first, to_first + seconds(lambda: (list(stream), engine.cache.flush()))
+
+        for _ in range(3):
+            prompt = random.SystemRandom().choices(range(100, 40000), k=2008)  # a server may hold an earlier run's
+            computed, not_storing = run(plain, prompt)
+            first["computed"].append(computed)
+            whole["not storing"].append(not_storing)
+            whole["storing"].append(run(writer, prompt)[1])
+            first["stored"].append(seconds(lambda prompt=prompt: reader.generate([prompt], 1)))
+        assert reader.cache.stats().tiers["store"].hit_tokens == 3 * 2000
+        show(first, "The first token after 2,000, in an engine that has not seen them", *first)
+        show(whole, "Their prefill, and 32 new tokens", *whole)
+
+
+def hybrid() -> None:
+    sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8, "num_key_value_heads": 2}
+    recurrent = {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
+    config = transformers.Qwen3_5TextConfig(vocab_size=40000, num_hidden_layers=8, head_dim=64, **sizes, **recurrent)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    hitting, missing = (hal.hf.Engine(model, memory="1GiB", prefix_caching=each) for each in (True, False))
+    turns = {"without the hit": [], "with it": []}
+    for _ in range(5):
+        first = tokens(2000)
+        second = first + hitting.generate([first], 8, eos_token_id=[])[0] + tokens(20)
+        for name, engine in zip(turns, (missing, hitting), strict=True):
+            turns[name].append(seconds(lambda engine=engine, second=second: engine.generate([second], 1)))
+    show(turns, "The first token of a second turn, after 2,000 tokens", *turns)
+
+    cache = hitting.cache
+
+    def bookkeeping(request: int, count: int = 1) -> None:
+        with cache.step({request: [1] * count}) as step:
+            for layer in range(config.layer_types.count("linear_attention")):
+                step.set_state(layer, request, step.get_state(layer, request))
+
+    lengths = 100_000, 1000
+    for length in lengths:
+        cache.add(length, [1], salt=str(length))
+        bookkeeping(length, length)
+    calls = {f"at {length:,} tokens": lambda length=length: bookkeeping(length) for length in lengths}
+    show(take_turns(calls, repeats=16), "A decode step's bookkeeping, its state's copies included", *calls)
 
 
 def eviction(length: int = 1024, share: int = 8) -> None:
@@ -119,6 +180,6 @@ def eviction(length: int = 1024, share: int = 8) -> None:
 
 if __name__ == "__main__":
     random.seed(0)
-    if len(sys.argv) < 2 or sys.argv[1] not in ("batch", "long", "chat", "prefix", "eviction"):
+    if len(sys.argv) < 2 or sys.argv[1] not in ("batch", "long", "chat", "prefix", "store", "hybrid", "eviction"):
         sys.exit(__doc__)
     globals()[sys.argv[1]](*sys.argv[2:3])

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -13,7 +14,8 @@ from hal._cache.eviction.policy import Eviction
 from hal._core import values
 from hal._core.errors import HalError
 from hal._core.meta import Capacity
-from hal.hf._freshness import FreshCache, Freshness
+from hal.hf._fresh_cache import FreshCache
+from hal.hf._freshness import Freshness
 from hal.hf._hooks import HookedModel
 from hal.hf._paged import Batch, paged_logits
 from hal.hf._proof import prepare
@@ -36,7 +38,8 @@ class Engine:
     max_batch_tokens: the most tokens in one forward pass.
     evict_to_tokens: a budget for each sequence, or a whole `hal.Eviction`. It turns on per-head paging.
     kv_dtype, kv_scales, block_size, layout: the CacheSpec's dtype (by default the model's), scales and so on.
-    prefix_caching, host_memory, max_truncate, capacity: as for `hal.KVCache`.
+    prefix_caching, host_memory, max_truncate, capacity, prefix_store, store_limit, store_timeout: as for
+    `hal.KVCache`, whose `model` is worked out from the weights and the config.
     """
 
     def __init__(
@@ -55,6 +58,9 @@ class Engine:
         host_memory: int | str = 0,
         max_truncate: int = 0,
         capacity: Capacity | None = None,
+        prefix_store: str | os.PathLike[str] | None = None,
+        store_limit: int | str | None = None,
+        store_timeout: float = 2.0,
     ) -> None:
         self._hooked = HookedModel(model)
         self._budget = values.integer(
@@ -76,9 +82,12 @@ class Engine:
             capacity=capacity,
         )
         self._recipe = prepare(self._hooked, options)
-        self._freshness = Freshness(self._hooked)
+        self._freshness = Freshness(self._hooked, self._recipe.found.stateful, has_store=prefix_store is not None)
+        self._store = {"prefix_store": prefix_store, "store_limit": store_limit, "store_timeout": store_timeout}
         self._grows = memory is None
-        self._cache = None if memory is None else FreshCache(self._freshness, **self._recipe.arguments(memory))
+        self._cache = None if memory is None else self._new_pool(memory)
+        if prefix_store is not None:  # a bad store is refused now, and the first request does not wait for the hash
+            self._pool()
 
     @property
     def cache(self) -> KVCache:
@@ -226,9 +235,14 @@ class Engine:
         # Twice the need leaves room for prefixes, and makes regrowing rare.
         size = self._recipe.spare_memory(max(2 * wanted, _SMALLEST_DEFAULT_POOL))
         if self._cache is None or (held < wanted and size > 1.1 * held):
+            if self._cache is not None:
+                self._cache.flush()
             self._cache = None  # frees the old pool first
-            self._cache = FreshCache(self._freshness, **self._recipe.arguments(size))
+            self._cache = self._new_pool(size)
         return self._cache
+
+    def _new_pool(self, memory: int | str) -> FreshCache:
+        return FreshCache(self._freshness, **self._recipe.arguments(memory), **self._store)
 
     def _token_ids(self, name: str, tokens: object) -> list[int]:
         most = self._hooked.vocab_size - 1
@@ -264,6 +278,9 @@ def generate(
     host_memory: int | str = 0,
     max_truncate: int = 0,
     capacity: Capacity | None = None,
+    prefix_store: str | os.PathLike[str] | None = None,
+    store_limit: int | str | None = None,
+    store_timeout: float = 2.0,
     adapter: Labels = None,
     salt: Labels = None,
     **sampling: Unpack[SamplingOptions],
@@ -283,8 +300,14 @@ def generate(
         host_memory=host_memory,
         max_truncate=max_truncate,
         capacity=capacity,
+        prefix_store=prefix_store,
+        store_limit=store_limit,
+        store_timeout=store_timeout,
     )
-    return engine.generate(prompts, max_new_tokens, adapter=adapter, salt=salt, **sampling)
+    new_tokens = engine.generate(prompts, max_new_tokens, adapter=adapter, salt=salt, **sampling)
+    if prefix_store is not None:
+        engine.cache.flush()
+    return new_tokens
 
 
 def _in_this_context(callback: Callable[[int], object]) -> Callable[[int], object]:

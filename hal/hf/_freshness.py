@@ -3,20 +3,23 @@
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from hal._cache.cache import KVCache
-from hal._core import values
 from hal._core.errors import HalError
 from hal.hf._call import Call, token_local
 from hal.hf._hooks import HookedModel
+from hal.hf._identity import identity
+from hal.hf._overrides import Override
+from hal.hf._stateful import Stateful, from_zero_state
 
 _PROBE_POSITION = 3  # at 0, RoPE does nothing
 _LEAST_TOLERANCE = 1e-6
+_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 
 
 @dataclass(eq=False)
@@ -33,8 +36,12 @@ class Freshness:
     `doubt`, the weights are stamped and one token is run as a probe.
     """
 
-    def __init__(self, hooked: HookedModel) -> None:
-        self._hooked = hooked
+    def __init__(self, hooked: HookedModel, stateful: Sequence[Stateful], has_store: bool) -> None:
+        self._decoding = from_zero_state(stateful, hooked.device)
+        self._hooked, self._has_store = hooked, has_store
+        self._identities: dict[bool, str] = {}
+        self._unexplained = False
+        """The probe has changed though no attribute or weight did, as when the model reads a global variable."""
         self.pools: weakref.WeakSet[KVCache] = weakref.WeakSet()
         self._versions: dict[str | None, Version] = {}
         self._probes: dict[str | None, torch.Tensor] = {}
@@ -56,7 +63,26 @@ class Freshness:
             self.doubt()
         if not self._probes:
             self._check_weights()
+        if self._has_store or self._identities:  # an identity is that of the model as it stands
+            self._version(None)
         return {adapter: self._version(adapter) for adapter in adapters}
+
+    def identity(self, *, exact: bool) -> str:
+        """The model's name in a store (`exact`) or in a transfer. It reads every weight, so it is kept."""
+        if exact not in self._identities:
+            modules = self._hooked.modules
+            no_hooks: list[Override] = [
+                (module, name, {}) for module in modules for name in _HOOKS if vars(module)[name]
+            ]
+            probe = self._probe(None)
+            hooks_matter = bool(no_hooks) and _distance(self._probe(None, no_hooks), probe) > self._tolerance
+            behaviour = probe if hooks_matter or self._unexplained else None
+            self._identities[exact] = identity(self._hooked.model, behaviour, exact=exact)
+            self._versions.setdefault(None, Version(probe))
+        return self._identities[exact]
+
+    def forget_identity(self) -> None:
+        self._identities.clear()
 
     def last_version(self, adapter: str | None) -> Version:
         return self._versions.get(adapter) or self.versions([adapter])[adapter]
@@ -70,11 +96,16 @@ class Freshness:
         if known is not None and (known.probe is probe or _distance(probe, known.probe) <= self._tolerance):
             return known
         if known is not None:
+            before = dict(self._identities)
             self._drop_prefixes()
+            if adapter is None and any(self.identity(exact=exact) == name for exact, name in before.items()):
+                self._unexplained = True
+                self._drop_prefixes()
         self._versions[adapter] = Version(probe)
         return self._versions[adapter]
 
     def _drop_prefixes(self) -> None:
+        self.forget_identity()
         for pool in self.pools:
             pool.reset_prefixes()
 
@@ -83,11 +114,11 @@ class Freshness:
         if [each[:2] for each in stamp] != [each[:2] for each in self._stamp]:
             raise HalError("The model's weights have changed in number, dtype or device. Make a new Engine for it.")
         if stamp != self._stamp:
-            self._drop_prefixes()
             self._versions.clear()
+            self._drop_prefixes()
             self._stamp = stamp
 
-    def _probe(self, adapter: str | None) -> torch.Tensor:
+    def _probe(self, adapter: str | None, changes: Iterable[Override] = ()) -> torch.Tensor:
         """A digest of every layer's queries, keys and values, and of the logits, for one token."""
         hooked = self._hooked
         digests: list[torch.Tensor] = []
@@ -98,7 +129,7 @@ class Freshness:
 
         # Hooks on the embedding are how programs watch the tokens that run, and this one is no request's.
         unhooked = hooked.embedding, "_call_impl", hooked.embedding.forward
-        overrides = [unhooked, *hooked.adapters.switched_to(adapter)]
+        overrides = [unhooked, *self._decoding, *changes, *hooked.adapters.switched_to(adapter)]
         logits, _ = hooked.logits(hooked.trial_tokens(1), [_PROBE_POSITION], attend, overrides=overrides)
         return torch.cat([*digests, logits[0, :256]]).cpu().double().nan_to_num(0.0, 0.0, 0.0)
 
@@ -113,7 +144,7 @@ def _weights_stamp(model: Any) -> list[tuple[object, ...]]:
 
 
 def _writes(weight: torch.Tensor) -> int:
-    return 0 if weight.is_inference() else weight._version  # noqa: SLF001, RUF100 (torch has no public counter)
+    return 0 if weight.is_inference() else weight._version  # noqa: SLF001 (torch has no public counter)
 
 
 def _sample(weight: torch.Tensor) -> str:
@@ -141,65 +172,3 @@ class _Attributes:
     def _read(self) -> tuple[list[object], list[int]]:
         objects = itertools.chain.from_iterable(map(dict.values, filter(None, self._dicts)))
         return list(objects), list(map(_writes, self._weights))
-
-
-class FreshCache(KVCache):
-    """An engine's pool. It drops stale prefixes before a request enters, and knows which model made each request."""
-
-    def __init__(self, freshness: Freshness, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self._freshness = freshness
-        freshness.pools.add(self)
-        self._made_by: dict[Hashable, Version | None] = {}
-
-    def add(self, request: Hashable, tokens: Any, *, adapter: str | None = None, **options: Any) -> int:
-        version = self._checked_version(adapter)
-        hit = super().add(request, tokens, adapter=adapter, **options)
-        self._made_by[request] = version
-        return hit
-
-    def import_sequence(self, request: Hashable, *arguments: Any, **options: Any) -> int:
-        return self._arrive(super().import_sequence, request, *arguments, **options)
-
-    def receive_sequence(self, request: Hashable, *arguments: Any, **options: Any) -> int:
-        return self._arrive(super().receive_sequence, request, *arguments, **options)
-
-    def fork(self, parent: Hashable, child: Hashable) -> None:
-        super().fork(parent, child)
-        self._made_by[child] = self._made_by.get(parent)
-
-    def free(self, request: Hashable) -> None:
-        super().free(request)
-        self._made_by.pop(request, None)
-
-    def require_fresh(self, counts: Mapping[Hashable, int]) -> None:
-        """Refuses a step of so many tokens for each request, if one holds keys that the model no longer gives."""
-        size = self.layers[0].spec.block_size
-        lengths = {request: self.length(request) for request in counts}
-        # A step that follows a hit starts a block, and one that makes a prefix fills a block.
-        if any(length % size == 0 or length % size + counts[request] >= size for request, length in lengths.items()):
-            self._freshness.doubt()
-        current = self._freshness.versions({self.adapter(request) for request in counts})
-        for request, length in lengths.items():
-            version = current[self.adapter(request)]
-            if length and self._made_by.get(request) is not version:
-                raise HalError(
-                    f"The model has changed since request {values.show(request)} got its keys. "
-                    "Free the request, and add it again."
-                )
-            self._made_by[request] = version
-
-    def _checked_version(self, adapter: str | None) -> Version:
-        if self._freshness.idle:
-            self._freshness.doubt()
-        return self._freshness.versions([adapter])[adapter]
-
-    def _arrive(self, enter: Callable[..., int], request: Hashable, *arguments: Any, **options: Any) -> int:
-        self._checked_version(None)
-        length = enter(request, *arguments, **options)
-        try:
-            self._made_by[request] = self._freshness.last_version(self.adapter(request))
-        except HalError:  # it came from an adapter that this model lacks
-            self.free(request)
-            raise
-        return length

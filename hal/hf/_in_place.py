@@ -18,40 +18,42 @@ from hal.hf._lazy_mask import LazyMask, Visibility, formula_of
 HONOURED = "position_bias", "indices"
 """Options that only this kind of attention takes."""
 
+Planned = tuple[UncachedPlan, dict[str, Any]]
+"""A plan, and the tensors that its `run` needs."""
+
 
 def attend_in_place(call: Call) -> torch.Tensor:
     """[batch, queries, heads, value_dim]."""
-    batch, heads, queries, head_dim = call.q.shape
-    options = call.options
-    tensors: dict[str, Any] = {}
+    q, options = call.q, call.options
+    batch, heads, queries, head_dim = shape = q.shape
+    sinks = options.get("s_aux")
     visibility = formula_of(call.mask, batch, queries, call.key.shape[2])
-    if visibility is not None and all(options.get(name) is None for name in HONOURED):
-        plan, tensors = _planned_once(call, visibility.of_last(queries))
-    elif (dense := _dense_mask(call)) is not None:
-        plan = _plan(call, None, causal=False, mask=True)
-        tensors = {"mask": _by_token(dense, batch, queries)}
-    else:
-        plan = _plan(call, None, causal=_implies_causal(call))
-    q = call.q.transpose(1, 2).reshape(batch * queries, heads, head_dim)
-    out: torch.Tensor = plan.run(q, call.key, call.value, sinks=options.get("s_aux"), **tensors)
+    if visibility is None or options.get("position_bias") is not None or options.get("indices") is not None:
+        plan, tensors = _plan_for_tensor(call)
+    else:  # layers that are alike share a plan
+        kind = shape, call.value.shape, q.dtype, q.device, options.get("scaling"), options.get("softcap"), sinks is None
+        if kind not in visibility.memo:
+            visibility.memo[kind] = _plan_for_formula(call, visibility.of_last(queries))
+        plan, tensors = visibility.memo[kind]
+    q = (q if queries == 1 else q.transpose(1, 2)).reshape(-1, heads, head_dim)
+    out: torch.Tensor = plan.run(q, call.key, call.value, sinks=sinks, **tensors)
     return out.view(batch, queries, heads, -1)
 
 
-def _planned_once(call: Call, visibility: Visibility) -> tuple[UncachedPlan, dict[str, Any]]:
-    """Layers with the same mask and specs share a plan, which takes the cheapest rule that says what the mask does."""
-    kind = call.cache_spec(), call.attention_spec(), call.q.device
-    if kind not in visibility.memo:
-        batch, queries, _ = visibility.shape
-        if visibility.kept is None and (visibility.is_causal or visibility.is_full):
-            visibility.memo[kind] = _plan(call, None, causal=visibility.is_causal), {}
-        elif (ranges := visibility.key_ranges()) is not None:
-            visibility.memo[kind] = _plan(call, ranges.cpu(), causal=False, key_ranges=True), {}
-        else:
-            seen = torch.cat([part for _, part in visibility.in_parts()], 1)[:, None]
-            tensors = {"mask": _by_token(seen, batch, queries)}
-            visibility.memo[kind] = _plan(call, None, causal=False, mask=True), tensors
-    planned: tuple[UncachedPlan, dict[str, Any]] = visibility.memo[kind]
-    return planned
+def _plan_for_formula(call: Call, visibility: Visibility) -> Planned:
+    """Takes the cheapest rule that says what the mask does."""
+    if visibility.kept is None and (visibility.is_causal or visibility.is_full):
+        return _plan(call, None, causal=visibility.is_causal), {}
+    if (ranges := visibility.key_ranges()) is not None:
+        return _plan(call, ranges.cpu(), causal=False, key_ranges=True), {}
+    seen = torch.cat([part for _, part in visibility.in_parts()], 1)[:, None]
+    return _plan(call, None, causal=False, mask=True), {"mask": _by_token(seen, call)}
+
+
+def _plan_for_tensor(call: Call) -> Planned:
+    if (dense := _dense_mask(call)) is None:
+        return _plan(call, None, causal=_implies_causal(call)), {}
+    return _plan(call, None, causal=False, mask=True), {"mask": _by_token(dense, call)}
 
 
 def _plan(call: Call, ranges: torch.Tensor | None, **rules: bool) -> UncachedPlan:
@@ -109,6 +111,6 @@ def _checked(mask: object, call: Call) -> torch.Tensor:
     )
 
 
-def _by_token(mask: torch.Tensor, batch: int, queries: int) -> torch.Tensor:
+def _by_token(mask: torch.Tensor, call: Call) -> torch.Tensor:
     """From [batch or 1, heads or 1, queries or 1, keys] to [batch * queries, heads or 1, keys]."""
-    return mask.expand(batch, -1, queries, -1).transpose(1, 2).flatten(0, 1)
+    return mask.expand(len(call.q), -1, call.q.shape[2], -1).transpose(1, 2).flatten(0, 1)

@@ -7,6 +7,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from hal._core.errors import UnsupportedError
+from hal._core.tracing import untraced
 from hal.hf import _paged_cache
 from hal.hf._call import IMPLEMENTATION, Call, check_formula
 from hal.hf._in_place import HONOURED, attend_in_place
@@ -16,16 +17,17 @@ _checked_modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
 def register() -> None:
-    """Both functions plan on the host, so under torch.compile they run between graphs."""
-    AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(_attention))
-    AttentionMaskInterface.register(IMPLEMENTATION, torch.compiler.disable(_mask))
+    AttentionInterface.register(IMPLEMENTATION, _attention)
+    AttentionMaskInterface.register(IMPLEMENTATION, _mask)
 
 
+@untraced("a mask")
 def _mask(dtype: torch.dtype = torch.float32, **arguments: Any) -> torch.Tensor:
     _paged_cache.forget_running()  # a forward pass makes its masks first, so any earlier one is over
     return LazyMask(Visibility({"dtype": dtype, **arguments}), arguments["q_length"], dtype)
 
 
+@untraced("attention")
 def _attention(
     module: Any,
     query: torch.Tensor,

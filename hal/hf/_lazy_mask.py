@@ -98,7 +98,7 @@ class LazyMask(torch.Tensor):
 
     visibility: Visibility
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001, RUF100
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
 
     def __new__(cls, visibility: Visibility, queries: int, dtype: torch.dtype) -> Self:
         batch, _, keys = visibility.shape

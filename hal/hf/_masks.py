@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from hal._core.errors import UnsupportedError
 
@@ -22,15 +24,34 @@ class Reach:
     limit: int | None = None
 
 
+class _EndlessTables(TorchFunctionMode):
+    """A rule may look tokens up in a table, such as of the image that each is in. Later tokens are like the last."""
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.__getitem__ and isinstance(args[1], tuple):
+            table, indices = args
+            if all(isinstance(index, torch.Tensor) for index in indices):
+                args = (
+                    table,
+                    tuple(index.clamp_max(size - 1) for index, size in zip(indices, table.shape, strict=False)),
+                )
+        return function(*args, **(kwargs or {}))
+
+
 def read_mask(rule: MaskRule, device: torch.device) -> Reach:
     """A rule is a formula, so it can be asked about positions far beyond any input that we could run."""
+
+    def sees(*indices: torch.Tensor) -> torch.Tensor:
+        with _EndlessTables():
+            return rule(zero, zero, *indices)
+
     zero, positions = torch.zeros((), dtype=torch.int64, device=device), torch.arange(FARTHEST, device=device)
 
     def is_causal(query: int, window: int) -> bool:
         keys = torch.arange(query + 66, device=device)
-        return bool((rule(zero, zero, zero + query, keys) == ((keys <= query) & (keys > query - window))).all())
+        return bool((sees(zero + query, keys) == ((keys <= query) & (keys > query - window))).all())
 
-    blind = (~rule(zero, zero, positions, zero).expand(FARTHEST)).nonzero()
+    blind = (~sees(positions, zero).expand(FARTHEST)).nonzero()
     span = int(blind[0]) if len(blind) else FARTHEST
     if not span or not all(is_causal(min(query, span - 1), span) for query in (0, 1, 2, 7, 100, span // 2, span)):
         raise UnsupportedError("its attention mask is not causal")

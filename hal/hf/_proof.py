@@ -123,7 +123,7 @@ def _on_outputs(found: Survey, see: Callable[[torch.Tensor], None]) -> list[Over
 
     modules = dict.fromkeys(each.module for parts in (found.layers, found.stateful) for each in parts)
     # This wraps whatever `forward` the step gives a module.
-    return [(module, "_call_impl", watched(module._call_impl)) for module in modules]  # noqa: SLF001, RUF100
+    return [(module, "_call_impl", watched(module._call_impl)) for module in modules]  # noqa: SLF001
 
 
 def _differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:

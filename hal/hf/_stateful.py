@@ -89,18 +89,18 @@ class StatefulStep:
         outputs: list[tuple[torch.Tensor, Any]] = []
         new_keys = []
         for run in self._together if part.keys is None else self._alone:
-            cache = StateCache(part.depth, self._state_before(part, run), self._keys_before(part, run))
+            state, keys = self._state_before(part, run), self._keys_before(part, run)
             for begin, end in itertools.pairwise(self._cuts(part, run)):
-                tokens = run.tokens[:, begin:end]
-                own = _select(arguments, self._tokens, tokens, seen=run.start + end)
-                outputs.append((tokens, part.call(own, cache)))
+                tokens, cache = run.tokens[:, begin:end], StateCache(part.depth, state, keys)
+                outputs.append((tokens, part.call(_select(arguments, self._tokens, tokens, run.start + end), cache)))
+                state, keys = cache.read_state(), cache.keys
                 if part.state and end in run.stops:
-                    self._save(part, run, cache.read_state(), end)
-            if cache.keys is not None:
-                new_keys.append(cache.keys[run.start :])
+                    self._save(part, run, state, end)
+            if keys is not None:
+                new_keys.append(keys[run.start :])
         if part.keys is not None:
-            self._stored(keys := torch.cat(new_keys))
-            self._step.write_field(part.keys_layer, part.keys.name, keys)
+            self._stored(all_new := torch.cat(new_keys))
+            self._step.write_field(part.keys_layer, part.keys.name, all_new)
         return _joined(part, outputs, self._tokens)
 
     def _cuts(self, part: Stateful, run: _Run) -> Sequence[int]:
@@ -139,6 +139,16 @@ def cut_off(parts: Sequence[Stateful], tokens: int, device: torch.device) -> lis
         return _joined(part, [(each_alone, output)], tokens)
 
     return [(part.module, "forward", functools.partial(forward, part)) for part in parts]
+
+
+def from_zero_state(parts: Sequence[Stateful], device: torch.device) -> list[Override]:
+    """Gives recurrent modules a state, so that one token takes their code for decoding, which is much the quicker."""
+
+    def forward(part: Stateful, /, *args: Any, **kwargs: Any) -> Any:
+        state = {field.name: torch.zeros(1, *field.shape, dtype=field.dtype, device=device) for field in part.state}
+        return part.call(part.call.named(args, kwargs), StateCache(part.depth, state))
+
+    return [(part.module, "forward", functools.partial(forward, part)) for part in parts if part.keys is None]
 
 
 def _select(arguments: Arguments, total: int, tokens: torch.Tensor, seen: int) -> Arguments:

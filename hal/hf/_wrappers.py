@@ -51,7 +51,7 @@ def uncompiled(modules: Sequence[torch.nn.Module]) -> Iterator[Override]:
 
 
 def _eager(compiled: Any) -> Any:
-    return compiled._torchdynamo_orig_callable  # noqa: SLF001, RUF100 (torch has no public way)
+    return compiled._torchdynamo_orig_callable  # noqa: SLF001 (torch has no public way)
 
 
 class Adapters:

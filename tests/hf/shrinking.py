@@ -37,6 +37,8 @@ OWN_SIZES = {
         "head_dim": 24, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "swa_q_lora_rank": 24,
         "swa_kv_lora_rank": 32, "swa_head_dim": 24, "swa_qk_nope_head_dim": 16, "swa_v_head_dim": 24,
     },
+    "dots3_note_vision_encoder": {"mlp_layer_types": ["dense"] * 4, "adapter_in_dim": 64, "adapter_out_dim": 64},
+    "dots3_note_audio_encoder": {"adapter_input_size": 64, "adapter_output_size": 64},
     "kolibri1_1": {"num_hidden_layers": 5, "index_num_heads": 2, "index_pool_size": 32, "index_compression": 4,
                    "index_num_local_tokens": 2, "index_num_sink_tokens": 1, "mlp_only_intermediate_size": 64},
     "qwen4_exp_text": {"indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_compress_ratio": 4},

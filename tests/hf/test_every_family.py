@@ -1,37 +1,29 @@
-"""Every causal model that transformers has is right or refused."""
+"""Every causal model that transformers has is right or refused. Those in families.txt must run."""
 
 import contextlib
+import re
 import warnings
+from pathlib import Path
 
 import pytest
-import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import hal
 import hal.hf
-from tests.hf.tiny import EXPERTS, MLA, SIZES, own_tokens, prompts_of
+from tests.hf.shrinking import shrunk_model
+from tests.hf.tiny import own_tokens, prompts_of
 
-SHRUNK = {
-    **SIZES, **EXPERTS, "num_hidden_layers": 4, "sliding_window": 9, "num_experts": 4, "n_routed_experts": 4,
-    "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "n_group": 1, "topk_group": 1,
-    "vocab_size_per_layer_input": 211, "num_kv_shared_layers": 0, "ffn_dim": 64, "word_embed_proj_dim": 64,
-    "intermediate_size_mlp": 64, "mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 8, "is_decoder": True,
-}  # fmt: skip
+MUST_RUN = set(Path(__file__).with_name("families.txt").read_text().split())
+MANUAL = (Path(__file__).parents[2] / "docs/engine.md").read_text()
+REFUSED = set(re.findall(r"`([\w-]+)`", MANUAL.partition("### Refused families")[2]))
+PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mlp"}
 
 
-def shrunk_model(family):
-    default = transformers.AutoConfig.for_model(family)
-    sizes = {**SHRUNK, **MLA} if getattr(default, "kv_lora_rank", None) else SHRUNK
-    known = {*vars(default), *default.attribute_map}
-    config = type(default)(**{name: size for name, size in sizes.items() if name in known})
-    with torch.device("meta"):
-        if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > 2e7:
-            raise ValueError("it stays large")
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    model.generation_config = transformers.GenerationConfig(pad_token_id=0)
-    return model
+def is_hybrid_or_sparse(family):
+    with contextlib.suppress(Exception):  # some have no default config, or several text configs
+        return bool(set(transformers.AutoConfig.for_model(family).get_text_config().layer_types) - PLAIN_LAYERS)
+    return False
 
 
 @pytest.mark.full
@@ -43,6 +35,13 @@ def test_it_is_right_or_refused(family):
             model = shrunk_model(family)
             right = own_tokens(model, prompts, 6)
         except Exception as error:
+            if family in MUST_RUN | REFUSED or is_hybrid_or_sparse(family):
+                raise
             pytest.skip(f"no tiny model: {type(error).__name__}")
-        with contextlib.suppress(hal.UnsupportedError):
+        # A family that is newer than both lists may go either way.
+        with contextlib.suppress(*() if family in MUST_RUN else (hal.UnsupportedError,)):
             assert hal.hf.generate(model, prompts, 6, max_batch_tokens=17) == right
+            assert family not in REFUSED, "it runs now, so move it from docs/engine.md to families.txt"
+        model.set_attn_implementation("kv_hal")
+        with contextlib.suppress(*() if family in MUST_RUN else (hal.UnsupportedError,)):
+            assert own_tokens(model, prompts[2:], 6) == right[2:]

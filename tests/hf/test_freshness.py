@@ -138,3 +138,55 @@ def test_the_models_own_forward_works_in_the_middle_of_a_step(family, in_thread)
     ours = engine.forward({"a": PROMPT}, after_layer=lambda _: in_another_thread() if in_thread else own())
     torch.testing.assert_close(ours[0], right[-1], atol=1e-4, rtol=0)
     assert [(logits.equal(right), *rest) for logits, *rest in seen] == [(True, True, "eager")] * 2
+
+
+def stored_hits(model, folder, **options):
+    """The tokens that a new engine finds in the store. It leaves its own there."""
+    engine = hal.hf.Engine(model, memory="1MiB", prefix_store=folder, **options)
+    assert engine.generate([PROMPT], 3) == own_tokens(model, [PROMPT], 3)
+    engine.cache.flush()
+    return engine.cache.stats().tiers["store"].hit_tokens
+
+
+def test_a_store_is_hit_by_the_same_model_alone(tmp_path, change):
+    hal.hf.generate(switchable_model(), [PROMPT], 1, prefix_store=tmp_path)
+    model = switchable_model()
+    running = hal.hf.Engine(model, memory="1MiB", prefix_store=tmp_path, block_size=8, backend="reference")
+    assert running.cache.add("a", PROMPT) == 32
+    change(model)
+    assert stored_hits(model, tmp_path) == 0
+    assert running.generate([PROMPT], 3) == own_tokens(model, [PROMPT], 3)
+    assert running.cache.stats().tiers["store"].hit_tokens == 2 * 32
+
+
+def test_a_store_serves_a_hybrid_that_was_saved_and_loaded(tmp_path):
+    model = tiny_model("lfm2")
+    assert stored_hits(model, tmp_path / "store") == 0
+    model.save_pretrained(tmp_path / "model")
+    assert stored_hits(type(model).from_pretrained(tmp_path / "model"), tmp_path / "store") == 32
+
+
+def test_a_change_that_only_the_probe_sees_renames_the_model(tmp_path):
+    model, sign = tiny_model("llama"), [1]
+    projection = model.model.layers[0].self_attn.k_proj
+    projection.forward = lambda states: sign[0] * states @ projection.weight.T
+    engine = hal.hf.Engine(model, memory="1MiB", prefix_store=tmp_path)
+    for sign[0] in (1, -1):
+        assert engine.generate([PROMPT], 3) == own_tokens(model, [PROMPT], 3)
+        engine.cache.flush()
+
+
+def test_snapshots_are_stamped_with_the_model():
+    model, other = tiny_model("llama"), tiny_model("llama")
+    new_weights(other)
+    sender, wrong = (hal.hf.Engine(each, memory="1MiB") for each in (model, other))
+    narrower = hal.hf.Engine(tiny_model("llama").bfloat16(), memory="1MiB")
+    sender.cache.add("a", PROMPT)
+    sender.forward({"a": PROMPT})
+    assert narrower.cache.import_sequence("a", sender.cache.export_sequence("a")) == 40
+    with pytest.raises(hal.HalError, match="model differs"):
+        wrong.cache.import_sequence("a", sender.cache.export_sequence("a"))
+    assert wrong.cache.import_sequence("a", sender.cache.export_sequence("a", model="the sender's own name")) == 40
+    new_weights(model)
+    with pytest.raises(hal.HalError, match="The model has changed"):
+        sender.cache.export_sequence("a")
