@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory", metavar="SIZE", help="the cache's size, such as 2GiB; default: what the prompts need")
     add("--max-batch-tokens", type=int, metavar="N", help="the most tokens in one step")
     add("--evict-to-tokens", type=int, metavar="N", help="after the prompt, keep N keys a head on average")
+    add("--prefix-store", metavar="PLACE", help="a folder or a redis:// URL that keeps prefixes between runs")
     add("--temperature", type=float, metavar="T", help="default: greedy, or 1 with --top-k, --top-p or --min-p")
     add("--top-k", type=int, metavar="K")
     add("--top-p", type=float, metavar="P")
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     model, tokenizer = _load(args, get_backend(args.backend, device=args.device).device)
     prompts = [_encode(tokenizer, prompt, args.chat) for prompt in args.prompts]
     stop_tokens = _stop_tokens(model, tokenizer, args.chat)
-    engine = Engine(model, **{name: getattr(args, name) for name in _ENGINE_OPTIONS})
+    engine = Engine(model, prefix_store=args.prefix_store, **{name: getattr(args, name) for name in _ENGINE_OPTIONS})
     sampling = {name: getattr(args, name) for name in _SAMPLING_OPTIONS}
     replies = [Reply(tokenizer, prompt, stop_tokens) for prompt in prompts]
     openings = [prompt + "\n" if args.chat else prompt for prompt in args.prompts]
@@ -64,6 +65,8 @@ def run(args: argparse.Namespace) -> int:
             print(openings[0] + piece, end="")
             openings[0] = ""
     seconds = time.perf_counter() - start
+    if args.prefix_store is not None:
+        engine.cache.flush()
     last_pieces = [reply.flush() for reply in replies]
 
     count, backend = sum(len(reply.tokens) for reply in replies), engine.cache.backend.name

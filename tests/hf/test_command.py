@@ -4,6 +4,7 @@ import pytest
 import tokenizers
 import transformers
 
+import hal
 from hal._cli import main
 from tests.hf.tiny import own_tokens, tiny_model
 
@@ -64,3 +65,22 @@ def test_only_a_chat_stops_at_the_tokenizers_end_of_turn(folder, tmp_path, capsy
 
     assert output("--chat") == (tokens[: end + 1], "".join(f" w{token}" for token in tokens[:end]))
     assert output() == (tokens, "".join(f" w{token}" for token in tokens))
+
+
+def test_a_second_run_resumes_from_the_prefix_store(folder, tmp_path, capsys, monkeypatch):
+    hits, flush = [], hal.KVCache.flush
+
+    def noting_hits(cache):
+        hits.append(cache.stats().tiers["store"].hit_tokens)
+        flush(cache)
+
+    def tokens():
+        prompt = " ".join(f"w{index}" for index in range(3, 43))
+        assert (
+            main(["generate", folder, prompt, "--max-new-tokens", "3", "--json", "--prefix-store", str(tmp_path)]) == 0
+        )
+        return json.loads(capsys.readouterr().out)["outputs"][0]["tokens"], hits[-1]
+
+    monkeypatch.setattr(hal.KVCache, "flush", noting_hits)
+    [expected] = own_tokens(tiny_model("llama"), [list(range(3, 43))], 3)
+    assert [tokens(), tokens()] == [(expected, 0), (expected, 32)]
