@@ -13,12 +13,12 @@ from hal._cache import lifecycle, offload, questions
 from hal._cache.build import StoreOptions, build_pool, checked_model
 from hal._cache.declared import States, TokenFields, checked_layers
 from hal._cache.eviction.compaction import compress
-from hal._cache.eviction.policy import Eviction
 from hal._cache.exchange.arriving import Arrival
 from hal._cache.exchange.leaving import Sending, Streaming, export
 from hal._cache.geometry import Geometry
 from hal._cache.loading import LayerCounter
 from hal._cache.packing import LayerSpec
+from hal._cache.policy import Eviction
 from hal._cache.pool import Pool
 from hal._cache.stats import CacheStats
 from hal._cache.step import CacheStep

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from hal._cache.eviction.policy import Eviction
 from hal._cache.eviction.ranking import Entries, check_policy
 from hal._cache.eviction.scores import longest_hit
 from hal._cache.lists import PageLists
+from hal._cache.policy import Eviction
 from hal._cache.pool import Pool, Task
 from hal._cache.sequence import Sequence
 from hal._cache.tokens import token_array

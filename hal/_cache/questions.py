@@ -10,9 +10,9 @@ import torch
 
 from hal._cache.copies import index_on
 from hal._cache.eviction.compaction import Compaction, entries_after
-from hal._cache.eviction.policy import Eviction, protected
 from hal._cache.eviction.ranking import check_policy
 from hal._cache.geometry import Geometry
+from hal._cache.policy import Eviction, protected
 from hal._cache.pool import Pool
 from hal._cache.prefixes import DEVICE
 from hal._cache.retention import pages_touched

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hal._cache.eviction.policy import Eviction
 from hal._cache.host import HostPages
 from hal._cache.lists import PageLists
 from hal._cache.loading import Loading
+from hal._cache.policy import Eviction
 from hal._cache.tokens import TokenArray
 
 

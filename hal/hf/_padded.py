@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import torch
 
 from hal._cache.cache import KVCache
-from hal._cache.eviction.policy import Eviction
+from hal._cache.policy import Eviction
 from hal._core.errors import UnsupportedError
 from hal._core.specs import AttentionSpec
 from hal.hf._lazy_mask import Visibility

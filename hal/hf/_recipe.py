@@ -11,7 +11,7 @@ import torch
 from hal._backend.backend import Backend
 from hal._backend.registry import backend_for, get_backend
 from hal._cache.cache import KVCache
-from hal._cache.eviction.policy import Eviction
+from hal._cache.policy import Eviction
 from hal._core.errors import UnsupportedError
 from hal._core.fields import Field
 from hal._core.meta import Capacity

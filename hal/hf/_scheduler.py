@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from hal._cache.cache import KVCache
-from hal._cache.eviction.policy import Eviction
+from hal._cache.policy import Eviction
 from hal.hf._recipe import Recipe
 
 _SHORTEST_FIXED_CHUNK = 32

@@ -6,8 +6,8 @@ import torch
 from hal._backend.capabilities import missing_feature
 from hal._cache.copies import index_on
 from hal._cache.eviction import moves
-from hal._cache.eviction.policy import Eviction, choose, over_budget
 from hal._cache.lists import PageLists
+from hal._cache.policy import Eviction, choose, over_budget
 from hal._cache.pool import Pool
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from hal._cache.eviction.policy import Eviction
+from hal._cache.policy import Eviction
 
 
 def first_scoring_query(policy: Eviction, prompt_length: int, start: int, end: int) -> int:

@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 
 from hal._cache.eviction.compaction import compact_if_due
-from hal._cache.eviction.policy import Eviction
 from hal._cache.eviction.ranking import Entries, needs_positions
 from hal._cache.exchange.sides import side_of, slot_mappings
 from hal._cache.lifecycle import new_sequence
 from hal._cache.lists import PageLists
+from hal._cache.policy import Eviction
 from hal._cache.pool import Lease, Pool
 from hal._cache.retention import Recurrent
 from hal._cache.sequence import Sequence
