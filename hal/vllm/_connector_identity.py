@@ -1,0 +1,54 @@
+"""What a request's keys depend on, besides its tokens and its salt."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from vllm.config import VllmConfig
+
+from hal.vllm._support import logger
+
+_NOT_OF_THE_MODEL = ("_name_or_path", "transformers_version")
+
+
+def model_identity(weights: str, config: VllmConfig, layers: dict[str, Any]) -> str:
+    """The user's name for the weights, with the settings that change the keys. The store adds the cache's format."""
+    model = config.model_config
+    settings = {name: value for name, value in model.hf_text_config.to_dict().items() if name not in _NOT_OF_THE_MODEL}
+    if "longrope" in str(settings.get("rope_parameters")):  # vLLM chooses its frequencies by the longest sequence
+        settings["max_model_len"] = model.max_model_len
+    scales = {name: [layer._k_scale.tolist(), layer._v_scale.tolist()] for name, layer in layers.items()}  # noqa: SLF001
+    return json.dumps(["vllm", weights, settings, model.dtype, model.quantization, scales], sort_keys=True, default=str)
+
+
+class Adapters:
+    """Knows LoRA adapters by their files, since a name or a number may mean other weights in another process."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[object, str] | None] = {}
+
+    def identity(self, lora: Any) -> str | None:
+        """None if the weights that vLLM holds under the adapter's number are unknown. That then stays so."""
+        number = lora.lora_int_id
+        try:
+            files = sorted(file for file in Path(lora.lora_path).expanduser().glob("adapter_*") if file.is_file())
+            stamp = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+            if files and number not in self._seen:
+                self._seen[number] = stamp, " ".join(map(_digest, files))
+        except OSError:
+            stamp = []
+        seen = self._seen.get(number)
+        if seen is not None and seen[0] == stamp:
+            return seen[1]
+        self._seen[number] = None
+        logger.warning_once(
+            "The adapter %r does not use the prefix store, as it is not in a local folder or its files have changed.",
+            lora.lora_name,
+        )
+        return None
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()

@@ -1,0 +1,90 @@
+"""The connector's options, and what it refuses as vLLM starts."""
+
+import os
+from typing import Any
+
+import msgspec
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import (
+    FullAttentionSpec,
+    KVCacheConfig,
+    MLAAttentionSpec,
+    UniformTypeKVCacheSpecs,
+)
+
+import hal
+from hal.vllm._backends import HalBackend
+
+_DRAFTERS_WITHOUT_LAYERS = ("ngram", "ngram_gpu", "suffix")
+
+
+class Options(msgspec.Struct, forbid_unknown_fields=True):
+    """`kv_connector_extra_config`. `KVCache` checks the values."""
+
+    prefix_store: str
+    model: str
+    store_limit: int | str | None = None
+    store_timeout: float = 2.0
+    staging_memory: int | str = "1GiB"
+
+
+def read_options(config: VllmConfig) -> Options:
+    given = config.kv_transfer_config.kv_connector_extra_config
+    plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+    try:
+        return msgspec.convert(plain, Options)
+    except msgspec.ValidationError as error:
+        raise hal.HalError(
+            f"kv_connector_extra_config is wrong: {error}. It needs prefix_store, a folder or a redis:// URL, and "
+            "model, a text that identifies the weights. It may have store_limit, store_timeout and staging_memory."
+        ) from None
+
+
+def refusal(what: str, reason: str) -> hal.UnsupportedError:
+    return hal.UnsupportedError(f"kv-hal's connector cannot serve {what}. {reason}")
+
+
+def require_engine(config: VllmConfig) -> None:
+    transfer, parallel, drafter = config.kv_transfer_config, config.parallel_config, config.speculative_config
+    if transfer.is_kv_consumer and transfer.kv_load_failure_policy != "recompute":
+        raise refusal(
+            f"kv_load_failure_policy {transfer.kv_load_failure_policy!r}",
+            "A record that the store drops would fail a request. Set it to 'recompute'.",
+        )
+    for name in ("pipeline_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size"):
+        if getattr(parallel, name) > 1:
+            raise refusal(f"a {name} over 1", "Each rank must hold every layer and token. Use tensor parallelism.")
+    if drafter is not None and drafter.method not in _DRAFTERS_WITHOUT_LAYERS:
+        raise refusal(
+            f"speculative decoding with {drafter.method}",
+            f"The store's key does not cover a drafter. Use one of {', '.join(_DRAFTERS_WITHOUT_LAYERS)}, or none.",
+        )
+    if config.attention_config.use_non_causal or config.diffusion_config is not None:
+        raise refusal("attention that is not causal", "A prefix's keys depend on what follows. Drop the connector.")
+
+
+def layer_specs(cache_config: KVCacheConfig) -> dict[str, Any]:
+    """vLLM's spec of each layer, by name. Every layer must keep all its tokens, under one block table."""
+    groups = cache_config.kv_cache_groups
+    if len(groups) != 1:
+        raise refusal(f"a model with {len(groups)} groups of KV caches", "It needs exactly one. Drop the connector.")
+    shared = groups[0].kv_cache_spec
+    unlike = isinstance(shared, UniformTypeKVCacheSpecs)
+    specs: dict[str, Any] = shared.kv_cache_specs if unlike else dict.fromkeys(groups[0].layer_names, shared)
+    for name, spec in specs.items():
+        if type(spec) not in (FullAttentionSpec, MLAAttentionSpec) or spec.non_causal or spec.tokens_per_state != 1:
+            raise refusal(
+                f"{name}, whose cache is a {type(spec).__name__}",
+                "It needs causal layers for which vLLM keeps every token's keys. Drop the connector.",
+            )
+    return specs
+
+
+def require_known_order(name: str, layer: Any) -> None:
+    """A tensor's shape does not tell: CPU_ATTN has the documented shape, and an order of its own inside it."""
+    backend = layer.get_attn_backend()
+    if not issubclass(backend, HalBackend):
+        raise refusal(
+            f"the attention backend {backend.get_name()} of {name}",
+            "It does not know the order of the bytes in that backend's cache. Set HAL_VLLM=1.",
+        )

@@ -1,0 +1,114 @@
+"""A KV connector that keeps vLLM's prompts in a prefix store. docs/vllm-connector.md says how to name it to vLLM."""
+
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.request import Request
+
+from hal.vllm._connector_jobs import Hits, Jobs
+from hal.vllm._connector_scheduler import SchedulerSide
+from hal.vllm._connector_setup import layer_specs, read_options, require_engine
+from hal.vllm._connector_worker import WorkerSide
+from hal.vllm._support import logger
+
+__all__ = ["PrefixStoreConnector"]
+
+
+class PrefixStoreConnector(KVConnectorBase_V1):
+    """vLLM makes one for its scheduler and one for each worker, and is the only caller of its methods.
+
+    In one step the workers look a prompt up. In a later one they load it, and the request runs only once every rank
+    has said which blocks it filled. So no step ever reads a block whose load failed.
+    """
+
+    def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._options = read_options(vllm_config)
+        require_engine(vllm_config)
+        self._specs = layer_specs(kv_cache_config)
+        if role is KVConnectorRole.SCHEDULER:
+            self._scheduler = SchedulerSide(vllm_config, kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size)
+        self._worker: WorkerSide | None = None
+        self._hits: dict[str, int] = {}
+        self._loaded: set[str] = set()
+        self._unfilled: set[int] = set()
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False  # a prompt that is not saved is only a miss
+
+    # In the scheduler.
+
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.enter(request)
+
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
+        matched = self._scheduler.matched(request, num_computed_tokens)
+        return matched, bool(matched)
+
+    def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.admit(request, blocks.get_block_ids()[0], num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Jobs:
+        return self._scheduler.take_jobs(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if connector_output.kv_connector_worker_meta is not None:
+            self._scheduler.hear(connector_output.kv_connector_worker_meta)
+
+    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, None]:
+        self._scheduler.forget(request.request_id)
+        return False, None
+
+    def reset_cache(self) -> bool:
+        """vLLM calls this when the weights may have changed, and `model` then no longer identifies them."""
+        logger.warning("The connector was reset, so this engine no longer uses the prefix store.")
+        self._scheduler.stop()
+        return True
+
+    # In each worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        rank = get_tensor_model_parallel_rank()
+        self._worker = WorkerSide(self._vllm_config, self._options, self._specs, kv_caches, rank)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        assert self._worker is not None
+        jobs: Jobs = self._get_connector_metadata()
+        for job in jobs.loads:  # before further lookups take their room in the staging cache
+            self._unfilled.update(self._worker.load(job))
+            self._loaded.add(job.request)
+        for job in jobs.lookups:
+            self._hits[job.request] = self._worker.look_up(job)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only after its whole load."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any) -> None:
+        """A record holds every layer, so they are saved together after the forward pass."""
+
+    def wait_for_save(self) -> None:
+        assert self._worker is not None
+        for job in self._get_connector_metadata().saves:
+            # A decoder asks for the prompt as soon as a pure producer has replied.
+            self._worker.save(job, wait=not self._kv_transfer_config.is_kv_consumer)
+
+    def build_connector_worker_meta(self) -> Hits | None:
+        hits, self._hits = self._hits, {}
+        return Hits(hits) if hits else None
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+        loaded, self._loaded = self._loaded, set()
+        return None, loaded
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        unfilled, self._unfilled = self._unfilled, set()
+        return unfilled
+
+    def shutdown(self) -> None:
+        if self._worker is not None:
+            self._worker.flush()

@@ -1,0 +1,239 @@
+"""The connector on the prefix store. Only the example starts another process."""
+
+import copy
+import json
+import runpy
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.attention import Attention
+from vllm.sampling_params import SamplingParams
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.v1.kv_cache_interface import SlidingWindowSpec
+from vllm.v1.request import Request
+
+import hal
+from hal.vllm._connector_jobs import Hits, Job, segments_of
+from hal.vllm._connector_scheduler import SchedulerSide
+from hal.vllm._connector_setup import Options, layer_specs
+from hal.vllm._connector_worker import WorkerSide
+from hal.vllm.connector import PrefixStoreConnector
+from tests.vllm.official.engines import MLA, OPTIONS, assert_follows, generate, random_prompts, save_tiny, started
+
+EXAMPLE = Path(__file__).parents[3] / "examples/vllm_disaggregated.py"
+LONG = 1280
+ONE_SEGMENT = 512 * 2 * 2 * 64 * 4  # bytes of the tiny Llama
+
+pytestmark = pytest.mark.usefixtures("calls")
+
+
+def connected(folder, role="kv_both", extra=None, **options):
+    extra = {"prefix_store": folder / "store", "model": "tiny", "staging_memory": ONE_SEGMENT} | (extra or {})
+    transfer = KVTransferConfig(
+        kv_connector="PrefixStoreConnector",
+        kv_connector_module_path="hal.vllm.connector",
+        kv_role=role,
+        kv_load_failure_policy="recompute",
+        kv_connector_extra_config=extra,
+    )
+    return started(folder, kv_transfer_config=transfer, **options)
+
+
+def hits(llm, model, *prompts):
+    """How many tokens of each prompt came from the connector, after checking the replies."""
+    llm.reset_prefix_cache()
+    results = generate(llm, list(prompts))
+    for result in results:
+        assert_follows(model, result, tolerance=1e-3)
+    return [result.num_cached_tokens for result in results]
+
+
+def records(folder):
+    return set(folder.glob("store/*/records/*/*"))
+
+
+def test_the_example(tmp_path, monkeypatch, capsys):
+    save_tiny(tmp_path, "llama", max_position_embeddings=LONG)
+    options = json.dumps(OPTIONS | {"max_model_len": LONG})
+    monkeypatch.setattr(sys, "argv", ["", "--model", str(tmp_path), "--options", options])
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "loaded 672 of 700" in printed
+    assert "same tokens" in printed
+
+
+def test_prompts_longer_than_the_staging_cache_and_a_store_in_trouble(tmp_path, monkeypatch):
+    model = save_tiny(tmp_path, "llama", max_position_embeddings=LONG)
+    long, short, other = random_prompts(1100, 64, 512)
+    with connected(tmp_path, "kv_producer", max_model_len=LONG, max_num_batched_tokens=200) as llm:
+        assert hits(llm, model, long, short) == [0, 0]
+    assert len(records(tmp_path)) == 1100 // 16 + 64 // 16
+
+    monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", "NHD")
+    with connected(tmp_path, "kv_consumer", max_model_len=LONG, block_size=48) as llm:
+        assert hits(llm, model, long, short, long[:600] + short, other + long[512:], [5]) == [1056, 48, 576, 0, 0]
+        assert hits(llm, model, {"prompt_token_ids": long, "cache_salt": "another tenant"}) == [0]
+        assert len(records(tmp_path)) == 72
+
+        generate(llm, [long[:100]])
+        [resumed] = generate(llm, [long])  # vLLM's own hit, and then the store's
+        assert resumed.num_cached_tokens == 1056
+        assert_follows(model, resumed, tolerance=1e-3)
+
+        shutil.copytree(tmp_path / "store", tmp_path / "kept")
+        for record in records(tmp_path):
+            record.write_bytes(record.read_bytes()[::-1])
+        with pytest.warns(RuntimeWarning, match="damaged record"):
+            assert hits(llm, model, long)[0] <= 512  # what the staging cache still holds
+
+        shutil.copytree(tmp_path / "kept", tmp_path / "store", dirs_exist_ok=True)
+        load, unfilled = WorkerSide.load, []
+
+        def load_after_the_store_has_gone(self, job):
+            shutil.rmtree(tmp_path / "store")
+            unfilled.extend(load(self, job))
+            return unfilled
+
+        monkeypatch.setattr(WorkerSide, "load", load_after_the_store_has_gone)
+        hits(llm, model, long)
+        assert unfilled
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "options"),
+    [
+        ("deepseek_v2", MLA, {}),
+        ("gemma2", {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}, {}),
+        ("llama", {}, {"kv_cache_dtype": "fp8"}),
+    ],
+)
+def test_other_caches(tmp_path, family, config, options):
+    save_tiny(tmp_path, family, **config)
+    replies = []
+    for block_size, expected in ((32, 0), (16, 64)):
+        with connected(tmp_path, block_size=block_size, **options) as llm:
+            [result] = generate(llm, random_prompts(70))
+        assert result.num_cached_tokens == expected
+        replies.append(result.outputs[0])
+    assert replies[0].token_ids == replies[1].token_ids
+    assert replies[0].cumulative_logprob == pytest.approx(replies[1].cumulative_logprob, abs=1e-3)
+
+
+@pytest.fixture
+def engine(tmp_path):
+    """What vLLM gave a real connector, from which the tests make further ones."""
+    save_tiny(tmp_path, "llama")
+    with connected(tmp_path) as llm:
+        scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+        yield SimpleNamespace(llm=llm, config=scheduler.vllm_config, caches=scheduler.kv_cache_config, folder=tmp_path)
+
+
+def new_worker(engine, rows, rank=0, **options):
+    """A worker whose layers all hold `rows`: [blocks, kv_heads, 16, 64]."""
+    specs = {name: copy.copy(spec) for name, spec in layer_specs(engine.caches).items()}
+    for spec in specs.values():
+        object.__setattr__(spec, "num_kv_heads", rows.shape[1])
+    options = {"prefix_store": str(engine.folder / "store"), "model": "tiny", "staging_memory": "4MiB"} | options
+    return WorkerSide(engine.config, Options(**options), specs, dict.fromkeys(specs, rows), rank)
+
+
+def test_ranks_and_what_the_key_covers(engine, monkeypatch):
+    job, rows = Job("a", 0, 32, segments_of(list(range(32)), None, None), [1, 0]), torch.randn(2, 2, 16, 64)
+    parallel = engine.config.parallel_config
+    monkeypatch.setattr(parallel, "tensor_parallel_size", 2)
+    new_worker(engine, rows[:, :1], rank=0).save(job, wait=True)
+    found = [Hits({"a": new_worker(engine, rows[:, :1], rank).look_up(job)}) for rank in (0, 1)]
+    assert (found[0].ends, found[0].aggregate(found[1]).ends) == ({"a": 32}, {"a": 0})
+    new_worker(engine, rows[:, 1:], rank=1).save(job, wait=True)
+
+    for size, rank, heads in ((4, 1, [0]), (4, 2, [1]), (1, 0, [0, 1])):
+        parallel.tensor_parallel_size, loaded = size, torch.zeros(2, len(heads), 16, 64)
+        assert new_worker(engine, loaded, rank).load(job) == []
+        assert torch.equal(loaded, rows[:, heads])
+
+    assert new_worker(engine, rows, model="other weights").look_up(job) == 0
+    assert new_worker(engine, rows).look_up(Job("a", 0, 32, segments_of(list(range(32)), "lora", None), [])) == 0
+    layer = next(iter(engine.config.compilation_config.static_forward_context.values()))
+    for owner, name, value in (
+        (engine.config.model_config.hf_text_config, "rope_parameters", {"rope_theta": 5.0}),
+        (layer, "kv_cache_dtype", "fp8"),
+        (layer, "_k_scale", torch.tensor(0.5)),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, value)
+            assert new_worker(engine, rows).look_up(job) == 0
+    with pytest.warns(RuntimeWarning, match="prefix store"):
+        new_worker(engine, rows, prefix_store=str(engine.folder / "config.json/store")).save(job, wait=True)
+
+
+def test_which_requests_use_the_store(engine):
+    scheduler = SchedulerSide(engine.config, 16)
+
+    def segment(**inputs):
+        """The first one that is looked up and saved for such a request, or None."""
+        request = Request("a", list(range(40)), SamplingParams(), None, **inputs)
+        scheduler.enter(request)
+        matched = scheduler.matched(request, 0)
+        blocks = SimpleNamespace(get_block_ids=lambda _: ([1, 2, 3],))
+        jobs = scheduler.take_jobs(SimpleNamespace(num_scheduled_tokens={"a": 40}, kv_connector_block_state=blocks))
+        scheduler.forget("a")
+        assert len(jobs.lookups) == len(jobs.saves) == (matched is None)
+        return jobs.saves[0].segments[0] if jobs.saves else None
+
+    def lora(number, folder, weights=None):
+        if weights is not None:
+            (engine.folder / folder).mkdir(exist_ok=True)
+            (engine.folder / folder / "adapter_model.safetensors").write_text(weights)
+        return segment(lora_request=LoRARequest("one name", number, str(engine.folder / folder)))
+
+    assert segment().adapter is None
+    assert segment(mm_features=[object()]) is None
+    assert segment(prompt_embeds=torch.zeros(40, 64)) is None
+    assert segment(resumable=True) is None
+    first = lora(1, "a", "weights")
+    assert first.adapter is not None
+    assert lora(2, "b", "weights") == first == lora(1, "a")
+    assert lora(3, "c", "other weights").adapter not in (None, first.adapter)
+    assert lora(4, "on a hub") is None
+    assert lora(1, "a", "new weights") is None
+    assert lora(2, "c") is None
+    assert lora(2, "b") is None  # vLLM may hold either under that number
+
+    assert engine.llm.reset_prefix_cache(reset_connector=True)
+    generate(engine.llm, random_prompts(40))
+    engine.llm.llm_engine.engine_core.shutdown()
+    assert not records(engine.folder)
+
+
+def test_refusals(engine, monkeypatch):
+    config, rows = engine.config, torch.zeros(2, 2, 16, 64)
+    transfer, [group] = config.kv_transfer_config, engine.caches.kv_cache_groups
+    window = SlidingWindowSpec(block_size=16, num_kv_heads=2, head_size=32, dtype=torch.float32, sliding_window=8)
+    extra = transfer.kv_connector_extra_config
+    for owner, name, value, reason in (
+        (transfer, "kv_connector_extra_config", {"prefix_store": "folder"}, "missing required field `model`"),
+        (transfer, "kv_connector_extra_config", extra | {"limit": 1}, "unknown field `limit`"),
+        (transfer, "kv_load_failure_policy", "fail", "Set it to 'recompute'"),
+        (config.parallel_config, "pipeline_parallel_size", 2, "pipeline_parallel_size"),
+        (config, "speculative_config", SimpleNamespace(method="eagle"), "speculative decoding with eagle"),
+        (config.attention_config, "use_non_causal", True, "not causal"),
+        (engine.caches, "kv_cache_groups", [group, group], "2 groups"),
+        (group, "kv_cache_spec", window, "SlidingWindowSpec"),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, value)
+            with pytest.raises(hal.HalError, match=reason):
+                PrefixStoreConnector(config, KVConnectorRole.WORKER, engine.caches)
+
+    with pytest.raises(hal.HalError, match=f"staging_memory.*{ONE_SEGMENT:,} bytes"):
+        new_worker(engine, rows, staging_memory=ONE_SEGMENT - 1)
+    monkeypatch.setattr(Attention, "get_attn_backend", lambda self: CPUAttentionBackend)
+    with pytest.raises(hal.UnsupportedError, match=r"CPU_ATTN.*order of the bytes.*HAL_VLLM=1"):
+        new_worker(engine, rows)
