@@ -10,6 +10,7 @@ from vllm.config import VllmConfig
 from hal.vllm._support import logger
 
 _NOT_OF_THE_MODEL = ("_name_or_path", "transformers_version")
+_Stamps = tuple[tuple[Path, int, int], ...]  # files, with their sizes and times of modification
 
 
 def model_identity(weights: str, config: VllmConfig, layers: dict[str, Any]) -> str:
@@ -26,27 +27,34 @@ class Adapters:
     """Knows LoRA adapters by their files, since a name or a number may mean other weights in another process."""
 
     def __init__(self) -> None:
-        self._seen: dict[int, tuple[object, str] | None] = {}
+        self._first_seen: dict[int | str, _Stamps] = {}
+        self._digests: dict[_Stamps, str] = {}
 
     def identity(self, lora: Any) -> str | None:
-        """None if the weights that vLLM holds under the adapter's number are unknown. That then stays so."""
-        number = lora.lora_int_id
+        """None if the weights that vLLM uses for the adapter are unknown."""
         try:
-            files = sorted(file for file in Path(lora.lora_path).expanduser().glob("adapter_*") if file.is_file())
-            stamp = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-            if files and number not in self._seen:
-                self._seen[number] = stamp, " ".join(map(_digest, files))
+            stamps = _stamps(Path(lora.lora_path).expanduser())
+            if stamps not in self._digests:
+                self._digests[stamps] = " ".join(_digest(file) for file, _, _ in stamps)
         except OSError:
-            stamp = []
-        seen = self._seen.get(number)
-        if seen is not None and seen[0] == stamp:
-            return seen[1]
-        self._seen[number] = None
+            stamps = ()
+        # vLLM keeps weights by number and prefixes by path, so after a change it may hold old ones or new ones.
+        handles = lora.lora_int_id, lora.lora_path
+        for handle in handles:
+            if self._first_seen.setdefault(handle, stamps) != stamps:
+                self._first_seen[handle] = ()
+        if all(self._first_seen[handle] for handle in handles):
+            return self._digests[stamps]
         logger.warning_once(
             "The adapter %r does not use the prefix store, as it is not in a local folder or its files have changed.",
             lora.lora_name,
         )
         return None
+
+
+def _stamps(folder: Path) -> _Stamps:
+    files = sorted(file for file in folder.glob("adapter_*") if file.is_file())
+    return tuple((file, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
 
 
 def _digest(file: Path) -> str:

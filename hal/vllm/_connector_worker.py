@@ -32,7 +32,7 @@ class WorkerSide:
         self._block_size: int = next(iter(specs.values())).block_size
 
         staged = [_staged_spec(layer, specs[name], config.model_config.dtype) for name, layer in layers.items()]
-        pairs = [(spec, hal.AttentionSpec(num_heads=spec.num_kv_heads)) for spec in staged]
+        pairs = [(spec, hal.AttentionSpec(num_heads=spec.num_kv_heads, scale=1.0)) for spec in staged]
         backend = hal.get_backend("reference", device="cpu")  # it holds any format, and nothing is attended here
         self._staging = hal.KVCache(
             pairs,

@@ -203,6 +203,7 @@ def test_which_requests_use_the_store(engine):
     assert lora(3, "c", "other weights").adapter not in (None, first.adapter)
     assert lora(4, "on a hub") is None
     assert lora(1, "a", "new weights") is None
+    assert lora(5, "a") is None  # vLLM's own prefixes of that path may be of the old weights
     assert lora(2, "c") is None
     assert lora(2, "b") is None  # vLLM may hold either under that number
 
