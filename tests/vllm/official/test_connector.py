@@ -164,11 +164,14 @@ def test_ranks_and_what_the_key_covers(engine, monkeypatch):
     for owner, name, value in (
         (engine.config.model_config.hf_text_config, "rope_parameters", {"rope_theta": 5.0}),
         (layer, "kv_cache_dtype", "fp8"),
-        (layer, "_k_scale", torch.tensor(0.5)),
     ):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
             assert new_worker(engine, rows).look_up(job) == 0
+    assert new_worker(engine, rows).look_up(job) == 32
+    layer._k_scale = torch.tensor(0.5)
+    assert new_worker(engine, rows).look_up(job) == 0
+
     with pytest.warns(RuntimeWarning, match="prefix store"):
         new_worker(engine, rows, prefix_store=str(engine.folder / "config.json/store")).save(job, wait=True)
 
