@@ -105,6 +105,8 @@ class UncachedPlan:
             return self._plan.run(q, layer, return_lse=return_lse, **options)  # type: ignore[call-overload,no-any-return]
 
     def _view(self, key: torch.Tensor, value: torch.Tensor | None) -> LayerCache:
+        if self._layer is not None and self._spec.layout == "HND" and (layer := self._layer.over(key, value)):
+            return layer  # every layer of a step but the first
         key = self._checked("key", key, self._spec.head_dim)
         if value is not None:
             value = self._checked("value", value, self._spec.value_dim)

@@ -108,6 +108,21 @@ def rows_address(given: Any, shape: tuple[int, int, int], dtypes: Collection[tor
         return 0
 
 
+def address_if_like(
+    given: Any, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, nbytes: int
+) -> int:
+    """The address of a tensor that the gate would pass, and that spans `nbytes` in just this form; otherwise 0."""
+    if type(given) is not Tensor:
+        return 0
+    try:
+        if given.shape != shape or given.stride() != strides or given.dtype is not dtype or given.device != device:
+            return 0
+        address, storage = given.data_ptr(), given.untyped_storage()
+        return address if address + nbytes <= storage.data_ptr() + storage.nbytes() and not given.is_neg() else 0
+    except RuntimeError:
+        return 0
+
+
 def is_plain_vector(given: Any) -> bool:
     """Whether it is flat, and `index_tensor` would pass it as it is. Like `rows_address`, this only saves time."""
     if type(given) is not Tensor or given.dtype not in INDEX_DTYPES:

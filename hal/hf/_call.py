@@ -35,9 +35,8 @@ class Call:
 
     def unknown_option(self, *honoured: str) -> str | None:
         """An option that is switched on, and that neither `attention_spec` nor the caller honours."""
-        for name in self.options.keys() - _UNDERSTOOD:
-            value = self.options[name]
-            if (isinstance(value, torch.Tensor) or value) and name not in honoured:
+        for name, value in self.options.items():
+            if name not in _UNDERSTOOD and (isinstance(value, torch.Tensor) or value) and name not in honoured:
                 return name
         return None
 
