@@ -31,7 +31,7 @@ def new_agent() -> Any:
     try:
         nixl = importlib.import_module("nixl")
     except ImportError as error:
-        raise UnavailableError(f"NIXL is missing ({summarise(error)}). Run `pip install 'kv-hal[nixl]'`.") from None
+        raise UnavailableError(f"NIXL is missing ({summarise(error)}). Run `pip install '.[nixl]'`.") from None
     try:
         agent = nixl.nixl_agent(f"kv-hal-{secrets.token_hex(8)}", nixl.nixl_agent_config(enable_prog_thread=False))
     except Exception as error:
