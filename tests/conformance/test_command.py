@@ -78,7 +78,13 @@ def test_a_run_that_is_interrupted_leaves_a_report_to_resume(capsys, tmp_path):
     saved, options = tmp_path / "report.json", "--backend unruly --case probe/mean --case write/bfloat16"
     command = [sys.executable, "-m", "hal_conformance", *options.split(), "--case", "write/float16", "--report", saved]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, start_new_session=True) as process:
+    with subprocess.Popen(
+        command,
+        env=environment,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
+    ) as process:
         while process.poll() is None and not (saved.exists() and saved.stat().st_size):
             time.sleep(0.05)
         os.killpg(process.pid, signal.SIGINT)  # as a terminal sends Ctrl-C, to the worker too

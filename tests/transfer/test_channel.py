@@ -319,5 +319,5 @@ def test_a_lost_nccl_peer_is_an_error_and_no_watchdog_is_started(monkeypatch):
 
 def test_without_nixl_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl", None)
-    with pytest.raises(hal.UnavailableError, match=r"kv-hal\[nixl\]"):
+    with pytest.raises(hal.UnavailableError, match=r"\.\[nixl\]"):
         Channel([0], [1], store=dist.HashStore(), rank=0, transport="nixl")

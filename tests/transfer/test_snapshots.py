@@ -43,7 +43,9 @@ def check_arrival(source, targets):
     whole = dataclasses.replace(source, shard=HeadShard(source.shard.total_kv_heads)).filled()
     for rank, index in itertools.product(targets, range(source.depth)):
         expected = whole.read(index)[:, :, list(rank.shard.heads)]
-        if source.dtype != rank.dtype or rank.scales not in (source.scales, "token"):
+        # Token scales can take a fixed scale as it is, unless the backend's own store has to compute them.
+        exact = (source.scales,) if rank.backend.capabilities.own_layout else (source.scales, "token")
+        if source.dtype != rank.dtype or rank.scales not in exact:
             twin = dataclasses.replace(rank)
             twin.write(index, expected)
             expected = twin.read(index)
