@@ -138,8 +138,14 @@ def _not_among(name: str, declared: Capabilities, what: str, value: object, offe
 
 
 def _missing_features(name: str, declared: Capabilities, **needed: bool) -> list[str]:
-    lacking = (feature for feature, need in needed.items() if need and not getattr(declared, feature))
+    lacking = (feature for feature, need in needed.items() if need and not _claims(declared, feature))
     return [missing_feature(name, declared, feature) for feature in lacking]
+
+
+def _claims(declared: Capabilities, feature: str) -> bool:
+    """An instance that hands out some class's capabilities as they are has not made that class's claims itself."""
+    claim = getattr(declared, feature)
+    return bool(claim) and not isinstance(claim, _ClassClaim)
 
 
 def cache_reasons(name: str, declared: Capabilities, spec: CacheSpec) -> Iterator[str]:

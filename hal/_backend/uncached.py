@@ -42,6 +42,8 @@ class UncachedPlan:
                 "Give the spec the queries' dtype, and drop per_head."
             )
         kv_lens = checked_lengths("kv_lens", meta.kv_lens.cpu())
+        if meta.ragged_tables is not None or meta.block_tables.tolist() != [[seq] for seq in range(len(kv_lens))]:
+            raise HalError("Attention with no cache follows no block table. Use ForwardMeta.contiguous.")
         self._backend, self._turn = backend, threading.Lock()
         self._layer: LayerCache | None = None
         # The shape of a key or a value, without its last axis.

@@ -26,10 +26,10 @@ def token_array(tokens: object) -> TokenArray:
         tokens = require_dense("tokens", tokens)
     try:
         if isinstance(tokens, list | tuple | range | array.array):
-            _require_few(tokens)
+            require_few(tokens)
             return array.array("q", tokens)
         if isinstance(tokens, torch.Tensor | np.ndarray) and tokens.ndim == 1:
-            _require_few(tokens)
+            require_few(tokens)
             return array.array("q", tokens.tolist())
     except (TypeError, OverflowError, NotImplementedError):
         pass
@@ -63,6 +63,6 @@ def _ids_or_count(tokens: object) -> NewTokens:
     return token_array(tokens)
 
 
-def _require_few(tokens: Sequence[object] | torch.Tensor | np.ndarray) -> None:
+def require_few(tokens: Sequence[object] | torch.Tensor | np.ndarray) -> None:
     if len(tokens[MOST_TOKEN_IDS : MOST_TOKEN_IDS + 1]):  # `len` of the whole overflows for the longest ranges
         raise HalError(f"tokens has more than {MOST_TOKEN_IDS:,} ids, which is the limit for one call. Pass fewer.")

@@ -40,6 +40,11 @@ class Call:
                 return name
         return None
 
+    def settings(self) -> tuple[object, ...]:
+        """The options that a layer's specs are made from. A model may change them after it has been proved."""
+        options = self.options
+        return options.get("scaling"), options.get("softcap"), options.get("sliding_window")
+
     def cache_spec(self) -> CacheSpec:
         _, heads, _, head_dim = self.key.shape
         return _cache_spec(heads, head_dim, self.value.shape[3], self.q.dtype)

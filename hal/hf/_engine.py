@@ -11,6 +11,7 @@ import torch
 from hal._backend.backend import Backend
 from hal._cache.cache import KVCache
 from hal._cache.policy import Eviction
+from hal._cache.tokens import require_few
 from hal._core import values
 from hal._core.errors import HalError
 from hal._core.meta import Capacity
@@ -242,7 +243,12 @@ class Engine:
         return self._cache
 
     def _new_pool(self, memory: int | str) -> FreshCache:
-        return FreshCache(self._freshness, **self._recipe.arguments(memory), **self._store)
+        return FreshCache(
+            self._freshness,
+            [layer.writes for layer in self._recipe.found.layers],
+            **self._recipe.arguments(memory),
+            **self._store,
+        )
 
     def _token_ids(self, name: str, tokens: object) -> list[int]:
         most = self._hooked.vocab_size - 1
@@ -325,6 +331,8 @@ def _for_each(name: str, labels: Labels, prompts: int) -> list[str | None]:
 
 
 def _listed(name: str, items: Any) -> list[Any]:
+    if isinstance(items, list | tuple | range) or getattr(items, "ndim", 0):
+        require_few(items)
     items = items.tolist() if hasattr(items, "tolist") else items
     if not isinstance(items, list | tuple | range):
         raise HalError(f"{name} must be a list, not {values.show(items)}. Prompts are lists of token ids.")

@@ -1,8 +1,11 @@
 """The engine's pool, which checks the model at every way in and out."""
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
+
+import msgspec
 
 from hal._cache.cache import KVCache
 from hal._core import values
@@ -10,12 +13,15 @@ from hal._core.errors import HalError
 from hal.hf._freshness import Freshness, Version
 from hal.hf._identity import Expected
 from hal.transfer import Snapshot
+from hal.transfer._snapshot import snapshot_list
 
 
 class FreshCache(KVCache):
     """It drops stale prefixes before a request enters, and knows which model made each request."""
 
-    def __init__(self, freshness: Freshness, **arguments: Any) -> None:
+    def __init__(self, freshness: Freshness, stores: list[bool], **arguments: Any) -> None:
+        """`stores` says which of the model's attention layers are the pool's, and which read an earlier one's keys."""
+        self._stores = stores
         self._has_store = arguments["prefix_store"] is not None
         super().__init__(**arguments, model=freshness.identity(exact=True) if self._has_store else None)
         self._freshness = freshness
@@ -28,8 +34,9 @@ class FreshCache(KVCache):
         self._made_by[request] = version
         return hit
 
-    def import_sequence(self, request: Hashable, *arguments: Any, **options: Any) -> int:
-        return self._arrive(super().import_sequence, request, *arguments, **options)
+    def import_sequence(self, request: Hashable, snapshots: Any, *arguments: Any, **options: Any) -> int:
+        current = [self._without_copies(snapshot) for snapshot in snapshot_list(snapshots)]
+        return self._arrive(super().import_sequence, request, current, *arguments, **options)
 
     def receive_sequence(self, request: Hashable, *arguments: Any, **options: Any) -> int:
         return self._arrive(super().receive_sequence, request, *arguments, **options)
@@ -67,6 +74,13 @@ class FreshCache(KVCache):
         current = self._freshness.versions({self.adapter(request) for request in counts})
         for request in counts:
             self._require_made_by(request, current[self.adapter(request)])
+
+    def _without_copies(self, snapshot: Snapshot) -> Snapshot:
+        """Release 0.1.0 stored the layers that read an earlier one's keys too, and its snapshots have them."""
+        if all(self._stores) or len(snapshot.layers) != len(self._stores):
+            return snapshot
+        layers, rows = (list(itertools.compress(each, self._stores)) for each in (snapshot.layers, snapshot.rows))
+        return Snapshot(msgspec.structs.replace(snapshot.manifest, layers=tuple(layers)), rows)
 
     def _require_made_by(self, request: Hashable, version: Version) -> None:
         if self.length(request) and self._made_by.get(request) is not version:

@@ -13,7 +13,7 @@ from hal._cache.cache import KVCache
 from hal._core.errors import HalError
 from hal.hf._call import Call, token_local
 from hal.hf._hooks import HookedModel
-from hal.hf._identity import identity
+from hal.hf._identity import identity, switches
 from hal.hf._overrides import Override
 from hal.hf._stateful import Stateful, from_zero_state
 
@@ -27,6 +27,7 @@ class Version:
     """The model, under one adapter, for as long as it computes the same thing. Versions compare by identity."""
 
     probe: torch.Tensor
+    switches: list[str]
 
 
 class Freshness:
@@ -45,7 +46,7 @@ class Freshness:
         self.pools: weakref.WeakSet[KVCache] = weakref.WeakSet()
         self._versions: dict[str | None, Version] = {}
         self._probes: dict[str | None, torch.Tensor] = {}
-        self._stamp = _weights_stamp(hooked.model)
+        self._stamp, self._switches = _weights_stamp(hooked.model), switches(hooked.modules)
         self._attributes = _Attributes(hooked)
         self.idle = False
         """Whether a call of the engine has ended since the last probe. Many requests in a row need only one."""
@@ -78,7 +79,7 @@ class Freshness:
             hooks_matter = bool(no_hooks) and _distance(self._probe(None, no_hooks), probe) > self._tolerance
             behaviour = probe if hooks_matter or self._unexplained else None
             self._identities[exact] = identity(self._hooked.model, behaviour, exact=exact)
-            self._versions.setdefault(None, Version(probe))
+            self._versions.setdefault(None, Version(probe, switches(modules)))
         return self._identities[exact]
 
     def forget_identity(self) -> None:
@@ -91,17 +92,18 @@ class Freshness:
         runs_under = self._hooked.adapters.resolve(adapter)
         if runs_under not in self._probes:
             self._probes[runs_under] = self._probe(runs_under)
-            self._attributes = _Attributes(self._hooked)
+            self._attributes, self._switches = _Attributes(self._hooked), switches(self._hooked.modules)
         probe, known = self._probes[runs_under], self._versions.get(adapter)
-        if known is not None and (known.probe is probe or _distance(probe, known.probe) <= self._tolerance):
-            return known
         if known is not None:
+            same_probe = known.probe is probe or _distance(probe, known.probe) <= self._tolerance
+            if same_probe and known.switches == self._switches:
+                return known
             before = dict(self._identities)
             self._drop_prefixes()
             if adapter is None and any(self.identity(exact=exact) == name for exact, name in before.items()):
                 self._unexplained = True
                 self._drop_prefixes()
-        self._versions[adapter] = Version(probe)
+        self._versions[adapter] = Version(probe, self._switches)
         return self._versions[adapter]
 
     def _drop_prefixes(self) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from transformers import PreTrainedModel
 _PREFIX = "hal.hf:"
 # These depend on how the model was loaded or is used, and not on what it computes.
 _INCIDENTAL = {"architectures", "dtype", "transformers_version", "use_cache", "training", "gradient_checkpointing"}
+_INCIDENTAL |= {"pad_token_id", "bos_token_id", "eos_token_id", "padding_idx"}
 _ADAPTER_STATE = {"_active_adapter", "_disable_adapters"}
 
 
@@ -29,7 +31,18 @@ def identity(model: Any, behaviour: torch.Tensor | None, *, exact: bool) -> str:
             digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     if behaviour is not None:
         digest.update(behaviour.numpy().data)
-    return _PREFIX + digest.hexdigest()
+    # Weights that have been rounded to float16 cannot be compared with any that have not.
+    return f"{_PREFIX}{'float16' if model.dtype == torch.float16 else 'any'}:{digest.hexdigest()}"
+
+
+def switches(modules: Iterable[torch.nn.Module]) -> list[str]:
+    """The modules' flags and active adapters. Some act only on certain tokens, so a probe can miss them."""
+    return [
+        repr(value)
+        for module in modules
+        for name, value in vars(module).items()
+        if name in _ADAPTER_STATE or (type(value) is bool and not name.startswith("_") and name not in _INCIDENTAL)
+    ]
 
 
 def _settings(attributes: dict[Any, Any]) -> dict[str, Any]:
@@ -48,10 +61,10 @@ def _plain(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 class Expected(str):
-    """The `model=` of an import that was given none. It differs only from another identity.
+    """The `model=` of an import that was given none. It differs only from a comparable identity.
 
     A source that names no model, or has a name of its sender's own choosing, is taken on trust.
     """
 
     def __ne__(self, offered: object) -> bool:
-        return isinstance(offered, str) and offered.startswith(_PREFIX) and super().__ne__(offered)
+        return isinstance(offered, str) and offered.startswith(self[: self.rindex(":") + 1]) and super().__ne__(offered)

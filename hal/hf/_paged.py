@@ -9,6 +9,7 @@ import torch
 from hal._cache.cache import KVCache
 from hal._cache.step import CacheStep
 from hal._core.errors import HalError, UnsupportedError
+from hal._core.memory import allocating
 from hal.hf._call import Call
 from hal.hf._hooks import HookedModel
 from hal.hf._module_caches import position_overrides
@@ -19,6 +20,7 @@ from hal.hf._survey import Layer, Survey
 Batch = Mapping[Any, Sequence[int]]
 
 
+@allocating("a step")
 def paged_logits(
     hooked: HookedModel,
     found: Survey,
@@ -57,7 +59,7 @@ def _step_logits(
         sums.append(stored.sum(dtype=torch.float32))
 
     def attend(call: Call) -> torch.Tensor:
-        if call.index >= len(layers):
+        if call.index >= len(layers) or call.settings() != layers[call.index].settings:
             raise _changed()
         layer, indices = layers[call.index], None
         if layer.attention.top_k:  # the mask that comes with the choice is for one sequence, and is not needed

@@ -93,7 +93,8 @@ class PagedCache(Cache):  # type: ignore[misc]
             max_truncate=max_truncate,
             capacity=capacity,
         )
-        made_from = options, hooked.model.dtype, hooked.device, [*map(id, hooked.modules)], hooked.config.to_dict()
+        parts = [(id(module), repr(getattr(module, "scaling", None))) for module in hooked.modules]
+        made_from = options, hooked.model.dtype, hooked.device, parts, hooked.config.to_dict()
         if _recipes.get(hooked.model, (None,))[0] != made_from:
             _recipes[hooked.model] = made_from, prepare(hooked, options)
         self._recipe, self._config, self._memory = _recipes[hooked.model][1], hooked.config, memory

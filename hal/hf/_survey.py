@@ -26,6 +26,8 @@ class Layer:
     cache: CacheSpec
     attention: AttentionSpec
     module: Any
+    settings: tuple[object, ...]
+    """What `Call.settings` was."""
     stored_in: int = 0
     """The pool's layer that holds its keys."""
     writes: bool = True
@@ -101,9 +103,8 @@ def survey(hooked: HookedModel) -> Survey:
         if stated and stated != reach.window:
             found.add_limit("its mask and its sliding_window disagree beyond that", min(stated, reach.window or stated))
         check_formula(call, f"layer {call.index}")
-        layer = Layer(
-            _cache_spec(call), call.attention_spec(window=reach.window, chunk=reach.chunk, top_k=top_k), call.module
-        )
+        attention = call.attention_spec(window=reach.window, chunk=reach.chunk, top_k=top_k)
+        layer = Layer(_cache_spec(call), attention, call.module, call.settings())
         found.layers.append(_placed(layer, call, found, calls))
         calls.append(call)
         return token_local(call)

@@ -165,3 +165,14 @@ def test_a_contiguous_cache_is_read_in_place_where_the_backend_can(name):
     for wrong in ((key[:, :, :6], value), (key, None), (key.double(), value.double())):
         with pytest.raises(hal.HalError):
             plan.run(q, *wrong)
+
+
+def test_attention_with_no_cache_refuses_block_tables():
+    with pytest.raises(hal.HalError, match="no block table"):
+        hal.get_backend("cpu").plan_uncached(SPEC, BOTH_WAYS, hal.ForwardMeta([[1], [0]], [7, 3], [1, 2]), length=7)
+
+
+def test_a_plugin_that_hands_out_its_parents_capabilities_claims_no_new_rule():
+    parent = type(hal.get_backend("reference"))
+    plugin = type("Plugin", (parent,), {"capabilities": property(lambda _: parent.capabilities)})
+    assert "mask" in plugin().unsupported(SPEC, hal.AttentionSpec(num_heads=2, mask=True))[0]

@@ -7,6 +7,7 @@ import torch
 
 import hal
 import hal.hf
+from hal.transfer import export_kv
 from tests.hf.tiny import own_logits, own_tokens, prompts_of, tiny_model
 
 (PROMPT,) = prompts_of(40)
@@ -190,3 +191,50 @@ def test_snapshots_are_stamped_with_the_model():
     new_weights(model)
     with pytest.raises(hal.HalError, match="The model has changed"):
         sender.cache.export_sequence("a")
+
+
+def test_a_switch_that_the_probes_token_does_not_feel_drops_the_prefixes():
+    model = tiny_model("llama")
+    projection = model.model.layers[0].self_attn.v_proj
+    projection.on = False
+    projection.register_forward_hook(lambda module, _, out: -out if module.on and out.shape[1] > 1 else out)
+    engine = hal.hf.Engine(model)
+    engine.generate([PROMPT], 1)
+    projection.on = True
+    assert engine.cache.add("a", PROMPT) == 0
+
+
+def test_attention_settings_that_change_after_the_proof_are_refused():
+    model = tiny_model("llama")
+    engine = hal.hf.Engine(model)
+    model.model.layers[0].self_attn.scaling *= 3
+    with pytest.raises(hal.UnsupportedError, match="new Engine"):
+        engine.generate([PROMPT], 1)
+
+
+@pytest.mark.parametrize("change", [lambda model: model.half(), lambda model: setattr(model.config, "pad_token_id", 7)])
+def test_a_snapshot_moves_between_engines_whose_models_differ_only_in_how_they_were_loaded(change):
+    sender, other = hal.hf.Engine(tiny_model("llama")), tiny_model("llama")
+    change(other)
+    sender.cache.add("a", PROMPT)
+    sender.forward({"a": PROMPT})
+    assert hal.hf.Engine(other).cache.import_sequence("a", sender.cache.export_sequence("a")) == 40
+
+
+def test_a_released_snapshot_with_the_layers_that_share_keys_still_opens():
+    model = tiny_model("gemma4_text")
+    engine = hal.hf.Engine(model)
+    cache, layers = engine.cache, [layer.stored_in for layer in engine._recipe.found.layers]
+    cache.add("a", PROMPT)
+    engine.forward({"a": PROMPT[:-1]})
+    every_layer = [cache.layers[index] for index in layers], [cache.slots("a", index) for index in layers]
+    snapshot = export_kv(cache.backend, *every_layer)
+    assert len(snapshot.layers) > len(cache.layers)
+    cache.import_sequence("b", snapshot)
+    torch.testing.assert_close(*engine.forward({"a": PROMPT[-1:], "b": PROMPT[-1:]}))
+
+
+@pytest.mark.parametrize("prompt", [range(10**10), range(10**20)])
+def test_an_absurd_prompt_is_refused_at_once(prompt):
+    with pytest.raises(hal.HalError, match="limit"):
+        hal.hf.Engine(tiny_model("llama")).generate([prompt])
