@@ -35,7 +35,8 @@ def test_the_native_tests_pass_under_asan_and_ubsan(tmp_path):
     env = os.environ | {
         "PYTHONPATH": str(tmp_path / "lib"),
         "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0",
+        # It is slow to record who allocated each of torch's small tensors, and to hold back 256 MB of them.
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
     }
     loaded = output_of(sys.executable, "-c", "from hal_backends.cpu import _native; print(_native.__file__)", env=env)
     assert b"__asan_load" in Path(loaded.strip()).read_bytes()

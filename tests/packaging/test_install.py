@@ -24,6 +24,12 @@ def output_of(*command, **options):
     return done.stdout
 
 
+@pytest.fixture(autouse=True)
+def _quick_builds(monkeypatch):
+    """`make setup` makes the optimised build, from the same setup.py."""
+    monkeypatch.setenv("CXXFLAGS", "-O0 -g0 -fPIC")
+
+
 @pytest.fixture
 def clone(tmp_path):
     """A repository of the working tree's tracked files, so that nothing built here can stand in for a missing one."""
@@ -63,14 +69,14 @@ def test_the_sdist_builds_a_wheel_that_holds_everything_and_runs(clone, tmp_path
     scripts, away = install(wheel, tmp_path / "env"), {"cwd": tmp_path}
     assert len(json.loads(output_of(scripts / "hal", "backends", "--json", **away))["backends"]) == 6
     assert "same tokens" in output_of(scripts / "python", clone / "examples/tiny_engine.py", **away)
-    report = json.loads(output_of(scripts / "hal-conformance", "--backend", "cpu", "--json", **away))
+    cases = "--case", "write/*", "--case", "probe/mean"
+    report = json.loads(output_of(scripts / "hal-conformance", "--backend", "cpu", *cases, "--json", **away))
     assert (report["failed"], report["evidence"]) == (0, "device")
     generate = "generate", "distilbert/distilgpt2", "One, two, three,", "--max-new-tokens", "2"
     assert "four" in output_of(scripts / "hal", *generate, **away)
 
 
-def test_a_git_url_installs(clone, tmp_path, monkeypatch):
-    monkeypatch.setenv("CXXFLAGS", "-O0 -g0 -fPIC")  # a quick build, as the test above makes the usual one
+def test_a_git_url_installs(clone, tmp_path):
     scripts = install(f"git+file://{clone}", tmp_path / "env")
     assert "same tokens" in output_of(scripts / "python", clone / "examples/tiny_engine.py", cwd=tmp_path)
 

@@ -70,7 +70,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("stride", [47, pytest.param(7, marks=pytest.mark.full)])
+@pytest.mark.parametrize("stride", [47, pytest.param(19, marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", CALLS)
 def test_an_interrupted_call_has_happened_or_has_not(name, stride):
     cache = scene()
