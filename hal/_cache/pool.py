@@ -51,6 +51,14 @@ class Stepping(NamedTuple):
     abandon: Task
 
 
+class Steady(NamedTuple):
+    """A batch as its last commit left it, in which no sequence needs more than its next pages."""
+
+    sequences: list[Sequence]
+    lengths: np.ndarray
+    lists: PageLists
+
+
 class Pool:
     def __init__(
         self, geometry: Geometry, storage: PoolStorage, allocator: Allocator, tiers: list[Tier], prefix_caching: bool
@@ -64,6 +72,8 @@ class Pool:
         self.sequences: dict[Hashable, Sequence] = {}
         self.arriving: dict[Hashable, Sequence] = {}
         self.stepping: Stepping | None = None
+        self.steady: Steady | None = None
+        """An engine decodes one batch for many steps, which then need not gather it anew. Any change drops it."""
         self.leases: dict[Hashable, Lease] = {}
         self.prompt_tokens, self.hit_tokens = 0, Counter[str]()
         """Of every request added so far. Hits are counted by tier."""
@@ -117,7 +127,7 @@ class Pool:
 
     def apply(self, *tasks: Task, follow_ups: Iterable[Task] = ()) -> None:
         """Makes a change: once this has begun, every task will run. Follow-ups may `apply` changes of their own."""
-        later = list(follow_ups)
+        later, self.steady = list(follow_ups), None
         self._tasks.extend([*tasks, lambda: self._follow_ups.extend(later)] if later else tasks)
         self._run_tasks()
 

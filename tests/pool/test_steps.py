@@ -203,6 +203,30 @@ def test_an_open_step_guards_its_requests_and_ends_once():
     assert cache.length("a") == 6
 
 
+@pytest.mark.parametrize("change", ["fork", "truncate", "replace", "abandon", "move"])
+def test_a_batch_that_decodes_steadily_notices_any_change(change):
+    cache, tokens = toy.pool(WINDOWED, 30, max_truncate=2), list(range(10))
+    toy.run(cache, WINDOWED, "a", tokens, 1)
+    if change == "fork":
+        cache.fork("a", "b")
+    elif change == "truncate":
+        del tokens[8:]
+        cache.truncate("a", 8)
+    elif change == "replace":
+        cache.free("a")
+        tokens = [70]
+    elif change == "abandon":
+        cache.step({"a": 9}).abandon()
+    else:
+        cache.offload("a")
+        toy.run(cache, WINDOWED, "spoiler", range(50, 60))
+        cache.restore("a")
+    toy.check_next_token(cache, WINDOWED, "a", [*tokens, 98])
+    if change == "fork":
+        toy.check_next_token(cache, WINDOWED, "b", [*tokens, 97])
+    toy.check_next_token(cache, WINDOWED, "a", [*tokens, 98, 99])
+
+
 def test_a_large_ragged_batch():
     cache, histories = toy.pool(WINDOWED, 400), {n: range(100 * n, 100 * n + 2 + n % 17) for n in range(40)}
     for name, tokens in histories.items():

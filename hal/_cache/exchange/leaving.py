@@ -98,7 +98,7 @@ class Sending:
             lists = step.lists_of(place)
             _join_step(step, place, pinned)
         _require_can_leave(pinned)
-        sequence.may_share = True
+        pool.steady, sequence.may_share = None, True
         pool.leases[id(self)] = Lease(weakref.ref(self), partial(pool.table.drop, pinned))
         pool.table.assign([pinned], lists)
         return _PoolSource(pool, pinned, self._shard, self._model, step, place)

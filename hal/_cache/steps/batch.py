@@ -24,11 +24,8 @@ class Batch:
             self.sequences = list(map(pool.sequences.__getitem__, self.requests))
         except KeyError:
             self.sequences = list(map(pool.find, self.requests))
-        self.unusual = [
-            place
-            for place, each in enumerate(self.sequences)
-            if each.may_share or each.hit or each.policy or each.loading or each.offloaded or each.fault
-        ]
+        self.steady = pool.steady if pool.steady is not None and pool.steady.sequences == self.sequences else None
+        self.unusual = [] if self.steady else _unusual_places(self.sequences)
         """The places of the sequences that may need more than their next pages. In steady decoding there are none."""
         self.tokens = StepTokens(given.values())
         self.q_lens = self.tokens.counts
@@ -38,7 +35,7 @@ class Batch:
             if (sequence := pool.resident(self.requests[place])).hit:
                 _require_prompt_goes_on(self.requests[place], sequence, self.tokens[place])
         self.counts = np.fromiter(self.q_lens, np.int64, len(self.q_lens))
-        self.starts = np.fromiter([sequence.length for sequence in self.sequences], np.int64, len(self.q_lens))
+        self.starts = self.steady.lengths if self.steady else np.array([x.length for x in self.sequences], np.int64)
         self._places: dict[Hashable, int] | None = None
 
     @cached_property
@@ -53,6 +50,14 @@ class Batch:
             return self._places[request]
         except (KeyError, TypeError):
             raise HalError(f"Request {values.show(request)} is not in this step. Use one of step.requests.") from None
+
+
+def _unusual_places(sequences: list[Sequence]) -> list[int]:
+    return [
+        place
+        for place, each in enumerate(sequences)
+        if each.may_share or each.hit or each.policy or each.loading or each.offloaded or each.fault
+    ]
 
 
 def _require_prompt_goes_on(request: Hashable, sequence: Sequence, tokens: NewTokens) -> None:

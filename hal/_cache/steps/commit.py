@@ -9,7 +9,7 @@ from hal._cache.copies import EntryMove
 from hal._cache.eviction.compaction import compact_if_due
 from hal._cache.eviction.gathering import SequenceScores
 from hal._cache.lists import PageLists
-from hal._cache.pool import Pool, Task, writing
+from hal._cache.pool import Pool, Steady, Task, writing
 from hal._cache.sequence import Sequence
 from hal._cache.steps.opened import OpenStep
 from hal._cache.steps.trees import is_empty
@@ -45,14 +45,17 @@ def commit(pool: Pool, step: OpenStep, accepted: object) -> None:
         offering = {place: sequences[place] for place in (*filled, *batch.unusual)}
         tasks.append(partial(pool.prefixes.publish, offering, step.reserved.lists))
     if len(places := changed.nonzero()[0]):
+        theirs = lists
         if len(places) < len(sequences):
-            lists = lists.select(geometry.list_numbers(places, range(len(geometry.spans))).ravel())
-        tasks.append(partial(pool.table.assign, [sequences[place] for place in places.tolist()], lists))
+            theirs = lists.select(geometry.list_numbers(places, range(len(geometry.spans))).ravel())
+        tasks.append(partial(pool.table.assign, [sequences[place] for place in places.tolist()], theirs))
     tasks.append(step.close)
     if pool.prefix_caching and geometry.expiring_kinds:
         tasks += [partial(pool.prefixes.demote_passed, sequences[place], int(batch.starts[place])) for place in filled]
     evictions = [partial(compact_if_due, pool, scores.sequence) for scores in step.scores.by_place.values()]
     pool.apply(*tasks, follow_ups=[*evictions, *(states.save_prefixes for states in step.states)])
+    if not (batch.unusual or paths or step.sent or step.states):
+        pool.steady = Steady(sequences, ends, lists)
 
 
 def _path_moves(pool: Pool, step: OpenStep, place: int, path: list[int]) -> list[Task]:

@@ -39,7 +39,8 @@ def reserve(pool: Pool, batch: Batch) -> Reservation:
         _evict_if_due(pool, batch)
         for entries, sequence in zip(held, sequences, strict=True):
             entries -= sequence.evicted
-    kv_lens, lists, spent = held + batch.counts[:, None], pool.table.joined(sequences), NO_PAGES
+    kv_lens, spent = held + batch.counts[:, None], NO_PAGES
+    lists = batch.steady.lists if batch.steady else pool.table.joined(sequences)
     if geometry.states:
         first_kept = np.zeros_like(held)
         first_kept[:, geometry.state_lanes] = geometry.first_columns(batch.starts + batch.counts)[
