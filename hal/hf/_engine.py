@@ -331,7 +331,7 @@ def _for_each(name: str, labels: Labels, prompts: int) -> list[str | None]:
 
 
 def _listed(name: str, items: Any) -> list[Any]:
-    if isinstance(items, list | tuple | range) or getattr(items, "ndim", 0):
+    if isinstance(items, list | tuple | range) or getattr(items, "ndim", 0) > 0:
         require_few(items)
     items = items.tolist() if hasattr(items, "tolist") else items
     if not isinstance(items, list | tuple | range):

@@ -79,8 +79,9 @@ class FreshCache(KVCache):
         """Release 0.1.0 stored the layers that read an earlier one's keys too, and its snapshots have them."""
         if all(self._stores) or len(snapshot.layers) != len(self._stores):
             return snapshot
-        layers, rows = (list(itertools.compress(each, self._stores)) for each in (snapshot.layers, snapshot.rows))
-        return Snapshot(msgspec.structs.replace(snapshot.manifest, layers=tuple(layers)), rows)
+        layers = tuple(itertools.compress(snapshot.layers, self._stores))
+        rows = list(itertools.compress(snapshot.rows, self._stores))
+        return Snapshot(msgspec.structs.replace(snapshot.manifest, layers=layers), rows)
 
     def _require_made_by(self, request: Hashable, version: Version) -> None:
         if self.length(request) and self._made_by.get(request) is not version:
