@@ -28,8 +28,8 @@ class ReferencePlan(hal.BasePlan):
         listed = int(self.step.table_starts[listing]) + positions // spec.block_size
         blocks = self.step.block_ids[listed.to(self.step.block_ids.device)].to(device).long()
         where = blocks * spec.block_size + positions % spec.block_size, torch.full_like(positions, head)
-        keys = gather(layer, layer.key, layer.k_scale, *where).float()
-        values = keys[:, : spec.value_dim] if layer.value is None else gather(layer, layer.value, layer.v_scale, *where)
+        keys = spec.unrotated(gather(layer, "key", *where)).float()
+        values = keys[:, : spec.value_dim] if layer.value is None else spec.unrotated(gather(layer, "value", *where))
         group = self.attention.num_heads // spec.num_kv_heads
         heads = slice(head * group, (head + 1) * group)
         for offset in range(0, q_len, _QUERY_CHUNK):

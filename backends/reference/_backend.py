@@ -31,6 +31,8 @@ class ReferenceBackend(hal.Backend):
         mask=True,
         top_k=True,
         head_scales=True,
+        value_dtype=True,
+        rotate=True,
     )
 
     def describe(self) -> dict[str, str]:
@@ -44,16 +46,16 @@ class ReferenceBackend(hal.Backend):
         ordered, order = places.sort(stable=True)
         last = order[ordered.diff(append=ordered[-1:] + 1) != 0]
         tokens, heads, where = tokens[last], heads[last], where[last]
-        scatter(layer, layer.key, layer.k_scale, where, heads, key[tokens, heads])
-        if value is not None and layer.value is not None:
-            scatter(layer, layer.value, layer.v_scale, where, heads, value[tokens, heads])
+        scatter(layer, "key", where, heads, layer.spec.rotated(key[tokens, heads]))
+        if value is not None:
+            scatter(layer, "value", where, heads, layer.spec.rotated(value[tokens, heads]))
 
     @torch.inference_mode()
     def load(self, layer: hal.LayerCache, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor | None) -> None:
         tokens, heads, where = self._locate(layer, slots)
-        key.zero_()[tokens, heads] = gather(layer, layer.key, layer.k_scale, where, heads)
-        if value is not None and layer.value is not None:
-            value.zero_()[tokens, heads] = gather(layer, layer.value, layer.v_scale, where, heads)
+        key.zero_()[tokens, heads] = layer.spec.unrotated(gather(layer, "key", where, heads))
+        if value is not None:
+            value.zero_()[tokens, heads] = layer.spec.unrotated(gather(layer, "value", where, heads))
 
     @staticmethod
     def _locate(layer: hal.LayerCache, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

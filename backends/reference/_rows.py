@@ -1,26 +1,24 @@
 """Rows into and out of a cache tensor, through its number format."""
 
+from typing import Literal
+
 import torch
 
 import hal
 
+Side = Literal["key", "value"]
+
 _LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "float8_e4m3fnuz": 240.0, "int8": 127.0, "int4": 7.0}
 
 
-def scatter(
-    layer: hal.LayerCache,
-    cache: torch.Tensor,
-    scales: torch.Tensor | None,
-    slots: torch.Tensor,
-    heads: torch.Tensor,
-    rows: torch.Tensor,
-) -> None:
-    """Stores rows [n, dim] at slots [n] and heads [n] of `cache`, the layer's key or value."""
+def scatter(layer: hal.LayerCache, side: Side, slots: torch.Tensor, heads: torch.Tensor, rows: torch.Tensor) -> None:
+    """Stores rows [n, dim], which are already rotated if the spec asks for that, at slots [n] and heads [n]."""
     spec, index = layer.spec, _index(layer, slots, heads)
+    cache, scales, stored_as = _tensors(layer, side)
     if scales is None:
-        cache[index] = rows
+        cache[index] = rows if rows.dtype is cache.dtype else _as_float(rows.float(), cache.dtype)
         return
-    largest, rows = _LARGEST[str(spec.dtype)], rows.float()
+    largest, rows = _LARGEST[stored_as], rows.float()
     if spec.scale_kind == "token":
         scale = rows.abs().amax(-1) / rows.new_tensor(largest)  # a GPU multiplies by a Python divisor's inverse
         scales[index] = scale
@@ -28,29 +26,41 @@ def scatter(
     else:
         scale = scales[heads] if spec.scale_kind == "head" else scales
     stored = (rows / scale.reshape(-1, 1)).clamp(-largest, largest)
-    if spec.storage_dtype.is_floating_point:
-        stored = stored.to(spec.storage_dtype).view(torch.int8)
+    if cache.dtype.is_floating_point:
+        stored = stored.to(cache.dtype).view(torch.int8)
     else:
         stored = stored.nan_to_num(0.0).round().to(torch.int8)
-    if spec.dtype == "int4":
+    if stored_as == "int4":
         stored = (stored[:, 0::2] & 0xF) | (stored[:, 1::2] << 4)
     cache.view(torch.int8)[index] = stored
 
 
-def gather(
-    layer: hal.LayerCache, cache: torch.Tensor, scales: torch.Tensor | None, slots: torch.Tensor, heads: torch.Tensor
-) -> torch.Tensor:
-    """The rows [n, dim] at slots [n] and heads [n] of `cache`; float32 if it is quantised."""
+def gather(layer: hal.LayerCache, side: Side, slots: torch.Tensor, heads: torch.Tensor) -> torch.Tensor:
+    """The stored rows [n, dim] at slots [n] and heads [n]. They are float32 unless the cache is verbatim."""
     spec, index = layer.spec, _index(layer, slots, heads)
+    cache, scales, stored_as = _tensors(layer, side)
     if scales is None:
-        return cache[index]
+        return cache[index] if spec.verbatim else cache[index].float()
     stored = cache.view(torch.int8)[index]
-    if spec.dtype == "int4":
+    if stored_as == "int4":
         stored = torch.stack([(stored << 4) >> 4, stored >> 4], dim=-1).flatten(1)
     else:
-        stored = stored.view(spec.storage_dtype)
+        stored = stored.view(cache.dtype)
     scale = scales[index] if spec.scale_kind == "token" else scales[heads] if spec.scale_kind == "head" else scales
     return stored.float() * scale.reshape(-1, 1)
+
+
+def _tensors(layer: hal.LayerCache, side: Side) -> tuple[torch.Tensor, torch.Tensor | None, str]:
+    """The keys' or the values' tensor, its scales if it is quantised, and the name of its format."""
+    if side == "key" or layer.value is None:
+        return layer.key, layer.k_scale, str(layer.spec.dtype)
+    return layer.value, layer.v_scale, layer.spec.value_format
+
+
+def _as_float(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Finite numbers saturate, so that narrowing them makes no infinity."""
+    largest = torch.finfo(dtype).max
+    return torch.where(rows.isinf(), rows, rows.clamp(-largest, largest)).to(dtype)
 
 
 def _index(layer: hal.LayerCache, slots: torch.Tensor, heads: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -63,7 +63,7 @@ class Backend(Storage):
     def __init__(self, device: str | torch.device | None = None, arch: str | None = None) -> None:
         super().__init__(parse_device((self.device_type or "cpu") if device is None else device))
         if isinstance(type(self).capabilities, Capabilities) and "capabilities" not in vars(self):
-            self.capabilities = declared.for_instance(self.capabilities)
+            self.capabilities = declared.for_instance(self.capabilities, getattr(self, "name", None))
         if self.device_type not in (None, self.device.type):
             raise UnavailableError(f"{self.name} runs on {self.device_type} devices, not on {self.device}.")
         if self.device.index is None and self.device.type not in ("cpu", "meta"):

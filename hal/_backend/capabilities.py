@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 from hal._core.dtypes import FLOATS, dtype_name
@@ -30,7 +30,7 @@ class Capabilities:
     dtypes: tuple[str, ...] = ()
     """Cache formats."""
     query_dtypes: tuple[str, ...] = FLOATS
-    """What q, k and v may be where the cache is quantised."""
+    """What q, k and v may be where the cache does not store them verbatim."""
     scales: tuple[str, ...] = ("layer", "token")
     layouts: tuple[str, ...] = ("NHD", "HND")
     """The first is the default."""
@@ -74,8 +74,15 @@ class Capabilities:
     """The kernels take `Step.device_kv_lens`. Without it, lengths on the device are copied to the host."""
     copies_views: bool = False
     """`load` fills strided views too, and it and `store` copy floats bit for bit, faster than torch's indexing."""
+    value_dtype: bool = False
+    """Keys and values may be stored in any two of `dtypes`."""
+    rotate: bool = False
+    """Rows may be stored rotated."""
+    issued_to: InitVar[str | None] = None
+    """kv-hal sets this to a backend's name, so that no copy carries `value_dtype` or `rotate` to another backend."""
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, issued_to: str | None) -> None:
+        vars(self)["issued_to"] = issued_to  # which `dataclasses.replace` then passes on
         vars(self).update({name: False for name in _NAMED_ONLY if isinstance(getattr(self, name), _ClassClaim)})
         for name in ("dtypes", "query_dtypes"):
             object.__setattr__(self, name, tuple(map(dtype_name, getattr(self, name))))
@@ -87,19 +94,21 @@ class Capabilities:
 
 _FIELDS = [each.name for each in dataclasses.fields(Capabilities)]
 _NAMED_ONLY = _FIELDS[_FIELDS.index("chunk") :]
+_FORMAT_OPTIONS = "value_dtype", "rotate"
 
 
 def for_class(given: Capabilities) -> Capabilities:
     """What a backend's class holds: without another class's claims, and with its own marked."""
-    held = dataclasses.replace(given)
+    dropped: dict[str, Any] = dict.fromkeys(_FORMAT_OPTIONS, False) if vars(given).get("issued_to") else {}
+    held = dataclasses.replace(given, issued_to=None, **dropped)
     vars(held).update({name: _ClassClaim(True) for name in _NAMED_ONLY if getattr(held, name)})
     return held
 
 
-def for_instance(held: Capabilities) -> Capabilities:
+def for_instance(held: Capabilities, backend_name: str | None) -> Capabilities:
     """The class's capabilities in plain bools, which an instance may narrow with `dataclasses.replace`."""
     claims: dict[str, Any] = {name: bool(getattr(held, name)) for name in _NAMED_ONLY}
-    return dataclasses.replace(held, **claims)
+    return dataclasses.replace(held, issued_to=backend_name, **claims)
 
 
 _FEATURE_NAMES = {
@@ -119,6 +128,8 @@ _FEATURE_NAMES = {
     "mask": "a mask",
     "top_k": "attention over chosen keys (top_k)",
     "head_scales": "scales for each head (head_scales)",
+    "value_dtype": "a value_dtype other than dtype",
+    "rotate": "rotated rows (rotate)",
 }
 
 
@@ -138,18 +149,21 @@ def _not_among(name: str, declared: Capabilities, what: str, value: object, offe
 
 
 def _missing_features(name: str, declared: Capabilities, **needed: bool) -> list[str]:
-    lacking = (feature for feature, need in needed.items() if need and not _claims(declared, feature))
+    lacking = (feature for feature, need in needed.items() if need and not _claims(name, declared, feature))
     return [missing_feature(name, declared, feature) for feature in lacking]
 
 
-def _claims(declared: Capabilities, feature: str) -> bool:
+def _claims(name: str, declared: Capabilities, feature: str) -> bool:
     """An instance that hands out some class's capabilities as they are has not made that class's claims itself."""
+    if feature in _FORMAT_OPTIONS and vars(declared).get("issued_to") not in (None, name):
+        return False
     claim = getattr(declared, feature)
     return bool(claim) and not isinstance(claim, _ClassClaim)
 
 
 def cache_reasons(name: str, declared: Capabilities, spec: CacheSpec) -> Iterator[str]:
     yield from _not_among(name, declared, "cache dtype", spec.dtype, declared.dtypes)
+    yield from _not_among(name, declared, "value_dtype", spec.value_dtype, declared.dtypes)
     if spec.scale_kind != "head":
         yield from _not_among(name, declared, "scales", spec.scale_kind, declared.scales)
     if not spec.per_head:
@@ -171,6 +185,8 @@ def cache_reasons(name: str, declared: Capabilities, spec: CacheSpec) -> Iterato
         value_head_dim="value_head_dim" in widths,
         per_head=spec.per_head,
         head_scales=spec.scale_kind == "head",
+        value_dtype=spec.value_dtype is not None,
+        rotate=spec.rotate,
     )
 
 
@@ -201,4 +217,4 @@ def pairing_reasons(name: str, declared: Capabilities, spec: CacheSpec, attentio
 
 def input_dtypes(declared: Capabilities, spec: CacheSpec) -> tuple[str, ...]:
     """What q, k and v may be."""
-    return declared.query_dtypes if spec.scale_kind else (str(spec.dtype),)
+    return (str(spec.dtype),) if spec.verbatim else declared.query_dtypes

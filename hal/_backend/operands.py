@@ -7,7 +7,7 @@ import torch
 
 from hal._core import values
 from hal._core.errors import HalError
-from hal._core.fields import attention_fields
+from hal._core.fields import attention_fields, row_formats
 from hal._core.layer import Spans, within
 from hal._core.specs import CacheSpec
 from hal._core.tensors import (
@@ -27,15 +27,17 @@ def stored_tensors(
     spec: CacheSpec, key: torch.Tensor, value: torch.Tensor | None, may_be_packed: bool
 ) -> dict[str, torch.Tensor]:
     """Views of an engine's cache as "key" and "value", in the spec's storage dtype."""
-    widths = [each.shape[0] for each in attention_fields(spec) if each.shape]
+    fields = {each.name: each for each in attention_fields(spec) if each.shape}
+    widths = [each.shape[0] for each in fields.values()]
     if value is not None:
         tensors = {"key": key, "value": require_dense("value", value)}
     elif may_be_packed and len(widths) == 2 and key.shape[-1:] == (sum(widths),):
         tensors = {"key": key[..., : widths[0]], "value": key[..., widths[0] :]}
     else:
         tensors = {"key": key}
-    if str(spec.dtype).startswith("float8"):
-        return {name: t.view(spec.storage_dtype) if t.dtype is torch.uint8 else t for name, t in tensors.items()}
+    for name, stored in row_formats(spec).items():
+        if stored.startswith("float8") and name in tensors and tensors[name].dtype is torch.uint8:
+            tensors[name] = tensors[name].view(fields[name].dtype)
     return tensors
 
 

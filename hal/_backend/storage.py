@@ -17,7 +17,7 @@ from hal._core.dtypes import dtype_name, storage_dtype
 from hal._core.errors import HalError, UnavailableError, UnsupportedError
 from hal._core.fields import attention_fields
 from hal._core.handles import HasHandle
-from hal._core.layer import LayerCache, Shape, cache_shapes, field_shapes, fixed_scales, require_layer
+from hal._core.layer import LayerCache, Shape, cache_shapes, field_shapes, fixed_scales, read_dtype, require_layer
 from hal._core.layout import get_kv_cache_layout
 from hal._core.specs import CacheSpec
 from hal._core.tensors import Indices, require_dense, require_made
@@ -143,8 +143,8 @@ class Storage(HasHandle):
         require_layer(layer, self.device)
         self.check_layer(layer)
         spec = layer.spec
-        native = torch.float32 if spec.scale_kind else spec.storage_dtype
-        wanted = native if dtype is None else storage_dtype(dtype_name(dtype))
+        native = spec.storage_dtype if spec.verbatim else torch.float32
+        wanted = read_dtype(spec) if dtype is None else storage_dtype(dtype_name(dtype))
         if wanted not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
             raise HalError(f"read cannot give dtype {dtype}. Ask for float32, float16, bfloat16 or float64.")
         with memory.allocating("a read"):
@@ -205,7 +205,7 @@ class Storage(HasHandle):
         raise UnsupportedError(f"{self.name} cannot write. Override Backend.store.")
 
     def load(self, layer: LayerCache, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor | None) -> None:
-        """`read`, after its checks: fills contiguous `key` and `value`, float32 if the cache is quantised."""
+        """`read`, after its checks: fills contiguous `key` and `value`, float32 unless `spec.verbatim`."""
         raise UnsupportedError(f"{self.name} cannot read. Override Backend.load.")
 
     # The checks.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hal._core.dtypes import dtype_name, storage_dtype
-from hal._core.layer import LayerCache
+from hal._core.layer import LayerCache, read_dtype
 
 with torch.inference_mode(False):
     ORDER = torch.zeros(1, device="cpu")
@@ -23,7 +23,7 @@ def write(backend: Any, layer: LayerCache, key: Any, value: Any, slot_mapping: A
 def read(backend: Any, layer: LayerCache, slot_mapping: Any, dtype: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
     spec, handles = layer.spec, (backend.compile_handle, layer.compile_handle)
     if dtype is None:
-        dtype = torch.float32 if spec.scale_kind else spec.storage_dtype
+        dtype = read_dtype(spec)
     widths = [spec.head_dim, 0 if spec.latent_dim else spec.value_dim]
     wanted = dtype if isinstance(dtype, torch.dtype) else storage_dtype(dtype_name(dtype))
     key, value = torch.ops.hal.read(

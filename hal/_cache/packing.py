@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hal._backend.backend import Backend
 from hal._cache.retention import retention_of
 from hal._core.arithmetic import round_up
-from hal._core.fields import attention_fields
+from hal._core.fields import attention_fields, scale_names
 from hal._core.specs import AttentionSpec, CacheSpec
 
 LayerSpec = tuple[CacheSpec, AttentionSpec]
@@ -43,7 +43,7 @@ def tensor_bytes(spec: CacheSpec) -> dict[str, int]:
 
 
 def layer_scale_bytes(spec: CacheSpec) -> int:
-    return _SCALE_BYTES * len(attention_fields(spec)) if spec.scale_kind == "layer" else 0
+    return _SCALE_BYTES * len(scale_names(spec)) if spec.scale_kind == "layer" else 0
 
 
 def seats(specs: Sequence[CacheSpec]) -> list[Seat]:
@@ -114,8 +114,9 @@ def _block_bytes(spec: CacheSpec, backend: Backend | None) -> int:
     """A backend's own layout may pad its rows."""
     sizes = tensor_bytes(spec)
     if backend is not None and backend.capabilities.own_layout:
-        for name, shape in zip(("key", "value"), backend.get_kv_cache_shape(spec, 1), strict=True):
-            sizes[name] = math.prod(shape) * spec.storage_dtype.itemsize if shape else 0
+        shapes = dict(zip(("key", "value"), backend.get_kv_cache_shape(spec, 1), strict=True))
+        rows = (field for field in attention_fields(spec) if field.name in shapes)
+        sizes |= {field.name: math.prod(shapes[field.name]) * field.dtype.itemsize for field in rows}
     return sum(sizes.values())
 
 

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from hal._core import values
+from hal._core.dtypes import QUANTISED_MAX, storage_dtype
 from hal._core.errors import HalError
 from hal._core.specs import CacheSpec
 
@@ -55,12 +56,24 @@ SCORE_FIELDS = Field("scores", torch.float32), Field("positions", torch.int32)
 """What eviction ranks an entry by, and the position of the entry's token."""
 
 
+def row_formats(spec: CacheSpec) -> dict[str, str]:
+    """The name of the number format of the "key" field, and of the "value" field unless the cache is MLA's."""
+    return {"key": str(spec.dtype)} if spec.latent_dim else {"key": str(spec.dtype), "value": spec.value_format}
+
+
+def scale_names(spec: CacheSpec) -> tuple[str, ...]:
+    """Those of "k_scale" and "v_scale" that a layer has. Rows in a float format have no scale."""
+    return tuple(f"{name[0]}_scale" for name, stored in row_formats(spec).items() if stored in QUANTISED_MAX)
+
+
 @functools.lru_cache(maxsize=256)
 def attention_fields(spec: CacheSpec) -> tuple[Field, ...]:
     """The fields that attention reads, which are a `LayerCache`'s `block_tensors`, in their order."""
-    elements_per_item = 2 if spec.dtype == "int4" else 1
-    widths = {"key": spec.head_dim} if spec.latent_dim else {"key": spec.head_dim, "value": spec.value_dim}
-    fields = [Field(name, spec.storage_dtype, (width // elements_per_item,)) for name, width in widths.items()]
+    widths = {"key": spec.head_dim, "value": spec.value_dim}
+    fields = [
+        Field(name, storage_dtype(stored), (widths[name] // 2 if stored == "int4" else widths[name],))
+        for name, stored in row_formats(spec).items()
+    ]
     if spec.scale_kind == "token":
-        fields += [Field(f"{name[0]}_scale", torch.float32) for name in widths]
+        fields += [Field(name, torch.float32) for name in scale_names(spec)]
     return tuple(fields)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 
 from hal._core.errors import HalError, UnsupportedError
-from hal._core.fields import attention_fields
+from hal._core.fields import attention_fields, scale_names
 from hal._core.handles import HasHandle
 from hal._core.specs import CacheSpec
 from hal._core.tensors import address_if_like, extent, overlap, require_dense, require_tensor, require_writable
@@ -43,9 +43,12 @@ def field_shapes(spec: CacheSpec, num_blocks: int) -> dict[str, Shape]:
 
 def fixed_scales(spec: CacheSpec) -> tuple[str, ...]:
     """The names of the scales that belong to the whole layer or to its heads, and so to no block."""
-    if spec.scale_kind not in ("layer", "head"):
-        return ()
-    return ("k_scale",) if spec.latent_dim else ("k_scale", "v_scale")
+    return scale_names(spec) if spec.scale_kind in ("layer", "head") else ()
+
+
+def read_dtype(spec: CacheSpec) -> torch.dtype:
+    """What `read` gives by default: the cache's dtype if it has a single float one, and otherwise float32."""
+    return torch.float32 if spec.scale_kind or spec.value_dtype else spec.storage_dtype
 
 
 Spans = tuple[range, ...]
@@ -123,6 +126,9 @@ class LayerCache(HasHandle):
     def _unwanted(self, name: str) -> HalError:
         if self.spec.latent_dim and name != "k_scale":
             return HalError("An MLA cache has no value tensor and no v_scale. Pass None.")
+        if self.spec.scale_kind:
+            rows, stored = ("keys", self.spec.dtype) if name == "k_scale" else ("values", self.spec.value_format)
+            return HalError(f"This cache's {rows} are {stored}, which has no scales. Drop {name}.")
         return HalError(f"A {self.spec.dtype} cache has no scales. Drop {name}.")
 
     @property

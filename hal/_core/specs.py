@@ -2,15 +2,16 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Self
 
 import torch
 
-from hal._core import values
+from hal._core import rotation, values
 from hal._core.dtypes import QUANTISED_MAX, dtype_name, storage_dtype
-from hal._core.errors import HalError, summarise
+from hal._core.errors import HalError, UnsupportedError, summarise
 from hal._core.layout import parse_layout
 from hal._core.validation import Count, Flag, Positive, Real, validate
 
@@ -54,10 +55,17 @@ class CacheSpec(_Spec):
     per_head: Flag = False
     scales: str | None = None
     latent_dim: Count | None = None
+    value_dtype: str | torch.dtype | None = None
+    rotate: Flag = False
+
+    _added_fields = "value_dtype", "rotate"
 
     def __post_init__(self) -> None:
         validate(self)
         self._settle("dtype", dtype_name(self.dtype))
+        if self.value_dtype is not None:
+            name = dtype_name(self.value_dtype)
+            self._settle("value_dtype", None if name == self.dtype else name)
         if self.layout is not None:
             self._settle("layout", parse_layout(self.layout))
         if self.latent_dim is not None and (
@@ -67,15 +75,19 @@ class CacheSpec(_Spec):
                 "An MLA cache has one KV head, no value_head_dim, and latent_dim <= head_dim. "
                 "Build it with CacheSpec.mla(latent_dim=, rope_dim=, ...)."
             )
+        if self.latent_dim is not None and self.value_dtype is not None:
+            raise UnsupportedError(
+                "An MLA cache stores no values of its own: they are the key's leading columns. Drop value_dtype."
+            )
         self._check_quantisation()
 
     def _check_quantisation(self) -> None:
         if self.scales is not None:
             if not isinstance(self.scales, str) or self.scales not in ("layer", "head", "token"):
                 raise HalError(f"scales must be 'layer', 'head', 'token' or None, not {values.show(self.scales)}.")
-            if self.dtype not in QUANTISED_MAX:
+            if self.scale_kind is None:
                 raise HalError(f"A {self.dtype} cache has no scales. Drop scales=, or use a quantised dtype.")
-        if self.dtype == "int4" and (self.head_dim % 2 or self.value_dim % 2):
+        if (self.dtype == "int4" and self.head_dim % 2) or (self.value_format == "int4" and self.value_dim % 2):
             raise HalError(
                 f"int4 packs two elements a byte: head sizes must be even, not {self.head_dim} and {self.value_dim}."
             )
@@ -91,6 +103,7 @@ class CacheSpec(_Spec):
         layout: str | None = None,
         per_head: bool = False,
         scales: str | None = None,
+        rotate: bool = False,
     ) -> Self:
         """A latent cache: one head of `latent_dim + rope_dim`, whose leading `latent_dim` is the value."""
         return cls(
@@ -102,6 +115,7 @@ class CacheSpec(_Spec):
             layout=layout,
             per_head=per_head,
             scales=scales,
+            rotate=rotate,
         )
 
     @cached_property
@@ -115,17 +129,55 @@ class CacheSpec(_Spec):
         return storage_dtype(str(self.dtype))
 
     @cached_property
+    def value_format(self) -> str:
+        """The name of the format that values are stored in: `value_dtype`, or else `dtype`."""
+        return str(self.value_dtype or self.dtype)
+
+    @cached_property
+    def verbatim(self) -> bool:
+        """Whether rows are stored bit for bit as they are written: in one float dtype, and not rotated."""
+        return self.scale_kind is None and self.value_dtype is None and not self.rotate
+
+    @cached_property
     def scale_kind(self) -> str | None:
         """`scales` with the dtype's default filled in: "layer", "head", "token", or None if not quantised."""
-        if self.dtype not in QUANTISED_MAX:
+        quantised = {self.dtype, self.value_format} & QUANTISED_MAX.keys()
+        if not quantised:
             return None
-        return self.scales or ("token" if self.dtype in ("int8", "int4") else "layer")
+        return self.scales or ("token" if quantised & {"int8", "int4"} else "layer")
 
     @cached_property
     def geometry(self) -> tuple[object, ...]:
         """Equal for two specs if a plan for one can run on a layer of the other."""
         sizes = self.num_kv_heads, self.head_dim, self.value_dim, self.latent_dim, self.block_size
-        return *sizes, self.dtype, self.per_head, self.scale_kind
+        return *sizes, self.dtype, self.per_head, self.scale_kind, self.value_dtype, self.rotate
+
+    def rotated(self, rows: torch.Tensor) -> torch.Tensor:
+        """Turns rows as this cache does before it stores them. Only the author of a backend needs this.
+
+        Args:
+            rows: Queries, keys or values, `[..., head_dim]` or `[..., value_dim]`.
+
+        Returns:
+            The turned rows in float32, or `rows` itself if the spec has `rotate=False`.
+
+        Raises:
+            HalError: If the rows have another width.
+        """
+        return self._turned(rotation.rotate, rows) if self.rotate else rows
+
+    def unrotated(self, rows: torch.Tensor) -> torch.Tensor:
+        """Turns stored rows, or attention's output over them, back again. It is the inverse of `rotated`."""
+        return self._turned(rotation.unrotate, rows) if self.rotate else rows
+
+    def _turned(self, turn: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor) -> torch.Tensor:
+        if values.instance("rows", rows, torch.Tensor).shape[-1:] not in ((self.head_dim,), (self.value_dim,)):
+            raise HalError(f"rows has shape {tuple(rows.shape)}, but its last axis must be head_dim or value_dim.")
+        if self.latent_dim is None:
+            return turn(rows)
+        # The latent is also the value, so it must not be mixed with the rest of the key.
+        parts = rows.tensor_split([self.latent_dim], dim=-1)
+        return torch.cat([turn(part) for part in parts if part.shape[-1]], dim=-1)
 
 
 @dataclass(frozen=True, kw_only=True)
