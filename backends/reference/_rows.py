@@ -19,13 +19,15 @@ def scatter(layer: hal.LayerCache, side: Side, slots: torch.Tensor, heads: torch
         cache[index] = rows if rows.dtype is cache.dtype else _as_float(rows.float(), cache.dtype)
         return
     largest, rows = _LARGEST[stored_as], rows.float()
-    if spec.scale_kind == "token":
+    if spec.scale_kind != "token":
+        scale = scales[heads] if spec.scale_kind == "head" else scales
+        stored = (rows / scale.reshape(-1, 1)).clamp(-largest, largest)
+    elif spec.rotate and stored_as == "int4":
+        stored, scales[index] = _fit_int4(rows)
+    else:
         scale = rows.abs().amax(-1) / rows.new_tensor(largest)  # a GPU multiplies by a Python divisor's inverse
         scales[index] = scale
-        scale = scale.masked_fill(scale == 0, 1.0)
-    else:
-        scale = scales[heads] if spec.scale_kind == "head" else scales
-    stored = (rows / scale.reshape(-1, 1)).clamp(-largest, largest)
+        stored = (rows / scale.masked_fill(scale == 0, 1.0)[:, None]).clamp(-largest, largest)
     if cache.dtype.is_floating_point:
         stored = stored.to(cache.dtype).view(torch.int8)
     else:
@@ -55,6 +57,16 @@ def _tensors(layer: hal.LayerCache, side: Side) -> tuple[torch.Tensor, torch.Ten
     if side == "key" or layer.value is None:
         return layer.key, layer.k_scale, str(layer.spec.dtype)
     return layer.value, layer.v_scale, layer.spec.value_format
+
+
+def _fit_int4(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The levels [n, dim] and the token scales [n] of rotated int4 rows, by clause 5.7 of the contract."""
+    above, below = rows.amax(-1), -rows.amin(-1)
+    positive, negative = torch.maximum(above / 7, below / 8), torch.maximum(below / 7, above / 8)
+    unit = torch.where(positive <= negative, positive, -negative)
+    exact = rows / unit.masked_fill(unit == 0, 1.0)[:, None]
+    levels = exact.round().clamp(-8, 7)
+    return levels, unit * (exact.square().sum(-1) / (exact * levels).sum(-1).clamp(min=1))
 
 
 def _as_float(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -112,3 +112,22 @@ def test_attention_with_no_cache_has_no_format(change):
     spec, meta = dataclasses.replace(SPEC, dtype="float32", **change), hal.ForwardMeta.contiguous([3], [1])
     with pytest.raises(hal.HalError, match="Drop value_dtype and rotate"):
         ReferenceBackend().plan_uncached(spec, hal.AttentionSpec(num_heads=2), meta)
+
+
+def round_trip(spec, rows):
+    backend, slots = ReferenceBackend(), torch.arange(len(rows))
+    layer = backend.allocate(spec, len(rows))
+    backend.write(layer, rows, rows, slots)
+    return backend.read(layer, slots)[0]
+
+
+@pytest.mark.parametrize("width", [64, 72, 80, 96, 112, 128, 192])
+def test_rotated_int4_survives_one_huge_channel(width):
+    rows = torch.randn(64, 2, width, generator=torch.Generator().manual_seed(0))
+    rows[..., 5] = 15
+    plain = dataclasses.replace(SPEC, dtype="int4", head_dim=width)
+    rotated = dataclasses.replace(plain, rotate=True)
+    read = round_trip(rotated, rows)
+    assert (read - rows).norm() < 0.3 * (round_trip(plain, rows) - rows).norm()
+    # A pool moves the entries of a backend's own layout by reading and writing them, which must not wear them down.
+    torch.testing.assert_close(round_trip(rotated, read), read, atol=1e-4, rtol=0)
