@@ -1,4 +1,4 @@
-"""A small engine on the backend API alone: its own model, block allocator and batching loop."""
+"""A small engine that uses only the backend API. It has its own model, block allocator and batching loop."""
 
 from collections.abc import Callable
 
@@ -18,6 +18,8 @@ class Model(torch.nn.Module):
         self.tokens, self.positions = torch.nn.Embedding(VOCAB, WIDTH), torch.nn.Embedding(256, WIDTH)
         self.qkv = torch.nn.ModuleList(torch.nn.Linear(WIDTH, (HEADS + 2 * KV_HEADS) * HEAD_DIM) for _ in range(LAYERS))
         self.head = torch.nn.Linear(WIDTH, VOCAB)
+        for qkv in self.qkv:
+            torch.nn.init.normal_(qkv.weight, std=0.25)  # large, so that a fault in attention changes the tokens
 
     def forward(
         self, tokens: torch.Tensor, positions: torch.Tensor, attend: Callable[..., torch.Tensor]
@@ -25,7 +27,7 @@ class Model(torch.nn.Module):
         x = self.tokens(tokens) + self.positions(positions)
         for layer, qkv in enumerate(self.qkv):
             q, k, v = qkv(x).unflatten(1, (-1, HEAD_DIM)).split([HEADS, KV_HEADS, KV_HEADS], 1)
-            x = F.layer_norm(x + 4 * attend(layer, q, k, v).flatten(1), (WIDTH,))
+            x = F.layer_norm(x + attend(layer, q, k, v).flatten(1), (WIDTH,))
         return self.head(x)
 
 
@@ -48,12 +50,12 @@ class Engine:
         return [text[-new_tokens:] for text in texts]
 
     def step(self, texts: list[list[int]], stored: list[int], tables: list[list[int]]) -> list[int]:
-        rows = []
+        new = []  # each new token, with its position and its slot
         for text, start, table in zip(texts, stored, tables, strict=True):
             while len(table) * BLOCK < len(text):
                 table.append(self.free.pop())
-            rows += [(text[i], i, table[i // BLOCK] * BLOCK + i % BLOCK) for i in range(start, len(text))]
-        tokens, positions, slots = torch.tensor(rows, device=self.backend.device).T
+            new += [(text[i], i, table[i // BLOCK] * BLOCK + i % BLOCK) for i in range(start, len(text))]
+        tokens, positions, slots = torch.tensor(new, device=self.backend.device).T
         kv_lens = torch.tensor([len(text) for text in texts])
         q_lens = kv_lens - torch.tensor(stored)
         plan = self.backend.plan(self.spec, self.attention, hal.ForwardMeta(tables, kv_lens, q_lens))  # once a step
@@ -77,8 +79,7 @@ def without_a_cache(model: Model, text: list[int], new_tokens: int) -> list[int]
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    torch.set_grad_enabled(False)
-    model, prompts = Model(), [[1, 2, 3], list(range(40)), [7] * 16]
+    model, prompts = Model().requires_grad_(False), [[1, 2, 3], list(range(40)), [7] * 16]
     right = [without_a_cache(model, prompt, 12) for prompt in prompts]
     engine = Engine(model)
     tokens = engine.generate(prompts, 12)
