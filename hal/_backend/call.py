@@ -1,5 +1,6 @@
 """The arguments of one run of a plan, and the checks of its optional tensors."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
 
@@ -9,15 +10,16 @@ import torch
 from hal._core.dtypes import FLOATS, storage_dtype
 from hal._core.errors import HalError
 from hal._core.layer import LayerCache, Spans, within
+from hal._core.specs import AttentionSpec, CacheSpec
 from hal._core.step import Step, longest_lists
 from hal._core.tensors import (
     INDEX_DTYPES,
+    TensorForm,
     overlap,
     require_dense,
     require_made,
     require_tensor,
     require_writable,
-    rows_address,
 )
 from hal._core.values import INT32_MAX
 
@@ -78,15 +80,34 @@ def require_option(name: str, given: object, option: str, planned: object, needs
         raise HalError(f"The plan has {option}={planned}, so run needs {name}= {needs}.")
 
 
-def checked_out(
-    given: torch.Tensor, q: torch.Tensor, shape: tuple[int, int, int], device: torch.device, spans: Spans
-) -> tuple[torch.Tensor, bool]:
-    """The tensor, and whether a kernel may fill it directly while it reads q and the layer that lies in `spans`."""
-    address = rows_address(given, shape, (q.dtype,), device)
-    out = given if address else require_tensor("out", given, shape, (q.dtype,), device)
-    require_writable("out", out)
-    dense_rows = bool(address) or out.stride(2) == 1
-    return out, dense_rows and not within(address or out.data_ptr(), spans) and not overlap(out, q)
+class QueryChecks:
+    """Checks a plan's `q` and `out`, and keeps their forms, so that later layers need only be compared with them."""
+
+    def __init__(self, spec: CacheSpec, attention: AttentionSpec, dtypes: Collection[torch.dtype]) -> None:
+        self._heads, self._head_dim, self._value_dim = attention.num_heads, spec.head_dim, spec.value_dim
+        self._dtypes = dtypes
+        self._forms: tuple[TensorForm | None, TensorForm | None] = None, None
+
+    def call(
+        self, tokens: int, q: torch.Tensor, layer: LayerCache, spans: Spans, out: torch.Tensor | None
+    ) -> AttentionCall:
+        """The call for a kernel. Its `out` is a new tensor, unless a kernel can fill the given one directly."""
+        q_form, out_form = self._forms
+        if q_form is None or q_form.shape[0] != tokens or not (q_address := q_form.address_of(q)):
+            q = require_tensor("q", q, (tokens, self._heads, self._head_dim), self._dtypes, layer.device)
+            q = q if q.stride(2) == 1 else require_made(q.clone(memory_format=torch.contiguous_format))
+            q_form, out_form, q_address = TensorForm(q), None, q.data_ptr()
+            self._forms = q_form, None
+        if out is not None:
+            if out_form is None or not (address := out_form.address_of(out)):
+                out = require_tensor("out", out, (tokens, self._heads, self._value_dim), (q.dtype,), layer.device)
+                require_writable("out", out)
+                out_form, address = TensorForm(out), out.data_ptr()
+                self._forms = q_form, out_form
+            overlaps_q = -out_form.extent < address - q_address < q_form.extent and overlap(out, q)
+            if out_form.strides[2] == 1 and not overlaps_q and not within(address, spans):
+                return AttentionCall(q, layer, out)
+        return AttentionCall(q, layer, require_made(q.new_empty(tokens, self._heads, self._value_dim)))
 
 
 def checked_per_head(name: str, given: object, call: AttentionCall) -> torch.Tensor:

@@ -10,15 +10,7 @@ from hal._core.errors import HalError
 from hal._core.fields import attention_fields, row_formats
 from hal._core.layer import Spans, within
 from hal._core.specs import CacheSpec
-from hal._core.tensors import (
-    index_tensor,
-    is_plain_vector,
-    leading,
-    require_dense,
-    require_made,
-    require_tensor,
-    rows_address,
-)
+from hal._core.tensors import TensorForm, index_tensor, leading, require_dense, require_made, require_tensor
 
 Scale: TypeAlias = float | Sequence[float] | torch.Tensor | None
 
@@ -64,8 +56,6 @@ def fixed_scale(name: str, given: Scale, spec: CacheSpec, device: torch.device, 
 
 def checked_slots(spec: CacheSpec, slot_mapping: Any, tokens: int | None) -> torch.Tensor:
     """[tokens], or [tokens, kv_heads] with per-head paging. Their values are the backend's to check."""
-    if tokens is None and not spec.per_head and is_plain_vector(slot_mapping):
-        return slot_mapping  # type: ignore[no-any-return]
     slots = index_tensor("slot_mapping", slot_mapping)
     if spec.per_head:
         if slots.shape == (0,):
@@ -88,13 +78,32 @@ def checked_rows(
     spans: Spans,
 ) -> torch.Tensor:
     """Rows that a kernel can read while it writes the layer whose tensors lie in `spans`."""
-    rows: torch.Tensor = leading(name, given, shape[0]) if padded else given
-    if (address := rows_address(rows, shape, dtypes, device)) and not within(address, spans):
-        return rows
-    rows = require_tensor(name, rows, shape, dtypes, device)
+    rows = require_tensor(name, leading(name, given, shape[0]) if padded else given, shape, dtypes, device)
     if rows.stride(2) != 1 or within(rows.data_ptr(), spans):
         return require_made(rows.detach().clone(memory_format=torch.contiguous_format))
     return rows
+
+
+class WriteForms:
+    """The forms of a write whose tensors needed no cutting, joining or copying."""
+
+    __slots__ = "_key", "_slots", "_value"
+
+    def __init__(self, key: torch.Tensor, value: torch.Tensor | None, slots: torch.Tensor) -> None:
+        self._key, self._slots = TensorForm(key), TensorForm(slots)
+        self._value = None if value is None else TensorForm(value)
+
+    def fit(self, key: object, value: object, slots: object, spans: Spans) -> bool:
+        """Whether these tensors can be stored as they are too, in a layer of the same form that lies in `spans`."""
+        key_address = value_address = self._key.address_of(key)
+        if self._value is not None:
+            value_address = self._value.address_of(value)
+        elif value is not None:
+            return False
+        for span in spans:
+            if key_address in span or value_address in span:
+                return False
+        return bool(key_address and value_address and self._slots.address_of(slots))
 
 
 def joined_latent(

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Unpack, overload, runtime_checkable
 
 import torch
@@ -12,11 +12,11 @@ from hal._backend import traced
 from hal._backend.call import (
     AttentionCall,
     Options,
+    QueryChecks,
     RunOptions,
     add_scores,
     checked_indices,
     checked_mask,
-    checked_out,
     checked_per_head,
     require_option,
 )
@@ -31,14 +31,7 @@ from hal._core.layer import LayerCache, require_layer
 from hal._core.meta import Capacity, ForwardMeta
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal._core.step import Step, check_capacity, make_step
-from hal._core.tensors import (
-    leading,
-    require_dense,
-    require_made,
-    require_tensor,
-    require_writable,
-    rows_address,
-)
+from hal._core.tensors import leading, require_dense, require_made, require_tensor, require_writable
 from hal._core.tracing import untraced
 from hal._core.values import flag, instance
 
@@ -101,7 +94,8 @@ class BasePlan(HasHandle):
         self.scale: float = spec.head_dim**-0.5 if attention.scale is None else attention.scale
         self.step: Step
         names = input_dtypes(backend.capabilities, spec) if attention.dtype is None else (str(attention.dtype),)
-        self._q_dtypes: Collection[torch.dtype] = tuple(map(storage_dtype, names))
+        self._query_checks = QueryChecks(spec, attention, tuple(map(storage_dtype, names)))
+        self._needs_options = bool(attention.sinks or attention.alibi or attention.mask or attention.top_k)
         self._turn = threading.RLock()
         self._half_updated = False
         self._form_served = ""
@@ -204,29 +198,22 @@ class BasePlan(HasHandle):
     def _check_and_attend(
         self, q: torch.Tensor, layer: LayerCache, return_lse: bool, out: torch.Tensor | None, options: Options
     ) -> Result:
-        step, device = self.step, self.backend.device
-        spans = require_layer(layer, device)
+        step, spans = self.step, require_layer(layer, self.backend.device)
         if layer.form != self._form_served or step.blocks_needed > layer.num_blocks:
             self._check_form(layer)
-        tokens, heads, width = step.tokens, self.attention.num_heads, self.spec.value_dim
-        q_shape = tokens, heads, self.spec.head_dim
-        if not rows_address(q, q_shape, self._q_dtypes, device):
-            q = require_tensor("q", q, q_shape, self._q_dtypes, device)
-            q = q if q.stride(2) == 1 else require_made(q.clone(memory_format=torch.contiguous_format))
-        target, direct = (None, False) if out is None else checked_out(out, q, (tokens, heads, width), device, spans)
-        call = AttentionCall(
-            q, layer, target if direct and target is not None else require_made(q.new_empty(tokens, heads, width))
-        )
-        self._add_options(call, options)
+        call = self._query_checks.call(step.tokens, q, layer, spans, out)
+        sinks, slopes, scores, score_queries, mask, indices = options
+        if self._needs_options or not (sinks is slopes is scores is score_queries is mask is indices is None):
+            self._add_options(call, options)
         if return_lse is not False and flag("return_lse", return_lse):
             self._require("lse")
         if return_lse or call.scores is not None:
-            call.lse = require_made(q.new_empty(tokens, heads, dtype=torch.float32))
-        if tokens:
+            call.lse = require_made(call.q.new_empty(call.q.shape[:2], dtype=torch.float32))
+        if step.tokens:
             self.attend(call)
-        if target is not None and not direct:
+        if out is not None and call.out is not out:
             with torch.inference_mode():
-                target.copy_(call.out)
+                out.copy_(call.out)
         result = call.out if out is None else out
         return (result, call.lse) if return_lse else result
 

@@ -11,13 +11,13 @@ from torch.compiler import is_dynamo_compiling
 from hal._backend import capabilities as declared
 from hal._backend import traced
 from hal._backend.capabilities import Capabilities
-from hal._backend.operands import Scale, checked_rows, checked_slots, fixed_scale, joined_latent, stored_tensors
+from hal._backend.operands import Scale, WriteForms, checked_rows, checked_slots, fixed_scale, joined_latent, stored_tensors
 from hal._core import memory, values
 from hal._core.dtypes import dtype_name, storage_dtype
 from hal._core.errors import HalError, UnavailableError, UnsupportedError
 from hal._core.fields import attention_fields
 from hal._core.handles import HasHandle
-from hal._core.layer import LayerCache, Shape, cache_shapes, field_shapes, fixed_scales, read_dtype, require_layer
+from hal._core.layer import LayerCache, Shape, Spans, cache_shapes, field_shapes, fixed_scales, read_dtype, require_layer
 from hal._core.layout import get_kv_cache_layout
 from hal._core.specs import CacheSpec
 from hal._core.tensors import Indices, require_dense, require_made
@@ -40,6 +40,7 @@ class Storage(HasHandle):
         self.device = device
         self._available = False
         self._input_dtypes: dict[str, Collection[torch.dtype]] = {}
+        self._last_writes: dict[str, WriteForms] = {}
         self.take_handle()
 
     # What an engine calls.
@@ -114,19 +115,10 @@ class Storage(HasHandle):
             return traced.write(self, layer, key, value, slot_mapping, tokens)
         try:
             spans = require_layer(layer, self.device)
-            spec, padded = layer.spec, tokens is not None
-            dtypes = self._input_dtypes.get(layer.form) or self.check_layer(layer)
-            slots = self.check_slots(layer, checked_slots(spec, slot_mapping, tokens))
-            count, heads = slots.shape[0], spec.num_kv_heads
-            if spec.latent_dim and isinstance(key, tuple | list):
-                key = joined_latent(spec, key, count, padded, dtypes, self.device)
-            rows = checked_rows("key", key, (count, heads, spec.head_dim), padded, dtypes, self.device, spans)
-            if not spec.latent_dim:
-                shape = count, heads, spec.value_dim
-                value = checked_rows("value", value, shape, padded, (rows.dtype,), self.device, spans)
-            elif value is not None:
-                raise HalError("An MLA cache has no value: the latent is the key's leading columns. Pass value=None.")
-            return self.store(layer, rows, value, slots) if count else None
+            last = self._last_writes.get(layer.form)
+            if last is not None and tokens is None and last.fit(key, value, slot_mapping, spans):
+                return self.store(layer, key, value, self.check_slots(layer, slot_mapping))  # type: ignore[arg-type]
+            return self._check_and_store(layer, key, value, slot_mapping, tokens, spans)
         except memory.OUT_OF_MEMORY_TYPES as error:
             memory.raise_if_out_of_memory(error, "a write")
             raise
@@ -171,6 +163,7 @@ class Storage(HasHandle):
                 raise UnsupportedError(declared.missing_feature(self.name, self.capabilities, "strided"))
             if len(self._input_dtypes) >= _MOST_FORMS:  # a contiguous cache has a new form at every length
                 self._input_dtypes.clear()
+                self._last_writes.clear()
             names = declared.input_dtypes(self.capabilities, layer.spec)
             dtypes = self._input_dtypes[layer.form] = tuple(map(storage_dtype, names))
         return dtypes
@@ -213,6 +206,33 @@ class Storage(HasHandle):
     @property
     def _own_layout(self) -> str | None:
         return self.name if self.capabilities.own_layout else None
+
+    def _check_and_store(
+        self,
+        layer: LayerCache,
+        key: Key,
+        value: torch.Tensor | None,
+        slot_mapping: Indices,
+        tokens: int | None,
+        spans: Spans,
+    ) -> None:
+        spec, padded, dtypes = layer.spec, tokens is not None, self.check_layer(layer)
+        given_slots = checked_slots(spec, slot_mapping, tokens)
+        slots = self.check_slots(layer, given_slots)
+        entries, keys, value_rows = (slots.shape[0], spec.num_kv_heads), key, None
+        if spec.latent_dim and isinstance(key, tuple | list):
+            keys = joined_latent(spec, key, entries[0], padded, dtypes, self.device)
+        key_rows = checked_rows("key", keys, (*entries, spec.head_dim), padded, dtypes, self.device, spans)
+        if not spec.latent_dim:
+            shape = *entries, spec.value_dim
+            value_rows = checked_rows("value", value, shape, padded, (key_rows.dtype,), self.device, spans)
+        elif value is not None:
+            raise HalError("An MLA cache has no value: the latent is the key's leading columns. Pass value=None.")
+        if not entries[0]:
+            return
+        if not padded and key_rows is key and value_rows is value and given_slots is slot_mapping:
+            self._last_writes[layer.form] = WriteForms(key_rows, value_rows, given_slots)
+        self.store(layer, key_rows, value_rows, slots)
 
     def _require_support(self, spec: CacheSpec) -> None:
         if reasons := self.unsupported(spec):

@@ -16,7 +16,7 @@ from hal._core.errors import HalError
 from hal._core.layer import LayerCache
 from hal._core.meta import ForwardMeta, check_again, checked_lengths
 from hal._core.specs import CacheSpec
-from hal._core.tensors import require_dense, require_tensor, too_many
+from hal._core.tensors import TensorForm, require_dense, require_tensor, too_many
 from hal._core.tracing import untraced
 from hal._core.values import MOST_INDICES, instance, integer
 
@@ -48,6 +48,8 @@ class UncachedPlan:
             raise HalError("Attention with no cache follows no block table. Use ForwardMeta.contiguous.")
         self._backend, self._turn = backend, threading.Lock()
         self._layer: LayerCache | None = None
+        self._forms: tuple[TensorForm, TensorForm] | None = None
+        """Those of the last key and value, if `_layer` lies over them just as they were given."""
         # The shape of a key or a value, without its last axis.
         self._entries: tuple[int, ...] = int(kv_lens.sum()), spec.num_kv_heads
         in_place = None
@@ -59,7 +61,7 @@ class UncachedPlan:
         self.in_place, self._spec = in_place is not None, in_place or spec
         if in_place is None:
             meta, self._slots, self._blocks = _in_blocks(spec.block_size, meta, kv_lens, length)
-        else:
+        elif meta.max_kv_len is not None:
             meta = ForwardMeta.contiguous(kv_lens, meta.q_lens, key_ranges=meta.key_ranges)
         self._plan = make_plan(self._spec, meta)
 
@@ -109,17 +111,20 @@ class UncachedPlan:
             return self._plan.run(q, layer, return_lse=return_lse, **options)  # type: ignore[call-overload,no-any-return]
 
     def _view(self, key: torch.Tensor, value: torch.Tensor | None) -> LayerCache:
-        if self._layer is not None and self._spec.layout == "HND" and (layer := self._layer.over(key, value)):
-            return layer  # every layer of a step but the first
-        key = self._checked("key", key, self._spec.head_dim)
-        if value is not None:
-            value = self._checked("value", value, self._spec.value_dim)
+        if self._forms is not None and self._layer is not None:  # every layer of a step but the first
+            key_form, value_form = self._forms
+            if (key_at := key_form.address_of(key)) and (value_at := value_form.address_of(value)):
+                spans = range(key_at, key_at + key_form.extent), range(value_at, value_at + value_form.extent)
+                return self._layer.over(key, value, spans)
+        keys = self._checked("key", key, self._spec.head_dim)
+        values = None if value is None else self._checked("value", value, self._spec.value_dim)
         if self._spec.layout == "NHD":
-            key, value = key.transpose(1, 2), None if value is None else value.transpose(1, 2)
-        layer = None if self._layer is None else self._layer.over(key, value)
-        if layer is None:
-            layer = self._layer = LayerCache(self._spec, key, value, read_only=True)
-        return layer
+            keys, values = keys.transpose(1, 2), None if values is None else values.transpose(1, 2)
+        self._forms = None
+        self._layer = LayerCache(self._spec, keys, values, read_only=True)
+        if keys is key and values is value and values is not None:
+            self._forms = TensorForm(keys), TensorForm(values)
+        return self._layer
 
     def _copy(self, key: torch.Tensor, value: torch.Tensor | None, padded: bool) -> LayerCache:
         if self._layer is None:

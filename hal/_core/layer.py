@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection
 from dataclasses import InitVar, dataclass, field
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -11,7 +11,7 @@ from hal._core.errors import HalError, UnsupportedError
 from hal._core.fields import attention_fields, scale_names
 from hal._core.handles import HasHandle
 from hal._core.specs import CacheSpec
-from hal._core.tensors import address_if_like, extent, overlap, require_dense, require_tensor, require_writable
+from hal._core.tensors import extent, overlap, require_dense, require_tensor, require_writable
 from hal._core.values import instance
 
 Shape = tuple[int, ...]
@@ -152,21 +152,10 @@ class LayerCache(HasHandle):
             return tensor.unsqueeze(2).expand(*tensor.shape[:2], self.spec.num_kv_heads, *tensor.shape[2:])
         return tensor if self.spec.layout == "NHD" else tensor.transpose(1, 2)
 
-    def over(self, key: Any, value: Any) -> Self | None:
-        """A layer for one run, over plain, whole tensors that are just like this one's. None if they are not.
-
-        They come once a layer, so this asks torch each question once. It gives no reasons.
-        """
-        tensors = (key,) if value is None else (key, value)
-        if len(tensors) != len(self._checked):
-            return None
-        spans = []
-        for tensor, (_, shape, strides, dtype, _, _), span in zip(tensors, self._checked, self._spans, strict=True):
-            if not (start := address_if_like(tensor, shape, strides, dtype, self.device, len(span))):
-                return None
-            spans.append(range(start, start + len(span)))
+    def over(self, key: torch.Tensor, value: torch.Tensor | None, spans: Spans) -> Self:
+        """A layer for one run of an `UncachedPlan`, which has checked that the tensors have this layer's forms."""
         layer = object.__new__(type(self))
-        vars(layer).update(vars(self), key=key, value=value, _spans=tuple(spans), _checked=(), compile_handle=None)
+        vars(layer).update(vars(self), key=key, value=value, _spans=spans, _checked=(), compile_handle=None)
         return layer
 
     def spans(self) -> Spans:

@@ -30,8 +30,7 @@ def require_dense(name: str, given: object) -> Tensor:
     try:
         if tensor.is_nested:
             raise _not_in_memory(name, tensor)
-        storage = tensor.untyped_storage()
-        room = storage.data_ptr() + storage.nbytes() - tensor.data_ptr()
+        room = _storage_end(tensor) - tensor.data_ptr()
     except RuntimeError:
         raise _not_in_memory(name, tensor) from None
     if room < extent(tensor) and tensor.numel() and not tensor.is_meta:
@@ -39,6 +38,11 @@ def require_dense(name: str, given: object) -> Tensor:
     if tensor.is_neg():  # only complex tensors have the conjugate bit, and no argument may be complex
         raise HalError(f"{name} is a lazily negated view, so its memory holds other numbers. Call .resolve_neg().")
     return tensor
+
+
+def _storage_end(tensor: Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return storage.data_ptr() + storage.nbytes()
 
 
 def _plain(name: str, given: object) -> Tensor:
@@ -89,50 +93,35 @@ def require_tensor(
     return dense
 
 
-def rows_address(given: Any, shape: tuple[int, int, int], dtypes: Collection[torch.dtype], device: torch.device) -> int:
-    """The address of a tensor that `require_tensor` would pass as it is and whose last stride is 1; otherwise 0.
+class TensorForm:
+    """The shape, strides, dtype and device of a tensor that has passed its checks.
 
-    Queries, keys and values come once a layer, so this asks torch each question once. It gives no reasons.
+    Every layer of a step brings tensors of the same forms. So the first layer's are checked in full, and each later
+    one is only compared with them. A tensor that differs takes the full checks, which give the reason for a refusal.
     """
-    if type(given) is not Tensor:
-        return 0
-    try:
-        dtype = given.dtype
-        if given.shape != shape or dtype not in dtypes or given.device != device or given.is_neg():
-            return 0
-        (tokens, heads, width), (by_token, by_head, by_column) = shape, given.stride()
-        address, storage = given.data_ptr(), given.untyped_storage()
-        end = address + ((tokens - 1) * by_token + (heads - 1) * by_head + width) * dtype.itemsize
-        return address if by_column == 1 and end <= storage.data_ptr() + storage.nbytes() else 0
-    except RuntimeError:
-        return 0
 
+    __slots__ = "device", "dtype", "extent", "shape", "strides"
 
-def address_if_like(
-    given: Any, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, nbytes: int
-) -> int:
-    """The address of a tensor that the gate would pass, and that spans `nbytes` in just this form; otherwise 0."""
-    if type(given) is not Tensor:
+    def __init__(self, checked: Tensor) -> None:
+        self.shape, self.strides = checked.shape, checked.stride()
+        self.dtype, self.device, self.extent = checked.dtype, checked.device, extent(checked)
+
+    def address_of(self, given: Any) -> int:
+        """The address of a plain tensor that has this form and passes the gate. For anything else it is 0."""
+        try:
+            if (
+                type(given) is Tensor
+                and given.shape == self.shape
+                and given.stride() == self.strides
+                and given.dtype is self.dtype
+                and given.device == self.device
+                and not given.is_neg()
+            ):
+                address = given.data_ptr()
+                return address if address + self.extent <= _storage_end(given) else 0
+        except RuntimeError:  # it is sparse or nested, or has no memory
+            pass
         return 0
-    try:
-        if given.shape != shape or given.stride() != strides or given.dtype is not dtype or given.device != device:
-            return 0
-        address, storage = given.data_ptr(), given.untyped_storage()
-        return address if address + nbytes <= storage.data_ptr() + storage.nbytes() and not given.is_neg() else 0
-    except RuntimeError:
-        return 0
-
-
-def is_plain_vector(given: Any) -> bool:
-    """Whether it is flat, and `index_tensor` would pass it as it is. Like `rows_address`, this only saves time."""
-    if type(given) is not Tensor or given.dtype not in INDEX_DTYPES:
-        return False
-    try:
-        storage, size = given.untyped_storage(), given.nbytes
-        whole = 0 < given.data_ptr() <= storage.data_ptr() + storage.nbytes() - size
-        return whole and size <= MOST_INDICES and given.stride() == (1,) and not given.is_neg() and not given.is_meta
-    except RuntimeError:
-        return False
 
 
 def _mend(tensor: Tensor, dtypes: Collection[torch.dtype]) -> str:

@@ -19,6 +19,8 @@ _HARMLESS |= {"return_dict", "output_hidden_states", "output_router_logits", "ou
 _HARMLESS |= {"num_items_in_batch", "labels", "shift_labels", "token_type_ids", "mm_token_type_ids", "seq_idx"}
 _HARMLESS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 _UNDERSTOOD = frozenset(_HONOURED | _HARMLESS)
+USUAL_OPTIONS = _UNDERSTOOD | {"dropout"}
+"""A call with no other options, and with no dropout, has no unknown option."""
 
 
 @dataclass(slots=True)
@@ -71,6 +73,12 @@ _attention_spec = functools.lru_cache(maxsize=256)(AttentionSpec)
 def _cache_spec(heads: int, head_dim: int, value_dim: int, dtype: torch.dtype) -> CacheSpec:
     value_head_dim = None if value_dim == head_dim else value_dim
     return CacheSpec(num_kv_heads=heads, head_dim=head_dim, value_head_dim=value_head_dim, dtype=dtype)
+
+
+def by_token(tensor: torch.Tensor) -> torch.Tensor:
+    """From [batch, heads, tokens, dim] to [batch * tokens, heads, dim]. A decode step needs only one view."""
+    batch, heads, tokens, dim = tensor.shape
+    return tensor.view(batch, heads, dim) if tokens == 1 else tensor.transpose(1, 2).flatten(0, 1)
 
 
 def token_local(call: Call) -> torch.Tensor:

@@ -4,6 +4,7 @@ import functools
 import os
 from typing import Any
 
+import numpy as np
 import torch
 
 from hal._backend.backend import Backend
@@ -12,7 +13,7 @@ from hal._backend.uncached import UncachedPlan
 from hal._core.errors import UnsupportedError
 from hal._core.meta import ForwardMeta
 from hal._core.specs import AttentionSpec, CacheSpec
-from hal.hf._call import Call
+from hal.hf._call import Call, by_token
 from hal.hf._lazy_mask import LazyMask, Visibility, formula_of
 
 HONOURED = "position_bias", "indices"
@@ -24,20 +25,21 @@ Planned = tuple[UncachedPlan, dict[str, Any]]
 
 def attend_in_place(call: Call) -> torch.Tensor:
     """[batch, queries, heads, value_dim]."""
-    q, options = call.q, call.options
-    batch, heads, queries, head_dim = shape = q.shape
+    q, key, value, options = call.q, call.key, call.value, call.options
+    batch, heads, queries, _ = shape = q.shape
+    _, kv_heads, _, value_dim = value.shape
     sinks = options.get("s_aux")
-    visibility = formula_of(call.mask, batch, queries, call.key.shape[2])
+    visibility = formula_of(call.mask, batch, queries, key.shape[2])
     if visibility is None or options.get("position_bias") is not None or options.get("indices") is not None:
         plan, tensors = _plan_for_tensor(call)
     else:  # layers that are alike share a plan
-        kind = shape, call.value.shape, q.dtype, q.device, options.get("scaling"), options.get("softcap"), sinks is None
-        if kind not in visibility.memo:
-            visibility.memo[kind] = _plan_for_formula(call, visibility.of_last(queries))
-        plan, tensors = visibility.memo[kind]
-    q = (q if queries == 1 else q.transpose(1, 2)).reshape(-1, heads, head_dim)
-    out: torch.Tensor = plan.run(q, call.key, call.value, sinks=sinks, **tensors)
-    return out.view(batch, queries, heads, -1)
+        softmax = options.get("scaling"), options.get("softcap"), sinks is None
+        kind = shape, kv_heads, value_dim, q.dtype, q.device, softmax
+        if (planned := visibility.memo.get(kind)) is None:
+            planned = visibility.memo[kind] = _plan_for_formula(call, visibility.of_last(queries))
+        plan, tensors = planned
+    out: torch.Tensor = plan.run(by_token(q), key, value, sinks=sinks, **tensors)
+    return out.view(batch, queries, heads, value_dim)
 
 
 def _plan_for_formula(call: Call, visibility: Visibility) -> Planned:
@@ -47,20 +49,20 @@ def _plan_for_formula(call: Call, visibility: Visibility) -> Planned:
     if (ranges := visibility.key_ranges()) is not None:
         return _plan(call, ranges.cpu(), causal=False, key_ranges=True), {}
     seen = torch.cat([part for _, part in visibility.in_parts()], 1)[:, None]
-    return _plan(call, None, causal=False, mask=True), {"mask": _by_token(seen, call)}
+    return _plan(call, None, causal=False, mask=True), {"mask": _mask_by_token(seen, call)}
 
 
 def _plan_for_tensor(call: Call) -> Planned:
     if (dense := _dense_mask(call)) is None:
         return _plan(call, None, causal=_implies_causal(call)), {}
-    return _plan(call, None, causal=False, mask=True), {"mask": _by_token(dense, call)}
+    return _plan(call, None, causal=False, mask=True), {"mask": _mask_by_token(dense, call)}
 
 
 def _plan(call: Call, ranges: torch.Tensor | None, **rules: bool) -> UncachedPlan:
     batch, queries, keys = len(call.q), call.q.shape[2], call.key.shape[2]
     spec, attention = call.cache_spec(), call.attention_spec(**rules)
     backend = _backend(spec, attention, call.q.device, os.environ.get("HAL_BACKEND"))
-    meta = ForwardMeta.contiguous([keys] * batch, [queries] * batch, key_ranges=ranges)
+    meta = ForwardMeta.contiguous(np.full(batch, keys), np.full(batch, queries), key_ranges=ranges)
     return backend.plan_uncached(spec, attention, meta, length=keys)
 
 
@@ -111,6 +113,6 @@ def _checked(mask: object, call: Call) -> torch.Tensor:
     )
 
 
-def _by_token(mask: torch.Tensor, call: Call) -> torch.Tensor:
+def _mask_by_token(mask: torch.Tensor, call: Call) -> torch.Tensor:
     """From [batch or 1, heads or 1, queries or 1, keys] to [batch * queries, heads or 1, keys]."""
     return mask.expand(len(call.q), -1, call.q.shape[2], -1).transpose(1, 2).flatten(0, 1)

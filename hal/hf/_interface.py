@@ -9,11 +9,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from hal._core.errors import UnsupportedError
 from hal._core.tracing import untraced
 from hal.hf import _paged_cache
-from hal.hf._call import IMPLEMENTATION, Call, check_formula
+from hal.hf._call import IMPLEMENTATION, USUAL_OPTIONS, Call, check_formula
 from hal.hf._in_place import HONOURED, attend_in_place
 from hal.hf._lazy_mask import LazyMask, Visibility
 
-_checked_modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+_checked_modules: set[int] = set()
+"""The ids of the living modules whose own attention function is known to match its arguments."""
 
 
 def register() -> None:
@@ -36,17 +37,20 @@ def _attention(
     attention_mask: object = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    inputs = query, key, value
-    if not query.dtype == key.dtype == value.dtype:  # under autocast, RoPE leaves the first two in float32
-        query, key = query.to(value.dtype), key.to(value.dtype)
     call = Call(0, module, query, key, value, attention_mask, options)
-    _require_honoured(call)
-    attend = _paged_cache.attention_for(module) or attend_in_place
+    if not query.dtype is key.dtype is value.dtype:  # under autocast, RoPE leaves the first two in float32
+        call.q, call.key = query.to(value.dtype), key.to(value.dtype)
+    is_usual = USUAL_OPTIONS.issuperset(options) and not (options.get("dropout") or options.get("output_attentions"))
+    if not is_usual or id(module) not in _checked_modules:
+        _require_honoured(call)
+    running = _paged_cache.running.cache
+    cache = None if running is None else running()
+    attend = cache.attend if cache is not None and cache.serves(module) else attend_in_place
     if not torch.is_grad_enabled():
         return attend(call), None
     with torch.no_grad():
         out = attend(call)
-    return _NoGradient.apply(out, *inputs), None  # type: ignore[no-untyped-call]
+    return _NoGradient.apply(out, query, key, value), None  # type: ignore[no-untyped-call]
 
 
 def _require_honoured(call: Call) -> None:
@@ -58,10 +62,11 @@ def _require_honoured(call: Call) -> None:
             raise UnsupportedError("it does not give attention weights")
         if unknown := call.unknown_option(*HONOURED):
             raise UnsupportedError(f"{name} passes {unknown}= to attention, which the contract does not have")
-        if call.module not in _checked_modules:
+        if id(call.module) not in _checked_modules:
             with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
                 check_formula(call, name)
-            _checked_modules.add(call.module)
+            weakref.finalize(call.module, _checked_modules.discard, id(call.module))
+            _checked_modules.add(id(call.module))
     except UnsupportedError as error:
         raise UnsupportedError(f"kv_hal cannot run this call: {error}. Use another attn_implementation.") from None
 

@@ -30,12 +30,9 @@ class Visibility:
         """bool [batch, keys]: the keys that are not padding. It is None if there is no padding."""
         self.memo: dict[object, Any] = {}
         """What the layers of one forward pass work out from it, and share."""
-        self._numbers: torch.Tensor | None = None
-
-    @property
-    def unread(self) -> bool:
+        self.unread = True
         """Until the mask's numbers are read they cannot have been changed, so the formula is all that it says."""
-        return self._numbers is None
+        self._numbers: torch.Tensor | None = None
 
     def of_last(self, queries: int) -> "Visibility":
         if queries == self.shape[1]:
@@ -57,7 +54,7 @@ class Visibility:
     def numbers(self) -> torch.Tensor:
         """[batch, 1, queries, keys], as eager attention takes it."""
         if self._numbers is None:
-            self._numbers = masking_utils.eager_mask(**self._arguments)
+            self.unread, self._numbers = False, masking_utils.eager_mask(**self._arguments)
         return self._numbers
 
     def in_parts(self) -> Iterator[tuple[slice, torch.Tensor]]:
@@ -97,13 +94,15 @@ class LazyMask(torch.Tensor):
     """The last `queries` of a Visibility. To the model it is eager attention's mask, which it may read or change."""
 
     visibility: Visibility
+    sizes: tuple[int, int, int]
+    """Its batch, queries and keys. Every layer asks, and a subclass's `shape` is slow."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
 
     def __new__(cls, visibility: Visibility, queries: int, dtype: torch.dtype) -> Self:
         batch, _, keys = visibility.shape
         mask = cls._make_wrapper_subclass(cls, (batch, 1, queries, keys), dtype=dtype, device=visibility.device)
-        mask.visibility = visibility
+        mask.visibility, mask.sizes = visibility, (batch, queries, keys)
         return mask
 
     def numbers(self) -> torch.Tensor:
@@ -131,6 +130,6 @@ def _last_queries(function: Any, mask: Any, *args: Any) -> int | None:
 
 def formula_of(mask: object, batch: int, queries: int, keys: int) -> Visibility | None:
     """The Visibility that a mask is the end of, if it is still just that, and is of this size."""
-    if isinstance(mask, LazyMask) and mask.visibility.unread and mask.shape == (batch, 1, queries, keys):
+    if type(mask) is LazyMask and mask.visibility.unread and mask.sizes == (batch, queries, keys):
         return mask.visibility
     return None

@@ -8,6 +8,7 @@ from hal._cache.cache import KVCache
 from hal._cache.policy import Eviction
 from hal._core.errors import UnsupportedError
 from hal._core.specs import AttentionSpec
+from hal.hf._call import by_token
 from hal.hf._lazy_mask import Visibility
 from hal.hf._paged import attend_in_pool
 from hal.hf._survey import Layer
@@ -82,13 +83,12 @@ class PaddedStep:
             raise
 
     def _attend(self, layer: Layer, tensors: Tensors, sinks: torch.Tensor | None) -> torch.Tensor:
-        batch, _, tokens, _ = tensors[0].shape
+        batch, heads, tokens, _ = tensors[0].shape
         if self._runs is None:
-            q, key, value = (each.transpose(1, 2).flatten(0, 1) for each in tensors)
-            out = attend_in_pool(self._step, layer, q, key, value, sinks=sinks)
-            return out.view(batch, tokens, *out.shape[1:])
+            q, key, value = map(by_token, tensors)
+            return attend_in_pool(self._step, layer, q, key, value, sinks).view(batch, tokens, heads, -1)
         q, key, value = (each.transpose(1, 2)[self._runs] for each in tensors)
-        out = attend_in_pool(self._step, layer, q, key, value, sinks=sinks)
+        out = attend_in_pool(self._step, layer, q, key, value, sinks)
         padded = out.new_zeros(batch, tokens, *out.shape[1:])
         padded[self._runs] = out
         return padded[self._original] if self._copies else padded

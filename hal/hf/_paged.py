@@ -67,7 +67,7 @@ def _step_logits(
         elif call.mask is not None:
             raise _changed()
         q, key, value = (each[0].transpose(0, 1) for each in (call.q, call.key, call.value))
-        out = attend_in_pool(step, layer, q, key, value, sinks=call.options.get("s_aux"), indices=indices)
+        out = attend_in_pool(step, layer, q, key, value, call.options.get("s_aux"), indices)
         if layer.writes:
             note(key)
             note(value)
@@ -98,19 +98,25 @@ def _step_logits(
 
 
 def attend_in_pool(
-    step: CacheStep, layer: Layer, q: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any
+    step: CacheStep,
+    layer: Layer,
+    q: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    sinks: torch.Tensor | None,
+    indices: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """[tokens, heads, value_dim], from q, key and value [tokens, heads, dim]. For MLA, `key` is the latent and RoPE."""
+    new_key, new_value = (key, value) if layer.writes else (None, None)
     if not layer.cache.latent_dim:
-        written = (key, value) if layer.writes else (None, None)
-        return step.attend(layer.stored_in, q, *written, **options)
+        return step.attend(layer.stored_in, q, new_key, new_value, sinks=sinks, indices=indices)
     # The keys' up-projection moves onto the queries, and the values' onto the output.
     latent_dim = layer.cache.value_dim
     plain_dim = q.shape[2] - (layer.cache.head_dim - latent_dim)
     up = layer.module.kv_b_proj.weight.view(q.shape[1], -1, latent_dim)
     by_head = q.transpose(0, 1)
     q = torch.cat([by_head[..., :plain_dim] @ up[:, :plain_dim], by_head[..., plain_dim:]], -1).transpose(0, 1)
-    latents = step.attend(layer.stored_in, q, key if layer.writes else None, **options)
+    latents = step.attend(layer.stored_in, q, new_key, sinks=sinks, indices=indices)
     out: torch.Tensor = latents.transpose(0, 1) @ up[:, plain_dim:].mT
     return out.transpose(0, 1).contiguous()
 

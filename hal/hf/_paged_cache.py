@@ -3,7 +3,7 @@
 import copy
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, Self
 
 import torch
@@ -15,7 +15,7 @@ from hal._cache.cache import KVCache
 from hal._cache.policy import Eviction
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.meta import Capacity
-from hal.hf._call import IMPLEMENTATION, Call
+from hal.hf._call import IMPLEMENTATION, USUAL_OPTIONS, Call
 from hal.hf._hooks import HookedModel
 from hal.hf._lazy_mask import Visibility, formula_of
 from hal.hf._padded import PaddedStep, Tensors, other_mask, require_same_rule
@@ -34,23 +34,13 @@ class _Running(threading.local):
     """transformers hands attention no cache, so the one that it last updated in this thread is noted here."""
 
 
-_running = _Running()
-
-
-def _running_cache() -> "PagedCache | None":
-    return None if _running.cache is None else _running.cache()
+running = _Running()
 
 
 def forget_running() -> None:
     """Ends the step of a forward pass that failed."""
-    if (cache := _running_cache()) is not None:
+    if running.cache is not None and (cache := running.cache()) is not None:
         cache.abandon()
-
-
-def attention_for(module: torch.nn.Module) -> Callable[[Call], torch.Tensor] | None:
-    """The attention of the PagedCache that this thread is running, if there is one."""
-    cache = _running_cache()
-    return None if cache is None else cache.attention_for(module)
 
 
 class PagedCache(Cache):  # type: ignore[misc]
@@ -140,13 +130,15 @@ class PagedCache(Cache):  # type: ignore[misc]
     def update(self, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """Gives back the new tokens alone. They are stored by the attention call that follows."""
         unattended, self._updated = self._updated, (key, value)
-        if unattended is not None or getattr(self._config, "_attn_implementation", None) != IMPLEMENTATION:
+        # Reading a config is slow, so only a step's first layer does.
+        attends = self._step is not None or getattr(self._config, "_attn_implementation", None) == IMPLEMENTATION
+        if unattended is not None or not attends:
             self.abandon()
             raise HalError(
                 "PagedCache needs kv-hal's attention, and the model that it was made for. "
                 f"Call model.set_attn_implementation({IMPLEMENTATION!r})."
             )
-        _running.cache = weakref.ref(self)
+        running.cache = weakref.ref(self)
         return key, value
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
@@ -221,20 +213,21 @@ class PagedCache(Cache):  # type: ignore[misc]
 
     # What kv-hal's attention asks.
 
-    def attention_for(self, module: torch.nn.Module) -> Callable[[Call], torch.Tensor] | None:
-        """None if the call is no part of a forward pass over this cache."""
+    def serves(self, module: torch.nn.Module) -> bool:
+        """Whether the module's call of attention is part of a forward pass over this cache."""
+        if self._updated is not None:
+            return True
         # A layer that reads an earlier layer's keys does not call `update`.
-        is_next = self._step is not None and module is self._recipe.found.layers[self._calls].module
-        return self._attend if self._updated is not None or is_next else None
+        return self._step is not None and module is self._recipe.found.layers[self._calls].module
 
     def abandon(self) -> None:
         """Forgets a forward pass that did not reach its last layer."""
         step, self._step = self._step, None
-        self._calls, self._updated, _running.cache = 0, None, None
+        self._calls, self._updated, running.cache = 0, None, None
         if step is not None:
             step.abandon()
 
-    def _attend(self, call: Call) -> torch.Tensor:
+    def attend(self, call: Call) -> torch.Tensor:
         try:
             return self._attend_next(call)
         except BaseException:
@@ -244,7 +237,7 @@ class PagedCache(Cache):  # type: ignore[misc]
     def _attend_next(self, call: Call) -> torch.Tensor:
         layers, updated, self._updated = self._recipe.found.layers, self._updated, None
         layer = layers[self._calls]
-        if call.module is not layer.module or call.unknown_option():
+        if call.module is not layer.module or not USUAL_OPTIONS.issuperset(call.options) and call.unknown_option():
             raise UnsupportedError("The model's attention calls differ from those that were proved. Make a new cache.")
         (batch, _, queries, _), tokens = call.q.shape, call.key.shape[2]
         visibility = formula_of(call.mask, batch, queries, self._length + tokens)
