@@ -11,13 +11,30 @@ from torch.compiler import is_dynamo_compiling
 from hal._backend import capabilities as declared
 from hal._backend import traced
 from hal._backend.capabilities import Capabilities
-from hal._backend.operands import Scale, WriteForms, checked_rows, checked_slots, fixed_scale, joined_latent, stored_tensors
+from hal._backend.operands import (
+    Scale,
+    WriteForms,
+    checked_rows,
+    checked_slots,
+    fixed_scale,
+    joined_latent,
+    stored_tensors,
+)
 from hal._core import memory, values
 from hal._core.dtypes import dtype_name, storage_dtype
 from hal._core.errors import HalError, UnavailableError, UnsupportedError
 from hal._core.fields import attention_fields
 from hal._core.handles import HasHandle
-from hal._core.layer import LayerCache, Shape, Spans, cache_shapes, field_shapes, fixed_scales, read_dtype, require_layer
+from hal._core.layer import (
+    LayerCache,
+    Shape,
+    Spans,
+    cache_shapes,
+    field_shapes,
+    fixed_scales,
+    read_dtype,
+    require_layer,
+)
 from hal._core.layout import get_kv_cache_layout
 from hal._core.specs import CacheSpec
 from hal._core.tensors import Indices, require_dense, require_made

@@ -10,7 +10,7 @@ class _MissingExtraError(UnavailableError, ImportError):
 
 
 if find_spec("transformers") is None:
-    raise _MissingExtraError("hal.hf needs transformers. Install it with: pip install 'kv-hal[hf]'")
+    raise _MissingExtraError('hal.hf needs transformers. In the folder of kv-hal, run: pip install ".[hf]"')
 
 from hal.hf._engine import Engine, generate  # noqa: E402
 from hal.hf._interface import register as _register  # noqa: E402

@@ -20,7 +20,7 @@ from hal.hf._freshness import Freshness
 from hal.hf._hooks import HookedModel
 from hal.hf._paged import Batch, paged_logits
 from hal.hf._proof import prepare
-from hal.hf._recipe import CacheOptions
+from hal.hf._recipe import CacheOptions, Format
 from hal.hf._sampling import Sampling, SamplingOptions
 from hal.hf._scheduler import Request, Scheduler, fixed_chunk
 
@@ -53,6 +53,8 @@ class Engine:
         evict_to_tokens: int | Eviction | None = None,
         kv_dtype: str | torch.dtype | None = None,
         kv_scales: str | None = None,
+        value_dtype: str | torch.dtype | None = None,
+        rotate: bool = False,
         block_size: int = 16,
         layout: str | None = None,
         prefix_caching: bool = True,
@@ -73,8 +75,7 @@ class Engine:
         options = CacheOptions(
             backend=backend,
             evict_to_tokens=evict_to_tokens,
-            kv_dtype=kv_dtype,
-            kv_scales=kv_scales,
+            format=Format(kv_dtype, kv_scales, value_dtype, rotate),
             block_size=block_size,
             layout=layout,
             prefix_caching=prefix_caching,
@@ -278,6 +279,8 @@ def generate(
     evict_to_tokens: int | Eviction | None = None,
     kv_dtype: str | torch.dtype | None = None,
     kv_scales: str | None = None,
+    value_dtype: str | torch.dtype | None = None,
+    rotate: bool = False,
     block_size: int = 16,
     layout: str | None = None,
     prefix_caching: bool = True,
@@ -300,6 +303,8 @@ def generate(
         evict_to_tokens=evict_to_tokens,
         kv_dtype=kv_dtype,
         kv_scales=kv_scales,
+        value_dtype=value_dtype,
+        rotate=rotate,
         block_size=block_size,
         layout=layout,
         prefix_caching=prefix_caching,

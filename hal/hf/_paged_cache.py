@@ -20,7 +20,7 @@ from hal.hf._hooks import HookedModel
 from hal.hf._lazy_mask import Visibility, formula_of
 from hal.hf._padded import PaddedStep, Tensors, other_mask, require_same_rule
 from hal.hf._proof import prepare
-from hal.hf._recipe import CacheOptions, Recipe
+from hal.hf._recipe import CacheOptions, Format, Recipe
 
 _MOST_DRAFTS = 256
 _SMALLEST_DEFAULT_POOL = 64 << 20
@@ -58,6 +58,8 @@ class PagedCache(Cache):  # type: ignore[misc]
         evict_to_tokens: int | Eviction | None = None,
         kv_dtype: str | torch.dtype | None = None,
         kv_scales: str | None = None,
+        value_dtype: str | torch.dtype | None = None,
+        rotate: bool = False,
         block_size: int = 16,
         layout: str | None = None,
         prefix_caching: bool = False,
@@ -74,8 +76,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         options = CacheOptions(
             backend=backend,
             evict_to_tokens=evict_to_tokens,
-            kv_dtype=kv_dtype,
-            kv_scales=kv_scales,
+            format=Format(kv_dtype, kv_scales, value_dtype, rotate),
             block_size=block_size,
             layout=layout,
             prefix_caching=False,
@@ -84,7 +85,14 @@ class PagedCache(Cache):  # type: ignore[misc]
             capacity=capacity,
         )
         parts = [(id(module), repr(getattr(module, "scaling", None))) for module in hooked.modules]
-        made_from = options, hooked.model.dtype, hooked.device, parts, hooked.config.to_dict()
+        made_from = (
+            options,
+            hooked.model.dtype,
+            hooked.device,
+            hooked.model.name_or_path,
+            parts,
+            hooked.config.to_dict(),
+        )
         if _recipes.get(hooked.model, (None,))[0] != made_from:
             _recipes[hooked.model] = made_from, prepare(hooked, options)
         self._recipe, self._config, self._memory = _recipes[hooked.model][1], hooked.config, memory
@@ -237,7 +245,7 @@ class PagedCache(Cache):  # type: ignore[misc]
     def _attend_next(self, call: Call) -> torch.Tensor:
         layers, updated, self._updated = self._recipe.found.layers, self._updated, None
         layer = layers[self._calls]
-        if call.module is not layer.module or not USUAL_OPTIONS.issuperset(call.options) and call.unknown_option():
+        if call.module is not layer.module or (not USUAL_OPTIONS.issuperset(call.options) and call.unknown_option()):
             raise UnsupportedError("The model's attention calls differ from those that were proved. Make a new cache.")
         (batch, _, queries, _), tokens = call.q.shape, call.key.shape[2]
         visibility = formula_of(call.mask, batch, queries, self._length + tokens)

@@ -15,7 +15,7 @@ from hal.hf._module_caches import position_overrides
 from hal.hf._overrides import Override
 from hal.hf._paged import paged_logits
 from hal.hf._quantised import warn_of_large_error
-from hal.hf._recipe import CacheOptions, Recipe
+from hal.hf._recipe import CacheOptions, Format, Recipe
 from hal.hf._stateful import cut_off
 from hal.hf._survey import Survey, survey
 from hal.hf._wrappers import require_plain_adapters
@@ -34,7 +34,7 @@ def prepare(hooked: HookedModel, options: CacheOptions) -> Recipe:
     recipe = Recipe(hooked, found, options)
     with _refusing(hooked.model):
         _prove(hooked, recipe)
-    if recipe.format.scale_kind:
+    if not recipe.spec.verbatim:
         warn_of_large_error(hooked, recipe)
     return recipe
 
@@ -64,7 +64,7 @@ def _prove(hooked: HookedModel, recipe: Recipe) -> None:
     own = hooked.own_output(tokens, _on_outputs(found, lambda output: own_outputs.append(output.clone())))
     trained = getattr(hooked.config, "max_position_embeddings", None) or limit
     _check_positions(hooked, found, tokens[:4], max(min(limit, trained), 4), _cache_class(own))
-    cache = recipe.trial_pool(recipe.specs_in(None), length)
+    cache = recipe.trial_pool(recipe.specs_in(Format()), length)
     _check_paged(hooked, found, cache, tokens, own.logits[0].float(), own_outputs)
 
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from hal._core.specs import CacheSpec
 from hal.hf._hooks import HookedModel
 from hal.hf._paged import paged_logits
-from hal.hf._recipe import Recipe, Specs
+from hal.hf._recipe import Format, Recipe, Specs
 
 _TOKENS = 64
 _LARGE_ERROR = 0.05
-_REMEDIES = ("int8", "float8_e4m3fn")
+_REMEDIES = Format("int8", "token"), Format("int8", "token", rotate=True), Format("float8_e4m3fn", "token")
 
 
 def warn_of_large_error(hooked: HookedModel, recipe: Recipe) -> None:
@@ -22,22 +23,34 @@ def warn_of_large_error(hooked: HookedModel, recipe: Recipe) -> None:
         cache.add(0, tokens)
         return paged_logits(hooked, recipe.found, cache, {0: tokens}, every_token=True).nan_to_num(neginf=0.0)
 
-    right = logits(recipe.specs_in(None))
+    right = logits(recipe.specs_in(Format()))
 
     def error_of(specs: Specs, **scales: Any) -> float:
         return float((logits(specs, **scales) - right).norm() / right.norm().clamp_min(1e-30))
 
-    chosen = recipe.specs_in(recipe.format.dtype, recipe.format.scales)
-    if (error := error_of(chosen, **recipe.scales)) < _LARGE_ERROR:
+    if (error := error_of(recipe.specs_in(recipe.options.format), **recipe.scales)) < _LARGE_ERROR:
         return
-    remedy = "Drop kv_dtype to keep the cache in the model's own dtype"
-    for dtype in _REMEDIES:
-        specs = recipe.specs_in(dtype, "token")
+    spec = recipe.spec
+    given = "kv_dtype and value_dtype" if spec.value_dtype else "kv_dtype"
+    remedy = f"Drop {given} to keep the cache in the model's own dtype"
+    for other in _REMEDIES:
+        specs = recipe.specs_in(other)
         if not any(recipe.backend.unsupported(*pair) for pair in specs) and (less := error_of(specs)) < _LARGE_ERROR:
-            remedy = f"Use kv_dtype={dtype!r} with kv_scales='token', which gives {less:.1%}, or drop kv_dtype"
+            remedy = f"Use {_as_options(other, spec)}, which gives {less:.1%}, or drop {given}"
             break
+    stored = f"{spec.dtype} keys and {spec.value_dtype} values" if spec.value_dtype else spec.dtype
     warnings.warn(
-        f"With a cache in {recipe.format.dtype}, this model's logits have an error of {error:.0%} "
-        f"(relative L2, on {len(tokens)} random tokens). {remedy}.",
+        f"With a cache in {'rotated ' if spec.rotate else ''}{stored}, this model's logits have an error of "
+        f"{error:.0%} (relative L2, on {len(tokens)} random tokens). {remedy}.",
         stacklevel=4,  # past `prepare` and the constructor that called it
     )
+
+
+def _as_options(remedy: Format, current: CacheSpec) -> str:
+    """What a user must pass to get from the current format to the remedy."""
+    options = [f"kv_scales={remedy.kv_scales!r}"]
+    if current.value_dtype:
+        options.append("value_dtype=None")
+    if remedy.rotate != current.rotate:
+        options.append(f"rotate={remedy.rotate}")
+    return f"kv_dtype={remedy.kv_dtype!r} with {' and '.join(options)}"

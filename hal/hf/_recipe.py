@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,7 @@ from hal._backend.registry import backend_for, get_backend
 from hal._cache.cache import KVCache
 from hal._cache.policy import Eviction
 from hal._core.errors import UnsupportedError
-from hal._core.fields import Field
+from hal._core.fields import Field, row_formats, scale_names
 from hal._core.meta import Capacity
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._hooks import HookedModel
@@ -24,14 +24,22 @@ from hal.hf._survey import Survey
 Specs = list[tuple[CacheSpec, AttentionSpec]]
 
 
+class Format(NamedTuple):
+    """How rows are stored, in the words of `Engine`'s options. By default they keep the model's own dtype."""
+
+    kv_dtype: str | torch.dtype | None = None
+    kv_scales: str | None = None
+    value_dtype: str | torch.dtype | None = None
+    rotate: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class CacheOptions:
     """What `Engine` and `PagedCache` are told about their pool, except its size."""
 
     backend: Backend | str | None
     evict_to_tokens: int | Eviction | None
-    kv_dtype: str | torch.dtype | None
-    kv_scales: str | None
+    format: Format
     block_size: int
     layout: str | None
     prefix_caching: bool
@@ -49,23 +57,19 @@ class Recipe:
         self.eviction = budget if isinstance(budget, Eviction | None) else Eviction(budget)
         if any(layer.attention.chunk for layer in found.layers) and not _has_chunks(options.backend, hooked.device):
             found.keep_to_first_chunk()
-        self.specs = self.specs_in(options.kv_dtype, options.kv_scales, per_head=self.eviction is not None)
-        self.format = self.specs[0][0]
-        if self.format.scale_kind == "layer" and "int" in str(self.format.dtype):
-            raise UnsupportedError(
-                f"{self.format.dtype} with 'layer' scales needs calibrated scales, which hal.hf lacks. "
-                "Use kv_scales='token'."
-            )
-        if self.format.scale_kind not in (None, "layer", "token"):
-            raise UnsupportedError(f"hal.hf has no {options.kv_scales!r} scales. Use kv_scales='layer' or 'token'.")
-        self.backend = backend_for(self.specs + self.specs_in(None), options.backend, hooked.device)
+        self.specs = self.specs_in(options.format, per_head=self.eviction is not None)
+        self.spec = self.specs[0][0]
+        """The first layer's. All layers have its format and block size."""
+        _require_known_scales(self.spec)
+        self.backend = backend_for(self.specs + self.specs_in(Format()), options.backend, hooked.device)
         self.fields = _fields(found.stateful)
-        self.scales = self._calibrated(hooked) if self.format.scale_kind == "layer" else {}
+        self.scales = self._calibrated(hooked) if self.spec.scale_kind == "layer" else {}
 
-    def specs_in(self, dtype: str | torch.dtype | None, scales: str | None = None, per_head: bool = False) -> Specs:
-        """The layers in a format. A dtype of None is the model's own."""
+    def specs_in(self, stored: Format, per_head: bool = False) -> Specs:
+        """The pool's layers, if they were stored in this format."""
         changes: dict[str, Any] = {"block_size": self.options.block_size, "layout": self.options.layout}
-        changes |= {"per_head": per_head, "scales": scales} | ({} if dtype is None else {"dtype": dtype})
+        changes |= {"scales": stored.kv_scales, "value_dtype": stored.value_dtype, "rotate": stored.rotate}
+        changes |= {"per_head": per_head} | ({} if stored.kv_dtype is None else {"dtype": stored.kv_dtype})
         return [(dataclasses.replace(layer.cache, **changes), layer.attention) for layer in self.found.stored]
 
     def arguments(self, memory: int | str) -> dict[str, Any]:
@@ -102,19 +106,28 @@ class Recipe:
         return KVCache(specs, memory, self.backend, prefix_caching=False, **scales, **self.fields)
 
     def _calibrated(self, hooked: HookedModel) -> dict[str, list[float | None]]:
-        stored = self.found.stored
-        if (scales := calibrated_scales(hooked.model, [layer.module for layer in stored])) is None:
+        """KVCache's `k_scales` and `v_scales`, if the checkpoint has any."""
+        if (scales := calibrated_scales(hooked.model, [layer.module for layer in self.found.stored])) is None:
             return {}
-        # Checkpoints are calibrated for e4m3fn, and e4m3fnuz has about half of its range.
-        factor = 2.0 if self.format.dtype == "float8_e4m3fnuz" else 1.0
-        k_scales, v_scales = scales
-        return {
-            "k_scales": [scale * factor for scale in k_scales],
-            "v_scales": [
-                None if layer.cache.latent_dim else scale * factor
-                for layer, scale in zip(stored, v_scales, strict=True)
-            ],
-        }
+        keywords = {}
+        for name, rows, numbers in zip(("k_scale", "v_scale"), ("key", "value"), scales, strict=True):
+            # Checkpoints are calibrated for e4m3fn, and e4m3fnuz has about half of its range.
+            factor = 2.0 if row_formats(self.spec).get(rows) == "float8_e4m3fnuz" else 1.0
+            keywords[f"{name}s"] = [
+                scale * factor if name in scale_names(spec) else None
+                for (spec, _), scale in zip(self.specs, numbers, strict=True)
+            ]
+        return keywords
+
+
+def _require_known_scales(spec: CacheSpec) -> None:
+    integers = [stored for stored in row_formats(spec).values() if stored.startswith("int")]
+    if spec.scale_kind == "layer" and integers:
+        raise UnsupportedError(
+            f"{integers[0]} with 'layer' scales needs calibrated scales, which hal.hf lacks. Use kv_scales='token'."
+        )
+    if spec.scale_kind not in (None, "layer", "token"):
+        raise UnsupportedError(f"hal.hf has no {spec.scale_kind!r} scales. Use kv_scales='layer' or 'token'.")
 
 
 def _fields(parts: Sequence[Stateful]) -> dict[str, Any]:

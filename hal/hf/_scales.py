@@ -1,27 +1,29 @@
 """Finds the calibrated scales of a checkpoint's fp8 cache. transformers drops them when it loads the weights."""
 
-import json
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from transformers.utils import cached_file
+from safetensors import SafetensorError
 
 from hal._core import values
 from hal._core.errors import HalError, summarise
+from hal.hf._checkpoints import checkpoints_of
 
 # The spellings of llm-compressor, ModelOpt, Quark and AutoFP8, after the name of the attention module.
 _SCALE = re.compile(
     r"(?P<module>.+?)\.(?:(?:attn\.|[kv]_proj\.)?(?P<of>k|v|kv)_scale|(?P<proj>[kv])_proj\.output_scale)"
 )
 
+_Scales = dict[tuple[str, str], float]
+"""By a module's name and "k" or "v"."""
+
 
 def calibrated_scales(model: Any, modules: Sequence[Any]) -> tuple[list[float], list[float]] | None:
     """The k_scale and the v_scale of each attention module, or None if the model has none."""
-    found = dict(_by_module(_loaded(model))) or dict(_by_module(_saved(model)))
+    found = dict(_by_module(_loaded(model))) or _saved(model)
     if not found:
         return None
     names = {module: _from_layer_number(name) for name, module in model.named_modules()}
@@ -40,7 +42,7 @@ def _from_layer_number(name: str) -> str:
     return re.sub(r"^.*?\.(?=\d+\.)", "", name)
 
 
-def _by_module(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[tuple[str, str], float]]:
+def _by_module(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[tuple[str, str], float]]:
     for name, tensor in tensors:
         if match := _SCALE.fullmatch(name):
             # Of scales for each head, the largest saturates none. An fp8 number's precision does not depend on it.
@@ -54,33 +56,33 @@ def _loaded(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
     yield from model.named_buffers()
 
 
-def _saved(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def _saved(model: Any) -> _Scales:
+    """The scales in the files that the model was loaded from. If those cannot be identified, it warns."""
+    if not model.name_or_path:
+        return {}
     try:
-        for path in _weight_files(model):
-            with safe_open(path, "pt") as file:
-                yield from ((name, file.get_tensor(name)) for name in filter(_SCALE.fullmatch, file.keys()))
+        found = {each: dict(_by_module(each.tensors(_SCALE.fullmatch))) for each in checkpoints_of(model.name_or_path)}
+        if not _agree(found.values()):
+            found = {each: scales for each, scales in found.items() if each.may_hold(model)} or found
+    except HalError:
+        raise
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise HalError(
             f"Cannot read the cache's scales from {model.name_or_path!r} ({summarise(error)}). Use kv_scales='token'."
         ) from None
+    if found and _agree(found.values()):
+        return next(iter(found.values()))
+    if found:
+        cause = f"it may have come from any of {', '.join(str(each.path) for each in found)}, whose scales differ"
+    else:
+        cause = f"no safetensors files of {model.name_or_path!r} were found, as happens with cache_dir="
+    warnings.warn(
+        f"The cache's scales are 1, even if this model's checkpoint has calibrated ones: {cause}. "
+        "Set model.name_or_path to the checkpoint's file, index or folder, or use kv_scales='token'.",
+        stacklevel=7,  # past the recipe, `prepare` and the constructor that called it
+    )
+    return {}
 
 
-def _weight_files(model: Any) -> list[Path]:
-    """The safetensors files that the model was loaded from, as far as they are still on this machine."""
-
-    def find(name: str) -> Path | None:
-        revision = getattr(model.config, "_commit_hash", None)
-        try:
-            found = cached_file(model.name_or_path, name, revision=revision, local_files_only=True)
-        except (OSError, ValueError):
-            return None
-        return None if found is None else Path(found)
-
-    if not model.name_or_path:
-        return []
-    if single := find("model.safetensors"):
-        return [single]
-    if index := find("model.safetensors.index.json"):
-        files = json.loads(index.read_bytes())["weight_map"]
-        return [index.with_name(file) for file in {files[name] for name in filter(_SCALE.fullmatch, files)}]
-    return []
+def _agree(candidates: Iterable[_Scales]) -> bool:
+    return len({frozenset(scales.items()) for scales in candidates}) <= 1

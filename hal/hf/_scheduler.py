@@ -41,7 +41,7 @@ class Scheduler:
     def __init__(self, cache: KVCache, recipe: Recipe, requests: Iterable[Request], max_batch_tokens: int) -> None:
         self._cache, self._max_batch_tokens, self._eviction = cache, max_batch_tokens, recipe.eviction
         self._chunk = fixed_chunk(recipe.eviction, max_batch_tokens)
-        self._block_size, self._shares = recipe.format.block_size, recipe.options.prefix_caching
+        self._block_size, self._shares = recipe.spec.block_size, recipe.options.prefix_caching
         self._has_state = "states" in recipe.fields
         capacity = recipe.options.capacity
         self._most_running = max_batch_tokens if capacity is None else capacity.seqs

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import hal
 import hal.hf
-from tests.hf.tiny import own_logits, prompts_of, tiny_model
+from tests.hf.tiny import on_kv_hal, own_logits, prompts_of, tiny_model
 
 (PROMPT,) = prompts_of(50)
 LARGE = 2048.0
@@ -58,6 +58,80 @@ def test_scales_are_found_in_a_sharded_checkpoint_and_checked(tmp_path):
     model.model.layers[0].self_attn.v_scale.zero_()
     with pytest.raises(hal.HalError, match=r"layers\.0\.self_attn\.v_scale' must be a positive"):
         hal.hf.Engine(model, kv_dtype="float8_e4m3fn")
+
+
+def save_with_scale(folder, scale, weights=1.0, **options):
+    model = tiny_model("llama", initializer_range=0.05)
+    model.model.embed_tokens.weight.data *= weights
+    model.model.layers[1].self_attn.register_buffer("v_scale", torch.tensor(scale))
+    model.save_pretrained(folder, **options)
+
+
+def found_scale(model):
+    return float(hal.hf.Engine(model, memory="1MiB", kv_dtype="float8_e4m3fn").cache.layers[1].v_scale)
+
+
+@pytest.mark.filterwarnings("ignore:With a cache in")
+def test_the_scales_are_those_of_the_subfolder_or_variant_that_was_loaded(tmp_path):
+    save_with_scale(tmp_path, 2.0)
+    save_with_scale(tmp_path / "deep" / "down", 3.0, weights=1.5)
+    save_with_scale(tmp_path, 4.0, weights=2.0, variant="big", max_shard_size="100KB")
+    save_with_scale(tmp_path, 5.0, weights=2.5, variant="v1.5")
+    ways = {}, {"subfolder": "deep/down"}, {"variant": "big"}, {"variant": "v1.5"}
+    models = [transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **way) for way in ways]
+    assert list(map(found_scale, models)) == [2, 3, 4, 5]
+    save_with_scale(tmp_path, 6.0, variant="twin")
+    with pytest.warns(UserWarning, match=r"scales are 1.*model\.safetensors, .*model\.twin\.safetensors, whose"):
+        assert found_scale(models[0]) == 1
+    models[0].name_or_path = str(tmp_path / "model.twin.safetensors")
+    assert found_scale(models[0]) == 6
+
+
+@pytest.mark.filterwarnings("ignore:With a cache in")
+def test_scales_are_found_in_the_hubs_cache_and_another_cache_dir_gives_a_warning(tmp_path, monkeypatch):
+    revision = "a" * 40
+    save_with_scale(tmp_path / "models--some--model" / "snapshots" / revision, 2.0)
+    save_with_scale(tmp_path / "models--some--model" / "snapshots" / ("b" * 40), 3.0, weights=2.0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        "some/model", revision=revision, cache_dir=tmp_path, local_files_only=True
+    )
+    with pytest.warns(UserWarning, match="scales are 1.*cache_dir") as said:
+        assert found_scale(model) == 1
+    assert said[0].filename == __file__
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert found_scale(model) == 2
+
+
+@pytest.mark.filterwarnings("ignore:With a cache in")
+def test_only_a_quantised_side_takes_a_checkpoints_scale():
+    model = with_large_values()
+    model.model.layers[1].self_attn.register_buffer("kv_scale", torch.tensor(LARGE))
+    layer = hal.hf.Engine(model, memory="1MiB", value_dtype="float8_e4m3fnuz", backend="reference").cache.layers[1]
+    assert (layer.key.dtype, layer.k_scale, float(layer.v_scale)) == (torch.float32, None, 2 * LARGE)
+
+
+@pytest.mark.filterwarnings("ignore:With a cache in", "ignore:`past_key_values` is deprecated")
+def test_values_take_their_own_dtype_and_rows_can_be_rotated():
+    model = on_kv_hal(tiny_model("llama", initializer_range=0.05))
+    options = {"kv_dtype": "int8", "value_dtype": "int4", "rotate": True, "backend": "reference"}
+    cache = hal.hf.PagedCache(model, **options)
+    tokens = model.generate(torch.tensor([PROMPT]), max_new_tokens=3, past_key_values=cache)[0, -3:].tolist()
+    spec = cache.pool.layers[0].spec
+    assert (spec.dtype, spec.value_dtype, spec.rotate) == ("int8", "int4", True)
+    assert hal.hf.generate(model, [PROMPT], 3, **options) == [tokens]
+    with pytest.raises(hal.UnsupportedError, match="int4 with 'layer' scales"):
+        hal.hf.generate(model, [PROMPT], 3, value_dtype="int4", kv_scales="layer")
+    with pytest.raises(hal.HalError, match="rotate must be True or False"):
+        hal.hf.generate(model, [PROMPT], 3, rotate="yes")
+    with pytest.raises(hal.UnsupportedError, match="Drop value_dtype"):
+        hal.hf.Engine(tiny_model("deepseek_v3"), value_dtype="int8")
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_rotation_alone_changes_no_logit(family):
+    model = tiny_model(family)
+    rotated = logits_with(model, rotate=True, backend="reference")
+    torch.testing.assert_close(rotated, own_logits(model, PROMPT), atol=1e-4, rtol=0)
 
 
 def test_a_large_error_is_reported_with_a_remedy_that_works():
