@@ -85,6 +85,60 @@ def test_parameters_and_plain_subclasses_are_honoured(backend, dress):
     assert step(backend, **{name: dress(t) for name, t in arguments().items()}) == step(backend, **arguments())
 
 
+def two_layers(backend):
+    """A function that writes and attends with one plan, as every layer of a step does. It has run once."""
+    layer = backend.allocate(PLAIN, 1)
+    plan = backend.plan(PLAIN, hal.AttentionSpec(num_heads=2), hal.ForwardMeta([[0]], [2], [2]))
+    usual = {name: arguments()[name] for name in ("key", "value", "slots", "q", "out")}
+
+    def attend(**changes):
+        given = usual | changes
+        backend.write(layer, given["key"], given["value"], given["slots"])
+        return plan.run(given["q"], layer, out=given["out"]).clone()
+
+    attend()
+    return attend, usual, layer, plan
+
+
+MISFITS = {"short": lambda t: t[:1], "other dtype": lambda t: t.view(torch.float64 if t.itemsize == 8 else torch.int32)}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("spoil", SPOILT | MISFITS)
+def test_a_later_layers_tensors_are_checked_as_the_first_layers_are(backend, spoil):
+    attend, usual, *_ = two_layers(backend)
+    for name, tensor in usual.items():
+        attend()
+        with pytest.raises(hal.HalError):
+            attend(**{name: (SPOILT | MISFITS)[spoil](tensor)})
+            pytest.fail(f"{name} was accepted")
+    meta = hal.ForwardMeta.contiguous([3, 3], [1, 1])
+    plan = backend.plan_uncached(PLAIN, hal.AttentionSpec(num_heads=2), meta, length=3)
+    usual = {"q": torch.randn(2, 2, 8), "key": torch.randn(2, 2, 3, 8), "value": torch.randn(2, 2, 3, 8)}
+    for name, tensor in usual.items():
+        plan.run(**usual)
+        with pytest.raises(hal.HalError):
+            plan.run(**usual | {name: (SPOILT | MISFITS)[spoil](tensor)})
+            pytest.fail(f"{name} was accepted with no cache")
+
+
+def test_a_later_layers_tensors_may_overlap_and_must_fit_the_step(backend):
+    attend, usual, layer, plan = two_layers(backend)
+    right, q = attend(), usual["q"].clone()
+    assert attend(q=q, out=q).equal(right)
+    for name in ("key", "value"):
+        attend()
+        attend(**{name: getattr(layer, name)[0, :2]}, slots=torch.tensor([1, 2]))
+        assert getattr(layer, name)[0, 1:3].equal(usual[name])
+    with pytest.raises(hal.HalError, match="holds slot 4"):
+        attend(slots=torch.tensor([0, 4]))
+    plan.update(hal.ForwardMeta([[0]], [2], [1]))
+    with pytest.raises(hal.HalError, match="q has shape"):
+        attend()
+    with pytest.raises(hal.HalError, match="out has shape"):
+        attend(q=q[:1])
+
+
 def test_what_is_freed_after_it_was_checked_is_refused(backend):
     layer, table = backend.wrap(PLAIN, torch.ones(2, 4, 2, 8)[1:], torch.ones(1, 4, 2, 8)), torch.tensor([[0]])
     meta = hal.ForwardMeta(table, [1], [1])
