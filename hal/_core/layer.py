@@ -7,6 +7,7 @@ from typing import Self
 
 import torch
 
+from hal._core.dtypes import storage_dtype
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.fields import attention_fields, scale_names
 from hal._core.handles import HasHandle
@@ -48,7 +49,8 @@ def fixed_scales(spec: CacheSpec) -> tuple[str, ...]:
 
 def read_dtype(spec: CacheSpec) -> torch.dtype:
     """What `read` gives by default: the cache's dtype if it has a single float one, and otherwise float32."""
-    return torch.float32 if spec.scale_kind or spec.value_dtype else spec.storage_dtype
+    # torch.compile traces this, and cannot enter a cached property that has not been asked for yet.
+    return torch.float32 if spec.scale_kind or spec.value_dtype else storage_dtype(str(spec.dtype))
 
 
 Spans = tuple[range, ...]
