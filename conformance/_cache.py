@@ -1,5 +1,6 @@
 """A layer whose raw tensors the suite fills and reads by the documented layout, without the backend."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ import torch
 import hal
 from hal_conformance import _claims as claims
 from hal_conformance import _expect as expect
+from hal_conformance import _rotation as rotation
 from hal_conformance._arithmetic import cdiv
 from hal_conformance._clauses import Clause, Declined
 from hal_conformance._formats import LARGEST, bits, decode, encode, torch_dtype
@@ -18,6 +20,7 @@ DENSE = ["allocated", "contiguous"]
 STRIDED = ["packed", "interleaved", "permuted", "unaligned", "unlike"]
 SCALE_OF = {"key": "k_scale", "value": "v_scale"}
 POISONS = {"nan": math.nan, "inf": math.inf, "large": 3e4}
+_ROWS_OF = {"key": "key", "value": "value", "k_scale": "key", "v_scale": "value"}
 _PARTNER = {"key": "value", "value": "key", "k_scale": "v_scale", "v_scale": "k_scale"}
 _NAN_BYTES = {"float8_e4m3fnuz": 0x80, "int8": 0x7F, "int4": 0x77}
 
@@ -49,32 +52,42 @@ class Cache:
     def __init__(
         self, trial: Trial, spec: hal.CacheSpec, blocks: int, storage: str | None, scales: tuple[float, float] | None
     ) -> None:
-        self.trial, self.spec, self.blocks, self.dtype = trial, spec, blocks, str(spec.dtype)
-        self.kind = claims.scale_kind(spec)
+        self.trial, self.spec, self.blocks = trial, spec, blocks
+        self.formats, self.kind = claims.formats(spec), claims.scale_kind(spec)
+        self.scaled = [name for name, stored in self.formats.items() if stored in LARGEST]
+        """Those of "key" and "value" that are quantised, and so have scales."""
         self.widths = {"key": spec.head_dim} | ({} if spec.latent_dim else {"value": spec.value_dim})
         self.fixed_scales: dict[str, torch.Tensor] = {}
         """For "key" and "value": float32 [] with "layer" scales, and [kv_heads] with "head" scales."""
         if self.kind in ("layer", "head"):
             shape = (spec.num_kv_heads,) if self.kind == "head" else ()
-            for index, name in enumerate(self.widths):
+            for name in self.scaled:
                 # Unit-sized numbers then use most of the format's range.
-                drawn = (4 + 5 * trial.rand(*shape)) / LARGEST[self.dtype]
-                self.fixed_scales[name] = drawn if scales is None else torch.full(shape, scales[index])
+                drawn = (4 + 5 * trial.rand(*shape)) / LARGEST[self.formats[name]]
+                self.fixed_scales[name] = drawn if scales is None else torch.full(shape, scales[name == "value"])
         self._guards: list[Guarded] = []
         storage = storage or trial.option("storage", *DENSE * 3, *(STRIDED if trial.offer.strided else ()))
         self.tensors: dict[str, torch.Tensor] = {}
         """The layer's memory. Like a kernel's writes, a change through these leaves no mark on the layer's tensors."""
         self.layer = self._allocate() if storage == "allocated" else self._wrap(storage)
 
+    def keeps_bits(self, name: str, dtype: torch.dtype) -> bool:
+        """Whether rows of "key" or "value" that are written in `dtype` are stored bit for bit."""
+        return not self.spec.rotate and torch_dtype(self.formats[name]) is dtype
+
+    def is_fitted(self, name: str) -> bool:
+        """Whether the token scales of "key" or "value" follow clause 5.7, and so may be negative."""
+        return self.spec.rotate and self.kind == "token" and self.formats[name] == "int4"
+
     def _shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return claims.shapes(self.spec, self.spec.layout, self.blocks)
 
     def _described(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         shapes = dict(zip(self.widths, self._shapes(), strict=False))
-        described = {name: (shape, torch_dtype(self.dtype)) for name, shape in shapes.items()}
+        described = {name: (shape, torch_dtype(self.formats[name])) for name, shape in shapes.items()}
         if self.kind == "token":
             by_row = claims.shapes(self.spec, self.spec.layout, self.blocks)[0][:-1]
-            described |= {SCALE_OF[name]: (by_row, torch.float32) for name in shapes}
+            described |= {SCALE_OF[name]: (by_row, torch.float32) for name in self.scaled}
         return described
 
     def _scale_options(self) -> dict[str, float | torch.Tensor]:
@@ -90,16 +103,15 @@ class Cache:
 
     def _wrap(self, storage: str) -> hal.LayerCache:
         described = self._described()
-        for names in (list(self.widths), [name for name in described if name not in self.widths]):
-            if names:
-                is_scale = names[0] == "k_scale"
-                shapes = [(*described[name][0], 1) if is_scale else described[name][0] for name in names]
-                room = sum(math.prod(shape[:-1]) * (shape[-1] + 1) + 512 for shape in shapes)
-                room += self.blocks * PAST_16_BITS * (storage == FAR_APART)
-                guard = Guarded(room, described[names[0]][1], self.trial.device)
-                self._guards.append(guard)
-                for name, view in zip(names, _lay_out(guard, shapes, storage), strict=True):
-                    self.tensors[name] = guard.lend(view[..., 0] if is_scale else view)
+        # Rows of one dtype share a buffer, and so do their scales.
+        for (is_scale, dtype), group in itertools.groupby(described, lambda x: (x not in self.widths, described[x][1])):
+            shapes = {name: (*described[name][0], 1) if is_scale else described[name][0] for name in group}
+            room = sum(math.prod(shape[:-1]) * (shape[-1] + 1) + 512 for shape in shapes.values())
+            room += self.blocks * PAST_16_BITS * (storage == FAR_APART)
+            guard = Guarded(room, dtype, self.trial.device)
+            self._guards.append(guard)
+            for name, view in zip(shapes, _lay_out(guard, list(shapes.values()), storage), strict=True):
+                self.tensors[name] = guard.lend(view[..., 0] if is_scale else view)
         if self.trial.offer.reads_whole_blocks or self.trial.offer.own_layout:  # it may count on what allocate gives
             for tensor in self.tensors.values():
                 bits(tensor).zero_()
@@ -175,8 +187,8 @@ class Cache:
         return bits(self.tensors[name])[self.index(slots)].cpu()
 
     def stored(self, name: str, slots: torch.Tensor) -> torch.Tensor:
-        """float64 rows of "key" or "value", before their scales."""
-        return decode(self.dtype, self.raw(name, slots))
+        """float64 rows of "key" or "value", before their scales and still rotated."""
+        return decode(self.formats[name], self.raw(name, slots))
 
     def scales(self, name: str, slots: torch.Tensor, heads: torch.Tensor | None = None) -> torch.Tensor:
         """float64, to multiply rows by. `heads` says whose the slots are, where they are not shaped by head."""
@@ -188,20 +200,24 @@ class Cache:
     def get(self, name: str, slots: torch.Tensor, heads: torch.Tensor | None = None) -> torch.Tensor:
         """float64 rows of "key" or "value"."""
         stored = self.stored(name, slots)
-        return stored.mul_(self.scales(name, slots, heads)) if self.kind else stored
+        scaled = stored.mul_(self.scales(name, slots, heads)) if name in self.scaled else stored
+        return rotation.turned_back(self.spec, scaled)
 
     def put(self, slots: torch.Tensor, **rows: torch.Tensor) -> None:
         """Stores `key` rows, `value` rows or both, as near as the format allows. It skips slot -1."""
         real, device = slots >= 0 if (slots < 0).any() else ..., self.trial.device
         index = self.index(slots[real])
-        for name, numbers in rows.items():
-            if self.kind == "token":
-                scales = (numbers.abs().amax(-1).float() / LARGEST[self.dtype]).clamp(min=1e-20)
+        for name, given in rows.items():
+            numbers = rotation.turned(self.spec, given)
+            if name in self.fixed_scales:
+                numbers = numbers / self.fixed_scales[name][..., None]
+            elif name in self.scaled:
+                scales = (numbers.abs().amax(-1).float() / LARGEST[self.formats[name]]).clamp(min=1e-20)
+                if self.is_fitted(name):  # the largest magnitude becomes -8
+                    scales *= torch.where(numbers.amax(-1) > -numbers.amin(-1), -7 / 8, 7 / 8)
                 self.tensors[SCALE_OF[name]][index] = scales[real].to(device)
                 numbers = numbers / scales[..., None]
-            elif self.kind:
-                numbers = numbers / self.fixed_scales[name][..., None]
-            bits(self.tensors[name])[index] = encode(self.dtype, numbers)[real].to(device)
+            bits(self.tensors[name])[index] = encode(self.formats[name], numbers, self.is_fitted(name))[real].to(device)
 
     def check_arrived(self, slots: torch.Tensor, rows: dict[str, torch.Tensor]) -> None:
         """After a write, sees that `get` can be trusted for its slots. The raw tensors always can."""
@@ -216,6 +232,8 @@ class Cache:
         """float32 rows of differing sizes. Values have a mean, so that a long context does not average to nothing."""
         heads, width, trial = self.spec.num_kv_heads, self.widths[name], self.trial
         rows = trial.randn(tokens, heads, width) * (0.6 + 0.8 * trial.rand(tokens, heads, 1))
+        if outlier := trial.want.get("outlier"):  # real models' keys have such channels
+            rows[..., width // 3] += outlier
         return rows + 0.5 * trial.randn(heads, width) if name == "value" else rows
 
     def draw_rows(self, tokens: int, dtype: torch.dtype = torch.float32) -> dict[str, torch.Tensor]:
@@ -231,29 +249,31 @@ class Cache:
 
     def _fill_with(self, kind: str) -> None:
         for name, tensor in self.tensors.items():
-            if self.kind and name in self.widths:
-                bits(tensor).fill_(_NAN_BYTES.get(self.dtype, 0xFF) if kind == "nan" else 0x77)
+            stored_as = self.formats[_ROWS_OF[name]]
+            if name in self.scaled:
+                bits(tensor).fill_(_NAN_BYTES.get(stored_as, 0xFF) if kind == "nan" else 0x77)
             else:
-                tensor.fill_(POISONS[kind] / LARGEST.get(self.dtype, 1))
+                tensor.fill_(POISONS[kind] / LARGEST.get(stored_as, 1))
 
     def spoil(self, name: str, slots: torch.Tensor, number: float) -> None:
         """Puts NaN or an infinity into rows of "key" or "value", or into their scales, as far as the format can."""
         index = self.index(slots[slots >= 0])
-        if self.kind == "token":
+        if name in self.fixed_scales:
+            bits(self.tensors[name])[index] = _NAN_BYTES.get(self.formats[name], 0xFF)
+        elif name in self.scaled:
             self.tensors[SCALE_OF[name]][index] = number
-        elif self.kind:
-            bits(self.tensors[name])[index] = _NAN_BYTES.get(self.dtype, 0xFF)
         else:
             self.tensors[name][index] = number
 
     def scramble(self) -> None:
         """Fills every slot with other finite numbers, so that a stray write shows whatever it writes."""
         for name, tensor in self.tensors.items():
+            stored_as = self.formats[_ROWS_OF[name]]
             if name in self.widths:
-                rows = self.trial.randn(*tensor.shape[:-1], self.widths[name]) * LARGEST.get(self.dtype, 3) / 3
-                bits(tensor).copy_(encode(self.dtype, rows))
+                rows = self.trial.randn(*tensor.shape[:-1], self.widths[name]) * LARGEST.get(stored_as, 3) / 3
+                bits(tensor).copy_(encode(stored_as, rows))
             else:
-                tensor.copy_((0.5 + self.trial.rand(*tensor.shape)) * 30 / LARGEST[self.dtype])
+                tensor.copy_((0.5 + self.trial.rand(*tensor.shape)) * 30 / LARGEST[stored_as])
 
     def contents(self) -> dict[str, torch.Tensor]:
         """Everything that the layer holds, for `expect.unchanged`."""

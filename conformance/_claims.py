@@ -8,18 +8,30 @@ from hal_conformance._clauses import Clause, Violation
 from hal_conformance._formats import QUANTISED, torch_dtype
 
 
+def formats(spec: hal.CacheSpec) -> dict[str, str]:
+    """The format of "key" and, unless the cache is MLA, of "value"."""
+    return {"key": str(spec.dtype)} | ({} if spec.latent_dim else {"value": str(spec.value_dtype or spec.dtype)})
+
+
 def scale_kind(spec: hal.CacheSpec) -> str | None:
-    if spec.dtype not in QUANTISED:
+    quantised = [name for name in formats(spec).values() if name in QUANTISED]
+    if not quantised:
         return None
-    return spec.scales or ("layer" if str(spec.dtype).startswith("float8") else "token")
+    return spec.scales or ("layer" if all(name.startswith("float8") for name in quantised) else "token")
+
+
+def input_dtypes(offer: hal.Capabilities, spec: hal.CacheSpec) -> tuple[str, ...]:
+    """What q, k and v may be."""
+    return offer.query_dtypes if scale_kind(spec) or spec.value_dtype or spec.rotate else (str(spec.dtype),)
 
 
 def shapes(spec: hal.CacheSpec, layout: str | None, blocks: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The documented key and value shapes."""
     size, heads = spec.block_size, spec.num_kv_heads
     middle = (size,) if spec.per_head else (size, heads) if layout == "NHD" else (heads, size)
-    key, value = ((blocks, *middle, d // 2 if spec.dtype == "int4" else d) for d in (spec.head_dim, spec.value_dim))
-    return key, () if spec.latent_dim else value
+    widths = {"key": spec.head_dim, "value": spec.value_dim}
+    found = {side: (blocks, *middle, widths[side] // (1 + (name == "int4"))) for side, name in formats(spec).items()}
+    return found["key"], found.get("value", ())
 
 
 def width_declared(offer: hal.Capabilities, width: int) -> bool:
@@ -37,6 +49,9 @@ def undeclared(offer: hal.Capabilities, spec: hal.CacheSpec, attention: hal.Atte
         "mla": offer.mla or spec.latent_dim is None,
         "value_head_dim": offer.value_head_dim or spec.value_head_dim in (None, spec.head_dim),
         "per_head": offer.per_head or not spec.per_head,
+        "value_dtype": offer.value_dtype or spec.value_dtype is None,
+        "the values' dtype": spec.value_dtype in (None, *offer.dtypes),
+        "rotate": offer.rotate or not spec.rotate,
     }
     if attention is not None:
         met |= {
@@ -51,7 +66,7 @@ def undeclared(offer: hal.Capabilities, spec: hal.CacheSpec, attention: hal.Atte
             "top_k": offer.top_k or attention.top_k is None,
             "whole query groups": attention.num_heads % spec.num_kv_heads == 0,
             "a scale for MLA": spec.latent_dim is None or attention.scale is not None,
-            "query dtype": attention.dtype in (None, *(offer.query_dtypes if scale_kind(spec) else [spec.dtype])),
+            "query dtype": attention.dtype in (None, *input_dtypes(offer, spec)),
         }
     return [name for name, is_met in met.items() if not is_met]
 
@@ -89,9 +104,9 @@ def check_refusal(
 
 
 def _wrap_fresh(backend: hal.Backend, spec: hal.CacheSpec) -> hal.LayerCache:
-    key_shape, value_shape = shapes(spec, spec.layout, 2)
-    dtype, device = torch_dtype(str(spec.dtype)), backend.device
-    key, value = (torch.empty(s, dtype=dtype, device=device) if s else None for s in (key_shape, value_shape))
-    assert key is not None
-    named = {"k_scale": key_shape, "v_scale": value_shape} if scale_kind(spec) == "token" else {}
-    return backend.wrap(spec, key, value, **{n: torch.ones(s[:-1], device=device) for n, s in named.items() if s})
+    tensors = {}
+    for (side, name), shape in zip(formats(spec).items(), shapes(spec, spec.layout, 2), strict=False):
+        tensors[side] = torch.empty(shape, dtype=torch_dtype(name), device=backend.device)
+        if name in QUANTISED and scale_kind(spec) == "token":
+            tensors[f"{side[0]}_scale"] = torch.ones(shape[:-1], device=backend.device)
+    return backend.wrap(spec, tensors.pop("key"), tensors.pop("value", None), **tensors)

@@ -35,12 +35,14 @@ _TURNED_ON: dict[str, list[Any]] = {
     "softcap": [1.5, 3.0],
     "chunk": [3, 8, 16, 24, 37],
     "top_k": [3, 8, 16, 21, 40],
+    "value_dtype": [*FLOATS, *QUANTISED],
 }
 _ON_WHEN_SMALL = {"mla": [(64, 32), (64, 32), (512, 64)], "value_head_dim": [(64, 32), (192, 128)], "top_k": [21]}
 RULES = ("chunk", "key_ranges", "mask", "top_k")
 OPTIONS = ("window", "softcap", "sinks", "alibi", *RULES)
 """The fields of an AttentionSpec that are also capabilities."""
-FEATURES = ("mla", "value_head_dim", "per_head", "non_causal", *OPTIONS)
+FORMAT_OPTIONS = ("value_dtype", "rotate")
+FEATURES = ("mla", "value_head_dim", "per_head", "non_causal", *OPTIONS, *FORMAT_OPTIONS)
 """What is drawn only if a case asks for it."""
 LEAN = {"kv_heads": [1, 2], "group": [1, 2], "head_dim": [32, 64]}
 SLIM = {"kv_heads": [1], "group": [1], "head_dim": [8]}
@@ -54,8 +56,9 @@ class Setup:
 
 
 def build(fields: Want) -> Setup:
-    dtype, quantised = fields["dtype"], fields["dtype"] in QUANTISED
-    common = {name: fields[name] for name in ("dtype", "block_size", "layout")}
+    dtype, value_dtype = fields["dtype"], None if "mla" in fields else fields.get("value_dtype")
+    quantised = dtype in QUANTISED or value_dtype in QUANTISED
+    common = {name: fields[name] for name in ("dtype", "block_size", "layout", "rotate") if name in fields}
     common |= {"per_head": fields.get("per_head", False), "scales": fields["scales"] if quantised else None}
     scale, group = fields["scale"], fields["group"]
     if "mla" in fields:
@@ -63,13 +66,15 @@ def build(fields: Want) -> Setup:
         scale, group = 0.135 if scale is None else scale, group * fields["kv_heads"]
     else:
         key_dim, value_dim = fields.get("value_head_dim", (fields["head_dim"], None))
-        spec = hal.CacheSpec(num_kv_heads=fields["kv_heads"], head_dim=key_dim, value_head_dim=value_dim, **common)
-    q_dtype = fields["q_dtype"] if quantised else dtype
+        common |= {"value_head_dim": value_dim, "value_dtype": value_dtype}
+        spec = hal.CacheSpec(num_kv_heads=fields["kv_heads"], head_dim=key_dim, **common)
+    converts = quantised or spec.value_dtype or spec.rotate
+    q_dtype = fields["q_dtype"] if converts else dtype
     attention = hal.AttentionSpec(
         num_heads=spec.num_kv_heads * group,
         scale=scale,
         causal=not fields.get("non_causal"),
-        dtype=q_dtype if fields["names_dtype"] or quantised else None,
+        dtype=q_dtype if fields["names_dtype"] or converts else None,
         **{name: fields[name] for name in OPTIONS if name in fields},
     )
     return Setup(spec, attention, torch_dtype(q_dtype))
@@ -80,6 +85,7 @@ def _declared(offer: hal.Capabilities, name: str, options: list[Any]) -> list[An
         return [kind for kind in options if kind != "head" or offer.head_scales]
     listed = {
         "dtype": offer.dtypes,
+        "value_dtype": offer.dtypes,
         "q_dtype": offer.query_dtypes,
         "layout": offer.layouts,
         "block_size": offer.block_sizes,

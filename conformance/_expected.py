@@ -58,6 +58,7 @@ def expected(batch: Batch, cache: Cache, given: Operands, scored: torch.Tensor |
             slopes,
             asked if scored is None else asked & scored[token],
             oracle.Rules(positions, held, ranges, mask, indices),
+            spec,
         )
         by_query = token[asked], index.expand_as(token)[asked]
         by_key = members[:, None].expand_as(held)[held], positions[held]

@@ -53,10 +53,13 @@ def decode(name: str, stored: torch.Tensor) -> torch.Tensor:
     return stored.view(torch_dtype(name)).double()
 
 
-def encode(name: str, numbers: torch.Tensor) -> torch.Tensor:
-    """The `bits` of rows near `numbers` [..., dim]. It only makes inputs: checks go by `decode`."""
+def encode(name: str, numbers: torch.Tensor, all_levels: bool = False) -> torch.Tensor:
+    """The `bits` of rows near `numbers` [..., dim]. It only makes inputs: checks go by `decode`.
+
+    With `all_levels`, an integer format also uses its most negative number.
+    """
     if name in LARGEST:
-        numbers = numbers.float().clamp(-LARGEST[name], LARGEST[name])
+        numbers = numbers.float().clamp(-LARGEST[name] - all_levels, LARGEST[name])
     if name not in ("int8", "int4"):
         return bits(numbers.to(torch_dtype(name)))
     whole = numbers.round().long()
@@ -71,7 +74,18 @@ def grid(name: str) -> torch.Tensor:
     return points
 
 
+def spacing(name: str, numbers: torch.Tensor, scale: torch.Tensor | float = 1.0) -> torch.Tensor | float:
+    """A little more than the gap between the format's numbers, times `scale`, around each of `numbers`."""
+    if name in FLOATS:
+        limits = torch.finfo(torch_dtype(name))
+        return (numbers.abs() + limits.tiny) * limits.eps
+    return scale * 1.01 if name.startswith("int") else numbers.abs() * 0.26 + scale * 2.0**-9
+
+
 def nearest(name: str, numbers: torch.Tensor) -> torch.Tensor:
     """float64 `numbers`, rounded to the format and saturated."""
+    if name in FLOATS:
+        largest = torch.finfo(torch_dtype(name)).max
+        return numbers.clamp(-largest, largest).to(torch_dtype(name)).double()
     points = grid(name)
     return points[torch.bucketize(numbers.contiguous(), (points[1:] + points[:-1]) / 2)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import hal
+from hal_conformance import _rotation as rotation
 
 # One rounding in the queries' dtype. float32 has room for sums over long contexts, but none for TF32.
 ROUNDING = {torch.float32: 1e-5, torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8}
@@ -50,12 +51,13 @@ def attend(
     slopes: torch.Tensor | None = None,
     scored: torch.Tensor | None = None,
     rules: Rules | None = None,
+    spec: hal.CacheSpec | None = None,
 ) -> Expected:
     """One sequence, or several of one size if every tensor has a leading axis for them.
 
     The last query and the last key are the same token.
     q: [queries, heads, dim], in the dtype that sets the tolerances. keys, values: float64 [keys, kv_heads, dim].
-    sinks, slopes: [heads]. scored: bool [queries].
+    sinks, slopes: [heads]. scored: bool [queries]. spec: the cache's, whose rotation moves rounding errors about.
     """
     (count, heads, dim), (length, kv_heads, _) = q.shape[-3:], keys.shape[-3:]
     rules = rules or Rules(torch.arange(length), torch.ones(length, dtype=torch.bool))
@@ -69,7 +71,9 @@ def attend(
     sink = torch.tensor(-math.inf) if sinks is None else _grouped(sinks.double()[..., None, :, None], kv_heads)
     held = rules.held.sum(-1).clamp(min=1)[..., None, None, None, None]
     # The typical size of a logit's terms, by which the rounding of q and k moves it.
-    spread = (_times(queries.square(), k.square().sum(-1, keepdim=True)) / held).sqrt()
+    spread = _spread(queries, k, held)
+    if spec is not None and spec.rotate:
+        spread = spread.maximum(_spread(rotation.turned(spec, queries), rotation.turned(spec, k.mT).mT, held))
     floor = rounding / 32 * v.abs().sum(-2)[..., None, None, :] / held + 1e-7
 
     scores, parts = v.new_zeros(*v.shape[:-2], 2, length), []
@@ -90,6 +94,8 @@ def attend(
         slack = _FLOAT32_SLACK * lse.nan_to_num(neginf=0.0).abs()
         logit_error = 4 * rounding * spread[..., chosen, :, :] + slack
         out_tolerance = rounding * (2.5 * out.abs() + 4 * moment.sqrt()) + logit_error * deviation + floor
+        if spec is not None and spec.rotate:  # turning the output back shares its errors among the columns
+            out_tolerance = out_tolerance.maximum(out_tolerance.square().mean(-1, keepdim=True).sqrt())
         parts.append((out, out_tolerance * (weight > 0), lse, 2 * rounding + logit_error * weight.sqrt() + slack))
         shares = torch.cat([torch.ones_like(lse), 6 * rounding + 2 * logit_error], -1)
         if scored is not None:
@@ -99,6 +105,11 @@ def attend(
         torch.cat([part.transpose(-4, -3) for part in each], -4).flatten(-3, -2) for each in zip(*parts, strict=True)
     )
     return Expected(out, out_tolerance, lse[..., 0], lse_tolerance[..., 0], *scores.unbind(-2))
+
+
+def _spread(queries: torch.Tensor, k: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
+    """[kv_heads, queries, group, 1]: the root of the sum of a logit's squared terms, on average over `held` keys."""
+    return (_times(queries.square(), k.square().sum(-1, keepdim=True)) / held).sqrt()
 
 
 def _grouped(tensor: torch.Tensor, kv_heads: int) -> torch.Tensor:

@@ -13,9 +13,10 @@ import hal
 from hal_conformance import _claims as claims
 from hal_conformance import _expect as expect
 from hal_conformance import _oracle as oracle
+from hal_conformance import _rotation as rotation
 from hal_conformance._cache import DENSE, POISONS, Cache
 from hal_conformance._clauses import Clause, Violation
-from hal_conformance._formats import LARGEST, bits, nearest, torch_dtype
+from hal_conformance._formats import LARGEST, bits, nearest, spacing, torch_dtype
 from hal_conformance._memory import FAR_APART
 from hal_conformance._trial import Trial
 
@@ -38,14 +39,13 @@ class OwnCache(Cache):
         return self.trial.backend.get_kv_cache_shape(self.spec, self.blocks)
 
     def _wrap(self, storage: str) -> hal.LayerCache:
-        return super()._wrap(
-            storage if storage in (*DENSE, FAR_APART) else "packed"
-        )  # no axis but the first has a meaning here
+        # No axis but the first has a meaning here.
+        return super()._wrap(storage if storage in (*DENSE, FAR_APART) else "packed")
 
     @property
     def _input_dtype(self) -> str:
         """The most exact that `write` takes."""
-        taken = self.trial.offer.query_dtypes if self.kind else [self.dtype]
+        taken = claims.input_dtypes(self.trial.offer, self.spec)
         return next(name for name in ("float32", "bfloat16", "float16") if name in taken)
 
     def _write(self, slots: torch.Tensor, rows: Rows) -> None:
@@ -53,7 +53,8 @@ class OwnCache(Cache):
         self.trial.backend.write(self.layer, key, value[0] if value else None, slots.to(self.trial.device))
 
     def _read(self, slots: torch.Tensor) -> Rows:
-        found = self.trial.backend.read(self.layer, slots.to(self.trial.device))
+        unrounded = {"dtype": torch.float32} if self.spec.rotate else {}
+        found = self.trial.backend.read(self.layer, slots.to(self.trial.device), **unrounded)
         return {name: rows.cpu() for name, rows in zip(self.widths, found, strict=False) if rows is not None}
 
     def _held(self, name: str, slots: torch.Tensor, heads: torch.Tensor | None = None) -> torch.Tensor:
@@ -66,22 +67,22 @@ class OwnCache(Cache):
         return rows[places, every_head if heads is None else heads]
 
     def raw(self, name: str, slots: torch.Tensor) -> torch.Tensor:
-        return bits(self._held(name, slots))
+        return bits(self._held(name, slots).to(torch_dtype(self.formats[name])))
 
     def get(self, name: str, slots: torch.Tensor, heads: torch.Tensor | None = None) -> torch.Tensor:
         return self._held(name, slots, heads).double()
 
     def scales(self, name: str, slots: torch.Tensor, heads: torch.Tensor | None = None) -> torch.Tensor:
         if self.kind == "token":
-            return self.get(name, slots, heads).abs().amax(-1, keepdim=True) / LARGEST[self.dtype]
+            return self.get(name, slots, heads).abs().amax(-1, keepdim=True) / LARGEST[self.formats[name]]
         return super().scales(name, slots, heads)
 
     def stored(self, name: str, slots: torch.Tensor) -> torch.Tensor:
         rows = self.get(name, slots)
-        if not self.kind:
+        if name not in self.scaled:
             return rows
         numbers = rows.where(rows == 0, rows / self.scales(name, slots))
-        on_the_grid = nearest(self.dtype, numbers)
+        on_the_grid = nearest(self.formats[name], numbers)
         return on_the_grid.where((on_the_grid - numbers).abs() <= numbers.abs() * 2.0**-20, numbers)
 
     def put(self, slots: torch.Tensor, **rows: torch.Tensor) -> None:
@@ -137,16 +138,19 @@ class OwnCache(Cache):
         """bool: where `found` is further from `rows` than rounding or saturation can explain."""
         real, misplaced = (self.by_head(slots) >= 0)[..., None], {}
         for name, given in rows.items():
-            wanted, got = given.double(), found[name].double()
-            if not self.kind:
+            wanted, got = (rotation.turned(self.spec, x.double()) for x in (given, found[name]))
+            if self.keeps_bits(name, given.dtype):
                 misplaced[name] = real & (got != wanted) & ~(got.isnan() & wanted.isnan())
                 continue
-            largest = LARGEST[self.dtype]
-            by_token = self.kind == "token"
-            scale = wanted.abs().amax(-1, keepdim=True) / largest if by_token else super().scales(name, slots)
-            spacing = scale * 1.01 if self.dtype.startswith("int") else wanted.abs() * 0.26 + scale * 2.0**-9
+            stored_as, scale = self.formats[name], torch.ones(1)
+            largest = LARGEST.get(stored_as) or torch.finfo(torch_dtype(stored_as)).max
+            if name in self.fixed_scales:
+                scale = super().scales(name, slots)
+            elif name in self.scaled:
+                scale = wanted.abs().amax(-1, keepdim=True) / largest
+            room = spacing(stored_as, wanted, scale) + 2 * rotation.slack(self.spec, wanted)
             inside = scale.isfinite() & (wanted.abs() <= scale * largest * 1.001)
-            misplaced[name] = real & inside & ~((got - wanted).abs() <= spacing)
+            misplaced[name] = real & inside & ~((got - wanted).abs() <= room)
         return misplaced
 
     def _holds(self, slots: torch.Tensor, rows: Rows) -> bool:
@@ -188,6 +192,6 @@ class OwnCache(Cache):
         meta = hal.ForwardMeta(torch.full((1, *lists, 1), block), torch.full((1, *lists), size), [size])
         out = trial.backend.plan(spec, attention, meta).run(q.to(trial.device), self.layer).cpu()
         keys, values = rows["key"][:, :heads], rows.get("value", rows["key"])[:, :heads, : spec.value_dim]
-        want = oracle.attend(attention, q[:, :heads], keys, values)
+        want = oracle.attend(attention, q[:, :heads], keys, values, spec=spec)
         is_right = bool(((out[:, :heads] - want.out).abs() <= want.out_tolerance).all())
         return is_right and not self._holds(slots, {name: x.to(q.dtype) for name, x in rows.items()})

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 
 from hal_conformance import _expect as expect
+from hal_conformance import _rotation as rotation
 from hal_conformance._cache import SCALE_OF, Cache
 from hal_conformance._clauses import Clause
-from hal_conformance._formats import LARGEST, nearest, torch_dtype
+from hal_conformance._formats import LARGEST, nearest, spacing, torch_dtype
 from hal_conformance._memory import INDEX_FORMS, ROW_FORMS, indices_on, rows_on
 
 _DIVISION = 2.0**-21  # a kernel may multiply by a reciprocal, and so fall on the other side of a tie
+_FITTED_SCALE = 2.0**-16  # it is a ratio of two float32 sums over a row
 
 
 def slot_mapping(cache: Cache, slots: torch.Tensor) -> Any:
@@ -22,27 +24,62 @@ def slot_mapping(cache: Cache, slots: torch.Tensor) -> Any:
 def check_stored(cache: Cache, name: str, slots: torch.Tensor, rows: torch.Tensor, clause: Clause) -> None:
     """The slots that are not padding hold `rows`, as the format has them."""
     real, safe = (cache.by_head(slots) >= 0)[..., None], slots.clamp(min=0)
-    what, numbers = f"the stored {name}[token, head, column]", rows.double()
-    if cache.kind is None:
+    what = f"the stored {name}[token, head, column]"
+    if cache.keeps_bits(name, rows.dtype):
         held = cache.raw(name, safe).view(rows.dtype)
         expect.same_bits(clause, what, rows, torch.where(real, held, rows))
         return
-    numbers = torch.where(real, numbers, 0)
-    scales, largest = cache.scales(name, safe), LARGEST[cache.dtype]
-    if cache.kind == "token":
+    if cache.spec.rotate and cache.trial.offer.own_layout:
+        return  # `read` does not give the stored numbers exactly, so `check_arrived` has checked all that can be
+    numbers = rotation.turned(cache.spec, torch.where(real, rows.double(), 0))
+    stored, slack = torch.where(real, cache.stored(name, safe), 0), rotation.slack(cache.spec, numbers)
+    scales = torch.where(real, cache.scales(name, safe), 1) if name in cache.scaled else torch.ones(1)
+    if cache.is_fitted(name):
+        _check_fitted(name, numbers, slack, stored, scales)
+        return
+    if name in cache.scaled and cache.kind == "token":
+        largest = LARGEST[cache.formats[name]]
         wanted = numbers.abs().amax(-1, keepdim=True) / largest
-        # A row of zeros may have any finite scale.
-        found = torch.where(real & ((wanted > 0) | ~scales.isfinite()), scales, wanted)
-        expect.close(Clause.TOKEN_SCALES, f"{SCALE_OF[name]}[token, head]", wanted, found, wanted * _DIVISION)
+        cited = clause if cache.spec.rotate else Clause.TOKEN_SCALES  # a wrong rotation shows here first
+        _check_scales(cited, name, wanted, scales, wanted * _DIVISION + slack / largest)
         scales = torch.where(wanted > 0, scales, 1)
-    stored, exact = torch.where(real, cache.stored(name, safe), 0), numbers / scales
-    below, above = (nearest(cache.dtype, exact * (1 + side * _DIVISION)) for side in (-1, 1))
-    wanted, inside = torch.where(stored == below, below, above), exact.abs() <= largest * (1 + _DIVISION)
+    _check_rounding(clause, what, cache.formats[name], numbers / scales, slack / scales, stored)
+
+
+def _check_scales(clause: Clause, name: str, wanted: torch.Tensor, scales: torch.Tensor, room: torch.Tensor) -> None:
+    found = torch.where((wanted != 0) | ~scales.isfinite(), scales, wanted)  # a row of zeros may have any finite scale
+    expect.close(clause, f"{SCALE_OF[name]}[token, head]", wanted, found, room)
+
+
+def _check_rounding(
+    clause: Clause, what: str, stored_as: str, exact: torch.Tensor, slack: torch.Tensor, stored: torch.Tensor
+) -> None:
+    """`stored` is the format's nearest number to one that lies within `slack` of `exact`."""
+    ends = exact * (1 - _DIVISION), exact * (1 + _DIVISION)
+    below, above = nearest(stored_as, torch.minimum(*ends) - slack), nearest(stored_as, torch.maximum(*ends) + slack)
+    wanted = torch.where((below <= stored) & (stored <= above), stored, above)
+    largest = LARGEST.get(stored_as) or torch.finfo(torch_dtype(stored_as)).max
+    inside = exact.abs() <= largest * (1 + _DIVISION)
     # A number that is not even a neighbour of the right one was misplaced or mis-scaled, not misrounded.
-    step = 1.01 if cache.dtype.startswith("int") else exact.abs() * 0.26 + 2.0**-9
-    expect.close(clause, what, wanted, torch.where(inside & ~((stored - exact).abs() <= step), stored, wanted))
+    is_near = (stored - exact).abs() <= spacing(stored_as, exact) + slack
+    expect.close(clause, what, wanted, torch.where(inside & ~is_near, stored, wanted))
     expect.close(Clause.ROUND, what, wanted, torch.where(inside, stored, wanted))
     expect.close(Clause.SATURATE, what, wanted, stored)
+
+
+def _check_fitted(
+    name: str, numbers: torch.Tensor, slack: torch.Tensor | float, stored: torch.Tensor, scales: torch.Tensor
+) -> None:
+    """Clause 5.7. Where both signs give nearly the same unit, the backend may take either."""
+    above, below = numbers.amax(-1, keepdim=True), -numbers.amin(-1, keepdim=True)
+    positive, negative = torch.maximum(above / 7, below / 8), torch.maximum(below / 7, above / 8)
+    is_negative = torch.where((positive - negative).abs() <= slack, scales < 0, negative < positive)
+    unit = torch.where(is_negative, -negative, positive)
+    divisor = unit.where(unit != 0, 1)
+    exact, error = numbers / divisor, 3 * slack / divisor.abs()  # the unit has an error of its own
+    expect.close(Clause.ROTATED_INT4, f"the stored {name}[token, head, column]", exact, stored, 0.5 + error)
+    wanted = unit * exact.square().sum(-1, keepdim=True) / (exact * stored).sum(-1, keepdim=True).clamp(min=1)
+    _check_scales(Clause.ROTATED_INT4, name, wanted, scales, wanted.abs() * _FITTED_SCALE)
 
 
 def check_write(cache: Cache, slots: torch.Tensor, rows: dict[str, torch.Tensor], clause: Clause | None = None) -> None:
@@ -77,7 +114,7 @@ def check_read(
     trial, device, clause = cache.trial, cache.trial.device, clause or cache.trial.clause
     mapping = slot_mapping(cache, slots)
     options: dict[str, Any] = {} if dtype is None else {"dtype": torch_dtype(dtype)}
-    result = torch_dtype(dtype or ("float32" if cache.kind else cache.dtype))
+    result = torch_dtype(dtype or ("float32" if cache.kind or cache.spec.value_dtype else cache.formats["key"]))
     with expect.unchanged(Clause.INPUTS, slot_mapping=mapping, **{} if large else cache.contents()):
         pair = expect.pair(Clause.READ_RESULT, "read's result", trial.backend.read(cache.layer, mapping, **options))
         trial.backend.check_errors()
@@ -90,7 +127,8 @@ def check_read(
         actual, wanted = found[-1].cpu().double(), torch.where(real, cache.get(name, slots.clamp(min=0)), 0)
         actual = actual if only is None else actual.where(only[:, None, None], wanted)
         limits, what = torch.finfo(result), f"the {name} read, [token, head, column],"
-        room = (wanted.abs() + limits.tiny) * (limits.eps / 2 + 2.0**-22) if cache.kind or dtype else 0
-        expect.close(clause, what, wanted, torch.where(real, actual, 0), room)
+        is_rounded = name in cache.scaled or dtype or cache.spec.rotate
+        room = (wanted.abs() + limits.tiny) * (limits.eps / 2 + 2.0**-22) if is_rounded else 0
+        expect.close(clause, what, wanted, torch.where(real, actual, 0), room + rotation.slack(cache.spec, wanted))
         expect.close(Clause.READ_PADDING, what, 0, torch.where(real, 0, actual))
     return found

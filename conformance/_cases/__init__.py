@@ -5,6 +5,7 @@ import functools
 from hal_conformance._cases import (
     attention,
     bad_input,
+    formats,
     inputs,
     isolation,
     large,
@@ -22,7 +23,7 @@ from hal_conformance._cases import (
 )
 from hal_conformance._trial import Recipe, Tier
 
-_ONE_CALL = shapes, layers, probes, rows, attention, large, limits, rules, inputs, isolation
+_ONE_CALL = shapes, layers, probes, rows, attention, large, limits, rules, inputs, isolation, formats
 _MANY_CALLS = plans, remembered, steps
 _MODULES = *_ONE_CALL, *_MANY_CALLS, bad_input, sweeps, speed
 _TIERS: tuple[Tier, ...] = "shapes", "small", "default", "full", "speed"

@@ -54,9 +54,9 @@ def every_byte(trial: Trial) -> None:
     cache, slots = scene.cache, scene.batch.slots()
     if trial.offer.own_layout:  # each number is the nearest that write comes to it
         shape = len(slots), cache.spec.num_kv_heads, cache.spec.value_dim
-        cache.put(slots, value=_cycled(grid(cache.dtype), shape) * cache.scales("value", slots))
+        cache.put(slots, value=_cycled(grid(cache.formats["value"]), shape) * cache.scales("value", slots))
     else:
-        finite = numbers_by_byte(cache.dtype).isfinite().all(1).nonzero()[:, 0]
+        finite = numbers_by_byte(cache.formats["value"]).isfinite().all(1).nonzero()[:, 0]
         index, value = cache.index(slots), bits(cache.tensors["value"])
         value[index] = _cycled(finite, value[index].shape).to(value)
     scene.check()

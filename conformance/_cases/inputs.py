@@ -93,7 +93,7 @@ def one_buffer(trial: Trial) -> None:
     key, value = cache.tensors["key"], cache.tensors["value"]
     buffer = key.as_strided((*key.shape[:-1], key.shape[-1] + value.shape[-1]), key.stride())
     scales = {name: getattr(cache.layer, name) for name in ("k_scale", "v_scale")}
-    cache.layer = trial.backend.wrap(setup.spec, bits(buffer) if "float8" in cache.dtype else buffer, **scales)
+    cache.layer = trial.backend.wrap(setup.spec, bits(buffer) if "float8" in cache.formats["key"] else buffer, **scales)
     cache.scramble()
     slots = batch.slots()[:7]
     check_write(cache, slots, cache.draw_rows(len(slots), setup.q_dtype))

@@ -67,7 +67,7 @@ def _changes_to_a_run(scene: Scene) -> Iterator[str]:
     for name in cache.widths:
         cache.put(slots, **{name: cache.random_rows(name, len(slots))})
         yield f"the {name}s, changed by the engine itself"
-        if cache.kind:
+        if name in cache.scaled:
             cache.rescale(name, 0.5)
             yield f"the {name}s' scales"
     check_write(cache, slots, cache.draw_rows(len(slots), setup.q_dtype), Clause.WRITE)

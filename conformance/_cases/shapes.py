@@ -116,7 +116,7 @@ def consistent(trial: Trial) -> None:
     rng, backend = trial.rng, trial.backend
     anything = hal.Capabilities(dtypes=(*FLOATS, *QUANTISED))
     for _ in range(40):
-        features = rng.sample([*GEOMETRIES[1:], *draw.OPTIONS], rng.randint(0, 4))
+        features = rng.sample([*GEOMETRIES[1:], *draw.OPTIONS, *draw.FORMAT_OPTIONS], rng.randint(0, 4))
         if not {"window", "chunk"} & set(features) and rng.random() < 0.3:
             features.append("non_causal")
         want = dict.fromkeys(features, True)

@@ -8,12 +8,14 @@ from hal_conformance._batch import META_FORMS
 from hal_conformance._cases.attention import EXCLUSIVE, FEATURES, attend
 from hal_conformance._cases.rows import BLOCK_SIZES, HEAD_DIMS, read, write
 from hal_conformance._clauses import Clause, Declined
+from hal_conformance._draw import FORMAT_OPTIONS
 from hal_conformance._formats import FLOATS, QUANTISED
 from hal_conformance._trial import Recipe, Trial
 
 
 def _anything(trial: Trial, rng: random.Random) -> dict[str, Any]:
-    want: dict[str, Any] = {name: True for name in FEATURES if getattr(trial.offer, name) and rng.random() < 0.25}
+    declared = [name for name in (*FEATURES, *FORMAT_OPTIONS) if getattr(trial.offer, name)]
+    want: dict[str, Any] = {name: True for name in declared if rng.random() < 0.25}
     for pair in EXCLUSIVE:
         if pair <= want.keys():
             del want[rng.choice(sorted(pair))]

@@ -11,7 +11,8 @@ from hal_backends.reference import ReferenceBackend
 from hal_conformance._clauses import Clause
 
 FAULTS = {}
-EVERYTHING = ReferenceBackend().capabilities
+# All but the two format options, which the faults that are about them switch on.
+EVERYTHING = dataclasses.replace(ReferenceBackend().capabilities, issued_to=None, value_dtype=False, rotate=False)
 ReferencePlan = ReferenceBackend.plan_class
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import re
 from pathlib import Path
 
@@ -7,7 +8,15 @@ import torch
 import hal
 from hal_backends.reference import ReferenceBackend
 from hal_conformance._clauses import Clause
-from tests.conformance import broken_inputs, broken_limits, broken_memory, broken_range, broken_rules, broken_state  # noqa: F401 (they add to FAULTS)
+from tests.conformance import (  # noqa: F401 (they add to FAULTS)
+    broken_formats,
+    broken_inputs,
+    broken_limits,
+    broken_memory,
+    broken_range,
+    broken_rules,
+    broken_state,
+)
 from tests.conformance.broken import EVERYTHING, FAULTS
 from tests.conformance.running import first_failure, results
 
@@ -89,6 +98,26 @@ def test_undeclared_run_options_must_be_refused():
     for case in ("attend/lse-float32-decode", "attend/scores-float32-decode"):
         assert [result.status for result in results(Modest(), case)] == ["unsupported"]
         assert first_failure(Lax(), case).clause == Clause.REFUSAL.value
+
+
+def test_a_kernel_that_attends_among_rotated_rows_passes():
+    """It turns the query once and the output once, and rounds both to the queries' dtype in between."""
+
+    class TurningPlan(ReferenceBackend.plan_class):
+        def attend(self, call):
+            spec, q = self.spec, call.q
+            self.spec = dataclasses.replace(spec, rotate=False)
+            call.q = spec.rotated(q).to(q.dtype)
+            super().attend(call)
+            call.out.copy_(spec.unrotated(call.out))
+            self.spec = spec
+
+    class Turning(ReferenceBackend):
+        capabilities = dataclasses.replace(EVERYTHING, value_dtype=True, rotate=True)
+        plan_class = TurningPlan
+
+    failure = first_failure(Turning(), "attend/rotated-*int4*")
+    assert failure is None, failure.explain()
 
 
 def test_weights_rounded_as_flash_attention_rounds_them_pass():

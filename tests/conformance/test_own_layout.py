@@ -16,7 +16,7 @@ from tests.conformance.running import failures, first_failure, results
 class Mirrored(ReferenceBackend):
     """Every format and feature, with each block's slots in reverse."""
 
-    capabilities = dataclasses.replace(EVERYTHING, own_layout=True)
+    capabilities = dataclasses.replace(EVERYTHING, own_layout=True, value_dtype=True, rotate=True)
 
     @staticmethod
     def documented(layer):

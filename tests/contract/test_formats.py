@@ -8,6 +8,7 @@ import torch
 
 import hal
 from hal_backends.reference import ReferenceBackend
+from hal_conformance import _rotation
 
 SPEC = hal.CacheSpec(num_kv_heads=2, head_dim=32, block_size=4, dtype="int8", layout="NHD")
 MIXED = dataclasses.replace(SPEC, value_dtype="int4")
@@ -71,6 +72,14 @@ def test_the_rotation_is_orthogonal_and_spreads_every_channel(width):
     torch.testing.assert_close(matrix @ matrix.T, identity)
     torch.testing.assert_close(spec.unrotated(matrix), identity)
     assert matrix.abs().max() <= (2.001 / width) ** 0.5
+    torch.testing.assert_close(matrix, _rotation.matrix(width).float())
+
+
+def test_the_rotation_is_the_one_that_saved_caches_have():
+    expected = torch.tensor(
+        [0.0, -10.3923, -8.6603, 5.1962, 8.366, 5.0981, 5.8301, -8.366, -6.634, 0.0981, 2.8301, 6.634]
+    )
+    torch.testing.assert_close(rotating(12).rotated(torch.arange(12.0)), expected, atol=1e-4, rtol=0)
 
 
 def test_mla_turns_the_latent_and_the_rest_apart():

@@ -25,6 +25,8 @@ def test_it_claims_nothing_that_was_added_later(plugin):
     assert not [name for name, claim in dataclasses.asdict(backend.capabilities).items() if claim and name not in known]
     for rule in ("chunk", "key_ranges", "mask", "top_k"):
         assert {result.status for result in results(backend, f"probe/{rule}*")} == {"unsupported"}
+    for cases in ("write/rotated-*", "write/*-values"):
+        assert {result.status for result in results(backend, cases)} == {"unsupported"}
 
 
 @pytest.mark.parametrize("plugin", PLUGINS[:2])
