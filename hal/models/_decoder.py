@@ -1,6 +1,7 @@
 """Finds the text decoder in a config, and decides who reads it: transformers, or its own keys."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from hal._core import values
@@ -11,6 +12,10 @@ from hal.models._families import KNOWN
 from hal.models._view import View
 
 _SECTIONS = ("text_config", "llm_config", "language_config")
+_SHAPING_KEYS = (
+    *("sliding_window", "use_sliding_window", "attention_chunk_size", "layer_types"),
+    *("v_head_dim", "kv_lora_rank", "qk_rope_head_dim", "num_kv_shared_layers"),
+)
 # Families that need nothing from transformers, if the file has these keys.
 _SELF_CONTAINED = {
     "llama": (),
@@ -35,6 +40,29 @@ def _section(data: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def find_decoder(data: dict[str, Any]) -> Decoder:
+    decoder = _decoder(data)
+    if (section := _section(data)) is not None:
+        decoder.notes.extend(
+            f"The config sets {key} at its top, where the decoder does not read it, so it is ignored. "
+            "If it is meant for the decoder, move it into the decoder's own section, such as text_config."
+            for key in _ignored_at_top(data, section, decoder.whole)
+        )
+    return decoder
+
+
+def _ignored_at_top(data: dict[str, Any], section: dict[str, Any], whole: View) -> Iterator[str]:
+    """The keys that would change the cache, if the decoder did not take them from its own section alone."""
+    for key in _SHAPING_KEYS:
+        switched_off = key == "sliding_window" and data.get("use_sliding_window") is False
+        if switched_off or data.get(key) in (None, False, section.get(key)):
+            continue
+        with contextlib.suppress(UnsupportedError):  # raised if the layers differ in it
+            if data[key] == whole.get(key):
+                continue
+        yield key
+
+
+def _decoder(data: dict[str, Any]) -> Decoder:
     family, section = data.get("model_type"), _section(data)
     if family is not None:
         values.instance("model_type", family, str)
@@ -56,7 +84,7 @@ def _known_decoder(data: dict[str, Any]) -> Decoder:
     config = _hosted.decoder_config(data)
     whole = _hosted.view(config)
     if not isinstance(config, _hosted.config_class(data["model_type"])) and (moved := _misplaced(data, config)):
-        decoder = find_decoder(moved)
+        decoder = _decoder(moved)
         decoder.notes.append(f"The sizes are not in text_config, so they are read as those of a {moved['model_type']}.")
         return decoder
     if whole.family not in KNOWN:
@@ -104,3 +132,14 @@ def own_dtype(data: dict[str, Any]) -> str | None:
             if (name := str(part.get(key)).removeprefix("torch.")) in FLOATS:
                 return name
     return None
+
+
+def max_context(config: View) -> int | None:
+    """The stated number of positions. A stretched RoPE may reach past it, and then the limit is not known."""
+    positions = config.get("max_position_embeddings")
+    if type(positions) is not int or positions < 1:
+        return None
+    rope = config.get("rope_parameters") or config.get("rope_scaling")
+    if isinstance(rope, dict) and rope.get("factor") not in (None, 1):
+        return positions if rope.get("original_max_position_embeddings") not in (None, positions) else None
+    return positions

@@ -13,7 +13,7 @@ from hal._core.errors import HalError, UnsupportedError
 from hal._core.fields import Field, attention_fields
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal.models import _source
-from hal.models._decoder import find_decoder, own_dtype
+from hal.models._decoder import find_decoder, max_context, own_dtype
 from hal.models._families import Facts
 from hal.models._layers import SHARED, STATE, layer_facts, layer_kinds
 from hal.models._state import StateLayer, state_fields
@@ -24,30 +24,49 @@ _MOST_STATE_BYTES = 16 << 30
 
 @dataclass(frozen=True, kw_only=True)
 class ModelLayer:
-    """A layer that stores keys, on one rank. `index` is its number in the model."""
+    """One layer that stores keys, as one tensor-parallel rank sees it.
+
+    Attributes:
+        index: The layer's number in the model, counting the layers that store no keys too.
+        cache: What the layer stores on this rank.
+        attention: How this rank's query heads attend over it.
+        shard: Which of the model's KV heads this rank holds.
+        token_fields: What else the layer keeps for each token, such as the key of a sparse attention's indexer.
+    """
 
     index: int
     cache: CacheSpec
     attention: AttentionSpec
     shard: HeadShard
     token_fields: tuple[Field, ...] = ()
-    """What else it keeps for each token: a sparse attention's indexer has a key."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpecs:
-    """What `read_model` found. `notes` name the layers that store no keys, and all that the file did not say."""
+    """A model's cache on one rank, as `read_model` found it.
+
+    Attributes:
+        model_type: The family of the text decoder, such as "llama".
+        layers: The layers that store keys, in order.
+        notes: Sentences for the user. They name what was assumed or ignored, and the layers that store no keys.
+        states: The fields of each recurrent layer, as `KVCache` takes them.
+        max_context: The most tokens that the config says the model handles, or None if it does not say.
+    """
 
     model_type: str
     layers: tuple[ModelLayer, ...]
     notes: tuple[str, ...]
     states: tuple[tuple[Field, ...], ...] = ()
-    """The fields of each recurrent layer, as `KVCache` takes them."""
+    max_context: int | None = None
     _beyond_spec: str | None = field(default=None, repr=False)
 
     @property
     def specs(self) -> list[tuple[CacheSpec, AttentionSpec]]:
-        """The layers as `KVCache` takes them. It raises if attending by them would not be the model's attention."""
+        """The layers as `KVCache` takes them.
+
+        Raises:
+            UnsupportedError: If the model's attention does something that an `AttentionSpec` cannot describe.
+        """
         if self._beyond_spec:
             raise UnsupportedError(
                 f"An AttentionSpec cannot describe {self.model_type}: it has {self._beyond_spec}. "
@@ -57,17 +76,17 @@ class ModelSpecs:
 
     @property
     def token_fields(self) -> dict[int, tuple[Field, ...]]:
-        """The layers' `token_fields` by their places in `specs`, as `KVCache` takes them."""
+        """The layers' `token_fields`, keyed by their places in `specs`, as `KVCache` takes them."""
         return {place: layer.token_fields for place, layer in enumerate(self.layers) if layer.token_fields}
 
     @property
     def bytes_per_token(self) -> int:
-        """Over all layers of this rank, with "token" scales and indexer keys, and with no window or chunk freed."""
+        """What one token takes in all layers of this rank, with its scales and indexer keys, if no window is freed."""
         return sum(map(token_bytes, self.layers))
 
     @property
     def state_bytes_per_sequence(self) -> int:
-        """Over all recurrent layers of this rank."""
+        """What one sequence takes in all recurrent layers of this rank, whatever its length."""
         return sum(each.nbytes for fields in self.states for each in fields)
 
 
@@ -84,20 +103,39 @@ def read_model(
     tp_size: int = 1,
     tp_rank: int = 0,
     per_head: bool = False,
+    value_dtype: str | torch.dtype | None = None,
+    rotate: bool = False,
 ) -> ModelSpecs:
-    """Each layer's specs, from a config.json, its folder, a hub name, a dict or a transformers config.
+    """Reads a model's config into the specs of its layers, without loading weights or running the model's code.
 
-    `dtype` is the cache's: by default the model's own, or bfloat16 if the config names none. Indexer keys and
-    convolutions' state are in the model's dtype, which is taken to be `dtype` too unless that is quantised.
+    Args:
+        source: A config.json, its folder, a hub name, a dict or a transformers config.
+        dtype: The cache's format. The default is the model's dtype, or bfloat16 if the config names none. Indexer
+            keys and a convolution's state are in the model's dtype, which is taken to be `dtype` unless that is
+            quantised.
+        block_size: The tokens in a block.
+        tp_size: The number of tensor-parallel ranks.
+        tp_rank: The rank to describe.
+        per_head: Whether each KV head has its own blocks, as eviction needs.
+        value_dtype: The values' format, if it differs from the keys'. An MLA model stores no values, and refuses it.
+        rotate: Whether rows are stored rotated, as in `CacheSpec`. It changes no size.
+
+    Returns:
+        The model's cache on that rank.
+
+    Raises:
+        UnsupportedError: If the model keeps something that kv-hal cannot size.
+        HalError: If the config is missing, malformed or contradicts itself, or its heads cannot be split over
+            `tp_size`.
     """
-    HeadShard(1, tp_size, tp_rank)
+    HeadShard(1, tp_size, tp_rank)  # refuses a bad size or rank before anything is read
     options: dict[str, Any] = {
         "block_size": values.integer("block_size", block_size),
         "per_head": values.flag("per_head", per_head),
+        "value_dtype": _cache_format(value_dtype),
+        "rotate": values.flag("rotate", rotate),
     }
-    dtype = None if dtype is None else dtype_name(dtype)
-    if dtype not in (None, *FLOATS, *QUANTISED_MAX):
-        raise HalError(f"A cache cannot be {dtype}. Use one of: {', '.join((*FLOATS, *QUANTISED_MAX))}.")
+    dtype = _cache_format(dtype)
     data, declared_format = _source.load(source)
     decoder = find_decoder(data)
     model_dtype = dtype if dtype in FLOATS else own_dtype(data)
@@ -117,7 +155,12 @@ def read_model(
     beyond_spec = next((layer.beyond_spec for layer in facts.values() if layer.beyond_spec), None)
     notes = [*decoder.notes, *([declared_format] if declared_format else []), *_remarks(kinds, layers, beyond_spec)]
     model = ModelSpecs(
-        model_type=decoder.whole.family, layers=layers, notes=tuple(notes), states=states, _beyond_spec=beyond_spec
+        model_type=decoder.whole.family,
+        layers=layers,
+        notes=tuple(notes),
+        states=states,
+        max_context=max_context(decoder.whole),
+        _beyond_spec=beyond_spec,
     )
     if model.state_bytes_per_sequence > _MOST_STATE_BYTES:
         raise HalError(
@@ -125,6 +168,13 @@ def read_model(
             f"the most is {_MOST_STATE_BYTES >> 30} GiB. Mend the config."
         )
     return model
+
+
+def _cache_format(dtype: str | torch.dtype | None) -> str | None:
+    name = None if dtype is None else dtype_name(dtype)
+    if name not in (None, *FLOATS, *QUANTISED_MAX):
+        raise HalError(f"A cache cannot be {name}. Use one of: {', '.join((*FLOATS, *QUANTISED_MAX))}.")
+    return name
 
 
 def _remarks(kinds: list[frozenset[str]], layers: Iterable[ModelLayer], beyond_spec: str | None) -> Iterator[str]:
@@ -142,7 +192,7 @@ def _remarks(kinds: list[frozenset[str]], layers: Iterable[ModelLayer], beyond_s
 
 
 def ranges(indices: Iterable[int]) -> str:
-    """0, 1, 2, 5 as "0-2, 5"."""
+    """Writes 0, 1, 2, 5 as "0-2, 5"."""
     runs = [[index for _, index in run] for _, run in itertools.groupby(enumerate(indices), lambda p: p[1] - p[0])]
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 

@@ -106,6 +106,37 @@ def test_a_multimodal_config_with_its_sizes_in_a_section_of_another_name():
     assert read_model({"model_type": "llava", "llm_config": SIZES_13B}).bytes_per_token == 40 * 40 * 256 * 2
 
 
+@pytest.mark.parametrize("family", ["llava", "made_up"])
+@pytest.mark.parametrize(
+    ("top", "inner", "noted"),
+    [
+        ({"sliding_window": 512}, None, True),
+        ({"sliding_window": 512}, 256, True),
+        ({"sliding_window": 512}, 512, False),
+        ({"sliding_window": 512, "use_sliding_window": False}, None, False),
+        ({"sliding_window": None}, 256, False),
+    ],
+)
+def test_a_window_beside_the_text_config_is_ignored_with_a_note(family, top, inner, noted):
+    text_config = LLAMA | {"model_type": "mistral", "sliding_window": inner}
+    model = read_model({"model_type": family, "text_config": text_config} | top)
+    assert model.layers[0].attention.window == inner
+    assert sum("sets sliding_window at its top" in note for note in model.notes) == noted
+
+
+@pytest.mark.parametrize(
+    ("rope", "most"),
+    [
+        (None, 4096),
+        ({"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 1024}, 4096),
+        ({"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 4096}, None),
+        ({"rope_type": "dynamic", "factor": 2}, None),
+    ],
+)
+def test_the_models_own_limit_is_given_unless_rope_is_stretched_past_it(rope, most):
+    assert read_model(LLAMA | {"max_position_embeddings": 4096, "rope_scaling": rope}).max_context == most
+
+
 def test_a_folder_that_transformers_saved(tmp_path):
     config = transformers.AutoConfig.for_model("nemotron_h")
     config.save_pretrained(tmp_path)
@@ -189,6 +220,8 @@ UNKNOWN = LLAMA | {"model_type": "unheard_of"}
         (LLAMA, {"tp_size": 64}, "tp_size 64"),
         (LLAMA, {"tp_rank": 1}, "tp_rank"),
         (LLAMA, {"dtype": "int64"}, "cannot be int64"),
+        (LLAMA, {"value_dtype": "int64"}, "cannot be int64"),
+        (LLAMA, {"rotate": 1}, "rotate must be True or False"),
         ({"model_type": "deepseek_v4"}, {}, "compressed attention"),
         ({"model_type": "glm5_next"}, {}, "indexer"),
         ({"model_type": "llava", "num_hidden_layers": 40, "text_config": {"vocab_size": 9}}, {}, "at its top"),
