@@ -1,4 +1,4 @@
-"""Checks a kv-hal backend against the contract. Exit status: 0 fine, 1 a check failed, 2 a bad request."""
+"""Checks a kv-hal backend against the contract. It exits with 1 if a check fails, and 2 for a bad request."""
 
 import argparse
 import contextlib
@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+import hal
 from hal_conformance._output import ClosedPipe, printable, safe_streams
 from hal_conformance._results import RequestError
 
@@ -21,11 +22,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    from importlib import metadata
-
     parser = _Parser(prog="hal-conformance", description=__doc__)
     add = parser.add_argument
-    add("--version", action="version", version=f"kv-hal {metadata.version('kv-hal')}")
+    add("--version", action="version", version=f"kv-hal {hal.__version__}")
     add("--backend", metavar="NAME", help="by default HAL_BACKEND, or else the best that is available")
     add("--device", help="such as cuda:1")
     add("--arch", help="the chip to assume, such as gfx942")
@@ -48,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextlib.contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """So that a cancelled CI job leaves no hung worker behind."""
+    """Turns SIGTERM into an orderly exit, so that a cancelled CI job leaves no worker behind."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -60,10 +59,11 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 
 def _run(argv: Sequence[str] | None) -> int:
-    from hal_conformance import _command  # only now, so that Ctrl-C during its imports shows no traceback
-
     try:
-        return 0 if _command.run(_parser().parse_args(argv)) else _CHECK_FAILED
+        args = _parser().parse_args(argv)
+        from hal_conformance import _command  # only now, so that help and usage errors do not wait for its imports
+
+        return 0 if _command.run(args) else _CHECK_FAILED
     except (RequestError, OSError) as error:
         print(printable(f"hal-conformance: error: {error}"), file=sys.stderr)
         return _WRONG_REQUEST

@@ -1,4 +1,4 @@
-"""List the backends, what each serves, and why any is unavailable."""
+"""`hal backends` lists the backends, what each serves, and why any is unavailable."""
 
 import argparse
 import dataclasses
@@ -11,15 +11,11 @@ from rich.table import Table
 
 from hal._backend.plugins import CONTRACT_VERSION, Offer, discover
 from hal._backend.registry import construct, get_backend, why_unavailable
-from hal._cli.output import print_table
+from hal._cli.tables import print_table
 from hal._core.errors import HalError, summarise
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none of its own."""
-
-
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     rows = [_row(offer) for offer in discover()]
     default = problem = None
     try:
@@ -30,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         report = {"contract_version": CONTRACT_VERSION, "default": default, "error": problem, "backends": rows}
         print(json.dumps(report, indent=2, default=str))
-        return 0
+        return
     table = Table("backend", "status", "serves", box=box.SIMPLE_HEAD, show_lines=True, pad_edge=False)
     table.columns[0].no_wrap = True
     for row in rows:
@@ -39,7 +35,6 @@ def run(args: argparse.Namespace) -> int:
         table.add_row(row["name"], status, _summary(row["capabilities"]))
     print_table(table)
     print(f"Default: {default or f'none. {problem}'}\nPlugin contract: version {CONTRACT_VERSION}")
-    return 0
 
 
 def _row(offer: Offer) -> dict[str, Any]:

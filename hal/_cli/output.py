@@ -3,19 +3,39 @@
 import contextlib
 import io
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from typing import TextIO
 
-from rich.console import Console
-from rich.table import Table
-
 _CONTROLS = (*range(0x20), *range(0x7F, 0xA0))
 _SPELLED_OUT = {code: repr(chr(code))[1:-1] for code in _CONTROLS if chr(code) not in "\n\t"}
+_ERASE_LINE = "\r\x1b[K"
 
 
 class ClosedPipe(BaseException):
     """Nobody reads the output any more. It is no OSError, because rich and argparse would deal with that themselves."""
+
+
+class StatusLine:
+    """A line on a terminal that stays only until the next one, or until anything else is printed."""
+
+    def __init__(self, terminal: TextIO) -> None:
+        self._terminal, self._shown = terminal, False
+
+    def show(self, text: str) -> None:
+        width = shutil.get_terminal_size().columns - 1  # a line that wraps could not be erased
+        self._send(_ERASE_LINE + text.encode("unicode_escape").decode()[:width])
+        self._shown = True
+
+    def erase(self) -> None:
+        if self._shown:
+            self._shown = False
+            self._send(_ERASE_LINE)
+
+    def _send(self, text: str) -> None:
+        self._terminal.write(text)
+        self._terminal.flush()
 
 
 class _GuardedStream(io.TextIOBase):
@@ -24,8 +44,8 @@ class _GuardedStream(io.TextIOBase):
     It never claims to be a terminal, so that libraries send it no escape codes of their own.
     """
 
-    def __init__(self, stream: TextIO) -> None:
-        self.unguarded = stream
+    def __init__(self, stream: TextIO, status_line: StatusLine | None) -> None:
+        self.unguarded, self.status_line = stream, status_line
 
     @property
     def encoding(self) -> str:  # type: ignore[override]
@@ -33,6 +53,8 @@ class _GuardedStream(io.TextIOBase):
 
     def write(self, text: str) -> int:
         shown = text.translate(_SPELLED_OUT).encode(self.encoding, "replace").decode(self.encoding)
+        if text and self.status_line is not None:
+            self.status_line.erase()
         try:
             self.unguarded.write(shown)
             self.unguarded.flush()
@@ -47,23 +69,28 @@ class _GuardedStream(io.TextIOBase):
 
 @contextlib.contextmanager
 def guarded_streams() -> Iterator[None]:
-    """Guards stdout and stderr. Python makes one None if the process started with it closed."""
-    stdout, stderr = (_GuardedStream(stream or io.StringIO()) for stream in (sys.stdout, sys.stderr))
-    with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+    """Guards stdout and stderr."""
+    # Python makes a stream None if the process started with it closed.
+    stdout, stderr = (stream or io.StringIO() for stream in (sys.stdout, sys.stderr))
+    line = StatusLine(stderr) if stderr.isatty() and os.environ.get("TERM") != "dumb" else None
+    with (
+        contextlib.redirect_stdout(_GuardedStream(stdout, line)),
+        contextlib.redirect_stderr(_GuardedStream(stderr, line)),
+    ):
         yield
+
+
+def status_line() -> StatusLine | None:
+    """The status line of the guarded stderr, which has one only if it is a terminal."""
+    return sys.stderr.status_line if isinstance(sys.stderr, _GuardedStream) else None
 
 
 @contextlib.contextmanager
 def progress_bars() -> Iterator[bool]:
-    """Lends stderr to progress bars, which move the cursor, if it is a terminal. Gives whether it is."""
+    """Lends stderr to progress bars, which move the cursor, if it is a terminal. Yields whether it is."""
     stderr = sys.stderr
-    if isinstance(stderr, _GuardedStream) and stderr.unguarded.isatty():
+    if isinstance(stderr, _GuardedStream) and stderr.status_line is not None:
         with contextlib.redirect_stderr(stderr.unguarded):
             yield True
     else:
         yield False
-
-
-def print_table(table: Table, width: int | None = None) -> None:
-    """Prints the cells as plain text, with no styles even if the environment forces colour."""
-    Console(markup=False, highlight=False, emoji=False, color_system=None, width=width).print(table)

@@ -1,6 +1,6 @@
-"""Turns a reply's tokens into text as they come."""
+"""Turns the replies' tokens into text, and prints it, as they come."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 _UNFINISHED = "\ufffd"  # how tokenizers decode a part of a character
@@ -17,6 +17,11 @@ class Reply:
         self._waiting: list[int] = []  # those after them
         self._start_after(list(prompt))
 
+    @property
+    def finish_reason(self) -> str:
+        """Why a finished reply ended, in the words of OpenAI's API: "stop" at a stop token, or else "length"."""
+        return "stop" if self.tokens and self.tokens[-1] in self._stop_tokens else "length"
+
     def add(self, token: int) -> str:
         """Takes the next token, and gives the text that it completes."""
         self.tokens.append(token)
@@ -27,7 +32,7 @@ class Reply:
             return ""
         try:
             piece: str | None = self._stream.step(self._tokenizer.backend_tokenizer, token)
-        except Exception:  # the library's bare error for bytes that are no UTF-8, and so spoil those before them
+        except Exception:  # the library raises a bare Exception when invalid UTF-8 changes the text that it has given
             return self.flush()
         if piece is None:
             return ""
@@ -56,3 +61,28 @@ class Reply:
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+
+class Transcript:
+    """Prints each opening with its reply, in order. A reply streams once all those before it have ended."""
+
+    def __init__(self, openings: list[str], replies: list[Reply], most_tokens: int) -> None:
+        self._unprinted, self._replies, self._most_tokens = list(openings), replies, most_tokens
+        self._streaming = 0
+
+    def print(self, tokens: Iterable[tuple[int, int]]) -> None:
+        """Takes pairs of a reply's index and its next token."""
+        for index, token in tokens:
+            self._unprinted[index] += self._replies[index].add(token)
+            self._catch_up()
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        while self._streaming < len(self._replies):
+            index, reply = self._streaming, self._replies[self._streaming]
+            print(self._unprinted[index], end="")
+            self._unprinted[index] = ""
+            if reply.finish_reason != "stop" and len(reply.tokens) < self._most_tokens:
+                return
+            self._streaming += 1
+            print(reply.flush(), end="\n\n" if self._streaming < len(self._replies) else "\n")

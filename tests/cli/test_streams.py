@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
     return str(path)
 
 
-@pytest.fixture(params=["--help", "backends", "backends --json", "plan {}", "generate {} w --max-new-tokens 2"])
+@pytest.fixture(params=["--help", "backends", "backends --json", "plan {}", "generate {} w --max-new-tokens 2 -q"])
 def command(request, folder):
     return [word.format(folder) for word in request.param.split()]
 

@@ -74,30 +74,105 @@ KINDS = {
     "windowed": SMALL | {"model_type": "gpt_oss", "sliding_window": 24},
     "chunked": SMALL | {"model_type": "llama4_text", "attention_chunk_size": 32},
     "hybrid": SMALL | DELTA_NET | {"model_type": "qwen3_next"},
+    "mla": SMALL | MLA | {"model_type": "deepseek_v3"},
     "sparse": SMALL | MLA | {"model_type": "deepseek_v32", "index_head_dim": 16, "index_topk": 8},
 }
 
 
+def grow(model, memory, sequences, context, step_tokens=1):
+    """Takes sequences together to the context's last token, in a real pool."""
+    cache = hal.KVCache(model.specs, memory, "reference", token_fields=model.token_fields, states=model.states)
+    for request in range(sequences):
+        cache.add(request, [])
+    for start in range(0, context, step_tokens):
+        with cache.step(dict.fromkeys(range(sequences), min(step_tokens, context - start))) as step:
+            for request, (layer, fields) in itertools.product(range(sequences), enumerate(model.states)):
+                step.set_state(layer, request, {x.name: torch.zeros(x.shape, dtype=x.dtype) for x in fields})
+            step.commit()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_real_pool_holds_the_planned_sequences(plan, kind):
-    """They all decode together up to the context's last token, and one more sequence does not fit."""
     planned = plan(KINDS[kind], "--memory", "600KiB", "--context", 96, "--json")["sequences_windows_freed"]
-    model = read_model(KINDS[kind])
-
-    def decode(sequences):
-        cache = hal.KVCache(model.specs, "600KiB", token_fields=model.token_fields, states=model.states)
-        for request in range(sequences):
-            cache.add(request, [])
-        for _ in range(96):
-            with cache.step(dict.fromkeys(range(sequences), 1)) as step:
-                for request, (layer, fields) in itertools.product(range(sequences), enumerate(model.states)):
-                    step.set_state(layer, request, {x.name: torch.zeros(x.shape, dtype=x.dtype) for x in fields})
-                step.commit()
-
     assert planned > 5
-    decode(planned)
+    grow(read_model(KINDS[kind]), "600KiB", planned, 96)
     with pytest.raises(hal.OutOfBlocksError):
-        decode(planned + 1)
+        grow(read_model(KINDS[kind]), "600KiB", planned + 1, 96)
+
+
+@pytest.mark.parametrize(("tp", "dtype"), [(1, "bfloat16"), (2, "float8_e4m3fn"), (2, "int4")])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_real_pool_needs_the_planned_memory_and_holds_the_longest_context(plan, kind, tp, dtype):
+    model, flags = read_model(KINDS[kind], dtype=dtype, tp_size=tp), ("--tp", tp, "--dtype", dtype, "--json")
+    memory = plan(KINDS[kind], "--sequences", 2, "--context", 50, *flags)["memory_needed_windows_freed"]
+    longest = plan(KINDS[kind], "--sequences", 2, "--memory", memory, *flags)["longest_context_windows_freed"]
+    fields = {"token_fields": model.token_fields, "states": model.states}
+    admitted = [hal.KVCache.memory_for(model.specs, [n] * 2, 1, **fields) for n in (50, longest, longest + 1)]
+    assert memory == admitted[0] == admitted[1] < admitted[2]
+    grow(model, memory, 2, longest)
+    with pytest.raises(hal.OutOfBlocksError):
+        grow(model, memory - 1, 2, 50)
+    if kind != "chunked":  # whose next token frees a chunk, on which admission does not count
+        with pytest.raises(hal.OutOfBlocksError):
+            grow(model, memory, 2, longest + 1)
+
+
+@pytest.mark.parametrize("suffix", ["", "_windows_freed"])
+@pytest.mark.parametrize("name", ["gemma-4-26b-a4b", "llama-4-scout", "deepseek-v2-lite", "nemotron-3-nano"])
+def test_the_reverse_answers_are_the_edges_of_the_forward_one(plan, name, suffix):
+    def ask(key, *flags):
+        return plan(CONFIGS[name], "--tp", 2, "--dtype", "fp8", "--json", *flags)[key + suffix]
+
+    memory = ask("memory_needed", "--sequences", 7, "--context", 10_001)
+    assert [ask("sequences", "--memory", memory - n, "--context", 10_001) for n in (0, 1)] == [7, 6]
+    longest = ask("longest_context", "--sequences", 7, "--memory", "9GiB")
+    assert [ask("sequences", "--memory", "9GiB", "--context", longest + n) for n in (0, 1)] == [7, 6]
+
+
+def test_longer_steps_need_room_beside_the_windows(plan):
+    config, model = KINDS["windowed"], read_model(KINDS["windowed"])
+    decode, prefill = (
+        plan(config, "--sequences", 3, "--context", 200, "--step-tokens", n, "--json")["memory_needed_windows_freed"]
+        for n in (1, 64)
+    )
+    assert prefill == hal.KVCache.memory_for(model.specs, [200] * 3, 64) > decode
+    grow(model, prefill, 3, 200, step_tokens=64)
+    with pytest.raises(hal.OutOfBlocksError):
+        grow(model, decode, 3, 200, step_tokens=64)
+
+
+ONLY_WINDOWS = SMALL | {"model_type": "mistral", "sliding_window": 32}
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "sentence"),
+    [
+        (LLAMA, "--context 8193 --sequences 3", "3 sequences of 8,193 tokens takes 3.01 GiB."),
+        (LLAMA, "--context 8193 --sequences 3 --memory 3GiB", "takes 3.01 GiB, which does not fit."),
+        (LLAMA, "--context 8192 --sequences 3 --memory 3GiB", "takes 3.00 GiB, which fits."),
+        (LLAMA, "--memory 1GiB", "The longest context for 1 sequence is 8,192 tokens."),
+        (LLAMA, "--memory 1MiB", "The memory cannot hold 1 sequence of any length."),
+        (LLAMA | {"max_position_embeddings": 4096}, "--memory 1GiB", "handles at most 4,096 tokens."),
+        (LLAMA, "--sequences 4", "Pass two of --memory, --context and --sequences"),
+        (ONLY_WINDOWS, "--memory 1MiB", "holds 1 sequence of any length."),
+        ({"model_type": "mamba"}, "--sequences 2", "The cache for 2 sequences takes 6.75 MiB."),
+    ],
+)
+def test_the_answer_is_given_in_words(plan, config, flags, sentence):
+    assert sentence in " ".join(plan(config, *flags.split()).split())
+
+
+def test_keys_and_values_in_two_formats(plan):
+    flags = "--dtype", "int8", "--value-dtype", "int4", "--rotate", "--memory", "8MiB"
+    report = plan(LLAMA, *flags, "--json")
+    assert (report["dtype"], report["value_dtype"], report["rotate"]) == ("int8", "int4", True)
+    assert report["bytes_per_token"] == 32 * 8 * (128 + 4 + 64 + 4)
+    assert report["quantised"]["int8"]["bytes_per_token"] == 32 * 8 * 2 * (128 + 4)
+    spec = hal.CacheSpec(**report["layers"][0]["spec"])
+    assert spec == read_model(LLAMA, dtype="int8", value_dtype="int4", rotate=True).layers[0].cache
+    assert report["allocated_bytes"] == 32 * hal.get_backend("reference").allocate(spec, report["num_blocks"]).nbytes
+    assert "bytes per token 51,200 65,536 67,584 34,816" in " ".join(plan(LLAMA, *flags).split())
+    assert "MLA cache stores no values" in plan(KINDS["mla"], *flags, status=2)
 
 
 @pytest.mark.parametrize("family", ["gemma3n_text", "gemma4_text"])
@@ -129,7 +204,10 @@ def test_a_model_without_attention(plan):
 
 @pytest.mark.parametrize(
     "arguments",
-    [("--tp", 3), ("--tp", 0), ("--memory", "lots"), ("--context", 0), ("--block-size", 0), ("--dtype", "x")],
+    [
+        *[("--tp", 3), ("--tp", 0), ("--memory", "lots"), ("--context", 0), ("--block-size", 0), ("--dtype", "x")],
+        *[("--sequences", 0), ("--step-tokens", -1)],
+    ],
 )
 def test_bad_requests_exit_with_2_and_one_line(plan, arguments):
     (line,) = plan(LLAMA, *arguments, status=2).splitlines()

@@ -1,0 +1,97 @@
+"""The flags of the `hal` command. This imports nothing slow, so that help and usage errors come at once."""
+
+import argparse
+from collections.abc import Callable
+
+from hal import __version__
+
+_MODEL_DTYPES = ("float32", "float16", "bfloat16")
+_SIZE_UNITS = "40GiB and 40g are powers of 1024, and '40 GB' of 1000"
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn", "auto": None}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hal", description="A paged KV cache and attention, on any device.")
+    parser.add_argument("--version", action="version", version=f"kv-hal {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.add_argument("--json", action="store_true", help="print one JSON object")
+        return added
+
+    command("backends", "List the backends, what each serves, and why any is unavailable.")
+    _add_generate_flags(command("generate", "Generate text with a transformers model on a paged cache."))
+    _add_plan_flags(command("plan", "Size a model's cache: the memory it needs, or the sequences or context that fit."))
+    return parser
+
+
+def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] model [prompt ...]"
+    add = parser.add_argument
+    add("model", help="a hub name or a folder")
+    # With nargs="*", argparse would refuse prompts that follow a flag.
+    prompts = add("prompts", nargs="+", metavar="prompt", help="several run as a batch; with none, stdin is the prompt")
+    prompts.required = False
+    add("-q", "--quiet", action="store_true", help="print only warnings and errors on stderr")
+
+    add = parser.add_argument_group("prompts and replies").add_argument
+    add("--prompt-file", action="append", metavar="FILE", help="one more prompt, from a UTF-8 file; - is stdin")
+    add("--chat", action="store_true", help="put each prompt in the model's chat template")
+    add("--system", metavar="TEXT", help="a system prompt; implies --chat")
+    add("--max-new-tokens", type=int, default=64, metavar="N", help="the most tokens in a reply (default: 64)")
+
+    add = parser.add_argument_group("sampling", "Decoding is greedy unless a flag here says otherwise.").add_argument
+    add("--temperature", type=float, metavar="T", help="0 is greedy (default: 0, or 1 with any of the next three)")
+    add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="sample among the likeliest tokens whose probabilities reach P")
+    add("--min-p", type=float, metavar="P", help="drop tokens less than P times as likely as the best")
+    add("--repetition-penalty", type=float, metavar="R", help="above 1, discourage tokens that have appeared")
+    add("--seed", type=int, metavar="N", help="make sampling repeatable")
+    # Abbreviations that worked in release 0.1.0, and that later flags would make ambiguous.
+    add("--s", dest="seed", type=int, help=argparse.SUPPRESS)
+    add("--r", dest="repetition_penalty", type=float, help=argparse.SUPPRESS)
+
+    add = parser.add_argument_group("device and cache").add_argument
+    add("--backend", metavar="NAME", help="default: HAL_BACKEND, or else the best that is available")
+    add("--device", help="such as cuda:1 (default: the backend's)")
+    add("--dtype", choices=_MODEL_DTYPES, help="the model's dtype (default: float32 on a CPU, else as saved)")
+    _add_format_flags(add, "--kv-dtype")
+    add("--kv-scales", choices=("layer", "token"), help="default: layer for fp8, and token for integers")
+    add("--block-size", type=int, default=16, metavar="N", help="tokens in a block (default: 16)")
+    add("--memory", metavar="SIZE", help="the cache's size, such as 2GiB (default: what the prompts need)")
+    add("--max-batch-tokens", type=int, metavar="N", help="the most tokens in one step (default: 1024)")
+    add("--evict-to-tokens", type=int, metavar="N", help="after the prompt, keep N keys a head on average")
+    add("--prefix-store", metavar="PLACE", help="a folder or a redis:// URL that keeps prefixes between runs")
+
+
+def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", help="a config.json, its folder, or a hub name")
+
+    add = parser.add_argument_group("the question", "Give any two of these, and the plan finds the third.").add_argument
+    add("--memory", metavar="SIZE", help=f"bytes for the cache on one rank; {_SIZE_UNITS}")
+    add("--context", type=int, metavar="N", help="tokens in a sequence, with its prompt and its reply")
+    add("--sequences", type=int, metavar="N", help="sequences held at once (default: 1)")
+
+    add = parser.add_argument_group("the cache").add_argument
+    _add_format_flags(add, "--dtype")
+    add("--tp", type=int, default=1, metavar="N", help="tensor-parallel ranks; every figure is for one of them")
+    add("--block-size", type=int, default=16, metavar="N", help="tokens in a block (default: 16)")
+    add(
+        "--step-tokens",
+        type=int,
+        default=1,
+        metavar="N",
+        help="the most tokens that a sequence gains in a step, which its windows must also hold (default: 1)",
+    )
+
+
+def _add_format_flags(add: Callable[..., object], dtype_flag: str) -> None:
+    formats = "bfloat16, float16, float32, fp8 (float8_e4m3fn), float8_e5m2, float8_e4m3fnuz, int8 or int4"
+    add(dtype_flag, type=_full_name, metavar="DTYPE", help=f"the cache's format: {formats} (default: the model's)")
+    add("--value-dtype", type=_full_name, metavar="DTYPE", help="another format for the values (default: the keys')")
+    add("--rotate", action="store_true", help="store rows rotated, which makes int4 and int8 more accurate")
+
+
+def _full_name(dtype: str) -> str | None:
+    return _SHORT_NAMES.get(dtype.strip().lower(), dtype)

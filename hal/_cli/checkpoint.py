@@ -1,0 +1,103 @@
+"""Loads a transformers checkpoint, and reads what it says about prompts, stopping and sampling."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from hal._cli.output import progress_bars
+from hal._core.errors import HalError, summarise
+
+# Keys of a generation config, each with the value at which it does nothing.
+_SAMPLING_KEYS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_KEYS_WITHOUT_FLAGS = {"num_beams": 1, "no_repeat_ngram_size": 0}
+_SAMPLING_KEYS_WITHOUT_FLAGS = {"typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0}
+
+
+def load(name: str, dtype: str | None, device: torch.device, quiet: bool) -> tuple[Any, Any]:
+    """The model on its device, and its tokenizer. None of the checkpoint's own code runs."""
+    transformers.logging.set_verbosity_error()
+    dtype = dtype or ("float32" if device.type == "cpu" else "auto")
+    if Path(name).exists() and not Path(name, "config.json").is_file():
+        raise HalError(f"{name} is not a folder with a config.json. Give a model's folder or its hub name.")
+    try:
+        with progress_bars() as shown:
+            if quiet or not shown:
+                transformers.logging.disable_progress_bar()
+            model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+                name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            )
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise HalError(f"Cannot load {name}. Give a model's folder or its hub name. ({summarise(error)})") from None
+    if loading["missing_keys"]:  # transformers fills them with random numbers
+        raise HalError(f"{name} lacks weights, such as {min(loading['missing_keys'])}. Give a whole causal model.")
+    return model.to(device), tokenizer
+
+
+def encode(tokenizer: Any, prompt: str, chat: bool, system: str | None) -> list[int]:
+    """The prompt's token ids. A system prompt needs `chat`."""
+    if not chat:
+        return list(tokenizer(_valid_text(prompt))["input_ids"])
+    if not tokenizer.chat_template:
+        raise HalError(f"This model has no chat template. Drop {'--chat' if system is None else '--system'}.")
+    if system is not None:
+        _require_system_role(tokenizer)
+    turns = _turns(system, prompt)
+    return list(tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)["input_ids"])
+
+
+def _turns(system: str | None, prompt: str) -> list[dict[str, str]]:
+    texts = {"system": system, "user": prompt}
+    return [{"role": role, "content": _valid_text(text)} for role, text in texts.items() if text is not None]
+
+
+def _valid_text(argument: str) -> str:
+    """Python keeps an argument's undecodable bytes as lone surrogates, which tokenizers refuse."""
+    return argument.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def _require_system_role(tokenizer: Any) -> None:
+    """Some templates refuse a system turn, and others leave it out without a word."""
+    fix = "Drop --system, and put its text in the prompt."
+    try:
+        rendered = {tokenizer.apply_chat_template(_turns(system, "Hi"), tokenize=False) for system in ("One", "Two")}
+    except Exception as error:
+        raise HalError(f"This model's chat template refuses a system prompt ({summarise(error)}). {fix}") from None
+    if len(rendered) == 1:
+        raise HalError(f"This model's chat template ignores a system prompt. {fix}")
+
+
+def stop_tokens(model: Any, tokenizer: Any, chat: bool) -> list[int]:
+    """The model's EOS tokens. A chat also stops at the tokenizer's, since a fine-tune may name its own only there."""
+    declared = model.generation_config.eos_token_id
+    tokens = list(declared) if isinstance(declared, list | tuple) else [declared]
+    if chat:
+        tokens += [tokenizer.eos_token_id, getattr(tokenizer, "eot_token_id", None)]
+    return [token for token in tokens if token is not None]
+
+
+def unused_settings(config: Any, flags: Mapping[str, float | None]) -> Iterator[str]:
+    """Notes on what a generation config asks for that the sampling flags neither follow nor overrule."""
+
+    def unused(keys: Mapping[str, float]) -> dict[str, object]:
+        asked = {key: getattr(config, key, None) for key in keys if flags.get(key) is None}
+        return {key: value for key, value in asked.items() if value not in (None, keys[key])}
+
+    wants_sampling = config.do_sample and flags["temperature"] != 0
+    with_flags = unused((_SAMPLING_KEYS if wants_sampling else {}) | {"repetition_penalty": 1.0})
+    if wants_sampling and all(flags[key] is None for key in _SAMPLING_KEYS):
+        yield (
+            "The model's generation config asks for sampling, but this run is greedy. "
+            f"To follow the config, pass {_as_flags({'temperature': 1.0} | with_flags)}."
+        )
+    elif with_flags:
+        yield f"The model's generation config has unused settings. To use them, pass {_as_flags(with_flags)}."
+    for key, value in unused(_KEYS_WITHOUT_FLAGS | (_SAMPLING_KEYS_WITHOUT_FLAGS if wants_sampling else {})).items():
+        yield f"The model's generation config sets {key} to {value}, which hal generate does not offer."
+
+
+def _as_flags(settings: Mapping[str, object]) -> str:
+    return " ".join(f"--{key.replace('_', '-')} {value}" for key, value in settings.items())

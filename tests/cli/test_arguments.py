@@ -1,0 +1,69 @@
+"""Help and usage errors import nothing slow, and what released scripts pass still means the same."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from hal._cli import arguments, main
+from hal._core.dtypes import FLOATS
+from tests.released import surface
+
+ANSWER_AT_ONCE = """
+import sys
+from hal._cli import main as hal
+from hal_conformance._cli import main as conformance
+
+def status(command, line):
+    try:
+        return command(line.split())
+    except SystemExit as stop:
+        return stop.code
+
+for line in ("--help", "--version", "backends --help", "generate --help", "plan --help"):
+    assert status(hal, line) == 0, line
+for line in ("", "nonsense", "backends --nonsense", "plan", "plan m --tp x", "plan m --tp 0", "plan m --memory lots"):
+    assert status(hal, line) == 2, line
+for line in ("", "m", "m p --dtype int8", "m p --memory lots", "m p --max-new-tokens -1", "m --prompt-file gone"):
+    assert status(hal, f"generate {line}") == 2, line
+assert [status(conformance, line) for line in ("--help", "--version", "--nonsense", "--jobs x")] == [0, 0, 2, 2]
+assert "rich" not in sys.modules
+assert [status(conformance, line) for line in ("--jobs 0", "--emulate --speed")] == [2, 2]
+assert not {"torch", "numpy", "transformers"} & sys.modules.keys()
+"""
+
+
+def test_help_and_usage_errors_import_no_torch():
+    command = [sys.executable, "-c", ANSWER_AT_ONCE]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_model_dtypes_on_offer_are_the_librarys():
+    assert arguments._MODEL_DTYPES == FLOATS
+
+
+@pytest.mark.parametrize("command", ["generate m p", "plan m", "backends"])
+def test_abbreviations_that_the_release_took_mean_the_same(command):
+    released, parser = surface.recorded("flags")[f"hal {command.split()[0]}"], arguments.build_parser()
+    flags = [flag for flag in released if flag.startswith("--")]
+    for flag in set(flags) - {"--help"}:
+        value = [] if released[flag]["nargs"] == 0 else (released[flag]["choices"] or ["3"])[:1]
+        whole = parser.parse_args([*command.split(), flag, *value])
+        for short in (flag[:end] for end in range(3, len(flag))):
+            if sum(other.startswith(short) for other in flags) == 1:
+                assert parser.parse_args([*command.split(), short, *value]) == whole, short
+
+
+def test_prompts_may_follow_flags():
+    assert arguments.build_parser().parse_args(["generate", "m", "--chat", "a", "b"]).prompts == ["a", "b"]
+
+
+def test_backends_say_whether_they_serve_two_formats_and_rotation(capsys):
+    assert main(["backends", "--json"]) == 0
+    claims = {row["name"]: row["capabilities"] for row in json.loads(capsys.readouterr().out)["backends"]}
+    assert (claims["reference"]["value_dtype"], claims["reference"]["rotate"]) == (True, True)
+    assert (claims["iluvatar"]["value_dtype"], claims["iluvatar"]["rotate"]) == (False, False)
+    assert main(["backends"]) == 0
+    assert {"value_dtype", "rotate"} <= set(capsys.readouterr().out.replace(",", " ").split())
