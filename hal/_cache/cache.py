@@ -1,4 +1,4 @@
-"""The pool as users see it. Each call is one operation of the package's other modules, run through the `Pool`."""
+"""The pool as users see it. Each call runs one operation of this package's other modules, through `Pool.run`."""
 
 import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -9,7 +9,7 @@ import torch
 
 from hal._backend.backend import Backend
 from hal._backend.registry import backend_for
-from hal._cache import lifecycle, offload, questions
+from hal._cache import lifecycle, offload
 from hal._cache.build import StoreOptions, build_pool, checked_model
 from hal._cache.declared import States, TokenFields, checked_layers
 from hal._cache.eviction.compaction import compress
@@ -19,15 +19,13 @@ from hal._cache.geometry import Geometry
 from hal._cache.loading import LayerCounter
 from hal._cache.packing import LayerSpec
 from hal._cache.policy import Eviction
-from hal._cache.pool import Pool
-from hal._cache.stats import CacheStats
 from hal._cache.step import CacheStep
 from hal._cache.stepper import Stepper
 from hal._cache.steps.trees import ByRequest
 from hal._cache.storage import Scales
 from hal._cache.tokens import TokenIds
+from hal._cache.view import CacheView
 from hal._core import values
-from hal._core.layer import LayerCache
 from hal._core.meta import Capacity
 from hal._core.tensors import Indices
 from hal.transfer._channel import Channel, endpoint_of
@@ -36,23 +34,38 @@ from hal.transfer._side import Shards
 from hal.transfer._snapshot import Snapshot, fill, snapshot_list
 
 
-class KVCache:
-    """Every layer's cache within `memory` (bytes, or a text like "40GiB"), and each request's blocks.
+class KVCache(CacheView):
+    """The pool: every layer's cache within one memory budget, and the blocks that each request holds.
 
-    layers: a (CacheSpec, AttentionSpec) for each layer that stores keys.
-    backend: a backend or its name. By default the best one that serves every layer.
-    host_memory: room on the host for prefixes that the pool reclaims.
-    max_truncate: windows, chunks and recurrent layers keep enough for `truncate` to go back this many tokens.
-    k_scales, v_scales: each layer's "layer" scale.
-    capacity: the largest step, if plans, slots and positions must keep their buffers in place.
-    token_fields: by layer, what else it stores for each token, such as a sparse indexer's keys.
-    states: for each recurrent layer, what it stores for each sequence.
-    model, shard: any text that identifies the weights, and this rank's heads. Transfers use them by default.
-    prefix_store: a folder or a redis:// URL where prefixes outlive the process. It needs `model`.
-    store_limit, store_timeout: a folder's most bytes (10 GiB), and the seconds that any one wait for the store lasts.
+    A request's id may be any hashable value. A call that raises a `HalError` has changed no request. Several threads
+    may share a pool, and each call waits for the one before.
 
-    A request is any hashable id. A call that raises a `HalError` has changed no request. Several threads may use a
-    cache, and each call waits for the one before.
+    Args:
+        layers: A `(CacheSpec, AttentionSpec)` pair for each layer that stores keys.
+        memory: The budget, in bytes or as a text. "40GB" counts in powers of 1,000, and "40GiB" or "40g" in powers
+            of 1,024. All of it is allocated at once.
+        backend: A backend, or its name. By default it is the best one that serves every layer.
+        prefix_caching: Whether requests that begin with the same tokens share blocks.
+        host_memory: A budget in host memory for the prefixes that the pool reclaims. A later hit brings them back.
+        max_truncate: How many tokens `truncate` must be able to go back in layers with a window, a chunk or a
+            recurrent state.
+        k_scales: Each layer's fixed scale for quantised keys, or None for a layer that needs none. The default is 1.
+        v_scales: The same for values.
+        capacity: The largest step. If it is given, every step keeps its plans, slots and positions in the same
+            buffers, so that a graph can capture it.
+        token_fields: For a layer's index, the other fields that it stores for each token.
+        states: For each recurrent layer, the fields that it stores for each sequence.
+        model: Any text that identifies the weights. The pool refuses to import a request that names another model.
+        shard: This rank's heads, as one `HeadShard` or one for each layer. By default it has all heads.
+        prefix_store: A folder or a `redis://` URL that keeps prefixes across restarts. It needs `model`, and under
+            tensor parallelism also `shard`.
+        store_limit: The most bytes that a folder may hold. The default is 10 GiB.
+        store_timeout: The most seconds that any one wait for the store may last.
+
+    Raises:
+        HalError: If an argument is malformed, or the memory is too little for one block or cannot be allocated.
+        UnsupportedError: If the backend cannot serve a layer, or the layers do not allow prefix caching.
+        UnavailableError: If the backend or the store needs a device or a library that is missing.
     """
 
     def __init__(
@@ -86,44 +99,19 @@ class KVCache:
         self._pool.model = model
         self._stepper = Stepper(self._pool, capacity)
 
-    @staticmethod
-    def memory_for(
-        layers: Iterable[LayerSpec],
-        lengths: Iterable[int],
-        chunk: int | None = None,
-        *,
-        backend: Backend | None = None,
-        max_truncate: int = 0,
-        token_fields: TokenFields | None = None,
-        states: States | None = None,
-    ) -> int:
-        """The bytes that hold sequences of these lengths at once, each growing by at most `chunk` tokens a step."""
-        if backend is not None:
-            values.instance("backend", backend, Backend)
-        geometry = Geometry(checked_layers(layers), backend, max_truncate, token_fields, states)
-        return questions.memory_for(geometry, lengths, chunk)
-
-    # Tensors.
-
-    @property
-    def backend(self) -> Backend:
-        return self._pool.backend
-
-    @property
-    def layers(self) -> tuple[LayerCache, ...]:
-        """Layers with different block tables may be views of the same memory: use only the slots that a step gives."""
-        return self._pool.storage.layers
-
-    def get_kv_buffer(self, layer: int) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The layer's key and value tensors, not copied. The value is None for MLA."""
-        cache = self.layers[self._layer(layer)]
-        return cache.key, cache.value
-
     def set_kv_buffer(self, layer: int, slots: Indices, key: torch.Tensor, value: torch.Tensor | None = None) -> None:
-        """Stores key and value [tokens, kv_heads, dim] in the layer's slots."""
-        self.backend.write(self.layers[self._layer(layer)], key, value, slots)
+        """Writes keys and values to a layer's slots, without attending.
 
-    # Requests.
+        Args:
+            layer: The layer's index.
+            slots: `[tokens]`, or `[tokens, kv_heads]` with per-head paging. Use the open step's `slots[layer]`.
+            key: `[tokens, kv_heads, head_dim]`.
+            value: `[tokens, kv_heads, value_dim]`, or None for MLA.
+
+        Raises:
+            HalError: If there is no such layer, or a tensor or a slot does not fit it.
+        """
+        self.backend.write(self.layers[self._layer(layer)], key, value, slots)
 
     def add(
         self,
@@ -134,10 +122,21 @@ class KVCache:
         salt: str | None = None,
         eviction: Eviction | None = None,
     ) -> int:
-        """Enters a request with its prompt, and returns how many leading tokens are already stored.
+        """Enters a new request, and finds the longest prefix of its prompt that is already stored.
 
-        That is never all of them, as the last must run to give logits. Only requests with the same `adapter` and
-        `salt` share blocks.
+        Args:
+            request: An id that is not in use.
+            tokens: The prompt's token ids, as a flat list or tensor.
+            adapter: The name of the model's adapter, such as a LoRA. Only requests with the same one share blocks.
+            salt: Any text, such as a tenant's name. Only requests with the same one share blocks.
+            eviction: How to compress this request's cache. It needs per-head paging.
+
+        Returns:
+            How many leading tokens are stored. It is never the whole prompt, as the last token must run to give logits.
+
+        Raises:
+            HalError: If the id is in use, or the tokens are malformed or more than 33,554,432.
+            UnsupportedError: If `eviction` is given, but this pool cannot evict.
         """
         return self._pool.run(lifecycle.add, request, tokens, adapter, salt, eviction)
 
@@ -148,34 +147,72 @@ class KVCache:
         parents: ByRequest | None = None,
         key_ranges: "Indices | None" = None,
     ) -> CacheStep:
-        """Reserves blocks for each request's next tokens: their ids, or a count of its prompt's.
+        """Reserves blocks for each request's next tokens, and plans their attention.
 
-        Tokens that are only counted, past the prompt, are stored but never shared as a prefix.
-        parents: for requests whose tokens are a tree of drafts, each token's parent among them, or -1 for a root.
-        key_ranges: [tokens, 2], for the layers whose `AttentionSpec` has key_ranges.
+        Args:
+            batch: For each request, the ids of its next tokens, or just their number. Tokens past the prompt whose ids
+                are not given are stored, but never shared as a prefix.
+            parents: For each request whose tokens are a tree of drafts, the index of each token's parent among those
+                tokens, or -1 for a root.
+            key_ranges: `[tokens, 2]`, for the layers whose `AttentionSpec` has `key_ranges`.
+
+        Returns:
+            The open step, for use in a `with` block.
+
+        Raises:
+            OutOfBlocksError: If the tokens do not all fit.
+            HalError: If another step is open, a request is unknown or offloaded, or its tokens ignore its prefix hit.
+            UnsupportedError: If the layers or the backend cannot serve a draft tree.
         """
         return self._stepper.open(batch, parents, key_ranges)
 
     def free(self, request: Hashable) -> None:
-        """Forgets the request. Its full blocks can still be hit until their room is needed."""
+        """Forgets a request. Its full blocks can still be hit until their room is needed.
+
+        Raises:
+            HalError: If the request is unknown, or is in the open step.
+        """
         self._pool.run(lifecycle.free, request)
 
     def fork(self, parent: Hashable, child: Hashable) -> None:
-        """Makes a new request with the parent's tokens. They share blocks until one of them writes."""
+        """Copies the request `parent` under the new id `child`. The two share each block until one writes to it.
+
+        Raises:
+            HalError: If `child` is in use, or `parent` is unknown, offloaded or in the open step.
+        """
         self._pool.run(lifecycle.fork, parent, child)
 
     def truncate(self, request: Hashable, length: int) -> None:
-        """Keeps the first `length` tokens, as after a draft is rejected."""
+        """Keeps only a request's first `length` tokens, as when drafts are rejected.
+
+        Raises:
+            HalError: If the request is unknown, offloaded, in the open step or shorter than `length`. Also if `length`
+                is before its last eviction, or needs blocks or a state that `max_truncate` did not keep.
+        """
         self._pool.run(lifecycle.truncate, request, length)
 
     def compress(self, request: Hashable, evict_to_tokens: int | None = None) -> int:
-        """Evicts now, by default down to the request's own budget. Returns how many blocks fewer it holds."""
+        """Evicts from a request now. Its `Eviction` must be "manual" or "continual".
+
+        Args:
+            request: The request's id.
+            evict_to_tokens: The budget for this call. By default it is the request's own.
+
+        Returns:
+            How many fewer blocks the request holds.
+
+        Raises:
+            HalError: If the request is unknown, offloaded or in the open step, or has no scores.
+            OutOfBlocksError: If there is no room to copy the blocks that it shares with others.
+        """
         return self._pool.run(compress, request, evict_to_tokens)
 
     def reset_prefixes(self, *, model: str | None = None) -> None:
-        """Forgets every prefix, as after the model's weights change. Present requests publish no more.
+        """Forgets every prefix, and stops the present requests from offering more. Call it when the weights change.
 
-        model: identifies the new weights. Without it, a prefix store is not used again until a call gives one.
+        Args:
+            model: A text that identifies the new weights. Without it, the pool stops using its prefix store until a
+                later call gives one.
         """
 
         def rename() -> None:
@@ -194,18 +231,43 @@ class KVCache:
             if not store.drain():
                 return
 
-    # Host memory and other caches.
-
     def offload(self, request: Hashable) -> None:
-        """Moves the request to host memory, and frees its blocks."""
+        """Moves a request to host memory, and frees its blocks. This does not count against `host_memory`.
+
+        Raises:
+            HalError: If the request is unknown, already offloaded or in the open step, or the host has no memory.
+        """
         self._pool.run(offload.offload, request)
 
     def restore(self, request: Hashable, *, background: bool = False) -> LayerCounter:
-        """Brings back an offloaded request. In the `background`, a step's `attend` waits for its own layer alone."""
+        """Brings an offloaded request back.
+
+        Args:
+            request: The request's id.
+            background: Whether to return at once, and copy on another thread. A step's `attend` then waits only for
+                its own layer.
+
+        Returns:
+            A counter of the layers that have arrived.
+
+        Raises:
+            OutOfBlocksError: If the request does not fit.
+            HalError: If it is unknown, or is not offloaded.
+        """
         return self._pool.run(offload.restore, request, background)
 
     def export_sequence(self, request: Hashable, shard: Shards = None, *, model: str | None = None) -> Snapshot:
-        """A copy of the request, with its token ids and all its fields. `shard` and `model` are as for `export_kv`."""
+        """Copies a request into a snapshot, with its token ids and all its fields.
+
+        Args:
+            request: The request's id.
+            shard: This rank's heads. By default they are the pool's.
+            model: The text that identifies the weights in the snapshot. By default it is the pool's.
+
+        Raises:
+            HalError: If the request is unknown, offloaded or in the open step, or its eviction still needs the rest of
+                its prompt.
+        """
         return self._pool.run(export, request, self._own(shard), model)
 
     def import_sequence(
@@ -217,7 +279,19 @@ class KVCache:
         model: str | None = None,
         eviction: Eviction | None = None,
     ) -> int:
-        """Enters a new request from snapshots, as `import_kv` takes them. Returns its length."""
+        """Enters a new request from snapshots, and returns its length.
+
+        Args:
+            request: An id that is not in use.
+            snapshots: One snapshot, or those of several ranks in any order. Together they must hold this rank's heads.
+            shard: This rank's heads. By default they are the pool's.
+            model: The model that the snapshots must name. By default they may name the pool's, or none.
+            eviction: How to compress the request from now on.
+
+        Raises:
+            OutOfBlocksError: If the request does not fit.
+            HalError: If the id is in use, or the snapshots do not match this pool's layers or model.
+        """
         listed = snapshot_list(snapshots)
         with self._arrival(request, shard, model, eviction, [each.manifest for each in listed]) as target:
             fill(target, listed)
@@ -226,13 +300,31 @@ class KVCache:
     def send_sequence(
         self, request: Hashable, channel: Channel, shard: Shards = None, *, model: str | None = None
     ) -> None:
-        """Sends what `export_sequence` would copy, to the channel's `receive_sequence`."""
+        """Sends a request to the ranks that call `receive_sequence`. The request stays in this pool too.
+
+        The other arguments and errors are those of `export_sequence`.
+
+        Args:
+            channel: A channel on which this rank is a sender.
+
+        Raises:
+            TransferError: If a peer dies or stalls.
+            HalError: If any rank refuses the transfer.
+        """
         endpoint_of(channel).send(partial(Sending, self._pool, request, self._own(shard), model, None))
 
     def stream_sequence(
         self, request: Hashable, channel: Channel, shard: Shards = None, *, model: str | None = None
     ) -> AbstractContextManager[None]:
-        """`send_sequence`, around a prefill: in the step that ends the prompt, each layer goes once it is attended."""
+        """Sends a request while its prompt runs. It is otherwise like `send_sequence`.
+
+        Returns:
+            A context manager. Run the step that ends the prompt inside it, and each layer leaves once it is attended.
+
+        Raises:
+            TransferError: If a peer dies or stalls.
+            HalError: If no step in the block ends the prompt, that step is abandoned, or any rank refuses.
+        """
         return Streaming(self._pool, endpoint_of(channel), request, self._own(shard), model).around(self._stepper)
 
     def receive_sequence(
@@ -244,57 +336,19 @@ class KVCache:
         model: str | None = None,
         eviction: Eviction | None = None,
     ) -> int:
-        """Enters a new request from the channel, whole or not at all. Returns its length."""
+        """Enters a new request from a channel, either whole or not at all, and returns its length.
+
+        The other arguments and errors are those of `import_sequence`.
+
+        Args:
+            channel: A channel on which this rank is a receiver.
+
+        Raises:
+            TransferError: If a peer dies or stalls.
+            HalError: If any rank refuses the transfer.
+        """
         endpoint_of(channel).receive(partial(self._arrival, request, shard, model, eviction))
         return self.length(request)
-
-    # Questions, which change nothing.
-
-    def __contains__(self, request: Hashable) -> bool:
-        return self._pool.ask(lambda pool: lifecycle.holds(pool.sequences, request))
-
-    @property
-    def requests(self) -> tuple[Hashable, ...]:
-        """Every id that is taken: the requests that it holds, and then any that are still arriving."""
-        return self._pool.ask(lambda pool: (*pool.sequences, *pool.arriving))
-
-    def length(self, request: Hashable) -> int:
-        """Tokens committed so far, freed and evicted ones included: the next token's position."""
-        return self._pool.ask(Pool.find, request).length
-
-    def adapter(self, request: Hashable) -> str | None:
-        """The adapter that the request was added with, here or in the cache that it came from."""
-        return self._pool.ask(Pool.find, request).adapter
-
-    def block_table(self, request: Hashable, layer: int) -> torch.Tensor:
-        """The request's blocks in the layer, on the host: [blocks], or [kv_heads, blocks]. -1 is none."""
-        return self._pool.ask(questions.block_table, request, self._layer(layer))
-
-    def slots(self, request: Hashable, layer: int) -> torch.Tensor:
-        """The slot_mapping of its entries: [entries], or [entries, kv_heads]. -1 is a freed token, or padding."""
-        return self._pool.ask(questions.slots, request, self._layer(layer))
-
-    @property
-    def free_blocks(self) -> int:
-        """Blocks that no request holds, cached prefixes among them."""
-        return self._pool.ask(lambda pool: pool.allocator.available)
-
-    def blocks_needed(self, request: Hashable, tokens: int) -> int:
-        """Free blocks that `tokens` more take, with its restore if it is offloaded. A step takes at most their sum."""
-        return self._pool.ask(questions.blocks_needed, request, tokens)
-
-    def room(self, request: Hashable, reserved: int = 0) -> int:
-        """How many more tokens fit in its next step, once `reserved` blocks are set aside for other requests."""
-        return self._pool.ask(questions.room, request, reserved)
-
-    def can_fit(
-        self, prompt_tokens: int, new_tokens: int = 0, chunk: int = 1, eviction: Eviction | None = None
-    ) -> bool:
-        """Whether a request can finish with the pool to itself, if its prompt runs `chunk` tokens at a time."""
-        return questions.can_fit(self._pool, prompt_tokens, new_tokens, chunk, eviction)
-
-    def stats(self) -> CacheStats:
-        return self._pool.ask(questions.stats)
 
     def _own(self, shard: Shards) -> Shards:
         return self._shard if shard is None else shard
@@ -305,6 +359,3 @@ class KVCache:
         if model is None and offered[0].model is not None:  # a source that names no model is taken on trust
             model = self._pool.model
         return Arrival(self._pool, request, self._own(shard), model, policy, offered)
-
-    def _layer(self, layer: int) -> int:
-        return values.integer("layer", layer, least=0, most=len(self.layers) - 1)

@@ -13,12 +13,12 @@ _OPTIONS = "sinks", "alibi_slopes", "mask", "indices"
 
 
 class CompiledStep(HasHandle):
-    """All that a graph may know of a step, none of which changes from one step to the next."""
+    """The part of a step that a compiled graph may look at. It is the same in every step."""
 
     def __init__(self, specs: Sequence[CacheSpec]) -> None:
         widths = tuple(spec.value_dim for spec in specs)
-        # Where every layer is as wide, a graph need not know which layer it serves.
         self.value_dims = widths[:1] if len(set(widths)) == 1 else widths
+        """For torch.compile: each layer's output width, or a single one if all agree, so one graph serves them all."""
         self.take_handle()
 
 

@@ -58,7 +58,7 @@ class Loading:
 
 
 class LayerCounter:
-    """Progress of `KVCache.restore`. Layers arrive in order. Any thread may use it."""
+    """The progress of `KVCache.restore`, whose layers arrive in order. Any thread may use it."""
 
     def __init__(self, _loading: Loading) -> None:
         self._loading = _loading
@@ -69,6 +69,13 @@ class LayerCounter:
         return self._loading.done
 
     def wait(self, layer: int | None = None) -> None:
-        """Returns once `layer`, by default the last, has arrived."""
+        """Waits until a layer has arrived.
+
+        Args:
+            layer: The layer's index. By default it is the last.
+
+        Raises:
+            HalError: If there is no such layer, or the restore has failed.
+        """
         last = self._loading.layers - 1
         self._loading.wait(last if layer is None else values.integer("layer", layer, least=0, most=last))

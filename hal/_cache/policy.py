@@ -20,28 +20,37 @@ _RECENT = 32
 
 @dataclass(frozen=True)
 class Eviction:
-    """How one request's cache is compressed. An entry is one head's key and value for one token."""
+    """How the pool compresses one request's cache, by dropping the entries that get the least attention.
+
+    An entry is one KV head's key and value for one token.
+
+    Args:
+        evict_to_tokens: The budget. A request keeps this many entries for each layer and KV head on average, and
+            heads that need more take them from heads that need fewer.
+        when: "prompt" evicts once, after the whole prompt. "continual" evicts after every step that ends over the
+            budget. "manual" evicts only in `KVCache.compress`.
+        slack: With "continual", how many tokens a request may grow past the budget before it is cut back.
+        recent: How many of the latest tokens every head keeps. By default it is 32, or half the budget if that is less.
+        queries: How many of the prompt's last queries score the keys.
+        pool_width: Each of the prompt's keys takes the highest score among this many tokens around it. It must be odd.
+        equal_heads: Whether to hold each head to the budget by itself.
+        scorer: A function `scorer(layer, scores, positions, slots)` that returns the scores to use instead, of which
+            the highest are kept. All its tensors are `[kv_heads, entries]`. A shorter head's positions and slots are
+            padded with -1.
+
+    Raises:
+        HalError: If an option is out of range, or `slack` is given without "continual".
+    """
 
     evict_to_tokens: int
-    """The budget is this many entries for each layer and KV head, pooled over them all."""
     _: KW_ONLY
     when: Literal["prompt", "continual", "manual"] = "prompt"
-    """Once after the whole prompt, after every step that ends over budget, or on `KVCache.compress` alone."""
     slack: int = 0
-    """With "continual", tokens by which a sequence may outgrow the budget before it is cut back to it."""
     recent: int | None = None
-    """The latest tokens, which every head keeps. By default 32, or half the budget if that is less."""
     queries: int = 32
-    """How many of the prompt's last queries score the keys."""
     pool_width: int = 7
-    """The prompt's scores are max-pooled over this many neighbouring tokens."""
     equal_heads: bool = False
-    """Hold each head to the budget by itself."""
     scorer: Scorer | None = None
-    """scorer(layer, scores, positions, slots) gives the scores to use instead; the highest are kept.
-
-    All are [kv_heads, entries]. Where a head is shorter, its positions and slots are padded with -1.
-    """
 
     def __post_init__(self) -> None:
         for name, least in (("evict_to_tokens", 1), ("slack", 0), ("queries", 1), ("pool_width", 1)):
@@ -79,9 +88,9 @@ def choose(
     ranked = ranked.masked_fill(~held | (positions >= num_tokens - protected(policy)), math.inf)
     ranked, order = ranked.sort(dim=1, stable=True)
 
-    # The first group is as large as the partial tail, so that evicting any group frees exactly one block.
-    groups = torch.arange(cdiv(scores.shape[1], block_size), device=scores.device)
-    ends = ((lengths - 1) % block_size + 1)[:, None] + groups * block_size
+    # Entries go in bundles that each free one block, so a head's first bundle is as large as its partly filled block.
+    bundles = torch.arange(cdiv(scores.shape[1], block_size), device=scores.device)
+    ends = ((lengths - 1) % block_size + 1)[:, None] + bundles * block_size
     sizes = ends.clamp(max=block_size)
     prices = ranked.gather(1, (ends - 1).clamp(max=scores.shape[1] - 1)).masked_fill(ends > lengths[:, None], math.inf)
     if policy.equal_heads:
@@ -94,7 +103,7 @@ def choose(
 
 
 def _cheapest(prices: torch.Tensor, sizes: torch.Tensor, excess: torch.Tensor) -> torch.Tensor:
-    """The cheapest groups [heads, groups] that hold `excess` entries. Ties are spread evenly over the heads."""
+    """The cheapest bundles [heads, bundles] that hold `excess` entries. Ties are spread evenly over the heads."""
     order = prices.T.flatten().argsort(stable=True)
     sorted_sizes = sizes.T.flatten()[order]
     taken = sorted_sizes.cumsum(0) - sorted_sizes < excess

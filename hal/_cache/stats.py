@@ -5,32 +5,40 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class TierStats:
+    """The counters of one place that keeps prefixes."""
+
     hit_tokens: int
-    """Prompt tokens that this tier supplied, beyond those that nearer tiers had."""
+    """The prompt tokens that this tier supplied, beyond those that nearer tiers had."""
     nbytes: int
-    """The bytes that it holds. For a store, which others share, they are those that this cache has written."""
+    """The bytes that it holds. For a prefix store, which others share, only this pool's writes count."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CacheStats:
-    """What `KVCache.stats` saw. Blocks are the pool's own, of `block_bytes` each."""
+    """What `KVCache.stats` returns. Its blocks are the pool's pages, each of which serves a group of layers."""
 
     num_blocks: int
+    """All of the pool's blocks."""
     used_blocks: int
+    """The blocks that requests, the open step or transfers hold."""
     free_blocks: int
+    """The other blocks."""
     cached_blocks: int
-    """Free blocks that still hold a prefix."""
+    """The free blocks that still keep a prefix."""
     block_bytes: int
+    """The size of one block."""
     nbytes: int
-    """All the pool's tensors, scales included."""
+    """The size of all the pool's tensors, including scales."""
     used_bytes: int
+    """The size of the used blocks."""
     host_bytes: int
-    """Reclaimed prefixes and offloaded requests."""
+    """The host memory that reclaimed prefixes and offloaded requests take."""
     prompt_tokens: int
-    """Of every request added so far."""
+    """The tokens in the prompts of all requests that were added so far."""
     hit_tokens: int
+    """How many of those tokens were already stored."""
     tiers: dict[str, TierStats] = field(default_factory=dict, hash=False)
-    """For "device", and for "host" and "store" if the cache has them."""
+    """The `hit_tokens` and `nbytes` of "device", and of "host" and "store" if the pool has them."""
 
     @property
     def hit_rate(self) -> float:

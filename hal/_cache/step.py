@@ -27,7 +27,10 @@ from hal._core.tracing import untraced
 
 
 class _WatchedExit:
-    """An `__exit__` that only the `with` statement holds, so that its end shows even if Ctrl-C skips the call."""
+    """Lets the pool notice that a `with` block has ended, even if Ctrl-C prevented the call to `__exit__`.
+
+    Each lookup makes a new callable that only the `with` statement holds. The step keeps a weak reference to it.
+    """
 
     def __init__(self, method: Callable[..., None]) -> None:
         self._method = method
@@ -41,16 +44,19 @@ class _WatchedExit:
 
 
 class CacheStep(compiled.CompiledStep):
-    """What `KVCache.step` reserved. A `with` block commits it, or abandons it if the block raises.
+    """One forward pass over the pool, with the blocks that `KVCache.step` reserved for it.
 
-    Tokens lie back to back in the order of `requests`. Slots and plans are good until the step ends. If several
-    threads use a step, each call waits for the one before.
+    A `with` block commits the step, or abandons it if the block raises. In every tensor, the requests' tokens lie back
+    to back in the order of `requests`. Slots and plans are valid until the step ends. Several threads may share a step,
+    and each call waits for the one before.
     """
 
     requests: tuple[Hashable, ...]
+    """The requests' ids, in the order of the batch."""
     q_lens: tuple[int, ...]
+    """How many tokens each request has in this step."""
     positions: torch.Tensor
-    """int64 [tokens], on the device. They keep counting after an eviction."""
+    """Each token's position, as int64 `[tokens]` on the device. Evicted tokens still count."""
 
     def __init__(self, _step: OpenStep) -> None:
         super().__init__(_step.pool.geometry.specs)
@@ -60,13 +66,16 @@ class CacheStep(compiled.CompiledStep):
 
     @property
     def slots(self) -> tuple[torch.Tensor, ...]:
-        """Each layer's slot_mapping, once any background restore has ended."""
+        """For each layer, the tokens' slots: int64 `[tokens]`, or `[tokens, kv_heads]` with per-head paging.
+
+        Reading this waits for any background restore.
+        """
         self._step.wait_for_restores()
         return tuple(work.slots for work in self._step.work)
 
     @property
     def plans(self) -> tuple[Plan, ...]:
-        """Each layer's plan, once any background restore has ended."""
+        """Each layer's plan. Reading this waits for any background restore."""
         self._step.wait_for_restores()
         return tuple(work.plan for work in self._step.work)
 
@@ -83,10 +92,24 @@ class CacheStep(compiled.CompiledStep):
         mask: torch.Tensor | None = None,
         indices: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Writes key and value [tokens, kv_heads, dim], then attends q [tokens, heads, dim] and gathers its scores.
+        """Writes one layer's new keys and values, and computes its attention. It also gathers the scores for eviction.
 
-        value is None for MLA. With key=None nothing is written, as for a layer that reads another's cache.
-        The other tensors are those of `Plan.run`.
+        Args:
+            layer: The layer's index.
+            q: `[tokens, heads, head_dim]`.
+            key: `[tokens, kv_heads, head_dim]`. None writes nothing, as when a layer reads another layer's cache.
+            value: `[tokens, kv_heads, value_dim]`. It is None for MLA, and if `key` is None.
+            sinks: `[heads]`, if the layer's `AttentionSpec` has `sinks`.
+            alibi_slopes: `[heads]`, if it has `alibi`.
+            out: A tensor to put the result in.
+            mask: `[tokens, heads or 1, width]`, if the spec has `mask`.
+            indices: `[tokens, top_k]`, if it has `top_k`.
+
+        Returns:
+            `[tokens, heads, value_dim]` in the dtype of `q`.
+
+        Raises:
+            HalError: If the step has ended, or a tensor is missing or does not fit the layer.
         """
         if is_dynamo_compiling():
             return compiled.attend(self, layer, q, key, value, out, (sinks, alibi_slopes, mask, indices))
@@ -98,7 +121,7 @@ class CacheStep(compiled.CompiledStep):
                     raise HalError("A step with draft trees makes its own mask. Drop mask.")
                 mask = tree_mask
             options = {}
-            if not (sinks is alibi_slopes is out is mask is indices is None):  # a released plan knows only some
+            if not (sinks is alibi_slopes is out is mask is indices is None):  # an old plugin's `run` lacks some
                 given = {"sinks": sinks, "alibi_slopes": alibi_slopes, "out": out, "mask": mask, "indices": indices}
                 options = {name: tensor for name, tensor in given.items() if tensor is not None}
             step.unfinished_layers.add(layer)
@@ -114,7 +137,16 @@ class CacheStep(compiled.CompiledStep):
 
     @untraced("a field")
     def write_field(self, layer: int, name: str, data: torch.Tensor) -> None:
-        """Stores data [tokens, *shape] in one of the layer's `token_fields`. Do so before the layer is attended."""
+        """Stores this step's data in one of a layer's `token_fields`. Call it before the layer is attended.
+
+        Args:
+            layer: The layer's index.
+            name: The field's name.
+            data: `[tokens, *field.shape]` in the field's dtype.
+
+        Raises:
+            HalError: If the step has ended, the layer has no such field, or `data` does not fit it.
+        """
         with self._lock:
             layer = self._loaded_layer(layer)
             field, by_slot = self._token_field(layer, name)
@@ -123,7 +155,19 @@ class CacheStep(compiled.CompiledStep):
 
     @untraced("a field's copy")
     def read_field(self, layer: int, name: str, request: Hashable) -> torch.Tensor:
-        """A copy [length, *shape] of a request's field, this step's tokens included. Expired tokens are zero."""
+        """Copies one of a layer's `token_fields` for all of a request's tokens, including this step's.
+
+        Args:
+            layer: The layer's index.
+            name: The field's name.
+            request: One of the step's requests.
+
+        Returns:
+            `[length, *field.shape]`. It is zero for tokens whose blocks a window or a chunk has freed.
+
+        Raises:
+            HalError: If the step has ended, the layer has no such field, or the request is not in the step.
+        """
         with self._lock:
             step, geometry, layer = self._step, self._pool.geometry, self._loaded_layer(layer)
             (field, by_slot), place = self._token_field(layer, name), step.batch.place_of(request)
@@ -136,7 +180,18 @@ class CacheStep(compiled.CompiledStep):
 
     @untraced("a state's copy")
     def get_state(self, layer: int, request: Hashable) -> State:
-        """A copy of a request's state in one of the cache's `states`, from before this step. At first it is zero."""
+        """Copies a request's recurrent state as it was before this step.
+
+        Args:
+            layer: An index into the pool's `states`.
+            request: One of the step's requests.
+
+        Returns:
+            A tensor for each field's name. They are zero if the request has no tokens yet.
+
+        Raises:
+            HalError: If the step has ended, there is no such recurrent layer, or the request is not in the step.
+        """
         with self._lock:
             step, layer = self._step, self._state_layer(layer)
             sequence = step.batch.sequences[step.batch.place_of(request)]
@@ -144,9 +199,13 @@ class CacheStep(compiled.CompiledStep):
             return self._pool.state.read(self._pool.state.pages(self._pool.table[sequence], sequence.length), layer)
 
     def state_stops(self, request: Hashable) -> tuple[int, ...]:
-        """The counts of the request's tokens in this step after which the pool wants its state, ascending.
+        """Returns the points in this step at which the pool wants a request's recurrent state.
 
-        The last is the step's end, and is required. The others serve `truncate` and prefix hits.
+        Each is a count of the request's tokens in this step, and they ascend. The last is the end of the step, and is
+        required. The others are optional, and make `truncate` and prefix hits possible.
+
+        Raises:
+            HalError: If the step has ended, the pool has no `states`, or the request is not in the step.
         """
         self._state_layer(0)
         states = self._step.states[self._step.batch.place_of(request)]
@@ -156,16 +215,32 @@ class CacheStep(compiled.CompiledStep):
     def set_state(
         self, layer: int, request: Hashable, state: Mapping[str, torch.Tensor], tokens: int | None = None
     ) -> None:
-        """Copies a request's state after `tokens` of its tokens in this step, by default all. The commit stores it."""
+        """Takes a copy of a request's new recurrent state, which the commit will store.
+
+        Args:
+            layer: An index into the pool's `states`.
+            request: One of the step's requests.
+            state: A tensor for each field's name, with that field's shape and dtype.
+            tokens: The one of `state_stops` at which the model had this state. By default it is the end of the step.
+
+        Raises:
+            HalError: If the step has ended, `tokens` is not a stop, or `state` does not match the layer's fields.
+        """
         with self._lock:
             layer, states = self._state_layer(layer), self._step.states[self._step.batch.place_of(request)]
             states.give(layer, state, states.end if tokens is None else states.start + values.integer("tokens", tokens))
 
     def commit(self, accepted: ByRequest | None = None) -> None:
-        """Counts the step's tokens as stored: publishes full blocks, frees expired ones, and evicts.
+        """Ends the step, and counts its tokens as stored.
 
-        accepted: for each request with a draft tree, the indices of the tokens to keep, from a root downwards.
-        If this raises, the step is abandoned.
+        Full blocks become prefixes, blocks behind a window or a chunk are freed, and due evictions are carried out.
+
+        Args:
+            accepted: For each request with a draft tree, the indices of the tokens to keep, from a root downwards.
+
+        Raises:
+            HalError: If the step has ended, `accepted` is not a path in each tree, or a layer's state or eviction
+                scores are missing. The step is then abandoned.
         """
         with self._lock:
             try:
@@ -175,7 +250,7 @@ class CacheStep(compiled.CompiledStep):
                 raise
 
     def abandon(self) -> None:
-        """Returns the step's blocks and leaves every request as it was. It does nothing once the step has ended."""
+        """Gives the step's blocks back, and leaves every request as it was. It does nothing once the step has ended."""
         with self._lock:
             self._pool.run(lambda _: self._step.abandon())
 
