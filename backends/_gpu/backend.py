@@ -40,10 +40,12 @@ _FLAGGED = {
 LATER_CAPABILITIES: Mapping[str, Any] = dict.fromkeys(
     ("chunk", "key_ranges", "mask", "top_k", "head_scales", "device_lengths"), True
 )
-"""What the Triton kernels serve, but no subclass inherits: each vendor's class must declare it."""
+"""Capabilities that the Triton kernels have but that subclasses do not inherit, so each vendor declares them."""
 
 
 class TritonBackend(hal.Backend):
+    """The base of the backends that run the Triton kernels."""
+
     priority = 80
     plan_class = GpuPlan
     kernels: Sequence[hal.Kernel[GpuPlan, Any]] = (TritonKernel(),)
@@ -63,15 +65,14 @@ class TritonBackend(hal.Backend):
     )
     chips: ClassVar[Mapping[str, Chip]]
     default_arch: ClassVar[str]
-    """What it answers for where there is no device."""
     triton_fix: ClassVar[str]
-    """How to install Triton for this vendor."""
 
     def __init__(self, device: str | torch.device | None = None, arch: str | None = None) -> None:
         super().__init__(device, arch)
         self._found = None if self.emulated or self.missing_device() else self.device_arch()
         self.arch: str = arch or self._found or self.default_arch
         self.chip = self.chip_of(self.arch) or self.chips[self.default_arch]
+        """The settings of the chip in use."""
         absent = [name for name in LARGEST if name.startswith("float8") and name not in self.chip.fp8]
         instead = " or ".join((*self.chip.fp8, "int8"))
         notes = {
@@ -80,19 +81,22 @@ class TritonBackend(hal.Backend):
         dtypes = tuple(dict.fromkeys((*self.capabilities.dtypes, *self.chip.fp8)))
         self.capabilities = dataclasses.replace(self.capabilities, dtypes=dtypes, notes=notes)
         self.runtime = Runtime(self.device)
+        """What launches kernels and uploads tables."""
         self._flags: torch.Tensor | None = None
         self._too_large: set[tuple[object, ...]] = set()
 
     # What a vendor supplies.
 
     def missing_device(self) -> str | None:
-        """Why `self.device` is not one of this vendor's, and how to mend that; None if it is."""
+        """Returns why `device` is not one of this vendor's GPUs and how to mend that, or None if it is one."""
         raise NotImplementedError
 
     def device_arch(self) -> str:
+        """Returns the name of the device's chip, such as "sm_90" or "gfx942"."""
         raise NotImplementedError
 
     def chip_of(self, arch: str) -> Chip | None:
+        """Returns the settings for the chip that `arch` names, or None if the kernels cannot run on it."""
         return self.chips.get(arch)
 
     # Availability.
@@ -130,7 +134,7 @@ class TritonBackend(hal.Backend):
 
     @property
     def flags(self) -> torch.Tensor:
-        """int32, one for each `Flag`. Kernels set them, and `check_errors` clears them."""
+        """The error flags, as an int32 tensor on the device. Kernels set them, and `check_errors` clears them."""
         if self._flags is None:
             # A captured fill would clear them at every replay.
             self.runtime.refuse_capture("A backend's first call", "Run the step once before capturing it.")
@@ -173,7 +177,15 @@ class TritonBackend(hal.Backend):
     def write_rows(
         self, layer: hal.LayerCache, key: torch.Tensor, value: torch.Tensor | None, slots: torch.Tensor, scanned: int
     ) -> None:
-        """slots: flat. No two are equal, except among the first `scanned`."""
+        """Launches the kernel that does the work of `store`.
+
+        Args:
+            layer: The layer to write to.
+            key: `[tokens, kv_heads, head_dim]`.
+            value: `[tokens, kv_heads, value_dim]`, or None for MLA.
+            slots: The slots as one flat tensor on the device.
+            scanned: How many leading slots the kernel must search for repeats. The others must be distinct.
+        """
         cache, size, (grid, rows, width) = format_of(layer), layer.spec.block_size, self._row_tiles(key)
         tensors = by_token(key), None if value is None else by_token(value), *cache_operands(layer)
         bounds = slots, slots.numel(), scanned, layer.num_blocks * size, size, self.flags
@@ -191,7 +203,14 @@ class TritonBackend(hal.Backend):
     def launch_tiled(
         self, kernel: Any, grid: Callable[[Tile], tuple[int, ...]], args: tuple[object, ...], tile: Tile
     ) -> None:
-        """Launches with `tile`, or with a frugal one where this compiler finds no room for it on this chip."""
+        """Launches a Triton kernel, and falls back to a smaller tile if the compiler finds that `tile` does not fit.
+
+        Args:
+            kernel: The Triton function.
+            grid: A function that gives the launch's grid for a tile.
+            args: The kernel's arguments, except for the tile.
+            tile: The tile sizes to try first.
+        """
         from triton.runtime.errors import OutOfResources
 
         variant = kernel, tile, *args[-2:]

@@ -28,7 +28,7 @@ class Lists(NamedTuple):
 
 
 class Buffers:
-    """Their addresses and sizes never change, so a graph that was captured over them sees every later upload."""
+    """A plan's device memory. It never moves, so a graph that was captured over it sees every later upload."""
 
     def __init__(self, runtime: Runtime, sizes: Sizes, key_ranges: int, block_ids: int) -> None:
         self._runtime, self._order = runtime, StreamOrder(runtime)

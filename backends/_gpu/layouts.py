@@ -17,7 +17,7 @@ class Header(enum.IntEnum):
 
     RECORDS = 0
     TOKENS = 1
-    """Of the whole step."""
+    """The number of tokens in the whole step."""
 
 
 class Item(enum.IntEnum):

@@ -26,7 +26,7 @@ class CacheOperands(NamedTuple):
 
 
 def once_for_each_layer(derive: Callable[[hal.LayerCache], _Derived]) -> Callable[[hal.LayerCache], _Derived]:
-    """Keeps what follows from a layer's spec, shapes and strides, which cannot change. Its addresses can."""
+    """Caches what `derive` works out from a layer's spec, shapes and strides. It must not keep addresses."""
     known: weakref.WeakKeyDictionary[hal.LayerCache, _Derived] = weakref.WeakKeyDictionary()
 
     @functools.wraps(derive)
@@ -40,13 +40,13 @@ def once_for_each_layer(derive: Callable[[hal.LayerCache], _Derived]) -> Callabl
 
 
 def by_token(rows: torch.Tensor) -> Operand:
-    """Of rows [tokens, heads, dim]."""
+    """The operand of rows [tokens, heads, dim]."""
     token_stride, head_stride, _ = rows.stride()
     return rows, token_stride, head_stride
 
 
 def mask_operand(mask: torch.Tensor | None) -> tuple[Operand | None, int]:
-    """Of a mask [tokens, heads or 1, width], with its width."""
+    """The operand of a mask [tokens, heads or 1, width], and its width."""
     if mask is None:
         return None, 0
     _, heads, width = mask.shape

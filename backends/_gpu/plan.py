@@ -112,7 +112,7 @@ class GpuPlan(hal.BasePlan):
     def work_for(self, uploaded: Uploaded, call: hal.AttentionCall) -> tuple[Lists, Sizes]:
         """The work lists, ready on the current stream, and how many records of each the grids must cover.
 
-        A graph's grids cover any step that fits its q. So do those of the first call of each kind, which thereby
+        A graph's grids must cover any step that fits its q. The first call of each kind uses them too, so that it
         compiles every kernel that the capture will need. Any other call launches only its own step's work.
         """
         sizes = uploaded.sizes

@@ -1,4 +1,4 @@
-"""Every call to a GPU's driver: launches, uploads and streams. The emulator replaces this class and nothing else."""
+"""Launches, uploads and streams, through the GPU's driver. The emulator has a subclass that needs no driver."""
 
 import contextlib
 import functools
@@ -52,7 +52,7 @@ class Runtime:
         return self._driver.current_stream(self.device)
 
     def stream_handle(self) -> int:
-        """The driver's name for `stream()`, which takes a small part of the time to get."""
+        """The driver's handle of `stream()`, which is much quicker to get than the stream itself."""
         return int(self._triton_driver.get_current_stream(self.device.index))
 
     @functools.cached_property
@@ -94,7 +94,7 @@ class StreamOrder:
         """By handle, the streams that have touched the buffer since the last write."""
 
     def before_write(self, buffer: torch.Tensor) -> None:
-        """For a buffer that is written again."""
+        """Makes the current stream wait for the buffer's other users, before it is overwritten."""
         handle = self._runtime.stream_handle()
         for other_handle, other in self._users.items():
             if other_handle != handle:

@@ -14,7 +14,7 @@ _NO_ITEMS, _NO_MERGES = np.empty((0, len(Item)), np.int64), np.empty((0, len(Mer
 
 
 class Sizes(NamedTuple):
-    """How many there are of each of `Work`."""
+    """The length of each list in a `Work`, and its rows of partial results."""
 
     narrow: int
     wide: int
@@ -24,7 +24,15 @@ class Sizes(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Lists of `Item`, `Item`, `Merge` and `Item` records, and the rows of partial results that they fill."""
+    """A step's work lists.
+
+    Attributes:
+        narrow: The `Item` records of sequences with few queries.
+        wide: The `Item` records of the other sequences.
+        merges: The `Merge` records that join the results of split tiles.
+        spans: One `Item` record for each block list, for scoring keys.
+        partial_rows: How many rows of partial results the split tiles fill.
+    """
 
     narrow: np.ndarray
     wide: np.ndarray
@@ -51,17 +59,17 @@ class Scheduler:
     attention: hal.AttentionSpec
     group: int
     lists: int
-    """Block lists of a sequence."""
+    """How many block lists a sequence has."""
     narrow: Tiling
     wide: Tiling
 
     @property
     def most_narrow_queries(self) -> int:
-        """A sequence with more takes wide tiles."""
+        """A sequence with more queries than this takes wide tiles."""
         return max(self.narrow.rows // self.group, 1)
 
     def work(self, step: hal.Step) -> Work:
-        """Where the step has only bounds on its lengths, the work holds at any lower ones once it is shifted there."""
+        """Schedules a step. If it has only bounds on its lengths, the `settle` kernel later shifts the work to fit."""
         spans = self._spans(step)
         if self.attention.top_k is None:
             is_wide = spans[:, Item.ROWS] > self.most_narrow_queries

@@ -19,7 +19,7 @@ _MERGED_AT_ONCE = 16
 
 
 class TritonKernel(hal.Kernel[GpuPlan, Uploaded]):
-    """It serves all that the backend declares, so it ends every list."""
+    """The kernel that serves everything its backend declares, and so comes last in each list of kernels."""
 
     name = "triton"
 
@@ -31,7 +31,7 @@ class TritonKernel(hal.Kernel[GpuPlan, Uploaded]):
 
 
 class TiledRun:
-    """The launches of one call. Nothing here depends on the step but through the lists and the call's shapes."""
+    """The launches of one call. They depend on the step only through the work lists, so a graph can replay them."""
 
     __slots__ = "call", "indices", "lists", "partials", "plan", "sizes", "stats_at", "tokens"
 
@@ -45,7 +45,7 @@ class TiledRun:
         self.partials = call.q.new_empty(self.stats_at + 2 * rows, dtype=torch.float32) if rows else plan.no_partials
 
     def launch(self, decode: Callable[["TiledRun"], None] | None = None) -> None:
-        """`decode` takes the narrow items in the Triton kernel's place."""
+        """Launches the step's kernels. If `decode` is given, it computes the narrow items in place of Triton."""
         sizes = self.sizes
         if sizes.wide:
             self._attend(self.lists.wide, sizes.wide, wide=True)

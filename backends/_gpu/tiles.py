@@ -15,7 +15,7 @@ class Setting(NamedTuple):
     keys: int
     warps: int
     stages: int
-    """A block id's load and its keys' share the stages after the first, so it takes 5 to have keys a turn ahead."""
+    """Pipeline stages. Loading a block id and then its keys needs 5 of them to fetch keys an iteration ahead."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,13 +28,13 @@ class Chip:
     narrow: Setting
     """For decode, with 16-bit heads of up to 128."""
     wide: Setting
-    """For prefill, likewise."""
+    """For prefill, with 16-bit heads of up to 128."""
     quantised: Setting
     """For prefill over a quantised cache, whose conversions and scales take registers."""
     large: Setting
     """For heads of up to 256."""
     latent: Setting
-    """For a value of up to 512 that is part of its key."""
+    """For MLA, with a latent part of up to 512."""
     few_registers: bool = False
     """It cannot hold queries wider than 128, nor afford a second loop for unmasked keys."""
     slow_bfloat16: bool = False
@@ -55,14 +55,13 @@ class Tile:
     tail: int
     """Keys are taken as `main` columns and `tail` more, so that 80, 192 and 576 are not padded to a power of two."""
     values: int
-    """Columns of the output. Programs share a wider one."""
+    """The output columns of one program. A wider output is divided among several."""
     streamed: bool = False
     """Queries are not held, but read again `main` columns at a time. It serves any width."""
     unmasked: bool = False
     """The keys that all rows see get a loop of their own."""
     truncate: bool = False
     """Quantised numbers become bfloat16 by dropping bits that are zero, and not by rounding."""
-
     crowded: bool = False
     """Registers are short, so addresses are computed again in each turn of the loop, and not held."""
 
@@ -79,7 +78,7 @@ def power_of_two(size: int) -> int:
 
 @functools.cache
 def attention_tiles(chip: Chip, cache: Format, options: Options) -> Mapping[tuple[bool, bool], Tile]:
-    """By whether it is wide, for prefill, and whether it is single, for float32 queries."""
+    """The tile for each pair (wide, single), where wide means prefill and single means float32 queries."""
     return {
         (wide, single): _choose(chip, cache, options, wide=wide, single=single)
         for wide in (False, True)
@@ -88,7 +87,7 @@ def attention_tiles(chip: Chip, cache: Format, options: Options) -> Mapping[tupl
 
 
 def scoring_tile(chip: Chip, cache: Format, options: Options, *, single: bool) -> Tile:
-    """The tile of a lone head: queries are read again for each tile of keys, so few are held at once."""
+    """The tile for scoring keys. Queries are read again for each tile of keys, so few are held at once."""
     tile = attention_tiles(chip, cache, replace(options, group=1, top_k=False))[False, single]
     tile = replace(tile, stages=min(tile.stages, 3))  # its inner loop reads no table
     return tile.frugal() if tile.main > 256 else tile  # a whole latent row of each query and key would spill
@@ -110,7 +109,7 @@ def _choose(chip: Chip, cache: Format, options: Options, *, wide: bool, single: 
         setting = chip.narrow if width <= 128 and rows == _LEAST else setting._replace(rows=rows)
     unmasked = wide and width <= 256 and cache.scales != "token" and not chip.few_registers
     if options.top_k and setting.stages > 2:
-        setting = setting._replace(stages=setting.stages + setting.stages // 2)  # a third load joins the chain
+        setting = setting._replace(stages=setting.stages + setting.stages // 2)  # the index is a third dependent load
     crowded = latent and setting.rows >= 64
     if (options.mask and setting.rows >= 64) or (options.top_k and crowded):  # their loads take registers too
         setting = setting._replace(keys=max(setting.keys // 2, _LEAST))

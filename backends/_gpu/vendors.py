@@ -1,4 +1,4 @@
-"""For kernels that call an optional library: finding it, the steps that it may take, and a check of its output."""
+"""Finds a vendor's optional library, chooses the work that it may take, and checks its output."""
 
 import functools
 import re
@@ -54,13 +54,13 @@ def first_reason(*checks: tuple[object, str]) -> str | None:
 
 
 def rule_in_use(attention: hal.AttentionSpec) -> str | None:
-    """The refusal of a kernel that knows only causality and windows."""
+    """Why a kernel that knows only causality and windows must refuse this attention, or None."""
     rules = [name for name in ("chunk", "key_ranges", "mask", "top_k") if getattr(attention, name)]
     return f"It has no {' or '.join(rules)}." if rules else None
 
 
 def spec_beyond_vendors(spec: hal.CacheSpec, attention: hal.AttentionSpec, capacity: hal.Capacity | None) -> str | None:
-    """What none of the vendors' libraries is given."""
+    """Why no vendor's library may take these specs, or None."""
     return rule_in_use(attention) or first_reason(
         (capacity, "It takes lengths by value, which a replayed graph could not update, so it has no capacity."),
         (spec.per_head, "It has no per-head paging."),
@@ -70,6 +70,7 @@ def spec_beyond_vendors(spec: hal.CacheSpec, attention: hal.AttentionSpec, capac
 
 
 def step_beyond_vendors(step: hal.Step) -> str | None:
+    """Why no vendor's library may take this step, or None."""
     q_lens, kv_lens = step.q_lens.numpy(), step.kv_lens.numpy().ravel()
     return first_reason(
         (step.device_kv_lens is not None, "It needs the lengths on the host."),
@@ -83,7 +84,7 @@ def step_beyond_vendors(step: hal.Step) -> str | None:
 
 
 def call_beyond_vendors(call: hal.AttentionCall, alignment: int) -> str | None:
-    """`alignment` is in bytes, for every row."""
+    """Why no vendor's library may take this run, or None. Every row must start on `alignment` bytes."""
     tensors = call.q, call.out, *call.layer.block_tensors().values()
     offsets = [n for t in tensors for n in (t.data_ptr(), *(stride * t.element_size() for stride in t.stride()[:-1]))]
     return first_reason(
@@ -98,7 +99,7 @@ def _span(tensor: torch.Tensor) -> int:
 
 
 class DenseBatch(NamedTuple):
-    """A step as FlashAttention's call takes it: int32 on the device, and beside it the Triton kernels' own work."""
+    """A step's int32 tensors on the device, as FlashAttention takes them, and the Triton kernels' work lists."""
 
     q_starts: torch.Tensor
     keys: torch.Tensor
@@ -149,8 +150,11 @@ class DenseBatch(NamedTuple):
 
 
 def redo_if_spoilt(run: TiledRun) -> None:
-    """A library that reads slots which no query sees lets a NaN in one reach its output. The Triton kernels then run
-    the step again. Otherwise their work lists become zeros, and so empty, and the host need not wait to know which."""
+    """Computes the step again with the Triton kernels if a library's output is not finite.
+
+    A library that reads slots which no query sees lets a NaN in one reach its output. If the output is finite, the work
+    lists are multiplied by 0 on the device, so the kernels do nothing and the host need not wait to find out.
+    """
     spoilt = ~run.call.out.isfinite().all()
     narrow, wide, merges = (records * spoilt for records in run.lists[:3])
     run.lists = run.lists._replace(narrow=narrow, wide=wide, merges=merges)

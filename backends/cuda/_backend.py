@@ -50,6 +50,14 @@ _CHIPS = {
 
 
 class CudaBackend(TritonBackend):
+    """NVIDIA's GPUs from sm_80 on. It decodes and writes in CUDA C++ if it finds CuPy, and uses Triton otherwise.
+
+    Attributes:
+        chips: The tile sizes, shared memory and fp8 formats of each known chip, by its name.
+        default_arch: The chip that the backend assumes when there is no device.
+        triton_fix: A sentence that says how to install Triton for these GPUs.
+    """
+
     name = "cuda"
     device_type = "cuda"
     chips = _CHIPS
@@ -66,6 +74,7 @@ class CudaBackend(TritonBackend):
         self.kernels = FlashInfer(), CudaDecode(self._launcher), TritonKernel()
 
     def missing_device(self) -> str | None:
+        """Returns why `device` is not an NVIDIA GPU and how to mend that, or None if it is one."""
         if hasattr(torch, "corex"):
             return "This torch drives an Iluvatar GPU, which only presents as CUDA. Use the iluvatar backend."
         if torch.version.hip:
@@ -80,15 +89,16 @@ class CudaBackend(TritonBackend):
         return None
 
     def device_arch(self) -> str:
+        """Returns the name of the device's chip, such as `sm_90`."""
         return "sm_{}{}".format(*torch.cuda.get_device_capability(self.device))
 
     def chip_of(self, arch: str) -> Chip | None:
-        """A chip newer than the table gets the settings that ask least of it."""
+        """Returns the settings for the chip that `arch` names. One newer than the table gets the most modest ones."""
         return self.chips.get(arch, _SMALL if int(arch.removeprefix("sm_")) > 90 else None)
 
     @property
     def launcher(self) -> _launches.Launcher | None:
-        """What runs the CUDA C++ kernels, if anything can."""
+        """What launches the CUDA C++ kernels, or None if CuPy cannot be used."""
         return self._launcher.found
 
     def describe(self) -> dict[str, str]:
@@ -100,6 +110,7 @@ class CudaBackend(TritonBackend):
     def write_rows(
         self, layer: hal.LayerCache, key: torch.Tensor, value: torch.Tensor | None, slots: torch.Tensor, scanned: int
     ) -> None:
+        """Launches the CUDA C++ kernel that does the work of `store`, or the Triton one if the rows are not aligned."""
         launcher = self._launcher.found
         if launcher and (launch := _launches.write(layer, key, value, slots, scanned, self.flags)):
             launcher.launch(launch)

@@ -14,7 +14,7 @@ from hal_backends._gpu.arithmetic import cdiv
 from hal_backends._gpu.plan import GpuPlan, Uploaded
 from hal_backends._gpu.tiled import TiledRun
 
-_RELEASE = 0, 6  # whose source the calls were checked against
+_RELEASE = 0, 6  # the release whose source these calls were checked against
 _HEAD_DIMS = 64, 128, 256
 _MLA_DIMS = 512, 576
 _WORKSPACE_BYTES = 128 << 20  # as its manual advises
@@ -33,7 +33,7 @@ def find_flashinfer() -> Any:
 class _Planned(NamedTuple):
     wrapper: Any
     redo: Uploaded | None
-    """With a window, it reads keys that no query sees."""
+    """The Triton kernels' work, if there is a window. FlashInfer then reads keys that no query sees."""
 
 
 class _Pages(NamedTuple):
@@ -106,7 +106,7 @@ class FlashInfer(hal.Kernel[GpuPlan, _Planned]):
                 vendors.redo_if_spoilt(TiledRun(plan, call, *plan.work_for(state.redo, call)))
 
     def _keep_until_uploaded(self, wrapper: Any, done: Any) -> None:
-        """It copies from its pinned buffer behind torch's back, so torch would reuse that buffer too soon."""
+        """Keeps a wrapper alive until its upload ends. torch does not know of that copy, and would reuse its buffer."""
         with self._lock:
             self._uploading = [entry for entry in self._uploading if not entry[1].query()] + [(wrapper, done)]
 

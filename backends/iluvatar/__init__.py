@@ -1,4 +1,4 @@
-"""Iluvatar GPUs: a stub, and the model for a new vendor. It detects, declares, and computes through `reference`."""
+"""Iluvatar's GPUs. This backend is a stub, which detects the device and computes with the reference's torch code."""
 
 import dataclasses
 from typing import Self
@@ -12,7 +12,7 @@ __all__ = ["IluvatarBackend"]
 
 
 class IluvatarBackend(ReferenceBackend):
-    """On the CPU, if asked for by name, it checks its declarations without the device."""
+    """A stub for Iluvatar's GPUs. With `device="cpu"`, its declarations can be checked without the device."""
 
     name = "iluvatar"
     priority = 90  # its torch presents the device as CUDA

@@ -8,7 +8,7 @@ from hal_backends.reference._rows import gather, scatter
 
 
 class ReferenceBackend(hal.Backend):
-    """Serves everything. Subclass it, and override one method at a time."""
+    """A slow backend in plain torch that serves every feature. Subclass it, and override one method at a time."""
 
     name = "reference"
     priority = 0

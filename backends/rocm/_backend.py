@@ -41,6 +41,14 @@ _CHIPS = {
 
 
 class RocmBackend(TritonBackend):
+    """AMD's GPUs, on the Triton kernels. It needs torch's ROCm build.
+
+    Attributes:
+        chips: The tile sizes, shared memory and fp8 formats of each known chip, by its name.
+        default_arch: The chip that the backend assumes when there is no device.
+        triton_fix: A sentence that says how to install Triton for these GPUs.
+    """
+
     name = "rocm"
     device_type = "cuda"  # as torch's ROCm build names it
     chips = _CHIPS
@@ -50,6 +58,7 @@ class RocmBackend(TritonBackend):
     capabilities = replace(TritonBackend.capabilities, sends_from_device=True, **LATER_CAPABILITIES)
 
     def missing_device(self) -> str | None:
+        """Returns why `device` is not an AMD GPU and how to mend that, or None if it is one."""
         if hasattr(torch, "corex") or not torch.version.hip:
             return "This torch is not built for ROCm. Install ROCm, and torch's ROCm build as pytorch.org describes."
         if not torch.cuda.is_available() or self.device.index >= torch.cuda.device_count():
@@ -57,4 +66,5 @@ class RocmBackend(TritonBackend):
         return None
 
     def device_arch(self) -> str:
+        """Returns the name of the device's chip, such as `gfx942`."""
         return str(torch.cuda.get_device_properties(self.device).gcnArchName).partition(":")[0]

@@ -23,6 +23,14 @@ _XE = Chip(
 
 
 class XpuBackend(TritonBackend):
+    """Intel's GPUs, on the Triton kernels, or on IPEX where that is installed and fits. It has only the NHD layout.
+
+    Attributes:
+        chips: The tile sizes, shared memory and fp8 formats of each known chip, by its name.
+        default_arch: The chip that the backend assumes when there is no device.
+        triton_fix: A sentence that says how to install Triton for these GPUs.
+    """
+
     name = "xpu"
     device_type = "xpu"
     chips = {"xe": _XE}  # noqa: RUF012 (a ClassVar of the base)
@@ -39,6 +47,7 @@ class XpuBackend(TritonBackend):
         self.kernels = VllmKernels(), IpexKernel(self._ipex), TritonKernel()
 
     def missing_device(self) -> str | None:
+        """Returns why `device` is not an Intel GPU and how to mend that, or None if it is one."""
         if not torch.xpu.is_available() or self.device.index >= torch.xpu.device_count():
             return (
                 f"torch finds no Intel GPU at {self.device}. "
@@ -47,6 +56,7 @@ class XpuBackend(TritonBackend):
         return None
 
     def device_arch(self) -> str:
+        """Returns `xe`, since all of Intel's GPUs share one set of tiles."""
         return self.default_arch
 
     def unavailable(self) -> str | None:
@@ -58,7 +68,7 @@ class XpuBackend(TritonBackend):
 
     @property
     def ipex(self) -> Ipex | None:
-        """IPEX's paged attention, if it can be used."""
+        """IPEX's paged attention, or None if it cannot be used."""
         return self._ipex.found
 
     def describe(self) -> dict[str, str]:

@@ -10,28 +10,29 @@ import numpy as np
 from hal._cache.lists import NO_PAGES
 
 Keyed = dict[bytes, np.ndarray]
-"""Pages by the key of the prefix that they end."""
+"""For a prefix's key, its last page in each lane of one kind."""
 
 
 class Taken(NamedTuple):
     pages: np.ndarray
     reclaimed: Keyed
-    """The prefixes that gave way to them."""
+    """The prefixes that were reclaimed to get them."""
     worth_saving: list[bytes]
-    """Those of the prefixes that had not been demoted."""
+    """The keys of those prefixes that had not been demoted."""
 
 
 class Allocator:
-    """Only `index` is a record. All else can be worked out again from it and the block table, by `rebuild`.
+    """Hands out pages: blank ones first, and then those of prefixes that nobody holds.
 
-    No other call's cost depends on the number of pages.
+    `index` finds published pages by their key. `rebuild` can work out everything else from it and the block table, and
+    is the only call whose cost depends on the number of pages.
     """
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
         self.index: Keyed = {}
         self._idle: OrderedDict[bytes, None] = OrderedDict()  # least recently released first
-        self._spare: OrderedDict[bytes, None] = OrderedDict()  # unlikely to be hit, so reclaimed before the idle ones
+        self._demoted: OrderedDict[bytes, None] = OrderedDict()  # these are reclaimed before the idle ones
         self.rebuild(NO_PAGES)
 
     def rebuild(self, held: np.ndarray) -> None:
@@ -42,9 +43,9 @@ class Allocator:
         self._key_of = np.full(self.num_pages, None, dtype=object)
         for key, pages in self.index.items():
             self.published[pages], self._key_of[pages] = True, key
-        self._spare = OrderedDict.fromkeys(key for key in self._spare if key in self.index)
+        self._demoted = OrderedDict.fromkeys(key for key in self._demoted if key in self.index)
         queued = (*self._idle, *self.index)
-        self._idle = OrderedDict.fromkeys(key for key in queued if key in self.index and key not in self._spare)
+        self._idle = OrderedDict.fromkeys(key for key in queued if key in self.index and key not in self._demoted)
         self._blank, self._num_blank = np.empty(self.num_pages, dtype=np.int32), 0
         self._add_blank(np.flatnonzero((self.holders == 0) & ~self.published)[::-1])
 
@@ -54,16 +55,16 @@ class Allocator:
         return self.available - self._num_blank
 
     def take(self, count: int) -> Taken:
-        """`count` available pages, which now have one holder each."""
+        """Gives `count` available pages one holder each, and reclaims prefixes if too few are blank."""
         reclaimed: Keyed = {}
         worth_saving = []
         while self._num_blank < count:
-            spare = bool(self._spare)
-            key, _ = (self._spare or self._idle).popitem(last=False)
+            demoted = bool(self._demoted)
+            key, _ = (self._demoted or self._idle).popitem(last=False)
             if self.holders[self.index[key]].all():
                 continue  # it is in use again, and its release will queue it anew
             reclaimed[key] = self._forget(key)
-            if not spare:
+            if not demoted:
                 worth_saving.append(key)
         self._num_blank -= count
         self.available -= count
@@ -78,14 +79,14 @@ class Allocator:
         np.add.at(self.holders, pages, 1)
 
     def release(self, pages: np.ndarray) -> np.ndarray:
-        """Takes a holder from pages, and gives the indices of those that now have none, for `shelve`."""
+        """Removes a holder from each page. Returns the indices in `pages` of those that now have none."""
         pages = pages.astype(np.intp)
         np.subtract.at(self.holders, pages, 1)
         unheld: np.ndarray = (self.holders[pages] == 0).nonzero()[0]
         return unheld
 
-    def shelve(self, pages: np.ndarray) -> None:
-        """Makes pages with no holder available. Of the published ones, the first given is the first reclaimed."""
+    def make_available(self, pages: np.ndarray) -> None:
+        """Takes back pages that have no holder. Published ones will be reclaimed in the given order."""
         pages = np.array([*dict.fromkeys(pages.tolist())], dtype=np.int32)
         self.available += len(pages)
         published = self.published[pages]
@@ -93,7 +94,7 @@ class Allocator:
         self.refresh(dict.fromkeys(self._key_of[pages[published]].tolist()))
 
     def publish(self, keys: list[bytes], pages: np.ndarray) -> list[bytes]:
-        """Lets others find held pages [keys, lanes], never to be written again. Returns the keys that were new."""
+        """Lets others find these pages [keys, lanes], which must not be written again. Returns the new keys."""
         new = [self.index.setdefault(key, own) is own for key, own in zip(keys, pages, strict=True)]
         if not all(new):
             keys, pages = list(itertools.compress(keys, new)), pages[new]
@@ -105,7 +106,7 @@ class Allocator:
         """Makes these prefixes the last to be reclaimed."""
         for key in keys:
             if key in self.index:
-                self._spare.pop(key, None)
+                self._demoted.pop(key, None)
                 self._idle[key] = None
                 self._idle.move_to_end(key)
 
@@ -114,7 +115,7 @@ class Allocator:
         for key in keys:
             if key in self._idle:
                 del self._idle[key]
-                self._spare[key] = None
+                self._demoted[key] = None
 
     def unpublish(self, pages: np.ndarray) -> None:
         for key in set(self._key_of[pages].tolist()) - {None}:
@@ -127,7 +128,7 @@ class Allocator:
     def _forget(self, key: bytes) -> np.ndarray:
         pages = self.index.pop(key)
         self._idle.pop(key, None)
-        self._spare.pop(key, None)
+        self._demoted.pop(key, None)
         self.published[pages], self._key_of[pages] = False, None
         self._add_blank(pages[self.holders[pages] == 0])
         return pages

@@ -1,4 +1,4 @@
-"""Checks what a `KVCache` is told that a model stores."""
+"""Checks the layers, token fields and states that a `KVCache` is given."""
 
 from collections.abc import Iterable, Mapping, Sequence
 

@@ -26,7 +26,7 @@ class Kind(NamedTuple):
     span: int
     number: int
     tag: bytes
-    """Ends its prefixes' keys, to tell them from those of the other kinds."""
+    """The suffix of its prefixes' keys, which tells them from those of other kinds."""
 
     def first_column(self, length: Length, margin: int) -> Length:
         """The first page that a sequence keeps, if it must be able to go back by `margin` tokens."""
@@ -39,7 +39,7 @@ def tag_of(number: int) -> bytes:
 
 
 class Geometry:
-    """The lanes of attention layers come first, and those of recurrent state last."""
+    """The pool's lanes. Those of attention layers come first, and those of recurrent state last."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Geometry:
         """For each layer that can be evicted from, where its lanes lie among the `evictable` ones."""
         evictable_spans = {described[lane][1] for lane in self.evictable}
         self.score_span = evictable_spans.pop() if len(evictable_spans) == 1 else 0
-        """The entries of a page that have score fields. Eviction trades pages, so it needs them all alike."""
+        """The span of the evictable lanes, or 0 if they differ. Eviction needs pages that are all alike."""
 
         self.page_bytes = self.packing.page_bytes + self._extra_bytes()
         self.state_lanes = range(len(described), len(described) + cdiv(state_bytes, self.page_bytes))
@@ -138,12 +138,12 @@ class Geometry:
         return columns
 
     def list_numbers(self, sequences: np.ndarray, lanes: np.ndarray | range) -> np.ndarray:
-        """[sequences, lanes]: which of a batch's joined lists are these lanes of these sequences."""
+        """Returns [sequences, lanes]: the index of each of these lanes in a batch's joined `PageLists`."""
         numbers: np.ndarray = sequences[:, None] * len(self.spans) + np.asarray(lanes)
         return numbers
 
     def blocks(self, layer: int, lists: PageLists, lengths: np.ndarray) -> PageLists:
-        """Lists of the layer's own blocks, for lists of its pages that hold `lengths` entries."""
+        """Turns lists of pages that hold `lengths` entries into lists of the layer's own block ids."""
         if (repeat := self.repeats[layer]) == 1:
             return lists
         ids = (lists.pages[:, None] * repeat + np.arange(repeat, dtype=np.int32)).ravel()
@@ -151,10 +151,13 @@ class Geometry:
         return whole_pages.clipped(end=cdiv(lengths, self.specs[layer].block_size))
 
     def slots(self, lists: PageLists, lanes: np.ndarray | range, first: np.ndarray, end: np.ndarray) -> np.ndarray:
-        """[lanes, entries] for lanes of one span of one sequence. Entries outside `first` to `end` [lanes] are -1."""
+        """Returns the slots [lanes, entries] of one sequence in lanes of equal span.
+
+        Entries before `first` [lanes], and those from `end` [lanes] on, get slot -1.
+        """
         entries, span = np.arange(end.max()), self.spans[lanes[0]]
         held = (entries >= first[:, None]) & (entries < end[:, None])
         if not held.any():
             return np.full(held.shape, -1)
-        places = lists.places(np.asarray(lanes)[:, None], entries // span)
-        return np.where(held, lists.pages[places * held] * span + entries % span, -1)
+        indices = lists.locate(np.asarray(lanes)[:, None], entries // span)
+        return np.where(held, lists.pages[indices * held] * span + entries % span, -1)

@@ -21,52 +21,52 @@ class HostPages:
         host = torch.device("cpu")
         self._shelves = [memory.zeros((capacity, shelf.shape[1]), shelf.dtype, host) for shelf in storage.shelves]
         self._page_bytes = sum(shelf[0].nbytes for shelf in storage.shelves)
-        self._places: OrderedDict[bytes, np.ndarray] = OrderedDict()  # least recently used first
-        self._blank: list[int] | None = None  # None while it may disagree with `_places`
+        self._held: OrderedDict[bytes, np.ndarray] = OrderedDict()  # least recently used first
+        self._blank: list[int] | None = None  # None while it may disagree with `_held`
 
     @property
     def nbytes(self) -> int:
-        return (self._capacity - len(self._blank_places())) * self._page_bytes
+        return (self._capacity - len(self._blank_pages())) * self._page_bytes
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._places
+        return key in self._held
 
     def put(self, pages: Keyed, keep: Collection[bytes] = ()) -> None:
         """Copies pages out of the pool, as far as they fit without dropping the keys in `keep`."""
         self._touch(keep)
-        room = self._capacity - sum(len(self._places[key]) for key in keep)
+        room = self._capacity - sum(len(self._held[key]) for key in keep)
         accepted: Keyed = {}
         for key in reversed(pages):  # the last are the most recently used
-            if key not in self._places and len(pages[key]) <= room:
+            if key not in self._held and len(pages[key]) <= room:
                 accepted[key] = pages[key]
                 room -= len(pages[key])
-        blank, self._blank = self._blank_places(), None
+        blank, self._blank = self._blank_pages(), None
         sources = _joined(reversed(accepted.values()))
         while len(blank) < len(sources):
-            blank += self._places.popitem(last=False)[1].tolist()
-        places = {key: np.array([blank.pop() for _ in accepted[key]], dtype=np.int32) for key in reversed(accepted)}
-        copy_pages(self._storage.shelves, sources, self._shelves, _joined(places.values()))
-        self._places.update(places)
+            blank += self._held.popitem(last=False)[1].tolist()
+        targets = {key: np.array([blank.pop() for _ in accepted[key]], dtype=np.int32) for key in reversed(accepted)}
+        copy_pages(self._storage.shelves, sources, self._shelves, _joined(targets.values()))
+        self._held.update(targets)
         self._blank = blank
 
     def get(self, pages: Keyed, shelves: Iterable[int] | None = None) -> None:
         """Fills the pool's pages. With only some `shelves`, one layer can arrive before the others."""
         numbers = range(len(self._shelves)) if shelves is None else list(shelves)
         source, target = ([side[number] for number in numbers] for side in (self._shelves, self._storage.shelves))
-        copy_pages(source, _joined(self._places[key] for key in pages), target, _joined(pages.values()))
+        copy_pages(source, _joined(self._held[key] for key in pages), target, _joined(pages.values()))
         self._touch(reversed(pages))  # a prefix's start outlives its end
 
     def clear(self) -> None:
         self._blank = None
-        self._places.clear()
+        self._held.clear()
 
     def _touch(self, keys: Iterable[bytes]) -> None:
         for key in keys:
-            self._places.move_to_end(key)
+            self._held.move_to_end(key)
 
-    def _blank_places(self) -> list[int]:
+    def _blank_pages(self) -> list[int]:
         if self._blank is None:
-            self._blank = np.setdiff1d(np.arange(self._capacity), _joined(self._places.values()))[::-1].tolist()
+            self._blank = np.setdiff1d(np.arange(self._capacity), _joined(self._held.values()))[::-1].tolist()
         return self._blank
 
 

@@ -32,7 +32,10 @@ def digest(sequence: Sequence, unit: int, length: int) -> bytes:
 
 
 def longest_without_gap(most: int, unit: int, gaps: Callable[[int], Iterator[int]]) -> int:
-    """The greatest multiple of `unit` up to `most` for which `gaps` yields no token that a hit needs and lacks."""
+    """Finds the longest hit, which is a multiple of `unit` and at most `most`.
+
+    `gaps(length)` yields the positions of the tokens that a hit of that length needs, but that are not stored.
+    """
     length = most // unit * unit
     while (gap := next(gaps(length), None)) is not None:
         length = gap // unit * unit
@@ -50,12 +53,12 @@ class Keys:
         return digest(sequence, self._geometry.hash_unit, (column + 1) * kind.span) + kind.tag
 
     def resumable(self, sequence: Sequence, length: int) -> int:
-        """The last length up to this one at which a hit could end."""
+        """Rounds a length down to one at which a hit could end."""
         unit = self._geometry.resume_unit
         return min(length, len(sequence.tokens)) // unit * unit
 
     def columns(self, kind: Kind, length: int) -> range:
-        """The columns that a hit of `length` tokens needs. A saved state has no earlier ones beside it."""
+        """The columns that a hit of `length` tokens needs. Of recurrent states, a prefix keeps only the last."""
         margin = 0 if isinstance(kind.retention, Recurrent) else self._geometry.max_truncate
         return range(kind.first_column(length, margin), cdiv(length, kind.span))
 
@@ -68,7 +71,7 @@ class Keys:
         return [Column(kind, column, key(kind, column)) for kind in kinds for column in self.columns(kind, length)]
 
     def longest(self, sequence: Sequence, kinds: list[Kind], known: Callable[[bytes], bool], most: int) -> int:
-        """The greatest length up to `most` from which all these kinds of layer can go on."""
+        """The longest hit of up to `most` tokens for which every key that these kinds need is `known`."""
 
         def gaps(length: int) -> Iterator[int]:
             for kind in kinds:

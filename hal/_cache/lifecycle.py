@@ -1,4 +1,4 @@
-"""A request's life outside steps: it is added, forked, cut short and freed."""
+"""Adds, forks, truncates and frees requests."""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
@@ -20,7 +20,7 @@ from hal._core.errors import HalError
 def new_sequence(
     pool: Pool, tokens: object, adapter: str | None, salt: str | None, policy: Eviction | None
 ) -> Sequence:
-    """A checked sequence that holds no page and is not yet listed."""
+    """Checks a request's arguments, and makes a sequence that holds no page and is not yet in the pool."""
     for name, text in (("adapter", adapter), ("salt", salt)):
         if text is not None:
             values.instance(name, text, str)

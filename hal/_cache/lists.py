@@ -12,7 +12,10 @@ Packed = tuple[bytes, bytes, bytes]
 
 
 def runs(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For counts [2, 1], each item's run [0, 0, 1] and its offset in that run [0, 1, 0]."""
+    """Numbers the items of runs that have these lengths.
+
+    For counts [2, 1], it returns each item's run, [0, 0, 1], and its offset in that run, [0, 1, 0].
+    """
     owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
@@ -57,14 +60,14 @@ class PageLists(NamedTuple):
         (self.end - self.first).cumsum(out=offsets[1:])
         return offsets
 
-    def places(self, lists: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Where some columns of some lists lie in `pages`. The two arrays are broadcast together."""
+    def locate(self, lists: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Returns the indices in `pages` of these columns of these lists. The two arrays are broadcast together."""
         counts = self.end - self.first
         found: np.ndarray = (counts.cumsum() - self.end)[lists] + columns
         return found
 
     def at(self, lists: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        found: np.ndarray = self.pages[self.places(lists, columns)]
+        found: np.ndarray = self.pages[self.locate(lists, columns)]
         return found
 
     def coordinates(self) -> tuple[np.ndarray, np.ndarray]:
@@ -76,28 +79,28 @@ class PageLists(NamedTuple):
         return self._cut(lists, self.first[lists], self.end[lists])
 
     def clipped(self, first: np.ndarray | int = 0, end: np.ndarray | None = None) -> "PageLists":
-        """Without the columns before `first`, and those from `end` on."""
+        """Returns the lists without the columns before `first`, and without those from `end` on."""
         kept_first = np.maximum(self.first, first)
         kept_end = np.maximum(self.end if end is None else np.minimum(self.end, end), kept_first)
         return self._cut(np.arange(len(self.first)), kept_first, kept_end)
 
     def extended(self, counts: np.ndarray, pages: np.ndarray) -> "PageLists":
-        """With `counts[i]` of the new `pages` after list i."""
+        """Returns the lists with `counts[i]` of the new `pages` added to list i."""
         if not len(pages):
             return self
-        places = (self.end - self.first).cumsum().repeat(counts) + np.arange(len(pages))
+        indices = (self.end - self.first).cumsum().repeat(counts) + np.arange(len(pages))
         is_old = np.ones(len(self.pages) + len(pages), dtype=bool)
-        is_old[places] = False
+        is_old[indices] = False
         joined = np.empty(len(is_old), dtype=np.int32)
-        joined[places], joined[is_old] = pages, self.pages
+        joined[indices], joined[is_old] = pages, self.pages
         return PageLists(self.first, self.end + counts, joined)
 
-    def replaced(self, places: np.ndarray, pages: np.ndarray) -> "PageLists":
+    def replaced(self, indices: np.ndarray, pages: np.ndarray) -> "PageLists":
         changed = self.pages.copy()
-        changed[places] = pages
+        changed[indices] = pages
         return PageLists(self.first, self.end, changed)
 
     def _cut(self, lists: np.ndarray, first: np.ndarray, end: np.ndarray) -> "PageLists":
         counts = end - first
-        places = (self.places(lists, first) - (counts.cumsum() - counts)).repeat(counts)
-        return PageLists(first, end, self.pages[places + np.arange(len(places))])
+        indices = (self.locate(lists, first) - (counts.cumsum() - counts)).repeat(counts)
+        return PageLists(first, end, self.pages[indices + np.arange(len(indices))])

@@ -1,4 +1,4 @@
-"""Counts the layers that a restore has finished."""
+"""Restores a request layer by layer, and counts the layers that have arrived."""
 
 import contextlib
 import threading

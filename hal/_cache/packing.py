@@ -14,7 +14,10 @@ from hal._core.specs import AttentionSpec, CacheSpec
 
 LayerSpec = tuple[CacheSpec, AttentionSpec]
 Seat = tuple[CacheSpec, int]
-"""A layer's block shape, and how many layers of that shape precede it in its group. Equal seats share tensors."""
+"""A layer's block shape, and how many layers of that shape precede it in its group.
+
+Layers of different groups that have the same seat are views of the same tensors.
+"""
 
 ALIGNMENT = 16
 _SCALE_BYTES = 4
@@ -25,9 +28,13 @@ _CLOSE_FIT = 0.001
 
 @dataclass(frozen=True)
 class Packing:
-    """groups: the layers that share each block table. repeats: how many of each group's blocks a page holds.
+    """How layers share pages.
 
-    With `arena`, a page is a run of bytes, and layers are strided views. Otherwise it is a block of every seat.
+    Attributes:
+        groups: The layers that share each block table.
+        repeats: For each group, how many blocks of each of its layers a page holds.
+        arena: If it is set, the pool is one tensor of bytes, and layers are strided views of it. Otherwise each `Seat`
+            has its own tensors, and a page is one block of each.
     """
 
     groups: list[list[int]]
@@ -53,13 +60,13 @@ def seats(specs: Sequence[CacheSpec]) -> list[Seat]:
 
 
 def pack(layers: Sequence[LayerSpec], backend: Backend | None, state_bytes: int) -> Packing:
-    """The packing that wastes least. Layers of unlike shapes can share bytes only as strided, standard tensors."""
+    """Chooses the packing that wastes least. An arena needs a backend that takes strided, standard tensors."""
     own_layout = backend is not None and backend.capabilities.own_layout
     may_share_bytes = backend is None or (backend.capabilities.strided and not own_layout)
     specs = [spec for spec, _ in layers]
     kinds = _finest_groups(layers)
     most = 1 if specs[0].per_head else math.gcd(*map(len, kinds))
-    # Each group costs a plan a step, so groups are as large as can be, unless smaller pages fit a state closely.
+    # Each group needs its own plan, so prefer large groups, unless smaller pages fit a recurrent state more closely.
     candidates = (_pack_seats(specs, kinds, merge, backend) for merge in range(most, 0, -1) if most % merge == 0)
     fitting = (each for each in candidates if -state_bytes % each.page_bytes <= state_bytes * _CLOSE_FIT)
     plain = next(fitting, None) or _pack_seats(specs, kinds, most, backend)
@@ -76,7 +83,10 @@ def _block_shape(spec: CacheSpec) -> CacheSpec:
 
 
 def _finest_groups(layers: Sequence[LayerSpec]) -> list[list[list[int]]]:
-    """For each kind of layer that can share a table, the most groups of equal make-up that it splits into."""
+    """Sorts the layers into kinds that could share a block table, and splits each kind into as many groups as it can.
+
+    All groups of a kind have equally many layers of each block shape. The result is indexed by kind and then by group.
+    """
     kinds: dict[object, dict[CacheSpec, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index, (spec, attention) in enumerate(layers):
         kind = retention_of(spec, attention), _block_shape(spec) if spec.per_head else spec.block_size
@@ -111,7 +121,7 @@ def _pack_seats(
 
 
 def _block_bytes(spec: CacheSpec, backend: Backend | None) -> int:
-    """A backend's own layout may pad its rows."""
+    """One block's bytes as the backend stores it, since a layout of its own may pad the rows."""
     sizes = tensor_bytes(spec)
     if backend is not None and backend.capabilities.own_layout:
         shapes = dict(zip(("key", "value"), backend.get_kv_cache_shape(spec, 1), strict=True))
@@ -135,5 +145,5 @@ def _pack_arena(specs: Sequence[CacheSpec], kinds: list[list[list[int]]]) -> Pac
             groups += _merged(kind, merge)
             repeats += [-repeat] * (len(kind) // merge)
         packings.append(Packing(groups, repeats, round_up(size, ALIGNMENT * max(repeats)), arena=True))
-    # Repeats coarsen prefix hits and each group costs a plan a step, so they break ties.
+    # Where the waste is about equal, prefer fewer repeats, which give finer prefix hits, and then fewer plans.
     return min(packings, key=lambda p: (_waste(specs, p) // 0.01, max(p.repeats), len(p.groups), p.page_bytes))

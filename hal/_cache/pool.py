@@ -1,8 +1,8 @@
-"""The records behind a `KVCache`, and the way in which every call gets through them whole.
+"""The state behind a `KVCache`, and the way in which each call survives an interrupt.
 
-An operation first works out its change, and may fail freely. It then hands `apply` a list of tasks, each of which can
-be run twice without harm. If an interrupt cuts a call short, the next call counts the pages' holders afresh from the
-block table and runs the tasks that remain. So the pool is always as it was before a call, or as it would be after it.
+An operation first works out its change, and may fail at any point. It then hands `apply` a list of tasks, each of which
+can run twice without harm. If an interrupt cuts a call short, the next call counts the pages' holders again from the
+block table, and runs the tasks that remain. So the pool is always as it was before a call, or as it would be after it.
 """
 
 import inspect
@@ -47,12 +47,12 @@ class Stepping(NamedTuple):
     sequences: list[Sequence]
     thread: int
     interrupt: int
-    """The `interrupt_in_hand` when it opened."""
+    """What `interrupt_in_hand` returned when the step opened."""
     abandon: Task
 
 
 class Steady(NamedTuple):
-    """A batch as its last commit left it, in which no sequence needs more than its next pages."""
+    """A batch as its last commit left it. None of its sequences needs a copy, an eviction or other extra work."""
 
     sequences: list[Sequence]
     lengths: np.ndarray
@@ -73,10 +73,10 @@ class Pool:
         self.arriving: dict[Hashable, Sequence] = {}
         self.stepping: Stepping | None = None
         self.steady: Steady | None = None
-        """An engine decodes one batch for many steps, which then need not gather it anew. Any change drops it."""
+        """The last batch, so that decoding it again need not gather its lists. Any other change clears this."""
         self.leases: dict[Hashable, Lease] = {}
         self.prompt_tokens, self.hit_tokens = 0, Counter[str]()
-        """Of every request added so far. Hits are counted by tier."""
+        """Totals over all requests so far. Hits are counted by tier."""
         self._lock, self._in_call = threading.RLock(), False
         self._tasks: deque[Task] = deque()
         self._follow_ups: deque[Task] = deque()
@@ -95,7 +95,7 @@ class Pool:
         *args: _Arguments.args,
         **kwargs: _Arguments.kwargs,
     ) -> _Result:
-        """Runs an operation on a pool that is whole, while no other thread uses it."""
+        """Takes the lock, completes any call that was interrupted, and runs the operation."""
         with self._lock:
             interrupted = self._in_call
             if interrupted and self._calls_on_stack() > 1:
@@ -119,7 +119,7 @@ class Pool:
         *args: _Arguments.args,
         **kwargs: _Arguments.kwargs,
     ) -> _Result:
-        """`run`, for an operation that changes nothing. A scorer may ask such a question."""
+        """Like `run`, for an operation that changes nothing. It may be called from inside another, as by a scorer."""
         with self._lock:
             if self._in_call and self._calls_on_stack():
                 return question(self, *args, **kwargs)
@@ -150,7 +150,7 @@ class Pool:
         while self._follow_ups:
             try:
                 self._follow_ups[0]()
-            except Exception:  # the call has had its effect, so it must not fail for want of room or memory
+            except Exception:  # the call has taken effect, so a lack of room or memory must not make it fail
                 self.table.recount()
             self._run_tasks()
             self._follow_ups.popleft()
@@ -162,7 +162,7 @@ class Pool:
         self.table.drop_loose()
 
     def _calls_on_stack(self) -> int:
-        """Tells a call that is still running from one that an interrupt ended."""
+        """Counts this pool's calls that are running in this thread. One that an interrupt ended is not among them."""
         frame, run, calls = inspect.currentframe(), inspect.unwrap(Pool.run).__code__, 0
         while frame is not None:
             calls += frame.f_code is run and frame.f_locals["self"] is self
@@ -186,7 +186,7 @@ class Pool:
         return sequence
 
     def settled(self, request: Hashable) -> Sequence:
-        """A sequence whose pages are all on the device, and which nothing is writing."""
+        """Finds a sequence that is on the device and not in the open step, and waits for any restore of it."""
         sequence = self.resident(request)
         self.require_idle(request)
         sequence.finish_loading()
@@ -233,7 +233,10 @@ class Pool:
 
 
 def writing(sequence: Sequence, write: Task) -> Task:
-    """A task that writes a sequence's data. It is too late to undo the change, so a failure marks the sequence."""
+    """Wraps a task that writes a sequence's data.
+
+    By then it is too late to undo the change, so a failure marks the sequence as faulty instead of raising.
+    """
 
     def task() -> None:
         try:

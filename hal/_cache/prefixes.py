@@ -16,7 +16,7 @@ from hal._cache.tiers import Found, Tier
 from hal._core.arithmetic import cdiv
 
 DEVICE = "device"
-_TRIES = 3  # a tier that fails names a shorter prefix, which may turn out to be damaged too
+_TRIES = 3  # after a failure a tier offers a shorter prefix, which may be damaged too
 
 
 class Prefixes:
@@ -27,10 +27,10 @@ class Prefixes:
         self.keys = Keys(geometry)
         self._returning: list[bytes] = []
 
-    # Giving.
+    # Publishing and reclaiming.
 
     def publish(self, sequences: dict[int, Sequence], lists: PageLists) -> None:
-        """Offers the full pages that some sequences have not offered yet. They are keyed by their places in `lists`."""
+        """Publishes the full pages that these sequences have not offered yet. Each is given by its place in `lists`."""
         offering = [
             (place, sequence, min(sequence.length, len(sequence.tokens)))
             for place, sequence in sequences.items()
@@ -53,7 +53,7 @@ class Prefixes:
             sequence.published = end
 
     def publish_pages(self, keys: list[bytes], pages: np.ndarray) -> None:
-        """pages: [keys, lanes] of one kind."""
+        """Publishes pages [keys, lanes] of one kind, and tells the tiers."""
         new = self._allocator.publish(keys, pages)
         for tier in self.tiers:
             tier.on_publish(new)
@@ -76,7 +76,7 @@ class Prefixes:
             self._allocator.demote(self._keys_of(sequence, kind, unwanted))
 
     def on_free(self, sequence: Sequence) -> None:
-        """What a finished request has already let go of should last as long as the pages that it still holds."""
+        """Marks the expired pages that a likely hit needs as just used, so that they last as long as the others."""
         latest = self.keys.resumable(sequence, sequence.length)
         for point in (*(point for point in sequence.resume_points if point <= latest), latest):
             for kind in self._geometry.expiring_kinds:
@@ -117,10 +117,10 @@ class Prefixes:
                 if fetched is not None:
                     lists, hits[tier.name], length = fetched, found.length - length, found.length
         sequence.length = sequence.published = sequence.hit = length
-        # Others will go on from where this prompt left a known one, from the same prompt, or from its next turn.
+        # Later requests are likely to resume where this prompt left a known prefix, or at its end.
         points = length, branch, most, sequence.prompt_length
         sequence.resume_points = tuple({keys.resumable(sequence, point) for point in points})
-        del sequence.digests[length // geometry.hash_unit + 1 :]  # steps may yet give other tokens
+        del sequence.digests[length // geometry.hash_unit + 1 :]  # later steps may run other tokens
         return lists, hits
 
     def held_run(self, sequence: Sequence, kind: Kind, first: int) -> list[np.ndarray]:
@@ -138,7 +138,10 @@ class Prefixes:
     def _fetch(
         self, table: BlockTable, sequence: Sequence, found: Found, fallback: PageLists
     ) -> tuple[PageLists | None, int | None]:
-        """The lists of a tier's prefix, or None and the length to try next. The `fallback` pages stay intact."""
+        """Loads a tier's prefix into the pool, without reclaiming the `fallback` pages.
+
+        Returns its lists and None. If that fails, it returns None and a shorter length to try, if there is one.
+        """
         index, needed = self._allocator.index, self.keys.needed(sequence, found.length)
         absent = [column for column in needed if column.key not in index]
         present = [page for column in needed if column.key in index for page in index[column.key]]
@@ -166,6 +169,6 @@ class Prefixes:
         lists, index = PageLists(first, end, np.empty((end - first).sum(), dtype=np.int32)), self._allocator.index
         for kind in self._geometry.kinds:
             if own := [column for column in needed if column.kind is kind]:
-                places = lists.places(kind.lanes, np.array([column.number for column in own])[:, None])
-                lists.pages[places] = [index[key] if key else taken[kind.tag, number] for _, number, key in own]
+                indices = lists.locate(kind.lanes, np.array([column.number for column in own])[:, None])
+                lists.pages[indices] = [index[key] if key else taken[kind.tag, number] for _, number, key in own]
         return lists

@@ -1,4 +1,4 @@
-"""What a scheduler asks. No question changes anything."""
+"""Answers a scheduler's questions. Nothing here changes the pool."""
 
 import bisect
 import itertools
@@ -29,8 +29,8 @@ _MOST_SEQUENCES = 2**22
 class Demand:
     """The free pages that one sequence's next step takes, with its restore and any eviction that is due."""
 
-    def __init__(self, pool: Pool, sequence: Sequence, wary: bool = False) -> None:
-        self._pool, self._sequence, self._wary = pool, sequence, wary
+    def __init__(self, pool: Pool, sequence: Sequence, worst_case: bool = False) -> None:
+        self._pool, self._sequence, self._worst_case = pool, sequence, worst_case
         self._compaction = None
         self._entries = None if isinstance(sequence.evicted, int) else pool.entries(sequence)
         if sequence.due is not None:
@@ -40,7 +40,7 @@ class Demand:
         self.eviction_cost = self._compaction.cost if self._compaction else 0
 
     def pages(self, tokens: int) -> int:
-        """It is negative if an eviction frees more than the tokens take."""
+        """The pages that a step of `tokens` takes. The number is negative if an eviction frees more than that."""
         sequence = self._sequence
         pages = self.eviction_cost + self._growth(tokens) + self._state(tokens)
         if sequence.offloaded is not None:
@@ -68,15 +68,15 @@ class Demand:
 
     def _copies(self, tokens: int) -> int:
         pool, sequence, compaction = self._pool, self._sequence, self._compaction
-        sharing = Sharing(pool, self._wary)
+        sharing = Sharing(pool, self._worst_case)
         if compaction is None:
             return len(sharing.to_copy(sequence, pool.table[sequence], pool.entries(sequence), tokens))
-        places = sharing.to_copy(sequence, compaction.lists, compaction.entries, tokens)
-        return int((~compaction.shared_written[places]).sum())
+        copied = sharing.to_copy(sequence, compaction.lists, compaction.entries, tokens)
+        return int((~compaction.shared_written[copied]).sum())
 
 
 def blocks_needed(pool: Pool, request: Hashable, tokens: int) -> int:
-    return max(0, Demand(pool, pool.find(request), wary=True).pages(values.integer("tokens", tokens, least=0)))
+    return max(0, Demand(pool, pool.find(request), worst_case=True).pages(values.integer("tokens", tokens, least=0)))
 
 
 def room(pool: Pool, request: Hashable, reserved: int) -> int:
@@ -141,7 +141,7 @@ def slots(pool: Pool, request: Hashable, layer: int) -> torch.Tensor:
 
 
 def _loaded(pool: Pool, request: Hashable) -> Sequence:
-    """Whoever learns where a request's entries lie may use them at once, so a background restore must end first."""
+    """Finds a request and waits for its restore, since a caller that learns its slots may use them at once."""
     sequence = pool.resident(request)
     if sequence.loading is not None:
         sequence.loading.wait()

@@ -14,7 +14,7 @@ from hal._cache.tokens import TokenArray
 
 
 class Offloaded(NamedTuple):
-    """A sequence's pages on the host. `lists` only says which columns they fill."""
+    """A sequence's pages on the host. Only the columns of `lists` matter, as its page numbers are stale."""
 
     host: HostPages
     lists: PageLists
@@ -22,10 +22,10 @@ class Offloaded(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """A holder in the block table. Its numpy arrays are replaced, never changed, so a fork may share them."""
+    """One request's record. Its numpy arrays are replaced, never changed, so a fork may share them."""
 
     tokens: TokenArray
-    """The ids that are known, from the first on. Within the prompt there are more than `length`."""
+    """The token ids that are known. Until the prompt has run, there are more of them than `length`."""
     adapter: str | None
     salt: str | None
     model: str | None
@@ -45,7 +45,7 @@ class Sequence:
     published: int = 0
     """Tokens whose pages have been offered as a prefix."""
     hit: int = 0
-    """Tokens that came from the prefix cache, until the prompt has run. Meanwhile steps must follow the prompt."""
+    """The length of its prefix hit, or 0 once the prompt has run. Until then, steps must follow the prompt."""
     resume_points: tuple[int, ...] = ()
     """Lengths from which another request is likely to go on."""
 

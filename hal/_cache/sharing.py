@@ -11,44 +11,44 @@ from hal._cache.sequence import Sequence
 
 
 class Sharing:
-    """Decides for one sequence after another. A page's last holder needs no copy.
+    """Decides which shared pages to copy, for one sequence after another. A page's last holder needs no copy.
 
-    If it is `wary`, it allows for other requests that would begin to keep scores in the same step.
+    With `worst_case`, it assumes that every other request that could begin to keep scores in this step does so.
     """
 
-    def __init__(self, pool: Pool, wary: bool = False) -> None:
-        self._pool, self._wary = pool, wary
+    def __init__(self, pool: Pool, worst_case: bool = False) -> None:
+        self._pool, self._worst_case = pool, worst_case
         self._leaving: Counter[int] = Counter()
         self._scorers: Counter[int] | None = None
 
     def to_copy(self, sequence: Sequence, lists: PageLists, entries: np.ndarray, tokens: int) -> np.ndarray:
-        """Where in `lists.pages` the pages lie that the sequence must copy to add `tokens` to its `entries` [lanes]."""
+        """The indices in `lists.pages` of the pages to copy before `tokens` are added to its `entries` [lanes]."""
         holders = self._pool.allocator.holders
-        places = tail_places(self._pool, lists, entries)
-        staying = holders[lists.pages[places]] - [self._leaving[page] for page in lists.pages[places].tolist()]
-        places = places[staying > 1]
+        indices = locate_tails(self._pool, lists, entries)
+        staying = holders[lists.pages[indices]] - [self._leaving[page] for page in lists.pages[indices].tolist()]
+        indices = indices[staying > 1]
         if writes_scores(sequence, tokens):
-            places = np.union1d(places, self._scored_by_others(sequence, lists, places))
-        self._leaving.update(lists.pages[places].tolist())
-        return places
+            indices = np.union1d(indices, self._scored_by_others(sequence, lists, indices))
+        self._leaving.update(lists.pages[indices].tolist())
+        return indices
 
     def _scored_by_others(self, sequence: Sequence, lists: PageLists, copied: np.ndarray) -> np.ndarray:
-        """Only holders that keep scores mind if the score fields of a page change."""
+        """The indices of the pages in which another holder keeps scores. Other holders do not mind a change."""
         evictable = np.isin(lists.coordinates()[0], self._pool.geometry.evictable)
         shared = np.flatnonzero(evictable & (self._pool.allocator.holders[lists.pages] > 1))
         contested = []
-        for place, page in zip(shared.tolist(), lists.pages[shared].tolist(), strict=True):
+        for index, page in zip(shared.tolist(), lists.pages[shared].tolist(), strict=True):
             scorers = self._count_scorers()
             scorers[page] -= self._scores(sequence)
             if scorers[page] > 0:
-                contested.append(place)
-            elif place not in copied:
+                contested.append(index)
+            elif index not in copied:
                 scorers[page] += 1
         return np.array(contested, dtype=np.int64)
 
     def _scores(self, sequence: Sequence) -> bool:
         may_begin = sequence.policy is not None and sequence.length < sequence.prompt_length
-        return sequence.has_scores or (self._wary and may_begin)
+        return sequence.has_scores or (self._worst_case and may_begin)
 
     def _count_scorers(self) -> Counter[int]:
         if self._scorers is None:
@@ -59,21 +59,21 @@ class Sharing:
 
 
 def may_copy(sequence: Sequence, tokens: int) -> bool:
-    """Whether `Sharing` need look at the sequence. Its first scores go into pages that it may have hit."""
+    """Whether its next step might write to a shared page. Its first scores go into all its pages, even those it hit."""
     return sequence.may_share or (not sequence.has_scores and writes_scores(sequence, tokens))
 
 
-def tail_places(pool: Pool, lists: PageLists, entries: np.ndarray) -> np.ndarray:
-    """Where in one sequence's `lists.pages` its partly filled pages lie."""
+def locate_tails(pool: Pool, lists: PageLists, entries: np.ndarray) -> np.ndarray:
+    """The indices in one sequence's `lists.pages` of its partly filled pages."""
     columns, filled = np.divmod(entries, pool.geometry.spans)
     lanes = np.flatnonzero(filled)
-    return lists.places(lanes, columns[lanes])
+    return lists.locate(lanes, columns[lanes])
 
 
 def spent_state(pool: Pool, lists: PageLists, first_kept: np.ndarray) -> np.ndarray:
-    """The pages of recurrent states that a step leaves behind, and that may take its new ones as nobody shares them.
+    """The unshared pages of the recurrent states that a step makes obsolete. The step's new states may reuse them.
 
-    first_kept: [seqs, lanes], for the sequences whose joined `lists` these are.
+    first_kept: [seqs, lanes], the first column that each of the joined `lists` keeps.
     """
     geometry = pool.geometry
     numbers = geometry.list_numbers(np.arange(len(first_kept)), geometry.state_lanes).ravel()

@@ -16,7 +16,7 @@ State = dict[str, torch.Tensor]
 
 
 class StateLayout:
-    """Where each field lies in a state's bytes. Those fill the pages of one shelf, and then the same of the next."""
+    """Where each field lies in a state's bytes. The bytes fill the state's pages on each shelf in turn."""
 
     def __init__(self, geometry: Geometry, storage: PoolStorage) -> None:
         self._geometry, self._fields, self._storage = geometry, geometry.states, storage
@@ -26,12 +26,12 @@ class StateLayout:
         self._shelf_starts = np.cumsum([0, *(pages * shelf[0].nbytes for shelf in storage.shelves)]).tolist()
 
     def pages(self, lists: PageLists, length: int, place: int = 0) -> np.ndarray:
-        """The pages of the state after `length` tokens, of one of the sequences in `lists`. At 0 there are none."""
+        """The pages of the state after `length` tokens, for the sequence at `place`. Length 0 has none."""
         lanes = self._geometry.list_numbers(np.array([place]), self._geometry.state_lanes)[0]
         return lists.at(lanes, np.array(length - 1)) if length else NO_PAGES
 
     def blank(self) -> torch.Tensor:
-        """uint8 [all of a state's pages' bytes], zeroed."""
+        """A flat, zeroed uint8 tensor that is as large as all of one state's pages."""
         return memory.zeros((self._shelf_starts[-1],), torch.uint8, self._storage.device)
 
     def fields(self, whole: torch.Tensor, layer: int) -> State:

@@ -16,7 +16,7 @@ class Stepper:
         self._pool, self._planner = pool, Planner(pool, capacity)
         self._last: weakref.ref[OpenStep] | None = None
         self.watchers: list[Callable[[OpenStep], None]] = []
-        """Called with each step that opens. They may wait for a peer, so other threads can use the pool meanwhile."""
+        """They are called with each new step, outside the pool's lock, because they may wait for a peer."""
 
     @property
     def current(self) -> OpenStep | None:
@@ -39,6 +39,6 @@ class Stepper:
                 watch(begun[0])
             return handle
         except BaseException:
-            if begun:  # the traceback may keep the handle alive for long, and with it the step's lease
+            if begun:  # the traceback may keep the handle alive, and with it the step's lease
                 self._pool.run(lambda _: begun[0].abandon())
             raise

@@ -1,4 +1,4 @@
-"""Who holds each page. Nothing else changes that."""
+"""Records who holds each page. Only this module changes that."""
 
 from collections.abc import Callable, Hashable, Sequence
 
@@ -10,10 +10,10 @@ from hal._core.errors import OutOfBlocksError
 
 
 class BlockTable:
-    """The pages of every holder: a sequence, a copy of one that is being sent, or the open step.
+    """The pages of every holder, which is a sequence, a copy of one that is being sent, or the open step.
 
-    The lists are the record, and the allocator's counts follow from them. If a call is cut short, `recount` mends the
-    counts, and the call can be made again. `on_take` sees taken pages, and the prefixes that they held, still intact.
+    The allocator's counts follow from these lists, so `recount` can mend them after a call was cut short. `on_take` is
+    called with newly taken pages while the prefixes that they held are still intact.
     """
 
     def __init__(self, allocator: Allocator, on_take: Callable[[Taken], None]) -> None:
@@ -40,7 +40,7 @@ class BlockTable:
             )
 
     def take(self, count: int) -> np.ndarray:
-        """`count` available pages. They go back at `drop_loose`, unless they have been assigned by then."""
+        """Takes `count` available pages. They go back at `drop_loose`, unless they have been assigned by then."""
         if not count:
             return NO_PAGES
         taken = self._allocator.take(count)
@@ -64,7 +64,7 @@ class BlockTable:
             self._release(self._loose.pop())
 
     def assign(self, holders: Sequence[Hashable], lists: PageLists) -> None:
-        """Replaces the holders' lists. `lists` has equally many for each, of pages that are held or published."""
+        """Replaces the holders' lists. `lists` has equally many for each, and its pages are held or published."""
         earlier = PageLists.join(filter(None, map(self._lists.get, holders)))
         self._lists.update(zip(holders, lists.split(len(holders)), strict=True))
         self._allocator.retain(lists.pages)
@@ -84,8 +84,8 @@ class BlockTable:
         self._allocator.rebuild(np.concatenate([PageLists.join(self._lists.values()).pages, *self._loose, *aside]))
 
     def _release(self, pages: np.ndarray, lists: PageLists | None = None) -> None:
-        """A prefix is useless without its start, so its last pages are the first to be reclaimed."""
+        """Releases pages. A prefix is useless without its start, so its last pages will be reclaimed first."""
         if len(unheld := self._allocator.release(pages)):
             if lists is not None:
                 unheld = unheld[lists.coordinates()[1][unheld].argsort(kind="stable")]
-            self._allocator.shelve(pages[unheld[::-1]])
+            self._allocator.make_available(pages[unheld[::-1]])

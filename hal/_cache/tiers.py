@@ -17,16 +17,19 @@ Wanted = list[tuple[Column, np.ndarray]]
 
 
 class Found(NamedTuple):
-    """A prefix that a tier can supply. `fill` returns None, or if it fails the length that may still be had."""
+    """A prefix that a tier can supply.
+
+    `fill` copies it into the pool's pages and returns None. If that fails, it returns a shorter length to try.
+    """
 
     length: int
     fill: Callable[[Wanted], int | None]
     lasting_length: int = 0
-    """How far the layers that keep every token could go on, which is where the prompt leaves the known ones."""
+    """The hit that the layers which keep every token would allow. The prompt leaves the known prefixes there."""
 
 
 class Tier(Protocol):
-    """Keeps prefixes outside the pool. It is only a help, so none of its calls raises."""
+    """Keeps prefixes outside the pool. Its calls never raise, because a failure must cost no more than a miss."""
 
     name: str
 

@@ -64,7 +64,7 @@ def _sweep(
     """Online softmax over keys [begin, end). Unless MASKED, they are whole tiles that every row sees."""
     sums, top, total, unit = state
     DTYPE: tl.constexpr = queries[0].dtype.element_ty
-    # Beside an unmasked loop, a masked one has only the few tiles at the edges, unless a mask or range widens them.
+    # Where there is an unmasked loop, the masked one gets only the few edge tiles, unless a mask or a range adds more.
     SHORT: tl.constexpr = MASKED and T.unmasked and not (A.mask or A.key_ranges)
     for start in tl.range(begin, end, T.keys, num_stages=1 if SHORT else T.stages, disable_licm=T.crowded):
         index = start + tl.arange(0, T.keys)
@@ -188,7 +188,7 @@ def attend(
 
     partial = tl.load(item + PARTIAL)
     if partial < 0:
-        token, head = _queries_of(item, row, kv_head, A)  # again, or they would take registers all through the loops
+        token, head = _queries_of(item, row, kv_head, A)  # computed again, to spare registers in the loops
         finish(sums, top, total, out, lse, sinks, token, head, live, column, F, A)
     else:
         place = (partial + row).to(tl.int64) * F.list_heads + list_head

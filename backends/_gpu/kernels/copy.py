@@ -82,7 +82,7 @@ def write(
     LARGEST: tl.constexpr,
     F: tl.constexpr,
 ) -> None:
-    """slots: [count]. A row yields to a later one with its slot among the first `scanned`, so none is torn."""
+    """slots: [count]. If a slot repeats among the first `scanned`, only its last row is written, so none is torn."""
     first_row = tl.program_id(0).to(tl.int64) * ROWS
     row = first_row + tl.arange(0, ROWS)
     slot, live = _slots_of(slots, row, count, num_slots, flags, F)

@@ -26,7 +26,7 @@ def settle(
     OVER_KEYS: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """Shifts each item by what its list lacks of the bound. `chunk` is 0 for none.
+    """Shifts each item by the gap between its list's bound and its real length. `chunk` is 0 for none.
 
     OVER_KEYS says that BEGIN and END count keys, and not columns of indices.
     """

@@ -68,7 +68,7 @@ def load_stored(
 
 @triton.jit
 def largest_magnitude(rows: tl.tensor) -> tl.tensor:
-    """Of each float32 row. Comparing bits lets a NaN through, which a float maximum drops."""
+    """Each float32 row's largest magnitude. It compares bits to keep a NaN, which a float maximum would drop."""
     return tl.max(rows.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
 
 

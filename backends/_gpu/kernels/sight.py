@@ -1,4 +1,4 @@
-"""Which keys a query sees. Causality, a window, a chunk and a key range leave it one interval, which a mask thins."""
+"""Which keys a query sees. Causality, a window, a chunk and a range leave one interval. A mask hides more."""
 
 from typing import NamedTuple
 
@@ -65,7 +65,7 @@ def sight_of(
 
 @triton.jit
 def seen_by_any(sight: Sight) -> tuple[tl.tensor, tl.tensor]:
-    """The least interval that holds every row's."""
+    """The smallest interval that holds the keys of every row."""
     sees = sight.live & (sight.low < sight.high)
     return tl.min(tl.where(sees, sight.low, 0x7FFFFFFF), 0), tl.max(tl.where(sees, sight.high, 0), 0)
 

@@ -1,7 +1,7 @@
 // A thread block on the host: one fiber for each CUDA thread.
 //
-// A warp runs alone until it ends or meets __syncthreads, and its lanes take turns between their exchanges. No order
-// is less forgiving of a missing barrier. Threads that wait at different places are reported.
+// A warp runs alone until it ends or meets __syncthreads, and its lanes take turns between their exchanges. This order
+// exposes a missing barrier. Threads that wait at different places are reported.
 #pragma once
 
 #include <stdlib.h>

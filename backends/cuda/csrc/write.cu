@@ -1,7 +1,7 @@
 // Stores new rows in the cache, quantising them if it asks for that.
 //
 // A warp takes one (token, head): half of it the key, and half the value. A lane takes eight elements at a time.
-// Memory bounds it, so formats are chosen at run time and one build serves them all.
+// Its speed is limited by memory, so formats are chosen at run time and one build serves them all.
 
 #include "common.cuh"
 
@@ -61,7 +61,7 @@ __device__ __forceinline__ u32 encode(float scaled, int format, float largest) {
   return (nan ? 0x7f : steps + ((exponent - least_normal) << mantissa)) | (negative ? 0x80 : 0);
 }
 
-// Of the row that this half of the warp holds. Comparing bits lets a NaN through, which fmaxf drops.
+// The largest magnitude in this half-warp's row. It compares bits to keep a NaN, which fmaxf would drop.
 __device__ __forceinline__ float largest_magnitude(const char* row, int dim, int part, int input) {
   u32 top = 0;
   for (int first = 8 * part; first < dim; first += 128) {

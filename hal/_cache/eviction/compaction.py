@@ -1,4 +1,4 @@
-"""Moves an eviction's survivors together, and gives up the pages that empties. Other holders never see a change."""
+"""Moves the entries that survive an eviction together, and frees the emptied pages. Shared pages are copied first."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ WHAT = "Evicting from a request that shares its blocks"
 
 
 class Compaction:
-    """What keeping some survivors takes. Making one changes nothing.
+    """The moves and pages that an eviction needs. Nothing changes until `apply`.
 
     sources: [evictable lanes, entries], the old index of each entry that remains, or -1.
     """
@@ -33,7 +33,7 @@ class Compaction:
         """The pages that it keeps, of which it must copy the `shared_written` ones."""
         self._moved = (sources >= 0) & (sources != np.arange(sources.shape[1]))
         self._written = np.zeros(len(self.lists.pages), dtype=bool)
-        self._written[self._places(self.lists, *self._moved.nonzero())] = True
+        self._written[self._locate(self.lists, *self._moved.nonzero())] = True
         self.shared_written = self._written & (pool.allocator.holders[self.lists.pages] > 1)
         lanes, columns = self._old.coordinates()
         self._freed = self._old.pages[(columns >= ends[lanes]) & (pool.allocator.holders[self._old.pages] == 1)]
@@ -64,19 +64,19 @@ class Compaction:
 
         pool.apply(lambda: allocator.unpublish(overwritten), *(writing(sequence, move) for move in moves), record)
 
-    def _places(self, lists: PageLists, lanes: np.ndarray, entries: np.ndarray) -> np.ndarray:
+    def _locate(self, lists: PageLists, lanes: np.ndarray, entries: np.ndarray) -> np.ndarray:
         geometry = self._pool.geometry
-        return lists.places(geometry.evictable[lanes], entries // geometry.score_span)
+        return lists.locate(geometry.evictable[lanes], entries // geometry.score_span)
 
     def _moves(self, lists: PageLists, replaced: np.ndarray) -> list[EntryMove]:
-        """One for each layer, which bounds the temporary copy."""
+        """One move for each layer, which bounds the temporary copy."""
         geometry, span = self._pool.geometry, self._pool.geometry.score_span
         lanes, targets = (self._sources >= 0).nonzero()
-        copied = self._moved[lanes, targets] | replaced[self._places(lists, lanes, targets)]
+        copied = self._moved[lanes, targets] | replaced[self._locate(lists, lanes, targets)]
         lanes, targets = lanes[copied], targets[copied]
         sources = self._sources[lanes, targets]
         read, write = (
-            side.pages[self._places(side, lanes, entries)].astype(np.int64) * span + entries % span
+            side.pages[self._locate(side, lanes, entries)].astype(np.int64) * span + entries % span
             for side, entries in ((self._old, sources), (lists, targets))
         )
         moves = []

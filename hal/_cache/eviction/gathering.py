@@ -72,7 +72,7 @@ class SequenceScores:
 
 
 class StepScores:
-    """`by_place` has those of the batch's sequences whose scores the step writes."""
+    """The scores of one step. `by_place` holds them for each sequence whose scores the step writes."""
 
     def __init__(
         self, pool: Pool, sequences: list[Sequence], q_lens: tuple[int, ...], lists: PageLists, kv_lens: np.ndarray

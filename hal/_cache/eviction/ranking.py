@@ -17,7 +17,7 @@ from hal._core.tensors import require_dense
 
 
 def needs_positions(attention: AttentionSpec) -> bool:
-    """Whether it takes a key's place among its head's entries for its token's position."""
+    """Whether the attention assumes that a key's index is its token's position, which eviction makes untrue."""
     return attention.alibi or attention.mask or attention.key_ranges or attention.top_k is not None
 
 
@@ -36,7 +36,7 @@ def check_policy(pool: Pool, policy: Eviction | None) -> None:
     elif not all(attention.causal for attention in attentions):
         reason = "Eviction needs causal attention. Drop eviction."
     elif not geometry.score_span:
-        reason = "Eviction trades blocks among layers, so those without a window must be of one block shape."
+        reason = "Eviction shares one budget among layers, so those without a window must be of one block shape."
     elif not backend.capabilities.scores:
         reason = missing_feature(backend.name, backend.capabilities, "scores")
     if reason:
@@ -81,7 +81,10 @@ class Entries:
     def outcome(
         self, policy: Eviction, prompt_length: int, scores: torch.Tensor, positions: torch.Tensor
     ) -> tuple[np.ndarray | None, bool]:
-        """The survivors, if the policy evicts by itself at this length, and whether the scores are still needed."""
+        """Decides whether the policy evicts by itself at this length.
+
+        Returns the survivors or None, and whether the scores are still needed afterwards.
+        """
         ends_prompt = policy.when == "prompt" and self.length >= prompt_length
         if ends_prompt or (policy.when == "continual" and over_budget(policy, self.counts, policy.slack)):
             survivors = self.survivors(policy, scores, positions)

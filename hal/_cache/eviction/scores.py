@@ -7,7 +7,7 @@ from hal._cache.policy import Eviction
 
 
 def first_scoring_query(policy: Eviction, prompt_length: int, start: int, end: int) -> int:
-    """Of a step's positions from `start` to `end`, those from this one on score the keys."""
+    """The position of the first query that scores keys in a step from `start` to `end`, or `end` if none does."""
     first = prompt_length - policy.queries
     if policy.when == "prompt" and (start >= prompt_length or prompt_length <= policy.evict_to_tokens):
         return end
@@ -27,7 +27,7 @@ def longest_hit(policy: Eviction, prompt_length: int) -> int:
 def add_step(
     policy: Eviction, earlier: torch.Tensor, step: torch.Tensor, positions: torch.Tensor | None, ends_prompt: bool
 ) -> torch.Tensor:
-    """Running scores [heads, entries] with one step's added. `positions` is given if the step was in the prompt."""
+    """Adds a step's scores [heads, entries] to the earlier ones. `positions` is given if the step was in the prompt."""
     # Pooling once, at the prompt's end, makes the result independent of chunking. Continual eviction cannot wait.
     if positions is not None and policy.when == "continual":
         return _max_pool(step, positions, policy.pool_width) + earlier
@@ -36,7 +36,7 @@ def add_step(
 
 
 def _max_pool(scores: torch.Tensor, positions: torch.Tensor, width: int) -> torch.Tensor:
-    """Over neighbouring tokens, which after an eviction are not neighbouring entries."""
+    """Takes the maximum over neighbouring tokens, which after an eviction are not neighbouring entries."""
     ascending, order = positions.long().sort(1)
     # Gaps that the pooling cannot reach across are closed up, so its cost follows the entries and not the tokens.
     gaps = ascending.diff(dim=1, prepend=torch.full_like(ascending[:, :1], -1)).clamp(max=width // 2 + 1)

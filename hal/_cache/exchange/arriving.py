@@ -117,7 +117,7 @@ def _pages_for(pool: Pool, sequence: Sequence) -> tuple[PageLists, np.ndarray]:
         for kind in geometry.attention_kinds:
             start = int(first[kind.lanes].max())
             if (first[kind.lanes] == start).all() and (found := pool.prefixes.held_run(sequence, kind, start)):
-                lists.pages[lists.places(kind.lanes, start + np.arange(len(found))[:, None])] = found
+                lists.pages[lists.locate(kind.lanes, start + np.arange(len(found))[:, None])] = found
                 shared_until[kind.lanes] = (start + len(found)) * kind.span
     shared, missing = lists.pages[lists.pages >= 0], lists.pages < 0
     pool.table.require(int(missing.sum() + (pool.allocator.holders[shared] == 0).sum()), "Importing this sequence")

@@ -26,7 +26,7 @@ class Batch:
             self.sequences = list(map(pool.find, self.requests))
         self.steady = pool.steady if pool.steady is not None and pool.steady.sequences == self.sequences else None
         self.unusual = [] if self.steady else _unusual_places(self.sequences)
-        """The places of the sequences that may need more than their next pages. In steady decoding there are none."""
+        """The places of the sequences that may need more work than new pages, such as a copy or an eviction."""
         self.tokens = StepTokens(given.values())
         self.q_lens = self.tokens.counts
         if 0 in self.q_lens:
@@ -36,16 +36,17 @@ class Batch:
                 _require_prompt_goes_on(self.requests[place], sequence, self.tokens[place])
         self.counts = np.fromiter(self.q_lens, np.int64, len(self.q_lens))
         self.starts = self.steady.lengths if self.steady else np.array([x.length for x in self.sequences], np.int64)
-        self._places: dict[Hashable, int] | None = None
 
     @cached_property
     def by_token(self) -> tuple[np.ndarray, np.ndarray]:
-        """[tokens] twice: each one's place, and its index among its request's. Ask only once the tokens fit."""
+        """Each token's place, and its index within its request. It is large, so ask only once the tokens fit."""
         return runs(self.counts)
 
+    @cached_property
+    def _places(self) -> dict[Hashable, int]:
+        return {request: place for place, request in enumerate(self.requests)}
+
     def place_of(self, request: Hashable) -> int:
-        if self._places is None:
-            self._places = {each: place for place, each in enumerate(self.requests)}
         try:
             return self._places[request]
         except (KeyError, TypeError):
@@ -61,7 +62,7 @@ def _unusual_places(sequences: list[Sequence]) -> list[int]:
 
 
 def _require_prompt_goes_on(request: Hashable, sequence: Sequence, tokens: NewTokens) -> None:
-    """A caller that ignores a hit gives the prompt's start again, which would be stored after the hit."""
+    """Refuses a caller that ignored a hit and gives the prompt's start again, which would be stored after the hit."""
     start, prompt = sequence.length, sequence.tokens
     if isinstance(tokens, int):
         wrong = start == sequence.hit and tokens == len(prompt)

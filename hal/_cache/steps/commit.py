@@ -1,4 +1,4 @@
-"""Counts a step's tokens as stored. All that can fail comes before the first change."""
+"""Counts a step's tokens as stored. Everything that can fail comes before the first change."""
 
 import array
 from functools import partial
@@ -41,7 +41,7 @@ def commit(pool: Pool, step: OpenStep, accepted: object) -> None:
     sequences, ends = batch.sequences, batch.starts + counts
     filled = (ends // geometry.hash_unit > batch.starts // geometry.hash_unit).nonzero()[0].tolist()
     tasks: list[Task] = [*writes, partial(_advance, step, ends.tolist(), paths)]
-    if pool.prefix_caching and (filled or batch.unusual):  # a restored one offers its pages anew
+    if pool.prefix_caching and (filled or batch.unusual):  # a restored sequence publishes its pages again
         offering = {place: sequences[place] for place in (*filled, *batch.unusual)}
         tasks.append(partial(pool.prefixes.publish, offering, step.reserved.lists))
     if len(places := changed.nonzero()[0]):
@@ -76,7 +76,7 @@ def _path_moves(pool: Pool, step: OpenStep, place: int, path: list[int]) -> list
 
 
 def _kept_lists(pool: Pool, step: OpenStep, counts: np.ndarray) -> tuple[PageLists, np.ndarray]:
-    """The batch's lists without expired pages and those of rejected drafts, and whose lists have changed."""
+    """Returns the batch's lists without expired pages or rejected drafts, and bool [seqs] for whose have changed."""
     geometry, batch, reserved = pool.geometry, step.batch, step.reserved
     if not geometry.expiring_kinds and step.trees is None:
         return reserved.lists, reserved.changed

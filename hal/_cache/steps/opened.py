@@ -22,7 +22,7 @@ _HANDLE, _WITH_BLOCK = "the step's handle", "the step's with block"
 
 
 class OpenStep:
-    """It holds the step's new pages. The sequences themselves do not change before the commit."""
+    """Holds a step's new pages and its plans. The sequences themselves do not change before the commit."""
 
     def __init__(self, pool: Pool, planner: Planner, given: object, parents: object, ranges: "Indices | None") -> None:
         if pool.step_goes_on():
@@ -44,12 +44,12 @@ class OpenStep:
         self.on_layer: list[Callable[[int], None]] = []
         """Called with each layer's number once it is attended."""
         self.unfinished_layers: set[int] = set()
-        """Those whose last `attend` failed. If the step is committed all the same, it must not become a prefix."""
+        """The layers whose last `attend` failed. If the step is committed anyway, it must not become a prefix."""
         self.sent: list[Sequence] = []
         """Those of its sequences that are being sent, and so share their pages."""
         self.is_open, self.abandoned = True, False
         self.taken_away = False
-        """The pool abandoned it, so its `with` block must not end as if it had been committed."""
+        """The pool itself abandoned the step, so its `with` block must not end as if it had been committed."""
 
     def begin(self, handle: object) -> None:
         """Makes it the pool's open step, for as long as the caller keeps `handle`."""

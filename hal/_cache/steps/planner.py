@@ -98,7 +98,7 @@ class Planner:
         return tensor.to(device, non_blocking=True)
 
     def _keep(self, name: object, array: np.ndarray, padding: int) -> torch.Tensor:
-        """int64 [tokens, ...] on the device. With a capacity it is the start of a buffer, whose rest is padding."""
+        """Sends int64 [tokens, ...] to the device. With a capacity, it goes to the start of a padded, fixed buffer."""
         if self._capacity is None:
             return self._send(array)
         padded = np.full((self._capacity.tokens, *array.shape[1:]), padding, dtype=np.int64)

@@ -1,4 +1,4 @@
-"""Finds a batch the pages for its next tokens, all or none. The sequences get them only when the step is committed."""
+"""Reserves the pages for a batch's next tokens, all or none. The sequences get them only at the commit."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from hal._cache.eviction import compaction
 from hal._cache.lists import NO_PAGES, PageLists, runs
 from hal._cache.pool import Pool
 from hal._cache.questions import Demand
-from hal._cache.sharing import Sharing, may_copy, spent_state, tail_places
+from hal._cache.sharing import Sharing, locate_tails, may_copy, spent_state
 from hal._cache.steps.batch import Batch
 from hal._core.arithmetic import cdiv
 
@@ -71,7 +71,7 @@ def reserve(pool: Pool, batch: Batch) -> Reservation:
 
 
 def _zero_dropped_tokens(pool: Pool, batch: Batch, reserved: Reservation) -> None:
-    """Tokens that were truncated, rejected or abandoned may have left numbers that are not finite in a last page."""
+    """Zeroes the unused slots of last pages, where truncated, rejected or abandoned tokens may have left a NaN."""
     geometry = pool.geometry
     places = np.flatnonzero([sequence.may_share for sequence in batch.sequences])
     for place in places.tolist():
@@ -97,7 +97,7 @@ def _evict_if_due(pool: Pool, batch: Batch) -> None:
 
 
 def _shared_pages(pool: Pool, batch: Batch, lists: PageLists, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where in `lists.pages` the pages to copy lie, and the partly filled pages of the sequences that may share."""
+    """Returns the indices in `lists.pages` of the pages to copy, and of the partly filled ones that may be shared."""
     sequences = batch.sequences
     places = [place for place in batch.unusual if may_copy(sequences[place], batch.q_lens[place])]
     if not places:
@@ -108,14 +108,14 @@ def _shared_pages(pool: Pool, batch: Batch, lists: PageLists, held: np.ndarray) 
     for place in sorted(places, key=lambda place: sequences[place].length):
         own = lists.select(lanes + place * len(lanes))
         copied.append(starts[place] + sharing.to_copy(sequences[place], own, held[place], batch.q_lens[place]))
-        tails.append(starts[place] + tail_places(pool, own, held[place]))
+        tails.append(starts[place] + locate_tails(pool, own, held[place]))
         if len(copied[-1]):
             sequences[place].finish_loading()
     return np.concatenate(copied), np.concatenate(tails)
 
 
 def _recycled(pool: Pool, spent: np.ndarray, growth: np.ndarray, needed: int) -> np.ndarray:
-    """The spent pages that take new states. Those of a saved prefix are spared if there is room."""
+    """Chooses the obsolete states' pages that will take new states. A saved prefix's are spared if there is room."""
     if not len(spent):
         return spent
     unpublished = spent[~pool.allocator.published[spent]]
@@ -124,7 +124,7 @@ def _recycled(pool: Pool, spent: np.ndarray, growth: np.ndarray, needed: int) ->
 
 
 def _with_recycled(pool: Pool, fresh: np.ndarray, recycled: np.ndarray, growth: np.ndarray) -> np.ndarray:
-    """The new pages in order. Recycled ones go to state lanes alone, which are not written before the commit."""
+    """Merges fresh and recycled pages in order. Only state lanes get recycled ones, as they wait for the commit."""
     lanes = np.repeat(np.arange(growth.size) % growth.shape[1], growth.ravel())
     recycling = np.zeros(len(lanes), dtype=bool)
     recycling[np.flatnonzero(lanes >= pool.geometry.state_lanes.start)[: len(recycled)]] = True

@@ -1,4 +1,4 @@
-"""The recurrent states that a step gives."""
+"""Collects the recurrent states that the model computes during a step."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -15,7 +15,7 @@ from hal._core.tensors import require_tensor
 
 
 class SequenceStates:
-    """The states that a step gives for one sequence. They wait outside the pool until the commit."""
+    """One sequence's new states. They wait outside the pool until the commit."""
 
     def __init__(self, pool: Pool, sequence: Sequence, tokens: int) -> None:
         self._pool, self._layout, self._sequence = pool, pool.state, sequence
@@ -56,7 +56,7 @@ class SequenceStates:
             )
 
     def first_column(self) -> int:
-        """`truncate` can go back only as far as states were given without a gap."""
+        """The first state to keep. `truncate` can go back only as far as states were given without a gap."""
         length = self.end
         while length > self.start and self._is_whole(length):
             length -= 1

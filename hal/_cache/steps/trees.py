@@ -20,7 +20,7 @@ MOST_DRAFTS = 4096
 
 
 class Trees:
-    """`parents` gives, by place in the batch, each token's parent among that request's tokens, or -1 for a root."""
+    """A step's draft trees. By a request's place, `parents` gives each token's parent, or -1 for a root."""
 
     def __init__(self, pool: Pool, batch: Batch, given: object) -> None:
         self._batch = batch
@@ -53,11 +53,11 @@ class Trees:
         return first
 
     def paths(self, accepted: object) -> dict[int, list[int]]:
-        """By place, the checked tokens to keep."""
+        """Checks the accepted tokens, and returns them by each request's place."""
         paths = _by_place(self._batch, "accepted", {} if accepted is None else accepted)
         if odd := paths.keys() ^ self.parents.keys():
             raise HalError(
-                f"accepted must name just the requests that have draft trees, unlike "
+                "accepted must name just the requests that have draft trees, but is wrong about "
                 f"{values.show(self._batch.requests[min(odd)])}. End the step with commit(accepted={{request: path}})."
             )
         for place, path in paths.items():
