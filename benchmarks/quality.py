@@ -1,14 +1,15 @@
 """What a smaller cache does to SmolLM2's predictions, in float32.
 
-    python benchmarks/quality.py formats
+    python benchmarks/quality.py formats [TEXT_FILE]
     python benchmarks/quality.py eviction [CHART.svg]
 
-The text is the language reference that comes with Python, in `pydoc_data`.
+By default the text is the language reference that comes with Python, in `pydoc_data`.
 """
 
 import random
 import statistics
 import sys
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -21,6 +22,15 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
 TOKENIZER = transformers.AutoTokenizer.from_pretrained(NAME)
 PROMPT, FOLLOWING, TRIALS, SHARES = 1000, 64, 8, (2, 4, 8, 16)
+_FP8 = "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"
+FORMATS = [
+    *({"kv_dtype": dtype, "kv_scales": scales} for dtype in _FP8 for scales in ("layer", "token")),
+    *(
+        {"kv_dtype": dtype, "value_dtype": value_dtype, "kv_scales": "token", "rotate": rotate}
+        for dtype, value_dtype in (("int8", None), ("int8", "int4"), ("int4", None))
+        for rotate in (False, True)
+    ),
+]
 POLICIES = {
     "Per-head budgets": {},
     "Equal budgets": {"equal_heads": True},
@@ -69,22 +79,31 @@ def follow(engine: hal.hf.Engine, prompt: list[int], rest: list[int], eviction: 
     return torch.cat(logits)
 
 
-def formats() -> None:
-    texts = passages(512)
+def passages_of_file(path: str, length: int) -> list[list[int]]:
+    tokens = encode(Path(path).read_text(encoding="utf-8-sig"))
+    if len(tokens) < length:
+        sys.exit(f"{path} has {len(tokens)} tokens, but a passage needs {length}.")
+    return [tokens[start : start + length] for start in range(0, len(tokens) - length + 1, length)][:TRIALS]
 
-    def run(**options: str | None) -> tuple[torch.Tensor, float]:
+
+def formats(text_file: str | None = None) -> None:
+    texts = passages(512) if text_file is None else passages_of_file(text_file, 512)
+
+    def run(**options: str | bool | None) -> tuple[torch.Tensor, float]:
         engine = hal.hf.Engine(MODEL, memory="256MiB", **options)
         logits = torch.cat([follow(engine, text[:256], text[256:], None)[1:] for text in texts])
         layer = engine.cache.layers[0]
         return logits, len(engine.cache.layers) * layer.nbytes / layer.num_blocks / layer.spec.block_size
 
     right, size = run()
-    print(f"| Format | Scales | Bytes a token | KL | Same top token |\n| float32 | | {size:,.0f} | 0 | 100% |")
-    for dtype in ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "int8", "int4"):
-        for scales in ("layer", "token") if dtype.startswith("float") else ("token",):
-            logits, size = run(kv_dtype=dtype, kv_scales=scales)
-            same = (logits.argmax(1) == right.argmax(1)).float().mean()
-            print(f"| {dtype} | {scales} | {size:,.0f} | {divergence(right, logits):.4f} | {same:.1%} |", flush=True)
+    print("| Keys | Values | Scales | Rotated | Bytes a token | KL | Same top token |")
+    print(f"| float32 | float32 | | | {size:,.0f} | 0 | 100% |")
+    for options in FORMATS:
+        logits, size = run(**options)
+        same = (logits.argmax(1) == right.argmax(1)).float().mean()
+        keys, rotated = options["kv_dtype"], "yes" if options.get("rotate") else "no"
+        stored = f"{keys} | {options.get('value_dtype') or keys} | {options['kv_scales']} | {rotated}"
+        print(f"| {stored} | {size:,.0f} | {divergence(right, logits):.4f} | {same:.1%} |", flush=True)
 
 
 def eviction(chart: str | None = None) -> None:

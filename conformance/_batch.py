@@ -1,4 +1,4 @@
-"""Batches over shuffled blocks, with garbage wherever attention has no business."""
+"""Batches whose blocks are shuffled, and whose tables hold garbage wherever attention must not look."""
 
 import copy
 import random
@@ -47,7 +47,7 @@ def meta_of(arguments: dict[str, Any]) -> hal.ForwardMeta:
 
 
 class Batch:
-    """tables: [seqs, lists, blocks]. kv_lens: [seqs, lists]. q_lens: [seqs]. ranges: [tokens, 2], or None.
+    """One step's tables `[seqs, lists, blocks]`, kv_lens `[seqs, lists]`, q_lens `[seqs]` and key ranges.
 
     All are int64. There is a list for each head, or one for all. A `tidy` batch has no garbage in its tables.
     """
@@ -90,14 +90,14 @@ class Batch:
         return tables, int(ids[-1])
 
     def resize(self, kv_lens: torch.Tensor, q_lens: torch.Tensor) -> None:
-        """Gives it other lengths over the same tables, and key ranges to fit."""
+        """Gives the batch other lengths over the same tables, and key ranges that fit them."""
         self.kv_lens, self.q_lens = kv_lens, q_lens
         self.ranges = draw_ranges(self.trial, self.queries) if self.attention.key_ranges else None
         shown = str(list(zip(kv_lens[:8, :8].squeeze(1).tolist(), q_lens[:8].tolist(), strict=True)))
         self.trial.notes["(kv_len, q_len)"] = shown + (f" and {len(q_lens) - 8} more" if len(q_lens) > 8 else "")
 
     def under(self, setup: Setup) -> "Batch":
-        """The same tables and lengths, for other specs."""
+        """Returns a batch with the same tables and lengths, for other specs."""
         other = copy.copy(self)
         other.spec, other.attention = setup.spec, setup.attention
         return other

@@ -47,7 +47,7 @@ def _lay_out(guard: Guarded, shapes: list[tuple[int, ...]], storage: str) -> lis
 
 
 class Cache:
-    """Slots are int64 [tokens] or [tokens, kv_heads], on the host. Rows are [tokens, kv_heads, dim]."""
+    """A layer and its raw memory. Slots are int64 [tokens] or [tokens, kv_heads]; rows are [tokens, kv_heads, dim]."""
 
     def __init__(
         self, trial: Trial, spec: hal.CacheSpec, blocks: int, storage: str | None, scales: tuple[float, float] | None
@@ -169,7 +169,7 @@ class Cache:
         return slots // size, slice(None), slots % size
 
     def by_token(self, slots: torch.Tensor) -> torch.Tensor:
-        """Any list of slots, shaped as `write` takes them. With per-head paging, -1 makes up the last token."""
+        """Shapes a flat list of slots as `write` takes them. With per-head paging, -1 pads the last token."""
         if not self.spec.per_head:
             return slots
         heads = self.spec.num_kv_heads
@@ -191,7 +191,7 @@ class Cache:
         return decode(self.formats[name], self.raw(name, slots))
 
     def scales(self, name: str, slots: torch.Tensor, heads: torch.Tensor | None = None) -> torch.Tensor:
-        """float64, to multiply rows by. `heads` says whose the slots are, where they are not shaped by head."""
+        """The float64 scales of the slots' rows. Slots that are not shaped by head need `heads`, each one's head."""
         if self.kind == "token":
             return self.tensors[SCALE_OF[name]][self.index(slots)].cpu().double()[..., None]
         scales = self.fixed_scales[name].double()
@@ -220,7 +220,7 @@ class Cache:
             bits(self.tensors[name])[index] = encode(self.formats[name], numbers, self.is_fitted(name))[real].to(device)
 
     def check_arrived(self, slots: torch.Tensor, rows: dict[str, torch.Tensor]) -> None:
-        """After a write, sees that `get` can be trusted for its slots. The raw tensors always can."""
+        """Checks, after a write, that `get` can be trusted for its slots. With the documented layout it always can."""
 
     def rescale(self, name: str, factor: float) -> None:
         """Changes the scales of "key" or "value" in place, as an engine that loads calibrated ones does."""
@@ -281,7 +281,7 @@ class Cache:
         return {f"layer.{name}": tensor for name, tensor in (self.tensors | single).items()}
 
     def watch(self) -> Callable[[torch.Tensor, Clause], None]:
-        """Returns a check that, but for the slots that it is given, all is still as it is now."""
+        """Returns a function that checks that nothing has changed since now, except in the slots that it is given."""
         earlier = {name: tensor.clone() for name, tensor in self.contents().items()}
 
         def check_rest(slots: torch.Tensor, clause: Clause) -> None:

@@ -72,7 +72,7 @@ def undeclared(offer: hal.Capabilities, spec: hal.CacheSpec, attention: hal.Atte
 
 
 def reasons(backend: hal.Backend, spec: hal.CacheSpec, attention: hal.AttentionSpec | None = None) -> list[str]:
-    """The backend's answer, once it has been checked against its declaration."""
+    """Returns what `unsupported` answers, after checking that against the backend's declared capabilities."""
     given = backend.unsupported(spec) if attention is None else backend.unsupported(spec, attention)
     call = f"unsupported({spec}, {attention})"
     if not isinstance(given, list) or not all(isinstance(reason, str) and reason.strip() for reason in given):
@@ -86,7 +86,7 @@ def reasons(backend: hal.Backend, spec: hal.CacheSpec, attention: hal.AttentionS
 def check_refusal(
     backend: hal.Backend, spec: hal.CacheSpec, attention: hal.AttentionSpec | None, has_device: bool
 ) -> None:
-    """Every way in is shut for specs that `unsupported` gave a reason against."""
+    """Checks that every call refuses specs that `unsupported` gave a reason against."""
     if reasons(backend, spec):
         expect.refused(Clause.REFUSAL, f"get_kv_cache_shape of {spec}", lambda: backend.get_kv_cache_shape(spec, 2))
         if has_device:

@@ -24,7 +24,7 @@ _SECONDS_BETWEEN_LOG_LINES = 5
 
 
 def run(args: argparse.Namespace) -> bool:
-    """Whether all is well."""
+    """Carries out the command, and returns whether it succeeded."""
     request, files = _request(args), ReportFiles(args.report, args.junit, args.resume)
     files.prepare()
     with Runner(request, args.jobs, args.timeout) as runner:
@@ -57,7 +57,7 @@ def _request(args: argparse.Namespace) -> Request:
 
 
 def _run_cases(runner: Runner, files: ReportFiles, args: argparse.Namespace) -> Report | None:
-    """None if the cases were only listed."""
+    """Runs the cases and returns their report, or None if they were only to be listed."""
     started, console = time.monotonic(), Console(stderr=True, markup=False, highlight=False, emoji=False)
     try:
         worker, hello = runner.start()

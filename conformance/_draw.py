@@ -1,4 +1,4 @@
-"""Draws specs that a backend claims, around what a case insists on."""
+"""Draws specs that a backend claims, keeping the fields that a case insists on."""
 
 import itertools
 import random
@@ -96,7 +96,7 @@ def _declared(offer: hal.Capabilities, name: str, options: list[Any]) -> list[An
 
 
 def choices(offer: hal.Capabilities, want: Want, small: bool) -> dict[str, list[Any]]:
-    """Each field's candidates: the declared ones, if there are any."""
+    """Lists the candidates for each field. Only declared ones are kept, unless that would leave none."""
     free = _FREE | (_FREE_WHEN_SMALL if small else {})
     others = {"dtype": offer.dtypes, "block_size": offer.block_sizes, "head_dim": [offer.head_dim_multiple]}
     found = {name: _declared(offer, name, xs) or list(others.get(name) or xs) for name, xs in free.items()}
@@ -137,7 +137,7 @@ def find_plain(backend: hal.Backend) -> Want | None:
 
 
 def search(backend: hal.Backend, options: dict[str, list[Any]], start: Want, rng: random.Random) -> Want | None:
-    """Fields that the backend serves, however narrow its `unsupported` is. It keeps to `start` where it must."""
+    """Looks for fields that the backend serves. When random draws fail, it takes more of them from `start`."""
     for attempt in range(48):
         fields = {name: rng.choice(values) for name, values in options.items()}
         if attempt >= 4:

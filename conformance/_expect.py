@@ -39,7 +39,7 @@ def pair(clause: Clause, what: str, actual: object) -> tuple[object, object]:
 def close(
     clause: Clause, what: str, expected: torch.Tensor | float, actual: torch.Tensor, tolerance: torch.Tensor | float = 0
 ) -> None:
-    """NaN matches only NaN, and an infinity only itself."""
+    """Checks that `actual` is within the tolerance. NaN matches only NaN, and an infinity only itself."""
     got = actual.detach().cpu().double()
     want, room = (torch.as_tensor(x, dtype=torch.float64).expand_as(got) for x in (expected, tolerance))
     error = (got - want).abs()

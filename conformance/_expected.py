@@ -1,4 +1,4 @@
-"""The oracle's answer for a whole batch. Lists of a like size are padded at their start, and go to it together."""
+"""The oracle's answer for a whole batch. Lists of similar sizes are padded at their start and computed together."""
 
 import math
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class Operands:
 
 @torch.inference_mode()
 def expected(batch: Batch, cache: Cache, given: Operands, scored: torch.Tensor | None = None) -> oracle.Expected:
-    """out and lse are by token, and scores are [seqs, kv_heads, longest]."""
+    """Computes a batch's right results. out and lse are by token, and scores are [seqs, kv_heads, longest]."""
     spec, (seqs, lists), (tokens, heads, _) = batch.spec, batch.kv_lens.shape, given.q.shape
     # Each list's own heads come after the list's axis.
     shapes = (

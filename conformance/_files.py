@@ -68,7 +68,7 @@ class ReportFiles:
 
 
 def _replace(path: Path, text: str) -> None:
-    """A kill at any moment leaves a whole report."""
+    """Replaces the file atomically, so that a kill at any moment leaves a whole report."""
     partial = path.with_name(f"{path.name}.partial")
     partial.write_text(text, encoding="utf-8")
     os.replace(partial, path)

@@ -19,7 +19,7 @@ _MARGIN = 512  # elements; it keeps the alignment of a fresh tensor
 
 
 class Guarded:
-    """Memory that is all ones, which is NaN in most formats. What lies outside its views must stay so."""
+    """Memory whose bits are all set, which is NaN in most formats. Outside the views it lends, it must stay so."""
 
     def __init__(self, count: int, dtype: torch.dtype, device: torch.device) -> None:
         self._bytes = torch.full(((count + 2 * _MARGIN) * dtype.itemsize,), 255, dtype=torch.uint8, device=device)

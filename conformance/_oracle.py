@@ -53,7 +53,7 @@ def attend(
     rules: Rules | None = None,
     spec: hal.CacheSpec | None = None,
 ) -> Expected:
-    """One sequence, or several of one size if every tensor has a leading axis for them.
+    """Computes attention for one sequence, or for several of one size if every tensor has a leading axis for them.
 
     The last query and the last key are the same token.
     q: [queries, heads, dim], in the dtype that sets the tolerances. keys, values: float64 [keys, kv_heads, dim].

@@ -12,11 +12,11 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 
 
 class ClosedPipe(BaseException):
-    """The reader has gone. As an OSError it would be caught by argparse, or made exit status 1 by rich."""
+    """The reader has closed the pipe. This is no OSError, which argparse would catch and rich would exit on."""
 
 
 def printable(text: object) -> str:
-    """The text, with what a terminal would obey, or XML cannot hold, spelt out."""
+    """Escapes the characters that a terminal would obey, and those that XML cannot hold."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 

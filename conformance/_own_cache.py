@@ -44,7 +44,7 @@ class OwnCache(Cache):
 
     @property
     def _input_dtype(self) -> str:
-        """The most exact that `write` takes."""
+        """The most precise dtype that `write` takes."""
         taken = claims.input_dtypes(self.trial.offer, self.spec)
         return next(name for name in ("float32", "bfloat16", "float16") if name in taken)
 
@@ -58,7 +58,7 @@ class OwnCache(Cache):
         return {name: rows.cpu() for name, rows in zip(self.widths, found, strict=False) if rows is not None}
 
     def _held(self, name: str, slots: torch.Tensor, heads: torch.Tensor | None = None) -> torch.Tensor:
-        """It reads each slot once and in order, so that a `read` of other slots has something to disagree with."""
+        """Reads each slot once and in rising order, so that a faulty `read` in another order disagrees with it."""
         distinct, places = slots.unique(return_inverse=True)
         if not self.spec.per_head:
             return self._read(distinct)[name][places]

@@ -22,7 +22,7 @@ def slot_mapping(cache: Cache, slots: torch.Tensor) -> Any:
 
 
 def check_stored(cache: Cache, name: str, slots: torch.Tensor, rows: torch.Tensor, clause: Clause) -> None:
-    """The slots that are not padding hold `rows`, as the format has them."""
+    """Checks that the slots, other than padding, hold `rows` as the format should store them."""
     real, safe = (cache.by_head(slots) >= 0)[..., None], slots.clamp(min=0)
     what = f"the stored {name}[token, head, column]"
     if cache.keeps_bits(name, rows.dtype):
@@ -54,7 +54,7 @@ def _check_scales(clause: Clause, name: str, wanted: torch.Tensor, scales: torch
 def _check_rounding(
     clause: Clause, what: str, stored_as: str, exact: torch.Tensor, slack: torch.Tensor, stored: torch.Tensor
 ) -> None:
-    """`stored` is the format's nearest number to one that lies within `slack` of `exact`."""
+    """Checks that `stored` is the format's nearest number to one that lies within `slack` of `exact`."""
     ends = exact * (1 - _DIVISION), exact * (1 + _DIVISION)
     below, above = nearest(stored_as, torch.minimum(*ends) - slack), nearest(stored_as, torch.maximum(*ends) + slack)
     wanted = torch.where((below <= stored) & (stored <= above), stored, above)
@@ -70,7 +70,7 @@ def _check_rounding(
 def _check_fitted(
     name: str, numbers: torch.Tensor, slack: torch.Tensor | float, stored: torch.Tensor, scales: torch.Tensor
 ) -> None:
-    """Clause 5.7. Where both signs give nearly the same unit, the backend may take either."""
+    """Checks clause 5.7. Where both signs give nearly the same unit, the backend may take either."""
     above, below = numbers.amax(-1, keepdim=True), -numbers.amin(-1, keepdim=True)
     positive, negative = torch.maximum(above / 7, below / 8), torch.maximum(below / 7, above / 8)
     is_negative = torch.where((positive - negative).abs() <= slack, scales < 0, negative < positive)
@@ -83,7 +83,7 @@ def _check_fitted(
 
 
 def check_write(cache: Cache, slots: torch.Tensor, rows: dict[str, torch.Tensor], clause: Clause | None = None) -> None:
-    """rows: "key" and, unless the cache is MLA, "value"; on the host. The slots are distinct."""
+    """Writes host `rows` ("key", and "value" unless the cache is MLA) to distinct slots, and checks the cache."""
     trial, device, clause = cache.trial, cache.trial.device, clause or cache.trial.clause
     forms = {name: trial.option(f"{name}_form", "contiguous", *ROW_FORMS) for name in rows}
     given = {name: trial.place(name, rows_on(device, x, forms[name])) for name, x in rows.items()}
@@ -107,7 +107,7 @@ def check_read(
     large: bool = False,
     only: torch.Tensor | None = None,
 ) -> list[torch.Tensor]:
-    """Returns what was read. A `large` cache is not copied to see that it stays the same.
+    """Reads the slots, and checks and returns the result. A `large` cache is not checked for changes.
 
     only: bool [tokens], the tokens whose numbers are checked.
     """

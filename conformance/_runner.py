@@ -102,7 +102,7 @@ class Worker:
 
 
 class Runner:
-    """Use it as a context manager: no worker outlives it."""
+    """Runs cases in worker processes. Use it as a context manager, so that no worker outlives it."""
 
     def __init__(self, request: Request, jobs: int = 1, timeout: float | None = None) -> None:
         self.request, self._jobs, self._timeout = request, jobs, timeout
@@ -119,7 +119,7 @@ class Runner:
             worker.close()
 
     def start(self) -> tuple[Worker, dict[str, Any]]:
-        """A worker, and what it says of the backend and its cases."""
+        """Starts a worker, and returns it with its description of the backend and of the cases."""
         worker = Worker(self.request, max(1, (os.cpu_count() or 1) // self._jobs) if self._jobs > 1 else None)
         self._workers.append(worker)
         hello = worker.receive(max(_START_SECONDS, self._timeout or 0))
@@ -144,7 +144,7 @@ class Runner:
         )
 
     def run(self, first: Worker, cases: Mapping[str, str], fail_fast: bool, report: Callable[[Result], None]) -> None:
-        """cases: features by name. A worker that crashed or is spent is replaced, and several crashes stop it."""
+        """Runs `cases`, which maps names to features. A broken worker is replaced, but several crashes end the run."""
         waiting = collections.deque(cases)
 
         def work(worker: Worker | None) -> None:

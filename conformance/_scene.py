@@ -57,7 +57,7 @@ def draw_operands(trial: Trial, setup: Setup, batch: Batch) -> Operands:
 
 
 class Scene:
-    """Without a `batch` it draws one, and without a `cache` it fills a new one."""
+    """The inputs of one run. It draws a `batch` and fills a new `cache` if it is given none."""
 
     def __init__(self, trial: Trial, setup: Setup, batch: Batch | None = None, cache: Cache | None = None) -> None:
         self.trial, self.setup = trial, setup
@@ -106,7 +106,7 @@ class Scene:
         return self.check_call(lambda q, **options: chosen.run(q, self.cache.layer, **options), clause)
 
     def check_call(self, run: Callable[..., Any], clause: Clause | None = None) -> list[torch.Tensor]:
-        """`check` of any function that takes q and `run`'s keywords."""
+        """Does what `check` does, for any function that takes q and `run`'s keywords."""
         trial, clause = self.trial, clause or self.trial.clause
         q, options = self.arguments(trial.option("q_form", "contiguous", "contiguous", *ROW_FORMS))
         guards, scored = self._ask_for_more(q, options)
@@ -150,7 +150,7 @@ class Scene:
         return self.batch.longest + (20 if bounded else self.trial.option("spare_scores", 0, 5))
 
     def _score_size(self) -> float:
-        """Of the scores that are there already. Larger ones would round a long context's small terms away."""
+        """The size of the scores before the run. Larger ones would round a long context's small terms away."""
         return min(1e-3, 100 / max(1, self.batch.longest) ** 2)
 
     def _check_results(
@@ -184,7 +184,7 @@ class Scene:
         expect.close(clause, "scores[sequence, head, key]", total, _excused(scores, total, spoilt), room)
 
     def _cite(self, own: Clause, clause: Clause) -> Clause:
-        """A wrong LSE or score breaks its `own` clause, unless the case is about what else could have made it so."""
+        """Cites the LSE's or the scores' `own` clause, unless the case is about isolation or a plan's reuse."""
         return clause if self.spoilt or clause in (Clause.PLAN_COPY, Clause.PLAN_REUSE, Clause.PLAN_UPDATE) else own
 
     def _decline_undeclared(self, run: Callable[..., Any], q: torch.Tensor, options: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""A case, and what it has at hand while it runs."""
+"""Recipes, which define the cases, and trials, which run them."""
 
 import functools
 import inspect
@@ -22,7 +22,7 @@ Tier = Literal["shapes", "small", "default", "full", "speed"]
 
 @dataclass(frozen=True)
 class Recipe:
-    """`clause` is cited for whatever no narrower clause covers. `want` reaches the check through its Trial."""
+    """One case. `want` fixes what its check draws, and `clause` is cited where no narrower clause applies."""
 
     name: str
     feature: str
@@ -34,13 +34,13 @@ class Recipe:
 
 @functools.lru_cache(1)
 def _normal_numbers(seed: int) -> torch.Tensor:
-    """Their count is a prime, so that no wrong stride or wrapped offset finds the same numbers again."""
+    """A table of normal numbers. Its length is prime, so that no wrong stride finds the same numbers again."""
     generator = torch.Generator().manual_seed(random.Random(seed).getrandbits(63))
     return torch.randn(1_000_003, generator=generator, dtype=torch.float32)
 
 
 def takes(method: Callable[..., object], keyword: str) -> bool:
-    """A plugin may have overridden a method before the keyword was added to it."""
+    """Whether the method takes the keyword. A plugin may have overridden it before the keyword existed."""
     parameters = inspect.signature(method).parameters
     return keyword in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
@@ -71,7 +71,7 @@ class Trial:
         self._buffers: dict[tuple[object, ...], torch.Tensor] = {}
 
     def pick(self, **more: Any) -> Setup:
-        """Specs that the backend claims. If there are none, it checks the refusal and declines the case."""
+        """Draws specs that the backend claims. If there are none, it checks the refusal and declines the case."""
         want = {**more, **self.want}
         options = draw.choices(self.offer, want, self.small)
         setup = draw.build({name: self.rng.choice(values) for name, values in options.items()})
@@ -88,14 +88,14 @@ class Trial:
         return setup
 
     def prefer(self, **more: Any) -> Setup:
-        """`pick`, but it gives up `more` before it declines."""
+        """Does what `pick` does, but tries again without `more` before it declines."""
         try:
             return self.pick(**more)
         except Declined:
             return self.pick()
 
     def lean(self, **more: Any) -> Setup:
-        """`prefer` few and narrow heads, for a case that is large or makes many calls; the fewest if it is `slim`."""
+        """Prefers few and narrow heads, for a case that is large or makes many calls. A `slim` case gets the fewest."""
         sizes = draw.SLIM if self.want.get("slim") else {} if self.small else draw.LEAN
         # Where the backend has no width so narrow, the narrowest that it has will do.
         widths = [x for x in (*sizes.get("head_dim", ()), 16, 32, 64, 128) if claims.width_declared(self.offer, x)]
@@ -123,7 +123,7 @@ class Trial:
         return chosen
 
     def place(self, name: str, argument: Any) -> Any:
-        """The argument itself, unless the case wants buffers that stay `in_place`, as an engine's do.
+        """Returns the argument itself, unless the case wants buffers that stay `in_place`, as an engine's do.
 
         Then it is copied into the first tensor of its name and shape, which leaves no mark on that tensor.
         """

@@ -49,7 +49,7 @@ def attend(trial: Trial) -> None:
 
 
 def every_byte(trial: Trial) -> None:
-    """Each finite stored byte as a value, alone in its softmax, so that none hides behind a larger one."""
+    """Makes each finite byte a value that is alone in its softmax, so that no larger value can hide an error."""
     scene = Scene(trial, trial.pick(kv_heads=2, head_dim=64))
     cache, slots = scene.cache, scene.batch.slots()
     if trial.offer.own_layout:  # each number is the nearest that write comes to it
@@ -67,7 +67,7 @@ def _cycled(numbers: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def case(name: str, feature: str, clause: Clause, tier: Tier, **want: Any) -> Recipe:
-    """A mixed batch costs the most, so it is `lean` unless the case says otherwise."""
+    """Makes an attention case. Mixed batches cost the most, so by default they get few and narrow heads."""
     return Recipe(f"attend/{name}", feature, clause, attend, tier, {"lean": want.get("mode") == "mixed", **want})
 
 

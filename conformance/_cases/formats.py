@@ -92,7 +92,7 @@ def _rotations() -> Iterator[Recipe]:
 
 
 def _four_bits() -> Iterator[Recipe]:
-    """The two formats that models use, with a huge channel, with odd rows, and with every other feature."""
+    """Tries the two recommended four-bit formats with a huge channel, with extreme rows and with each feature."""
     clause = Clause.ROTATED_INT4
     want: dict[str, Any]
     for name, want in (("rotated-int4-token", _ROTATED_INT4), ("rotated-int8-int4", _EIGHT_AND_FOUR)):

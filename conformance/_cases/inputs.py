@@ -30,13 +30,13 @@ _BY_TOKEN = ("mask", "indices", "score_queries")
 
 
 def _padded(tensor: torch.Tensor, count: int) -> torch.Tensor:
-    """With `count` more rows, which no backend could use."""
+    """Appends `count` rows that would spoil the result if a backend used them."""
     filler = math.nan if tensor.is_floating_point() else True if tensor.dtype is torch.bool else 2**31 - 1
     return torch.cat([tensor, tensor.new_full((count, *tensor.shape[1:]), filler)])
 
 
 def padded_write(trial: Trial) -> None:
-    """The rows and the slots go on past the real tokens, and not equally far. The spare slots are good ones."""
+    """Rows and slots both go on past the real tokens, by different amounts. The spare slots are valid ones."""
     trial.require_keyword(trial.backend.write, "tokens")
     setup = trial.pick()
     cache, total = start(trial, setup)

@@ -1,4 +1,4 @@
-"""One request's NaN or infinity is its own: it reaches no other sequence, no other token's row and no later call."""
+"""A NaN or an infinity in one request must reach no other sequence, no other token's row and no later call."""
 
 import itertools
 import math
@@ -36,7 +36,7 @@ def _spoil(scene: Scene, part: str, number: float) -> None:
 
 
 def attend(trial: Trial) -> None:
-    """Every other sequence is spoilt, so that each sound one has a spoilt neighbour."""
+    """Spoils alternate sequences, so that each sound one has a spoilt neighbour."""
     setup = trial.lean()
     scene = Scene(trial, setup, Batch(trial, setup, trial.want["lengths"]))
     plan, parts = scene.plan(), ["q", *scene.cache.widths, *["mask"] * setup.attention.mask]

@@ -43,7 +43,7 @@ def _edges(scene: Scene, seq: int, index: int) -> torch.Tensor:
 
 
 def needles(trial: Trial) -> None:
-    """V is 0 but for keys at edges, a few in each column. Among thousands, a lost key would hide in any tolerance."""
+    """Values are 0 except at a few edge positions, since a key lost among thousands would pass any tolerance."""
     scene = Scene(trial, trial.lean())
     batch, cache, spec = scene.batch, scene.cache, scene.setup.spec
     name, lists = list(cache.widths)[-1], batch.kv_lens.shape[1]

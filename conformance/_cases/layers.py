@@ -38,7 +38,7 @@ def wrap(trial: Trial) -> None:
 
 
 def wrap_layout(trial: Trial) -> None:
-    """The shape tells the layout, whatever is preferred."""
+    """`wrap` takes the layout from the key's shape, whichever layout the process prefers."""
     trial.require_documented_layout()
     spec = trial.prefer(kv_heads=3).spec
     tensors = new_cache(trial, spec, 4, "contiguous").tensors
@@ -52,7 +52,7 @@ def wrap_layout(trial: Trial) -> None:
 
 
 def square(trial: Trial) -> None:
-    """With as many heads as a block has slots, it cannot."""
+    """With as many heads as a block has slots, the shape fits both layouts, so `wrap` must refuse to guess."""
     trial.require_documented_layout()
     size = trial.prefer(block_size=[4, 8, 16]).spec.block_size
     spec = trial.pick(block_size=size, kv_heads=size).spec

@@ -27,7 +27,7 @@ _BY_HEAD = ("sinks", "alibi", "lse", "scores", "mask")
 
 
 def _slim(check: Callable[[Trial], None]) -> Callable[[Trial], None]:
-    """The check, with the sizes that the case does not name as small as the backend has them."""
+    """Wraps a check so that every size that its case does not name is the smallest that the backend serves."""
 
     def slimmed(trial: Trial) -> None:
         spec = trial.lean().spec

@@ -1,4 +1,4 @@
-"""What a plan and a backend remember from one call to the next, and what they must not."""
+"""What a plan and a backend must remember from one call to the next, and what they must not."""
 
 import dataclasses
 import itertools
@@ -37,7 +37,7 @@ def owns_its_batch(trial: Trial) -> None:
 
 
 def runs_again(trial: Trial) -> None:
-    """Other queries, other contents and other layers, with another plan made in between."""
+    """Runs one plan on other queries, other contents and other layers, with another plan made in between."""
     trial.want = {"out_form": None, "lse": trial.rng.choice([False, trial.offer.lse]), **trial.want}
     setup = trial.lean()
     scene = Scene(trial, setup)
@@ -136,7 +136,7 @@ def in_inference_mode(trial: Trial) -> None:
 
 
 def keeps_its_layout(trial: Trial) -> None:
-    """The preference turns against a layer, and a plan's spec names no layout."""
+    """A layer keeps its layout when the preference changes, even under a plan whose spec names none."""
     setup = trial.prefer(kv_heads=4, block_size=4) if trial.want["square"] else trial.pick()
     with preferring(setup.spec.layout):
         scene = Scene(trial, setup)

@@ -23,7 +23,7 @@ from hal_conformance._trial import Recipe, Tier, Trial
 
 
 def stage(trial: Trial, setup: Setup, lengths: Lengths, values: Sequence[float], keys: Sequence[float] = ()) -> Scene:
-    """Token j of each sequence has values[j] in every column, and keys[j] in its first; so has q a 1."""
+    """Makes a scene in which token j has values[j] in every column, and keys[j] in its first, where q has a 1."""
     spec, poisoned = setup.spec, trial.clause is Clause.UNUSED
     batch = Batch(trial, setup, lengths, tidy=not poisoned)
     cache = new_cache(trial, spec, batch.blocks, scales=trial.want.get("layer_scales", (1.0, 1.0)))
@@ -88,7 +88,7 @@ def alibi(trial: Trial) -> None:
 
 
 def merge(trial: Trial) -> None:
-    """One key with V = 0 and three with V = 4; then nothing with nothing."""
+    """Merges one key of value 0 with three of value 4, and two parts that both saw no key."""
     setup = trial.pick()
     first = expect_rows(stage(trial, setup, [(1, 1), (0, 1)], [0]), [0, 0])
     second = expect_rows(stage(trial, setup, [(3, 1), (0, 1)], [4] * 3), [4, 0])
@@ -171,7 +171,7 @@ def recipes() -> Iterator[Recipe]:
 
 
 def rounded_logit_recipes() -> Iterator[Recipe]:
-    """They need long contexts, so they come after the cases that are about those."""
+    """These need long contexts, so they are listed after the cases that test long contexts themselves."""
     shapes = {"decode": ((300, 1),) * 4, "chunk": ((300, 20),), "prefill": ((330, 330),)}
     for (mode, lengths), dtype, scale in itertools.product(shapes.items(), FLOATS, (1.7, 1.3e5, 1.1e25)):
         want = PLAIN | {"lengths": lengths, "dtype": dtype, "scale": scale}

@@ -139,7 +139,7 @@ def other_caches(trial: Trial) -> None:
 
 
 def one_change_to_rows(trial: Trial) -> None:
-    """Writes or reads, by the case's clause."""
+    """Repeats a write or a read, whichever the case's clause is about, with one thing changed each time."""
     setup = trial.pick()
     cache, tokens = start(trial, setup)
     slots, rows = draw_slots(trial, cache, tokens), cache.draw_rows(tokens, setup.q_dtype)

@@ -1,4 +1,4 @@
-"""Writing and reading, each against the raw cache, so that one cannot cover for the other."""
+"""Writing and reading are each checked against the raw cache, so that a fault in one cannot hide one in the other."""
 
 import itertools
 import math
@@ -66,7 +66,7 @@ def write(trial: Trial) -> None:
 
 
 def rewrite(trial: Trial) -> None:
-    """Two layers by turns; the same slots again, with smaller numbers, zeros, and over NaN."""
+    """Writes the same slots of two layers in turn: over NaN, then with smaller numbers, and then with zeros."""
     setup = trial.pick()
     first, tokens = start(trial, setup)
     second = new_cache(trial, setup.spec, first.blocks)
@@ -96,7 +96,7 @@ def write_twice(trial: Trial) -> None:
 
 
 def write_extremes(trial: Trial) -> None:
-    """Floats go in and come out bit for bit. Quantised formats meet every tie, their limits and far beyond."""
+    """Floats must be kept bit for bit. Quantised formats get every tie, their limits, and numbers far beyond."""
     setup = trial.pick(q_dtype=["float32", "float32", "bfloat16", "float16"])
     spec, limits, dtype = setup.spec, torch.finfo(setup.q_dtype), str(setup.spec.dtype)
     if dtype in LARGEST:
@@ -120,7 +120,7 @@ def write_extremes(trial: Trial) -> None:
 
 
 def write_token_scales(trial: Trial) -> None:
-    """Rows of zeros, of one sign, with one outlier in the last column, tiny and huge."""
+    """Writes rows that are zero, of one sign, tiny or huge, and one with an outlier in its last column."""
     setup = trial.pick(q_dtype=["float32", "bfloat16"])
     cache, tokens = start(trial, setup)
     rows = cache.draw_rows(tokens, setup.q_dtype)

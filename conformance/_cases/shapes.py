@@ -22,7 +22,7 @@ _VARIABLE = "HAL_KV_CACHE_LAYOUT"
 
 @contextlib.contextmanager
 def preferring(process: str | None, environment: str | None = None) -> Iterator[None]:
-    """Sets both layout preferences for the block."""
+    """Sets the process's and the environment's preferred layouts inside a `with` block."""
     outer_environment = os.environ.pop(_VARIABLE, None)
     outer_process = hal.get_kv_cache_layout()
     hal.set_kv_cache_layout(process)

@@ -67,7 +67,7 @@ def _retable(batch: Batch, change: str) -> None:
 
 
 class _Engine:
-    """A batch over a cache that is full of numbers, so that any table is a valid one, and a plan that follows it."""
+    """A batch and a plan that is kept up to date with it. Every slot holds numbers, so that any table is valid."""
 
     def __init__(self, trial: Trial, lengths: list[tuple[int, int]], growth: int) -> None:
         self.trial, self.setup = trial, trial.lean(block_size=[4, 8, 16])
@@ -98,7 +98,7 @@ class _Engine:
 
 
 def alike_steps(trial: Trial) -> None:
-    """Each change follows ordinary steps, at any place in a block. The step before it may never have been run."""
+    """Makes each change after some ordinary steps. The step before it may have been planned but never run."""
     engine, go_on = _Engine(trial, list(trial.want["lengths"]), _GROWTH), _RESIZES["all go on"]
     batch, resizes = engine.batch, list(_RESIZES)
     changes = [(resizes[0], x) for x in _TABLE_CHANGES] + [(resizes[1], x) for x in ("none", "middle id")]

@@ -1,4 +1,4 @@
-"""The class that every backend derives from: it makes the checks, and leaves the computing to hooks."""
+"""The class that every backend derives from. It checks all arguments, and leaves the computing to hooks."""
 
 from typing import ClassVar, cast
 
@@ -30,25 +30,38 @@ def parse_device(device: object) -> torch.device:
 
 
 class Backend(Storage):
-    """A paged KV cache and attention on one device. Engines get one from `hal.get_backend`.
+    """Keeps a paged KV cache on one device, and computes attention over it. Engines get one from `hal.get_backend`.
 
-    A vendor sets `name` and `capabilities`, and supplies `store`, `load`, and `kernels` or a `plan_class`.
-    Constructing a backend must need no device; `unavailable` says whether it can run.
+    To write a backend, set `name` and `capabilities`, override `store` and `load`, and supply `kernels` or a
+    `plan_class`. The constructor must work without the device, because `unavailable` is what reports its absence.
+
+    Args:
+        device: The device to run on. The default is the current device of `device_type`.
+        arch: One of `archs`, for a backend that is to answer for a chip that is not present.
+
+    Attributes:
+        device: The device that its layers are on.
+        arch: The chip that it answers for, or None.
+
+    Raises:
+        UnavailableError: If `device` is not of the backend's `device_type`.
+        UnsupportedError: If `arch` is not one of `archs`.
     """
 
     contract_version: ClassVar[int] = 1
     """The version of the plugin contract that the class was written for."""
     priority: ClassVar[int] = 50
-    """The highest available one is chosen. At 0 or below, being chosen gives a warning."""
+    """`get_backend` chooses the available backend with the highest priority, and warns if that is 0 or less."""
     device_type: ClassVar[str | None] = None
-    """The torch device type that it runs on. None is any, and the CPU by default."""
+    """The torch device type that it runs on. With None it runs on any device, and on the CPU by default."""
     archs: ClassVar[tuple[str, ...]] = ()
     """The chips that `arch` may name."""
     emulated: bool = False
-    """Its kernels run on the CPU in place of their device. Such a backend is never chosen unless it is named."""
+    """Whether its kernels run on the CPU in place of their device. Such a backend is chosen only if it is named."""
     kernels: Kernels = ()
-    """In the order in which a plan tries them."""
+    """Its attention kernels, in the order in which a plan tries them."""
     plan_class: type[BasePlan] = BasePlan
+    """The class of the plans that `plan` makes."""
     _inherited: ClassVar[object] = None
 
     def __init_subclass__(cls, **options: object) -> None:
@@ -79,7 +92,15 @@ class Backend(Storage):
     # What an engine calls.
 
     def unsupported(self, spec: CacheSpec, attention: AttentionSpec | None = None) -> list[str]:
-        """Every reason why this backend cannot serve the specs, as sentences; [] if it can."""
+        """Lists every reason why this backend cannot serve the specs. It needs no device.
+
+        Args:
+            spec: The layer's cache.
+            attention: The attention over it. Without this, only the cache is judged.
+
+        Returns:
+            One sentence for each reason, and so an empty list if the backend serves the specs.
+        """
         name, offer, reasons = self.name, self.capabilities, super().unsupported(spec)
         if attention is not None:
             reasons += declared.attention_reasons(name, offer, values.instance("attention", attention, AttentionSpec))
@@ -94,7 +115,20 @@ class Backend(Storage):
     def plan(
         self, spec: CacheSpec, attention: AttentionSpec, meta: ForwardMeta, *, capacity: Capacity | None = None
     ) -> Plan:
-        """Checks and schedules one step. With a `capacity`, `update` keeps the plan's buffers in place."""
+        """Checks and schedules one step's attention. The plan then runs on every layer that has these specs.
+
+        Args:
+            spec: The layers' cache.
+            attention: The attention over it.
+            meta: The step's batch.
+            capacity: The largest step that the plan will be updated to. With it, `Plan.update` keeps the plan's
+                buffers in place, which a captured GPU graph needs.
+
+        Raises:
+            UnsupportedError: If the backend cannot serve the specs.
+            UnavailableError: If it cannot run on this machine.
+            HalError: If the batch is wrong for the specs, or larger than `capacity`.
+        """
         if reasons := self.unsupported(spec, values.instance("attention", attention, AttentionSpec)):
             raise UnsupportedError(" ".join(reasons))
         self._require_device()
@@ -106,29 +140,51 @@ class Backend(Storage):
     def plan_uncached(
         self, spec: CacheSpec, attention: AttentionSpec, meta: ForwardMeta, *, length: int | None = None
     ) -> UncachedPlan:
-        """A plan whose `run(q, key, value)` takes keys and values that are in no paged cache.
+        """Plans attention over keys and values that are in no paged cache, and are passed to each run instead.
 
-        They are [sum(kv_lens), kv_heads, dim], sequences back to back. With `length` they are a contiguous cache
-        [seqs, kv_heads, length, dim], which is read in place. `meta` comes from `ForwardMeta.contiguous`.
+        Args:
+            spec: The keys' sizes and float dtype. It may not be quantised, rotated or paged per head, nor have a
+                `value_dtype`.
+            attention: The attention over them.
+            meta: The step's lengths, from `ForwardMeta.contiguous`.
+            length: With this, keys and values are a contiguous cache `[seqs, kv_heads, length, dim]`, which is read
+                in place if the backend can. Without it they are `[sum(kv_lens), kv_heads, dim]`, back to back.
+
+        Returns:
+            A plan whose `run(q, key, value)` takes the keywords of `Plan.run`, and gives the same results.
+
+        Raises:
+            UnsupportedError: If the backend cannot serve the specs.
+            HalError: If the spec or the batch is not of the kind above.
         """
         values.instance("spec", spec, CacheSpec)
         return UncachedPlan(self, lambda spec, meta: self.plan(spec, attention, meta), spec, meta, length)
 
     def check_errors(self) -> None:
-        """Waits for the device, and raises if a kernel met a bad index since the last check.
+        """Waits for the device, and reports any bad index that a kernel has met since the last check.
 
-        It has nothing to do in a backend that checks every index before its kernels run.
+        It does nothing in a backend that checks every index before its kernels run.
+
+        Raises:
+            HalError: If a kernel skipped an access because its index was out of range.
         """
 
     # What a vendor overrides.
 
     def describe(self) -> dict[str, str]:
-        """Facts for `hal backends` and conformance reports: the device, driver, libraries and kernels in use."""
+        """Returns facts about the device, driver, libraries and kernels, for `hal backends` and conformance reports."""
         return {"torch": torch.__version__}
 
     @classmethod
     def emulator(cls, arch: str | None = None) -> "Backend":
-        """This backend with its own kernels running on CPU tensors, for `hal-conformance --emulate`."""
+        """Returns an instance that runs this backend's own kernels on CPU tensors, for `hal-conformance --emulate`.
+
+        Args:
+            arch: The chip to emulate, which is one of `archs`.
+
+        Raises:
+            UnsupportedError: If the backend has no emulator.
+        """
         raise UnsupportedError(f"{cls.name} has no emulator. Run it on its device.")
 
 

@@ -1,4 +1,4 @@
-"""What a backend serves, as data, and the reasons for refusal that follow from it."""
+"""What a backend declares that it serves, and the reasons for refusal that follow from that."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from hal._core.values import integer
 
 
 class _ClassClaim(int):
-    """True, as a backend's class holds it. `Capabilities` takes it for False, so it cannot be copied to another."""
+    """A flag that a backend's class has set to True. A new `Capabilities` turns it into False, so no copy keeps it."""
 
     def __repr__(self) -> str:
         return "True"
@@ -21,35 +21,50 @@ class _ClassClaim(int):
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """Everything is off until declared. Refusals and conformance cases both derive from this.
+    """Declares what a backend serves. Its refusals and its conformance cases both follow from this.
 
-    A capability that version 0.1.0 did not have holds only for the class that names it. Neither a subclass nor
-    `dataclasses.replace(Parent.capabilities)` inherits it, since a plugin's kernel may never have heard of it.
+    Every flag is off until it is declared. The flags from `chunk` onwards, which version 0.1.0 did not have, hold only
+    for the class that names them. Neither a subclass nor `dataclasses.replace(Parent.capabilities)` inherits them,
+    because a plugin's own kernel may have been written before they existed.
+
+    Raises:
+        HalError: If a dtype or layout is unknown, or if there is no layout.
     """
 
     dtypes: tuple[str, ...] = ()
-    """Cache formats."""
+    """The names of the formats that a cache may have."""
     query_dtypes: tuple[str, ...] = FLOATS
-    """What q, k and v may be where the cache does not store them verbatim."""
+    """The dtypes that queries, keys and values may have with a cache that does not store them verbatim."""
     scales: tuple[str, ...] = ("layer", "token")
+    """Which of `"layer"` and `"token"` scales a quantised cache may have. See also `head_scales`."""
     layouts: tuple[str, ...] = ("NHD", "HND")
-    """The first is the default."""
+    """The layouts that it serves, of which the first is its default."""
     block_sizes: tuple[int, ...] | None = None
-    """None is any."""
+    """The block sizes that it serves, or None for any."""
     head_dim_multiple: int = 1
+    """The number of which the widths of keys and values must be multiples."""
     max_head_dim: int | None = None
+    """The greatest width of a key or a value, or None for no limit."""
     mla: bool = False
+    """It serves `CacheSpec.mla`."""
     value_head_dim: bool = False
-    """Values may be of another width than keys."""
+    """Values may have another width than keys."""
     per_head: bool = False
+    """It serves per-head paging."""
     strided: bool = False
     """`wrap` takes views that are not contiguous."""
     non_causal: bool = False
+    """It serves `AttentionSpec(causal=False)`."""
     window: bool = False
+    """It serves `AttentionSpec.window`."""
     softcap: bool = False
+    """It serves `AttentionSpec.softcap`."""
     sinks: bool = False
+    """It serves `AttentionSpec.sinks`."""
     alibi: bool = False
+    """It serves `AttentionSpec.alibi`."""
     lse: bool = False
+    """`run` takes `return_lse=True`."""
     scores: bool = False
     """`run` can add up each key's squared attention probability."""
     batch_invariant: bool = False
@@ -57,29 +72,42 @@ class Capabilities:
     sends_from_device: bool = False
     """torch.distributed can send the device's tensors without a copy through the host."""
     notes: Mapping[str, str] = field(default_factory=dict, hash=False)
-    """By dtype or feature name: why it is missing, or what to use instead. Added to the refusal."""
+    """Sentences to add to refusals, by the name of a dtype or a flag: why it is missing, or what to use instead."""
     own_layout: bool = False
-    """Shapes and byte order are the backend's own: only `store` and `load` interpret a block. Axis 0 is the block."""
+    """The backend chooses its tensors' shapes and byte order, except that axis 0 is the block.
+
+    Only its own `store`, `load` and kernels then interpret a block.
+    """
     reads_whole_blocks: bool = False
-    """Unused slots of a block in use must be finite."""
+    """Its kernels read the unused slots of a block that is in use, so those must hold finite numbers."""
 
     # Each flag from here on is held only by the class that names it.
     chunk: bool = False
+    """It serves `AttentionSpec.chunk`."""
     key_ranges: bool = False
+    """It serves `AttentionSpec.key_ranges`."""
     mask: bool = False
+    """It serves `AttentionSpec.mask`."""
     top_k: bool = False
+    """It serves `AttentionSpec.top_k`."""
     head_scales: bool = False
     """A quantised cache may have `scales="head"`."""
     device_lengths: bool = False
     """The kernels take `Step.device_kv_lens`. Without it, lengths on the device are copied to the host."""
     copies_views: bool = False
-    """`load` fills strided views too, and it and `store` copy floats bit for bit, faster than torch's indexing."""
+    """`store` and `load` copy floats bit for bit and faster than torch's indexing, and `load` fills strided views.
+
+    Transfers then copy rows through these two hooks.
+    """
     value_dtype: bool = False
-    """Keys and values may be stored in any two of `dtypes`."""
+    """It serves `CacheSpec.value_dtype`, so keys and values may be stored in any two of `dtypes`."""
     rotate: bool = False
-    """Rows may be stored rotated."""
+    """It serves `CacheSpec.rotate`."""
     issued_to: InitVar[str | None] = None
-    """kv-hal sets this to a backend's name, so that no copy carries `value_dtype` or `rotate` to another backend."""
+    """The name of the backend instance that holds these capabilities, which kv-hal sets.
+
+    It keeps a copy of an instance's capabilities from carrying `value_dtype` and `rotate` to another backend.
+    """
 
     def __post_init__(self, issued_to: str | None) -> None:
         vars(self)["issued_to"] = issued_to  # which `dataclasses.replace` then passes on
@@ -98,7 +126,7 @@ _FORMAT_OPTIONS = "value_dtype", "rotate"
 
 
 def for_class(given: Capabilities) -> Capabilities:
-    """What a backend's class holds: without another class's claims, and with its own marked."""
+    """Returns what a backend's class holds: `given` without the flags of any other class, and with its own marked."""
     dropped: dict[str, Any] = dict.fromkeys(_FORMAT_OPTIONS, False) if vars(given).get("issued_to") else {}
     held = dataclasses.replace(given, issued_to=None, **dropped)
     vars(held).update({name: _ClassClaim(True) for name in _NAMED_ONLY if getattr(held, name)})
@@ -106,7 +134,7 @@ def for_class(given: Capabilities) -> Capabilities:
 
 
 def for_instance(held: Capabilities, backend_name: str | None) -> Capabilities:
-    """The class's capabilities in plain bools, which an instance may narrow with `dataclasses.replace`."""
+    """Returns the class's capabilities in plain bools, so that an instance can narrow them by `dataclasses.replace`."""
     claims: dict[str, Any] = {name: bool(getattr(held, name)) for name in _NAMED_ONLY}
     return dataclasses.replace(held, issued_to=backend_name, **claims)
 
@@ -154,7 +182,7 @@ def _missing_features(name: str, declared: Capabilities, **needed: bool) -> list
 
 
 def _claims(name: str, declared: Capabilities, feature: str) -> bool:
-    """An instance that hands out some class's capabilities as they are has not made that class's claims itself."""
+    """Whether the backend has declared the feature itself, and has not merely been given another's capabilities."""
     if feature in _FORMAT_OPTIONS and vars(declared).get("issued_to") not in (None, name):
         return False
     claim = getattr(declared, feature)
@@ -216,5 +244,5 @@ def pairing_reasons(name: str, declared: Capabilities, spec: CacheSpec, attentio
 
 
 def input_dtypes(declared: Capabilities, spec: CacheSpec) -> tuple[str, ...]:
-    """What q, k and v may be."""
+    """The names of the dtypes that queries, keys and values may have."""
     return (str(spec.dtype),) if spec.verbatim else declared.query_dtypes

@@ -12,6 +12,7 @@ from hal._core.errors import HalError, summarise
 CONTRACT_VERSION = 1
 
 hookimpl = pluggy.HookimplMarker("hal")
+"""Marks a plugin's `hal_backends()` function, which returns the list of `Backend` classes that it offers."""
 _hookspec = pluggy.HookspecMarker("hal")
 
 

@@ -23,10 +23,23 @@ def get_backend(
     require_device: bool = True,
     arch: str | None = None,
 ) -> Backend:
-    """The best available backend that can serve the specs, or the one that `name` or HAL_BACKEND names.
+    """Returns the best available backend that serves the specs, or the one that is named.
 
-    A named backend is never swapped for another. With `require_device=False` it answers `unsupported`
-    and `get_kv_cache_shape` on any machine, for the chip that `arch` names.
+    A backend that is named is never swapped for another. Falling back to the slow `reference` backend gives a warning.
+
+    Args:
+        name: A backend's name, such as `"cpu"` or `"cuda"`. The default is that in `HAL_BACKEND`, if it is set.
+        spec: A cache that the backend must serve.
+        attention: Attention that the backend must serve.
+        device: The device to run on. By default each backend uses its own.
+        require_device: With False, the named backend is returned even if its device is absent. It can then answer
+            `unsupported` and `get_kv_cache_shape`.
+        arch: The chip that the named backend answers for, such as `"gfx942"`.
+
+    Raises:
+        UnavailableError: If the named backend does not exist or cannot run here, or if no backend can.
+        UnsupportedError: If the named backend cannot serve the specs, or if none can. The message gives the reasons.
+        HalError: If `arch` or `require_device=False` is given without a name.
     """
     if spec is not None:
         values.instance("spec", spec, CacheSpec)

@@ -48,10 +48,12 @@ _yielded: set[tuple[str, str]] = set()
 
 
 class Storage(HasHandle):
-    """Makes the checks, and leaves the copying to `store` and `load`."""
+    """Checks the arguments of calls on layers, and leaves the copying of rows to `store` and `load`."""
 
     name: ClassVar[str]
+    """The name by which `get_backend` and `HAL_BACKEND` know it."""
     capabilities: Capabilities = Capabilities()
+    """What it declares that it serves."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -63,22 +65,46 @@ class Storage(HasHandle):
     # What an engine calls.
 
     def unsupported(self, spec: CacheSpec) -> list[str]:
-        """Every reason why this backend cannot keep such a layer."""
+        """Lists every reason why this backend cannot keep such a layer."""
         return list(declared.cache_reasons(self.name, self.capabilities, values.instance("spec", spec, CacheSpec)))
 
     def resolve(self, spec: CacheSpec) -> CacheSpec:
-        """The spec with the layout that `allocate` gives it. Refuses what this backend cannot serve here."""
+        """Returns the spec with the layout that `allocate` would give it.
+
+        Raises:
+            UnsupportedError: If the backend cannot serve the spec.
+            UnavailableError: If it cannot run on this machine.
+        """
         self._require_usable(spec)
         return spec if spec.layout else dataclasses.replace(spec, layout=self._layout(spec))
 
     def get_kv_cache_shape(self, spec: CacheSpec, num_blocks: int) -> tuple[Shape, Shape]:
-        """The key's and the value's shapes; the value's is () for MLA. Needs no device."""
+        """Returns the shapes of the key and value tensors of a layer of `num_blocks` blocks. It needs no device.
+
+        The value's shape is `()` for MLA. The last axis of an int4 tensor counts bytes, so it is half the head size.
+
+        Raises:
+            UnsupportedError: If the backend cannot serve the spec.
+        """
         self._require_support(spec)
         return cache_shapes(spec, self._layout(spec), values.integer("num_blocks", num_blocks, most=2**63 - 1))
 
     @untraced("a layer")
     def allocate(self, spec: CacheSpec, num_blocks: int, *, k_scale: Scale = None, v_scale: Scale = None) -> LayerCache:
-        """A zeroed layer of `num_blocks` blocks. `k_scale` and `v_scale` are for "layer" and "head" scales."""
+        """Allocates one layer's cache, filled with zeros.
+
+        Args:
+            spec: What the layer holds.
+            num_blocks: How many blocks it has.
+            k_scale: The keys' `"layer"` scale, or their `"head"` scales as `[kv_heads]` numbers. It is copied, and the
+                default is 1.
+            v_scale: The same for the values.
+
+        Raises:
+            UnsupportedError: If the backend cannot serve the spec.
+            UnavailableError: If it cannot run on this machine.
+            HalError: If memory runs out, or if a scale is not positive or is one that the spec does not take.
+        """
         spec = self.resolve(spec)
         shapes = self._block_shapes(spec, values.integer("num_blocks", num_blocks))
         if spec.scale_kind == "token" and (k_scale is not None or v_scale is not None):
@@ -99,9 +125,23 @@ class Storage(HasHandle):
         k_scale: Scale = None,
         v_scale: Scale = None,
     ) -> LayerCache:
-        """A layer over the engine's own tensors, without a copy. Outer axes may have any strides.
+        """Makes a layer over the engine's own tensors, without copying them.
 
-        Without `value`, `key` may hold a key and then a value in each row. An fp8 cache may be held as uint8.
+        Their last axis must be contiguous. The other axes may have any strides if the backend declares `strided`. An
+        fp8 cache may be held as uint8.
+
+        Args:
+            spec: What the layer holds. If it names no layout, the key's shape decides.
+            key: The keys, in the shape that `get_kv_cache_shape` gives. If `value` is left out and both have one
+                dtype, each of its rows may instead hold a key followed by a value.
+            value: The values, or None for MLA.
+            k_scale: The keys' scales. `"token"` scales are a float32 tensor shaped like `key` without its last axis.
+                Others are as for `allocate`, except that a tensor is kept, so that its numbers can be changed later.
+            v_scale: The same for the values.
+
+        Raises:
+            UnsupportedError: If the backend cannot serve the spec or the strides.
+            HalError: If a tensor has a wrong shape, dtype or device, or if two overlap.
         """
         self._require_usable(spec)
         if (key := require_dense("key", key)).device != self.device:
@@ -122,11 +162,20 @@ class Storage(HasHandle):
         *,
         tokens: int | None = None,
     ) -> None:
-        """Stores key [tokens, kv_heads, head_dim] and value [tokens, kv_heads, value_dim].
+        """Stores keys and values in a layer's slots. It rotates and quantises them as the layer's spec says.
 
-        For MLA, value is None, and key may be a pair: the latent and the rotary part.
-        slot_mapping: [tokens], or [tokens, kv_heads] with per-head paging. Slot -1 is skipped.
-        tokens: if it is given, rows and slots may be padded past this many, and the rest are ignored.
+        Args:
+            layer: The layer to write to.
+            key: `[tokens, kv_heads, head_dim]`, in the cache's dtype if `spec.verbatim`, and otherwise in any of the
+                backend's `query_dtypes`. For MLA it may also be a pair of the latent and the rotary part.
+            value: `[tokens, kv_heads, value_dim]` in the key's dtype, or None for MLA.
+            slot_mapping: Each token's slot, `block * block_size + offset`, as `[tokens]`, or `[tokens, kv_heads]` with
+                per-head paging. A token whose slot is -1 is skipped.
+            tokens: If this is given, only the first `tokens` rows and slots count, and the rest are padding.
+
+        Raises:
+            HalError: If a tensor has a wrong shape, dtype or device, or if a slot is outside the layer. A GPU backend
+                may report a bad slot later, in `check_errors`.
         """
         if is_dynamo_compiling():
             return traced.write(self, layer, key, value, slot_mapping, tokens)
@@ -143,9 +192,19 @@ class Storage(HasHandle):
     def read(
         self, layer: LayerCache, slot_mapping: Indices, *, dtype: str | torch.dtype | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The keys and values in the slots, shaped as `write` takes them. Slot -1 gives zeros.
+        """Copies the keys and values in some slots out of a layer, as ordinary floats that are not rotated.
 
-        `dtype` is by default the cache's own, or float32 if that is quantised.
+        Args:
+            layer: The layer to read from.
+            slot_mapping: The slots, as `write` takes them. They may repeat, and slot -1 gives zeros.
+            dtype: The results' float dtype. The default is the cache's own, or float32 if the cache is quantised or
+                has a `value_dtype`.
+
+        Returns:
+            The keys `[tokens, kv_heads, head_dim]` and the values `[tokens, kv_heads, value_dim]`, or None for MLA's.
+
+        Raises:
+            HalError: If a slot is outside the layer, or if `dtype` is no float dtype.
         """
         if is_dynamo_compiling():
             return traced.read(self, layer, slot_mapping, dtype)
@@ -166,7 +225,14 @@ class Storage(HasHandle):
             return key.to(wanted), None if value is None else value.to(wanted)
 
     def check_layer(self, layer: LayerCache) -> Collection[torch.dtype]:
-        """Refuses a layer, perhaps another backend's, that this one cannot serve. Returns what q, k and v may be."""
+        """Checks that this backend can serve a layer, which another backend may have made.
+
+        Returns:
+            The dtypes that queries, keys and values may have with this layer.
+
+        Raises:
+            UnsupportedError: If the backend cannot serve the layer's spec, layout or strides.
+        """
         dtypes = self._input_dtypes.get(layer.form)
         if dtypes is None:
             self._require_usable(layer.spec)
@@ -188,7 +254,7 @@ class Storage(HasHandle):
     # What a vendor overrides.
 
     def unavailable(self) -> str | None:
-        """Why it cannot run on this machine and how to mend that, or None if it can."""
+        """Returns why the backend cannot run on this machine and how to mend that, or None if it can run."""
         if self.device.type == "meta":
             return "The meta device holds no data. Use a real device."
         try:
@@ -199,7 +265,11 @@ class Storage(HasHandle):
         return f"This torch cannot use device {self.device}. Check the device's name, its driver and torch's build."
 
     def check_slots(self, layer: LayerCache, slots: torch.Tensor) -> torch.Tensor:
-        """Refuses slots outside the layer, and returns them on the device. Override it if kernels check."""
+        """Checks that slots lie within a layer, and returns them on the device. Override it if your kernels check.
+
+        Raises:
+            HalError: If a slot is below -1 or past the layer's last.
+        """
         if slots.numel():
             least, most = map(int, torch.aminmax(slots))
             count = layer.num_blocks * layer.spec.block_size
@@ -211,11 +281,28 @@ class Storage(HasHandle):
         return slots.to(self.device)
 
     def store(self, layer: LayerCache, key: torch.Tensor, value: torch.Tensor | None, slots: torch.Tensor) -> None:
-        """`write`, after its checks. There is a token; last axes have stride 1; slots are int32 or int64."""
+        """The hook that does the work of `write`, after its checks. Every backend overrides it.
+
+        There is at least one token, and the rows' last axis is contiguous.
+
+        Args:
+            layer: The layer to write to.
+            key: `[tokens, kv_heads, head_dim]`.
+            value: `[tokens, kv_heads, value_dim]`, or None for MLA.
+            slots: int32 or int64 `[tokens]`, or `[tokens, kv_heads]` with per-head paging. Slot -1 must be skipped.
+        """
         raise UnsupportedError(f"{self.name} cannot write. Override Backend.store.")
 
     def load(self, layer: LayerCache, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor | None) -> None:
-        """`read`, after its checks: fills contiguous `key` and `value`, float32 unless `spec.verbatim`."""
+        """The hook that does the work of `read`, after its checks. Every backend overrides it.
+
+        Args:
+            layer: The layer to read from.
+            slots: The slots, as for `store`. Slot -1 must give zeros.
+            key: The contiguous tensor to fill, `[tokens, kv_heads, head_dim]`. It has the cache's dtype if
+                `spec.verbatim`, and is otherwise float32.
+            value: The same for the values, or None for MLA.
+        """
         raise UnsupportedError(f"{self.name} cannot read. Override Backend.load.")
 
     # The checks.

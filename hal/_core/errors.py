@@ -1,8 +1,11 @@
-"""What the library raises on purpose."""
+"""The errors that kv-hal raises on purpose."""
 
 
 class HalError(Exception):
-    """Base of all deliberate errors. The message names the cause and the fix."""
+    """The base of kv-hal's errors, which is itself raised for bad input and when memory runs out.
+
+    Its message names the cause and the fix.
+    """
 
 
 class UnsupportedError(HalError):
@@ -18,6 +21,6 @@ class OutOfBlocksError(HalError):
 
 
 def summarise(error: BaseException) -> str:
-    """Someone else's exception as one line, to quote in a reason."""
+    """Puts an exception on one line, so that it can be quoted in a message."""
     text = " ".join(str(error).split())
     return text if isinstance(error, HalError) else f"{type(error).__name__}: {text}"

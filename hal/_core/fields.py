@@ -15,18 +15,29 @@ from hal._core.specs import CacheSpec
 
 @dataclass(frozen=True)
 class Field:
-    """One named thing that a layer stores: a tensor of `shape` for each entry, token or sequence."""
+    """Describes one named thing that a layer stores, such as a sparse indexer's keys or a recurrent state.
+
+    Raises:
+        HalError: If an argument has a wrong type or value.
+    """
 
     name: str
+    """The name, which must be unique within its layer."""
     dtype: torch.dtype
+    """The dtype of its tensor."""
     shape: tuple[int, ...] = ()
+    """The shape of the tensor that is stored for each entry, token or sequence."""
     _: KW_ONLY
     per: Literal["entry", "token", "sequence"] = "entry"
-    """An entry is one KV head of one token. A sparse indexer's key is per token, and recurrent state per sequence."""
-    shards: tuple[int, ...] | None = None
-    """How tensor parallelism splits a sequence's field, if that is known.
+    """What has one such tensor. An entry is one KV head of one token.
 
-    These are the sizes of the runs that make up its first axis. Each run is this rank's share of a longer run.
+    A sparse indexer's key is stored per token, and a recurrent state per sequence.
+    """
+    shards: tuple[int, ...] | None = None
+    """How tensor parallelism splits a field that is stored per sequence, if that is known.
+
+    The field's first axis is made of consecutive parts of these sizes, each of which is this rank's share of a longer
+    part. Transfers need this to move a state between different numbers of ranks.
     """
 
     def __post_init__(self) -> None:
@@ -42,7 +53,7 @@ class Field:
 
     @property
     def nbytes(self) -> int:
-        """Bytes for one entry, token or sequence."""
+        """The bytes that it takes for one entry, token or sequence."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
@@ -68,7 +79,7 @@ def scale_names(spec: CacheSpec) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=256)
 def attention_fields(spec: CacheSpec) -> tuple[Field, ...]:
-    """The fields that attention reads, which are a `LayerCache`'s `block_tensors`, in their order."""
+    """Lists the fields that attention reads, in the order of a `LayerCache`'s `block_tensors`."""
     widths = {"key": spec.head_dim, "value": spec.value_dim}
     fields = [
         Field(name, storage_dtype(stored), (widths[name] // 2 if stored == "int4" else widths[name],))

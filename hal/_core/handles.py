@@ -1,6 +1,6 @@
-"""Tensors that stand for Python objects in a compiled graph.
+"""Handles: tensors that stand for Python objects in a compiled graph.
 
-A graph takes a tensor as an input and asks nothing of its value, so one graph serves every plan and layer.
+torch.compile does not specialise a graph on a tensor's value, so one graph serves every plan and layer.
 """
 
 import contextlib
@@ -19,11 +19,13 @@ _owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class HasHandle:
-    """An object that operators can find. Its constructor calls `take_handle`, and a copy takes its own."""
+    """An object that a compiled graph's operators can find by its handle. A copy of it gets a new handle."""
 
     compile_handle: torch.Tensor
+    """The tensor that stands for this object in a graph of `torch.compile`."""
 
     def take_handle(self) -> None:
+        """Gives the object its handle. The base classes' constructors call this."""
         number = next(_numbers)
         _owners[number] = self
         # A graph would be compiled again for an inference tensor.

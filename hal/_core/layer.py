@@ -59,25 +59,41 @@ Spans = tuple[range, ...]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LayerCache(HasHandle):
-    """The tensors of one layer, from `Backend.allocate` or `Backend.wrap`. What it lacks is None.
+    """Holds the tensors of one layer's cache. `Backend.allocate` and `Backend.wrap` make it.
 
-    `spec.layout` is the layout that was settled for it. "token" scales are shaped like their cache tensor without
-    its last axis, "head" scales are [kv_heads], and a "layer" scale has one element.
+    A tensor that the layer does not have is None.
+
+    Raises:
+        HalError: If a tensor does not have the shape, dtype or device that the spec needs, or if two overlap.
     """
 
     spec: CacheSpec
+    """The layer's spec, whose `layout` is always set."""
     key: torch.Tensor
+    """The keys, which are `[blocks, block_size, kv_heads, head_dim]` in the NHD layout.
+
+    HND swaps the two middle axes, and per-head paging has no `kv_heads` axis. int4 halves the last axis.
+    """
     value: torch.Tensor | None = None
+    """The values, which are shaped like the keys but for their width. An MLA cache has none."""
     k_scale: torch.Tensor | None = None
+    """The float32 scales of the keys, if those are quantised.
+
+    `"token"` scales are shaped like `key` without its last axis, `"head"` scales are `[kv_heads]`, and a `"layer"`
+    scale has one element.
+    """
     v_scale: torch.Tensor | None = None
+    """The float32 scales of the values, if those are quantised. They are shaped as `k_scale` describes."""
     own_layout: str | None = field(default=None, kw_only=True)
     """The name of the backend whose own shapes and byte order the blocks have, or None for the standard ones."""
     read_only: InitVar[bool] = field(default=False, kw_only=True)
-    """Nothing will write it, so its tensors may overlap."""
+    """Whether the layer will only be read, in which case its tensors may overlap."""
     num_blocks: int = field(init=False)
+    """The number of blocks."""
     device: torch.device = field(init=False)
+    """The device that the tensors are on."""
     form: str = field(init=False)
-    """Equal for layers that differ only in their addresses and contents. A backend may cache by it."""
+    """A key by which a backend may cache. It is equal for layers that differ only in their addresses and contents."""
     _names: tuple[str, ...] = field(init=False)
     _checked: tuple[tuple[torch.Tensor, torch.Size, Shape, torch.dtype, int, int], ...] = field(init=False)
     """Each tensor, with the shape, strides, dtype, address and storage size that it was last seen to have."""
@@ -135,18 +151,25 @@ class LayerCache(HasHandle):
 
     @property
     def nbytes(self) -> int:
-        """Bytes of all its tensors, scales included."""
+        """The bytes of all its tensors, scales included."""
         return sum(getattr(self, name).nbytes for name in self._names)
 
     def block_tensors(self) -> dict[str, torch.Tensor]:
-        """By name, the tensors whose first axis is the block: all that copying a block must copy."""
+        """Returns, by name, the tensors whose first axis is the block. To copy a block, copy it in each of these."""
         fixed = fixed_scales(self.spec)
         return {name: getattr(self, name) for name in self._names if name not in fixed}
 
     def as_nhd(self, tensor: torch.Tensor) -> torch.Tensor:
-        """One of `block_tensors` as a view [blocks, block_size, kv_heads, ...], whatever the layout.
+        """Views one of the `block_tensors` in the NHD layout, whichever layout the layer has.
 
-        With per-head paging the head axis has stride 0.
+        Args:
+            tensor: The layer's keys, its values, or their token scales.
+
+        Returns:
+            A view of shape `[blocks, block_size, kv_heads, ...]`. With per-head paging its head axis has stride 0.
+
+        Raises:
+            UnsupportedError: If the blocks are in a backend's own layout.
         """
         if self.own_layout is not None:
             raise UnsupportedError(f"This layer's blocks are in {self.own_layout}'s own layout. Use read and write.")
@@ -161,7 +184,11 @@ class LayerCache(HasHandle):
         return layer
 
     def spans(self) -> Spans:
-        """Where its tensors lie now. Refuses one that was reshaped or freed since the layer was made."""
+        """Returns the range of addresses that each of its tensors covers now.
+
+        Raises:
+            HalError: If a tensor has been reshaped or freed since the layer was made.
+        """
         for tensor, shape, strides, dtype, address, storage_bytes in self._checked:
             if tensor.shape != shape or tensor.stride() != strides or tensor.dtype is not dtype:
                 raise HalError(_CHANGED)

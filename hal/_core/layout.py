@@ -17,13 +17,27 @@ def parse_layout(layout: object, source: str = "layout") -> str:
 
 
 def set_kv_cache_layout(layout: str | None) -> None:
-    """Prefer "NHD" or "HND" for layers whose spec names no layout. None clears the preference."""
+    """Sets the layout that this process prefers for new layers whose spec names none.
+
+    Args:
+        layout: `"NHD"` or `"HND"`. None clears the preference.
+
+    Raises:
+        HalError: If `layout` is anything else.
+    """
     global _preferred
     _preferred = None if layout is None else parse_layout(layout)
 
 
 def get_kv_cache_layout() -> str | None:
-    """The process's preference, else HAL_KV_CACHE_LAYOUT's, else None (each backend's default)."""
+    """Returns the preferred layout: that of `set_kv_cache_layout`, or else that of `HAL_KV_CACHE_LAYOUT`.
+
+    Returns:
+        `"NHD"` or `"HND"`, or None if neither is set, in which case each backend uses its own default.
+
+    Raises:
+        HalError: If the variable is used and names no layout.
+    """
     if _preferred is not None:
         return _preferred
     text = os.environ.get(_VARIABLE, "")

@@ -23,7 +23,7 @@ _OUT_OF_MEMORY_WORDS = "can't allocate memory", "not enough memory", "out of mem
 
 
 def raise_if_out_of_memory(error: BaseException, what: str) -> None:
-    """For an `except OUT_OF_MEMORY_TYPES` clause, on a path where even `allocating` would cost too much."""
+    """Raises a `HalError` if `error` says that memory ran out. Hot paths use this, as `allocating` costs more."""
     if (
         isinstance(error, MemoryError | torch.OutOfMemoryError)
         or getattr(error, "errno", None) == errno.ENOMEM
@@ -51,7 +51,7 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> t
 
 
 def recycled_bytes(nbytes: int) -> torch.Tensor:
-    """uint8 [nbytes] on the host, with any contents. Fresh pages cost more than a copy, so freed ones are reused."""
+    """Returns `nbytes` of host memory with any contents. Freed pages are reused, since fresh ones are slow."""
     if not _is_mapped(nbytes):
         return zeros((nbytes,), torch.uint8, torch.device("cpu"))
     with _for_a_cache(nbytes, torch.device("cpu")):
@@ -78,7 +78,7 @@ def _is_mapped(nbytes: int) -> bool:
 
 
 def _new_pages(nbytes: int) -> mmap.mmap:
-    """Pages that cost nothing until touched, and are huge if possible: shuffled blocks thrash the TLB."""
+    """Maps pages that cost nothing until they are touched. They are huge if possible, to spare the TLB."""
     pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
@@ -100,7 +100,7 @@ def _take_spare(nbytes: int) -> mmap.mmap | None:
 
 
 def _keep(pages: mmap.mmap) -> None:
-    """Only where the system can still take the pages back when it runs short."""
+    """Keeps freed pages for reuse, but only if the system can still take them back when it runs short."""
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_FREE)
         _spare_pages.append(pages)

@@ -15,10 +15,22 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 def merge_states(
     out_a: torch.Tensor, lse_a: torch.Tensor, out_b: torch.Tensor, lse_b: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The attention over two disjoint sets of keys, from each set's result.
+    """Combines the results of attention over two disjoint sets of keys into the result over all of them.
 
-    out_a, out_b: [tokens, heads, dim]. lse_a, lse_b: float32 [tokens, heads], natural logarithms.
-    A part whose LSE is -inf saw no key, and what its output holds is ignored.
+    A part whose LSE is -inf saw no key, and its output is ignored. If the model has attention sinks, give them to the
+    run of only one part.
+
+    Args:
+        out_a: The output over the first set, `[tokens, heads, dim]`.
+        lse_a: Its LSE from `run(return_lse=True)`, float32 `[tokens, heads]`.
+        out_b: The output over the second set, with the shape and dtype of `out_a`.
+        lse_b: Its LSE, with the shape and dtype of `lse_a`.
+
+    Returns:
+        The output and the LSE over both sets, in the shapes and dtypes of the arguments.
+
+    Raises:
+        HalError: If the tensors' shapes, dtypes or devices do not agree.
     """
     # A graph's tensors have no memory to check.
     if is_dynamo_compiling() and out_a.shape == out_b.shape and lse_a.shape == lse_b.shape == out_a.shape[:-1]:

@@ -20,35 +20,44 @@ from hal._core.values import INT32_MAX, integer
 
 
 class ForwardMode(enum.Enum):
-    """What kind of step a batch is. Sequences with no query do not count."""
+    """The kind of step that a batch is. Sequences that have no query are not counted."""
 
     EXTEND = "extend"
-    """Every sequence has several queries: a prompt, or a chunk of one."""
+    """Every sequence has several queries, as in a prompt or a chunk of one."""
     DECODE = "decode"
     """No sequence has more than one query."""
     MIXED = "mixed"
+    """Some sequences have one query, and others have several."""
 
     def is_prefill(self) -> bool:
+        """Returns whether the mode is `EXTEND`."""
         return self is ForwardMode.EXTEND
 
     def is_decode(self) -> bool:
+        """Returns whether the mode is `DECODE`."""
         return self is ForwardMode.DECODE
 
     def is_mixed(self) -> bool:
+        """Returns whether the mode is `MIXED`."""
         return self is ForwardMode.MIXED
 
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
-    """The largest step that a plan will be updated to."""
+    """The largest step that a plan will be updated to. It lets the plan allocate its buffers once.
+
+    Raises:
+        HalError: If a field is not a positive integer.
+    """
 
     seqs: int
+    """The most sequences in a batch."""
     tokens: int
-    """Queries in all."""
+    """The most queries in a batch, over all its sequences."""
     kv_len: int
-    """The longest sequence."""
+    """The most keys that one sequence has."""
     q_len: int | None = None
-    """The most queries of one sequence, if that is fewer than `tokens`. Say 1 for a plan that only decodes."""
+    """The most queries of one sequence, if that is fewer than `tokens`. Pass 1 for a plan that only decodes."""
 
     def __post_init__(self) -> None:
         for name in ("seqs", "tokens", "kv_len", *(() if self.q_len is None else ("q_len",))):
@@ -57,31 +66,43 @@ class Capacity:
 
 @dataclass(frozen=True, init=False, eq=False)
 class _MetaFields:
-    """Apart from `ForwardMeta`, so that `block_tables` is a field and can also be made on demand."""
+    """The fields are in a base class so that `ForwardMeta.block_tables` can be both a field and a cached property."""
 
     block_tables: torch.Tensor = field(repr=False)
     kv_lens: torch.Tensor
+    """The number of keys of each sequence, `[seqs]`, or `[seqs, kv_heads]` with per-head paging."""
     q_lens: torch.Tensor
+    """The number of queries of each sequence in this step, `[seqs]`."""
     key_ranges: torch.Tensor | None = None
+    """The first position and the end of the keys that each query sees, `[tokens, 2]`, if they were given."""
     max_kv_len: torch.Tensor | None = None
+    """An upper bound on each sequence's `kv_lens`, `[seqs]`, if one was given."""
 
 
 class ForwardMeta(_MetaFields):
-    """Where each sequence's keys are, how many there are, and how many queries it has in this step.
+    """Describes one step's batch: where each sequence's keys are, how many there are, and how many queries it has.
 
-    block_tables: [seqs, blocks], or [seqs, kv_heads, blocks] for per-head paging. Lists may be ragged.
-    kv_lens: [seqs], this step's tokens included. For per-head paging: [seqs, kv_heads], or the same
-        flat, or as seqs * kv_heads + 1 cumulative offsets.
-    q_lens: [seqs].
-    key_ranges: [tokens, 2], for `AttentionSpec(key_ranges=True)`. A query sees begin <= position < end.
-    cu_seqlens_q, cu_seqlens_k: cumulative offsets from 0, in place of q_lens or kv_lens.
-    max_kv_len: an upper bound on kv_lens, as one number or [seqs]. With it, kv_lens may stay on the device.
+    Each argument may be a list, or an int32 or int64 tensor or array. Tables may be on any device, but lengths must be
+    on the host unless `max_kv_len` is given. Tensors are not copied here, because a plan makes its own copy.
 
-    Offsets become lengths at once. Other tensors are not copied here: a plan makes its own copy.
+    Args:
+        block_tables: The ids of each sequence's blocks in order, `[seqs, blocks]`, or `[seqs, kv_heads, blocks]` with
+            per-head paging. Python lists may differ in length.
+        kv_lens: The number of keys of each sequence, this step's tokens included, `[seqs]`. With per-head paging it
+            is `[seqs, kv_heads]`, the same numbers flat, or `seqs * kv_heads + 1` cumulative offsets.
+        q_lens: The number of queries of each sequence, `[seqs]`.
+        key_ranges: For `AttentionSpec(key_ranges=True)`, a `begin` and an `end` for each query, `[tokens, 2]`. The
+            query sees the keys with `begin <= position < end`.
+        cu_seqlens_q: Cumulative offsets from 0, `[seqs + 1]`, in place of `q_lens`.
+        cu_seqlens_k: Cumulative offsets from 0, in place of `kv_lens`.
+        max_kv_len: An upper bound on `kv_lens`, as one number or `[seqs]`. With it, `kv_lens` may stay on the device.
+
+    Raises:
+        HalError: If the shapes describe different batches, or if a length is negative or on the wrong device.
     """
 
     ragged_tables: RaggedTables | None = None
-    """The tables, where they are not dense."""
+    """The tables as one flat list of ids, if the batch holds them so, and otherwise None."""
     _block_size: int | None = None
 
     @untraced("a batch")
@@ -127,7 +148,10 @@ class ForwardMeta(_MetaFields):
         cu_seqlens_q: "Indices | None" = None,
         cu_seqlens_k: "Indices | None" = None,
     ) -> Self:
-        """A batch in which sequence i has block i to itself: for `Backend.plan_uncached`, or a contiguous cache."""
+        """Makes a batch in which sequence i has only block i, for `Backend.plan_uncached` or a contiguous cache.
+
+        It takes the constructor's arguments of the same names, and raises the same errors.
+        """
         queries = _lengths("q_lens", q_lens, "cu_seqlens_q", cu_seqlens_q, on_host=True)
         tables = torch.from_numpy(np.arange(queries.numel(), dtype=np.int32)[:, None])
         return cls(tables, kv_lens, queries, key_ranges=key_ranges, cu_seqlens_k=cu_seqlens_k)
@@ -144,11 +168,22 @@ class ForwardMeta(_MetaFields):
         key_ranges: "Indices | None" = None,
         block_size: int | None = None,
     ) -> Self:
-        """A batch whose list i is `block_ids[table_offsets[i]:table_offsets[i + 1]]`. The plan checks the numbers.
+        """Makes a batch from one flat list of block ids, so that a long sequence costs the short ones no padding.
 
-        A list is a sequence's, or with per-head paging one head's, and then kv_lens is [seqs, kv_heads]. Its last
-        id holds its last key. Leading blocks that are behind a window or a chunk may be left out, and then
-        `block_tables` needs `block_size` to put the other ids in their columns.
+        Each sequence has one list of blocks, or with per-head paging one for each KV head. A list ends with the block
+        that holds its last key. Leading blocks that are behind a window or a chunk may be left out.
+
+        Args:
+            block_ids: All the lists' ids, back to back.
+            table_offsets: `[lists + 1]` on the host. List i is `block_ids[table_offsets[i]:table_offsets[i + 1]]`.
+            kv_lens: The number of keys in each list, `[seqs]` or `[seqs, kv_heads]`, on the host.
+            q_lens: The number of queries of each sequence, `[seqs]`, on the host.
+            key_ranges: The keys that each query sees, `[tokens, 2]`, as for the constructor.
+            block_size: The cache's block size. If leading blocks are left out, `block_tables` needs it to put the
+                other ids in their columns.
+
+        Raises:
+            HalError: If the shapes describe different batches. The numbers are checked later, by the plan.
         """
         meta = cls.__new__(cls)
         tables = RaggedTables(index_tensor("block_ids", block_ids), _host_tensor("table_offsets", table_offsets))
@@ -165,7 +200,10 @@ class ForwardMeta(_MetaFields):
     @cached_property
     @allocating("dense block tables")
     def block_tables(self) -> torch.Tensor:
-        """A ragged batch's tables, padded with -1. They are made only if something asks for them."""
+        """The block ids as `[seqs, blocks]` or `[seqs, kv_heads, blocks]`.
+
+        For a ragged batch they are padded with -1, and made only when they are first asked for.
+        """
         assert self.ragged_tables is not None
         lengths = checked_lengths("kv_lens", self.kv_lens).ravel()
         tables = self.ragged_tables.dense(cdiv(lengths, self._block_size) if self._block_size else None, padding=-1)
@@ -173,6 +211,7 @@ class ForwardMeta(_MetaFields):
 
     @property
     def mode(self) -> ForwardMode:
+        """The kind of step that this is, which follows from `q_lens`."""
         q_lens = self.q_lens.numpy()
         if not (q_lens > 1).any():
             return ForwardMode.DECODE
@@ -207,7 +246,7 @@ def _check_shapes(meta: ForwardMeta) -> None:
 
 
 def checked_lengths(name: str, tensor: torch.Tensor) -> np.ndarray:
-    """An int64 copy. It is the copy that is checked, since the tensor is the caller's to change."""
+    """Returns a checked int64 copy. The copy is what is checked, because the caller may still change the tensor."""
     lengths = tensor.numpy().astype(np.int64, order="C")
     if largest(lengths.view(np.uint64)) > INT32_MAX:  # a negative length is a huge one when unsigned
         wrong = lengths.min() if lengths.min() < 0 else lengths.max()

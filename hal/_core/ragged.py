@@ -22,11 +22,11 @@ class RaggedTables:
     offsets: torch.Tensor
     """[lists + 1], on the host."""
     from_first: bool = False
-    """Instead, each list starts at its first key, and may go on past its last, as a dense table's does."""
+    """If set, each list starts at its first key and may go on past its last, as the rows of a dense table do."""
 
     @classmethod
     def if_uneven(cls, tables: object) -> Self | None:
-        """From a Python list of each sequence's ids, if padding them to one length would mostly make padding."""
+        """Flattens a Python list of each sequence's ids, if a dense table of them would be mostly padding."""
         if not isinstance(tables, list | tuple) or not all(isinstance(ids, list | tuple | range) for ids in tables):
             return None
         if any(isinstance(ids, range) and ids[MOST_INDICES:] for ids in tables):  # `len` may overflow

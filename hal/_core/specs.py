@@ -1,4 +1,4 @@
-"""What a cache holds, and how it is attended over."""
+"""The specs, which describe one layer's cache and the attention over it."""
 
 import dataclasses
 import json
@@ -21,16 +21,23 @@ _LARGEST_SOFTCAP = 1e30
 @dataclass(frozen=True)
 class _Spec:
     _added_fields: ClassVar[tuple[str, ...]] = ()
-    """Fields that version 0.1.0 does not know."""
+    """The fields that version 0.1.0 does not have."""
 
     def to_json(self) -> str:
-        """The spec as a JSON object. Newer options appear only when on, so that older releases can read the rest."""
+        """Returns the spec as a JSON object.
+
+        Options that version 0.1.0 does not have appear only when they are on, so that it can read every other spec.
+        """
         fields = dataclasses.asdict(self)
         return json.dumps({name: value for name, value in fields.items() if value or name not in self._added_fields})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        """The inverse of `to_json`. An unknown field is an error, as it would be a dropped option."""
+        """Makes a spec from the text that `to_json` gave.
+
+        Raises:
+            HalError: If the text is not such an object. An unknown field is an error, so that no option is dropped.
+        """
         try:
             return cls(**json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text))
         except (TypeError, ValueError, RecursionError) as error:
@@ -44,19 +51,40 @@ class _Spec:
 
 @dataclass(frozen=True, kw_only=True)
 class CacheSpec(_Spec):
-    """One layer's cache on one rank. `dtype` and `layout` are kept as canonical names."""
+    """Describes one layer's KV cache on one rank. It is frozen, and takes only keywords.
+
+    Raises:
+        HalError: If a field has a wrong type or value, or if two fields contradict each other.
+    """
 
     num_kv_heads: Count
+    """The number of KV heads on this rank."""
     head_dim: Count
+    """The width of a key and of a query."""
     block_size: Count = 16
+    """The number of tokens in a block."""
     dtype: str | torch.dtype
+    """The format of keys, and by default of values: a torch dtype, its name or `"int4"`. It is kept as a name."""
     value_head_dim: Count | None = None
+    """The width of a value, if that differs from `head_dim`."""
     layout: str | None = None
+    """`"NHD"` or `"HND"`. By default the process's preference decides, or else the backend."""
     per_head: Flag = False
+    """Whether each KV head has its own blocks and its own length, which eviction needs."""
     scales: str | None = None
+    """Whether a quantised cache has a scale for the `"layer"`, for each `"head"` or for each `"token"` and head.
+
+    The default is `"token"` if keys or values are integers, and `"layer"` for fp8.
+    """
     latent_dim: Count | None = None
+    """For MLA, the number of a key's leading columns that are also its value. `CacheSpec.mla` sets it."""
     value_dtype: str | torch.dtype | None = None
+    """The format of the values, if that differs from `dtype`. It is kept as a name, or as None if they are the same."""
     rotate: Flag = False
+    """Whether rows are stored turned by a fixed orthogonal matrix, which makes quantising them more accurate.
+
+    `write`, `read` and `run` still take and give rows that are not turned.
+    """
 
     _added_fields = "value_dtype", "rotate"
 
@@ -105,7 +133,23 @@ class CacheSpec(_Spec):
         scales: str | None = None,
         rotate: bool = False,
     ) -> Self:
-        """A latent cache: one head of `latent_dim + rope_dim`, whose leading `latent_dim` is the value."""
+        """Describes the cache of a layer with multi-head latent attention (MLA).
+
+        It has one KV head of width `latent_dim + rope_dim` and no value tensor, because the latent is also the value.
+
+        Args:
+            latent_dim: The width of the compressed latent, which comes first in each key.
+            rope_dim: The width of the rotary part that follows it.
+            block_size: The number of tokens in a block.
+            dtype: The format of the keys.
+            layout: `"NHD"` or `"HND"`.
+            per_head: Whether to use per-head paging, which eviction needs.
+            scales: The kind of scale that a quantised format has.
+            rotate: Whether to store rows rotated. The latent and the rotary part are turned separately.
+
+        Raises:
+            HalError: If an argument has a wrong type or value.
+        """
         return cls(
             num_kv_heads=1,
             head_dim=values.integer("latent_dim", latent_dim) + values.integer("rope_dim", rope_dim, least=0),
@@ -125,7 +169,7 @@ class CacheSpec(_Spec):
 
     @cached_property
     def storage_dtype(self) -> torch.dtype:
-        """The dtype of the cache's tensors: uint8 for int4."""
+        """The torch dtype of the key tensor, which is uint8 for int4. Without a `value_dtype`, values have it too."""
         return storage_dtype(str(self.dtype))
 
     @cached_property
@@ -140,7 +184,7 @@ class CacheSpec(_Spec):
 
     @cached_property
     def scale_kind(self) -> str | None:
-        """`scales` with the dtype's default filled in: "layer", "head", "token", or None if not quantised."""
+        """`scales` with its default filled in, or None if neither keys nor values are quantised."""
         quantised = {self.dtype, self.value_format} & QUANTISED_MAX.keys()
         if not quantised:
             return None
@@ -148,7 +192,7 @@ class CacheSpec(_Spec):
 
     @cached_property
     def geometry(self) -> tuple[object, ...]:
-        """Equal for two specs if a plan for one can run on a layer of the other."""
+        """A value that is equal for two specs if a plan for one can run on a layer of the other."""
         sizes = self.num_kv_heads, self.head_dim, self.value_dim, self.latent_dim, self.block_size
         return *sizes, self.dtype, self.per_head, self.scale_kind, self.value_dtype, self.rotate
 
@@ -182,32 +226,47 @@ class CacheSpec(_Spec):
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec(_Spec):
-    """One layer's attention on one rank. A query sees a key only if every rule that is on allows it."""
+    """Describes one layer's attention on one rank. It is frozen, and takes only keywords.
+
+    A query sees a key only if every rule that is switched on allows it.
+
+    Raises:
+        HalError: If a field has a wrong type or value, or if `window` or `chunk` is given without `causal`.
+    """
 
     num_heads: Count
+    """The number of query heads on this rank, which must be a multiple of the cache's `num_kv_heads`."""
     scale: Real | None = None
+    """The factor by which logits are multiplied. The default is `head_dim ** -0.5`, but MLA has no default."""
     causal: Flag = True
+    """Whether a query sees only the keys up to its own position. The last query is aligned with the last key."""
     window: Count | None = None
+    """If it is set, a query sees only the last `window` tokens, its own among them."""
     softcap: Positive | None = None
+    """If it is set to c, a logit x becomes `c * tanh(x / c)`. It may be at most 1e30."""
     sinks: Flag = False
+    """Whether each head has one more logit, whose value is zero. `run` then needs `sinks` of shape `[heads]`."""
     alibi: Flag = False
+    """Whether logits fall with distance, as in ALiBi. `run` then needs `alibi_slopes` of shape `[heads]`."""
     dtype: str | torch.dtype | None = None
-    """The queries', if it is known."""
+    """The dtype of the queries. It is optional, and lets a backend refuse that dtype before the first run."""
     chunk: Count | None = None
-    """A query sees only the keys whose position // chunk is its own."""
+    """If it is set, a query sees only the keys whose `position // chunk` equals its own."""
     key_ranges: Flag = False
-    """Each step's `ForwardMeta` gives every query a range of positions."""
+    """Whether each step's `ForwardMeta` gives every query the range of positions that it sees."""
     mask: Flag = False
-    """Each run takes a bool or additive `mask`."""
+    """Whether each run takes a bool or additive `mask`."""
     top_k: Count | None = None
-    """Each run takes `indices`, this many positions for each query."""
+    """If it is set, each run takes `indices` of shape `[tokens, top_k]`, and a query sees only those positions."""
 
     _added_fields = "chunk", "key_ranges", "mask", "top_k"
 
     def __post_init__(self) -> None:
         validate(self)
         if self.softcap is not None and self.softcap > _LARGEST_SOFTCAP:
-            raise HalError(f"softcap is {self.softcap:g}, so logits over it would underflow. For no cap, pass None.")
+            raise HalError(
+                f"softcap is {self.softcap:g}, and dividing logits by it would underflow. For no cap, pass None."
+            )
         if self.dtype is not None:
             self._settle("dtype", dtype_name(self.dtype))
         for rule in ("window", "chunk"):

@@ -18,37 +18,44 @@ from hal._core.values import INT32_MAX, instance
 
 @dataclass(frozen=True, eq=False)
 class _StepFields:
-    """Apart from `Step`, so that `block_tables` is a field and can also be made on demand."""
+    """The fields are in a base class so that `Step.block_tables` can be both a field and a cached property."""
 
     block_tables: torch.Tensor = field(repr=False)
     kv_lens: torch.Tensor
+    """The number of keys in each list, int32 `[seqs, lists]`, on the host."""
     q_lens: torch.Tensor
+    """The number of queries of each sequence, int32 `[seqs]`, on the host."""
     tokens: int
+    """The number of queries in the step."""
     max_kv_len: int
+    """The largest of `kv_lens`."""
     blocks_needed: int
+    """One more than the highest block id that attention follows. It is 0 if the ids stayed on the device."""
     key_ranges: torch.Tensor | None = None
+    """Each query's `begin` and `end`, int32 `[tokens, 2]` on the host, or None.
+
+    They satisfy `0 <= begin <= end <= length`, where `length` is that of the sequence's longest list.
+    """
     device_kv_lens: torch.Tensor | None = None
+    """The lengths as the engine left them on the device, int32 `[seqs, lists]` and unchecked, or None.
+
+    Only a backend that declares `device_lengths` gets them. `kv_lens` then holds upper bounds, and the tables are
+    dense, unchecked and on the device.
+    """
 
 
 class Step(_StepFields):
-    """A plan's own copy of a batch. L is kv_heads with per-head paging, and 1 without.
+    """A plan's own checked copy of a batch, which is what a backend's kernels are given.
 
-    block_ids: int32, flat. Column c of list (s, l) is `block_ids[table_starts[s, l] + c]`. Only the columns that
-        attention follows exist: none behind a window or a chunk, and none of a sequence without queries. On the
-        host they are from 0 to `blocks_needed - 1`. On a device, they are unchecked.
-    table_starts: int64 [seqs, L], on the host. A start may be negative.
-    block_tables: the same ids as int32 [seqs, L, blocks]. A ragged batch is made dense only if this is asked for.
-    kv_lens: int32 [seqs, L], on the host.
-    q_lens: int32 [seqs], on the host.
-    key_ranges: int32 [tokens, 2] on the host, with 0 <= begin <= end <= the sequence's longest list; or None.
-    device_kv_lens: int32 [seqs, L], unchecked, only for a backend with `device_lengths`. If they are there, kv_lens
-        are upper bounds, and the tables are dense, unchecked and on the device.
+    Each sequence has `lists` lists of blocks: one, or with per-head paging one for each KV head. A kernel may read the
+    block ids either from `block_tables`, or from `block_ids` and `table_starts`, which never need padding.
     """
 
     _ragged: RaggedTables
 
     @classmethod
     def from_ragged(cls, tables: RaggedTables, table_starts: torch.Tensor, **fields: object) -> Self:
+        """Makes a step from flat tables that have been checked. Plans call this, and backends need not."""
         step = cls.__new__(cls)
         vars(step).update(fields, _ragged=tables, block_ids=tables.block_ids, table_starts=table_starts)
         return step
@@ -56,16 +63,24 @@ class Step(_StepFields):
     @cached_property
     @allocating("dense block tables")
     def block_tables(self) -> torch.Tensor:
+        """The block ids as int32 `[seqs, lists, blocks]`. A ragged batch is padded only if this is asked for."""
         ends = self._ragged.offsets.numpy()[1:] - self.table_starts.numpy().ravel()
         tables = self._ragged.dense(ends, padding=0)
         return tables.view(*self.kv_lens.shape, tables.shape[1])
 
     @cached_property
     def block_ids(self) -> torch.Tensor:
+        """The block ids as one flat int32 tensor. Column c of list (s, l) is `block_ids[table_starts[s, l] + c]`.
+
+        Only the columns that attention follows are sure to exist. That excludes those behind a window or a chunk, and
+        those of a sequence without queries. Ids on the host are from 0 to `blocks_needed - 1`, but ids on a device
+        are unchecked.
+        """
         return self.block_tables.contiguous().view(-1)
 
     @cached_property
     def table_starts(self) -> torch.Tensor:
+        """Where each list's column 0 would be in `block_ids`, int64 `[seqs, lists]` on the host. It may be negative."""
         seqs, lists, width = self.block_tables.shape
         return torch.from_numpy(np.arange(seqs * lists, dtype=np.int64).reshape(seqs, lists) * width)
 
@@ -73,7 +88,7 @@ class Step(_StepFields):
 def make_step(
     spec: CacheSpec, attention: AttentionSpec, meta: ForwardMeta, keep_on: torch.device | None, keep_lengths: bool
 ) -> Step:
-    """Tables on `keep_on` stay there unchecked, and with `keep_lengths` so do lengths. The host checks the rest."""
+    """Copies and checks a batch. Tables on `keep_on` stay there unchecked, as do lengths with `keep_lengths`."""
     check_again(instance("meta", meta, ForwardMeta))
     q_lens = checked_lengths("q_lens", meta.q_lens)
     tokens, lists = int(q_lens.sum()), (len(q_lens), _lists_per_sequence(spec, meta))
@@ -253,12 +268,12 @@ def _copy_ragged(
 
 
 def _unchecked(ids: torch.Tensor) -> torch.Tensor:
-    """Clamping keeps a wild 64-bit id wild, where a cast could wrap it into range."""
+    """Converts ids to int32. Clamping keeps a bad 64-bit id out of range, where a cast could wrap it into range."""
     return ids.clamp(-1, INT32_MAX).to(torch.int32).contiguous()
 
 
 def _largest_id(ids: np.ndarray) -> int:
-    """Unsigned, so that one pass finds a negative id too."""
+    """Takes the ids as unsigned, so that a negative one comes out as a huge one in the same pass."""
     return largest(ids.view(f"u{ids.itemsize}"))
 
 
