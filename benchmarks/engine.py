@@ -91,7 +91,7 @@ def chat(dtype: str = "bfloat16") -> None:
     turn = [{"role": "user", "content": "Name three planets, and say what each is made of."}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)["input_ids"]
-    against_sdpa(f"A chat request of {len(prompt)} tokens", dtype, prompt, 16, turns=7)
+    against_sdpa(f"A chat request of {len(prompt)} tokens", dtype, prompt, 16, turns=15)
 
 
 def prefix() -> None:

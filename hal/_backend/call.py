@@ -45,16 +45,19 @@ class RunOptions(TypedDict, total=False):
 class AttentionCall:
     """The checked arguments of one `run`, all on the backend's device. There is at least one token.
 
-    q: [tokens, heads, head_dim], and out: [tokens, heads, value_dim] in q's dtype. Their last axes have
-        stride 1, and `out` overlaps no input.
-    lse: float32 [tokens, heads], contiguous. It is there if the caller wants it or wants scores.
-    sinks, alibi_slopes: float32 [heads], contiguous.
-    scores: float32 [seqs, kv_heads, max_kv_len or more], any strides. To be added to.
-    score_queries: bool [tokens], contiguous. None is all of them.
-    mask: bool or float32 [tokens, heads or 1, width], with a width of at least 1. Its last axis has stride 1, and
-        the others may have any, 0 too. The last column is a list's last key.
-    indices: int32 [tokens, top_k], contiguous. They are distinct, and -1 or within the sequence's longest list,
-        unless the plan has `bounds_block_ids`: then they are unchecked.
+    Attributes:
+        q: `[tokens, heads, head_dim]`. Its last axis has stride 1.
+        layer: The keys and values to attend over.
+        out: `[tokens, heads, value_dim]` in q's dtype. Its last axis has stride 1, and it overlaps no input.
+        lse: Contiguous float32 `[tokens, heads]`. It is given if the caller wants it or wants scores.
+        sinks: Contiguous float32 `[heads]`.
+        alibi_slopes: Contiguous float32 `[heads]`.
+        scores: float32 `[seqs, kv_heads, max_kv_len or more]` with any strides. The kernel adds to it.
+        score_queries: Contiguous bool `[tokens]`. None means that every query adds to `scores`.
+        mask: bool or float32 `[tokens, heads or 1, width]`, with a width of at least 1. Its last column is the
+            sequence's last key. Its last axis has stride 1, and the others may have any stride, including 0.
+        indices: Contiguous int32 `[tokens, top_k]`. Each is -1, or a distinct position within the sequence's longest
+            list. If the plan has `bounds_block_ids`, their values are unchecked.
     """
 
     q: torch.Tensor

@@ -19,32 +19,50 @@ _State = TypeVar("_State")
 class Kernel(Generic[_Plan, _State]):
     """One way to compute attention. A backend lists its kernels, and a plan takes the first that accepts the work.
 
-    A kernel serves many plans, so it keeps nothing of a step: `plan` returns that, and `run` is given it back.
-    Each `unsupported` method returns a sentence that says why not, or None.
+    A kernel serves many plans, so it must keep nothing of a step itself. `plan` returns what the step needs, and
+    `run` is given that back. Each `unsupported` method returns a sentence that says why the kernel declines, or None.
     """
 
     name: str
+    """What `Plan.kernel` reports, and what `HAL_KERNEL` names."""
     opt_in: bool = False
-    """It runs only where HAL_KERNEL names it."""
+    """Whether it runs only when `HAL_KERNEL` names it."""
 
     def unsupported(self, spec: CacheSpec, attention: AttentionSpec, capacity: Capacity | None) -> str | None:
-        """Why it can serve no step of such a plan."""
+        """Returns the reason that it can serve no step of a plan with these specs and this capacity, or None."""
         return None
 
     def unsupported_step(self, plan: _Plan, step: Step) -> str | None:
-        """Why it cannot serve this step. A plan with a capacity keeps its first choice, so there it is an error."""
+        """Returns the reason that it cannot serve this step, or None.
+
+        A plan with a capacity keeps the kernels of its first step, so there a later refusal is an error.
+        """
         return None
 
     def unsupported_call(self, plan: _Plan, call: AttentionCall) -> str | None:
-        """Why it cannot serve this one run, which then goes to the next kernel."""
+        """Returns the reason that it cannot serve this one run, which then goes to the next kernel, or None."""
         return None
 
     def plan(self, plan: _Plan, step: Step) -> _State:
-        """What every layer of `step` shares; by default the step itself. If it raises, the last step must still run."""
+        """Prepares what every layer of a step shares. If it raises, the previous step must still be able to run.
+
+        Args:
+            plan: The plan, which has the specs and the scale.
+            step: The next step, already checked.
+
+        Returns:
+            The state that `run` will be given. By default it is the step itself.
+        """
         return cast(_State, step)
 
     def run(self, plan: _Plan, state: _State, call: AttentionCall) -> None:
-        """Fills `call.out`, and `call.lse` and `call.scores` if they are given."""
+        """Computes one layer's attention.
+
+        Args:
+            plan: The plan, which has the specs and the scale.
+            state: What this kernel's `plan` returned for the step.
+            call: The checked tensors. Fill `call.out`, and `call.lse` and `call.scores` if they are given.
+        """
         raise UnsupportedError(f"{type(self).__name__} cannot attend. Override Kernel.run.")
 
 
@@ -82,7 +100,7 @@ class Choice:
     """The kernels that accept one step, and what those in use have planned for it."""
 
     def __init__(self, plan: Any, step: Step, kernels: Kernels, refused: dict[str, str], settled: bool) -> None:
-        """With `settled`, a graph may hold any of `kernels`, so none may drop out."""
+        """`settled` means that a captured graph may use any of `kernels`, so none may decline the step."""
         self._step = step
         dropped = {each.name: reason for each in kernels if (reason := each.unsupported_step(plan, step))}
         self.kernels = [kernel for kernel in kernels if kernel.name not in dropped]
@@ -91,7 +109,7 @@ class Choice:
             raise UnsupportedError(no_kernel("this step, as a plan with a capacity keeps its kernels", dropped))
         if not self.kernels:
             raise UnsupportedError(no_kernel("this step", self.refused))
-        # A replayed graph never reaches `run`, so under a capacity no fallback can wait to be planned there.
+        # A replayed graph never reaches `run`, so with a capacity the fallbacks must be planned now too.
         in_use = self.kernels[:1] if plan.capacity is None else self.kernels
         self._states = {kernel.name: kernel.plan(plan, step) for kernel in in_use}
         self._declined: dict[str, str] = {}

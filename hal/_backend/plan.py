@@ -1,4 +1,4 @@
-"""Plans: checked and scheduled once a step, run once a layer."""
+"""A plan is checked and scheduled once for each step, and then run once for each layer."""
 
 import math
 import threading
@@ -40,7 +40,14 @@ Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor | None]
 
 @runtime_checkable
 class Plan(Protocol):
-    """One step's attention, for any layer of the spec that it was planned for."""
+    """One step's attention, for any layer of the spec that it was planned for. `Backend.plan` makes it.
+
+    `BasePlan.run` describes the arguments of `run`.
+
+    Attributes:
+        kernel: The name of the kernel that served this step's last run, or that is first in line for it.
+        passed_over: By name, the reason that each of the backend's other kernels is not `kernel`.
+    """
 
     if TYPE_CHECKING:  # `isinstance` asks only for what a plan has always had
 
@@ -53,19 +60,28 @@ class Plan(Protocol):
     @overload
     def run(
         self, q: torch.Tensor, layer: LayerCache, *, return_lse: Literal[False] = False, **options: Unpack[RunOptions]
-    ) -> torch.Tensor: ...
+    ) -> torch.Tensor:
+        """Attends q `[tokens, heads, head_dim]` over the layer, and returns `[tokens, heads, value_dim]`."""
 
     @overload
     def run(
         self, q: torch.Tensor, layer: LayerCache, *, return_lse: Literal[True], **options: Unpack[RunOptions]
-    ) -> tuple[torch.Tensor, torch.Tensor]: ...
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """With `return_lse`, it also returns each query's log-sum-exp, float32 `[tokens, heads]`."""
 
     def update(self, meta: ForwardMeta) -> None:
-        """Moves to the next step. A refused update leaves the plan as it was."""
+        """Moves the plan to the next step.
+
+        Args:
+            meta: The next step's batch.
+
+        Raises:
+            HalError: If the batch is wrong or exceeds the plan's capacity. The plan then stays as it was.
+        """
 
 
 class _Account:
-    """A plan's attribute that asks its choice of kernels. A plugin's plan may still use the name for its own."""
+    """A read-only property, except that a plugin's plan may still set an attribute of the same name."""
 
     def __init__(self, ask: Any) -> None:
         self._ask, self.__doc__ = ask, ask.__doc__
@@ -79,10 +95,20 @@ class BasePlan(HasHandle):
 
     A backend with one kernel may instead override `attend`, and `schedule` if it prepares anything.
     Calls to `update` and `run` from several threads take turns.
+
+    Args:
+        backend: The backend that makes the plan.
+        spec: The layers that it can run on.
+        attention: The attention that it computes.
+        capacity: The largest step that it will be updated to, or None for no limit.
+
+    Attributes:
+        scale: The factor of the logits: `attention.scale`, or by default `head_dim ** -0.5`.
+        step: The plan's own checked copy of the current batch.
     """
 
     bounds_block_ids: ClassVar[bool] = False
-    """The kernels bound and flag block ids and top-k indices, so those on the device may stay there unchecked."""
+    """Whether the kernels themselves catch bad block ids and top-k indices, so that those may stay on the device."""
 
     def __init__(
         self, backend: Storage, spec: CacheSpec, attention: AttentionSpec, capacity: Capacity | None = None
@@ -116,11 +142,15 @@ class BasePlan(HasHandle):
 
     @_Account
     def passed_over(self) -> Mapping[str, str]:
-        """By name, why each of the backend's other kernels is not `kernel`."""
+        """By name, the reason that each of the backend's other kernels is not `kernel`."""
         return choice.passed_over if (choice := self._accountable_choice()) else {}
 
     def schedule(self, step: Step) -> None:
-        """Prepares what every layer of `step` shares. If it raises, the last step must still run."""
+        """Prepares what every layer of a step shares. A backend may override it.
+
+        Args:
+            step: The next step, already checked. If this method raises, the previous step must still be able to run.
+        """
         if self._choice is not None and self.capacity is not None:
             self._choice = Choice(self, step, self._choice.kernels, self._choice.refused, settled=True)
         elif kernels := kernels_of(self.backend):
@@ -128,14 +158,25 @@ class BasePlan(HasHandle):
             self._choice = Choice(self, step, *self._eligible, settled=False)
 
     def attend(self, call: AttentionCall) -> None:
-        """Fills `call.out`, and `call.lse` and `call.scores` if they are given, for `self.step`."""
+        """Computes one layer's attention for `self.step`. A backend may override it.
+
+        Args:
+            call: The checked tensors. Fill `call.out`, and `call.lse` and `call.scores` if they are given.
+        """
         if self._choice is None:
             raise UnsupportedError(f"{type(self).__name__} has no kernel. Override BasePlan.attend.")
         self._choice.run(self, call)
 
     @untraced("a plan")
     def update(self, meta: ForwardMeta) -> None:
-        """Moves to the next step. A refused update leaves the plan as it was."""
+        """Moves the plan to the next step.
+
+        Args:
+            meta: The next step's batch.
+
+        Raises:
+            HalError: If the batch is wrong or exceeds the plan's capacity. The plan then stays as it was.
+        """
         keep_on = self.backend.device if self.bounds_block_ids else None
         step = make_step(self.spec, self.attention, meta, keep_on, self.backend.capabilities.device_lengths)
         if self.capacity is not None:
@@ -158,17 +199,32 @@ class BasePlan(HasHandle):
         indices: torch.Tensor | None = None,
         padded: bool = False,
     ) -> Result:
-        """Attends q [tokens, heads, head_dim], sequences back to back, over the layer.
+        """Attends the step's queries over one layer, which must already hold the step's keys and values.
 
-        Returns out [tokens, heads, value_dim], and with `return_lse` also float32 lse [tokens, heads].
-        sinks, alibi_slopes: [heads]. Like mask and indices, they are given exactly when the AttentionSpec says so.
-        scores: float32 [seqs, kv_heads, longest or more]. Each key's squared attention probability is
-            added to it, summed over the key's query group and over the queries where `score_queries`
-            (bool [tokens], by default all) is true.
-        mask: [tokens, heads or 1, width], whose last column is the sequence's last key. A bool mask's True is seen.
-            A float mask is added after the softcap. Keys before the first column are visible.
-        indices: int32 [tokens, top_k], distinct positions in any order. -1 is none.
-        padded: the tensors with a row for each query may go on past the step's. Those rows of the result are 0.
+        Pass `sinks`, `alibi_slopes`, `mask` and `indices` exactly when the `AttentionSpec` switches them on.
+
+        Args:
+            q: `[tokens, heads, head_dim]`, with the sequences back to back.
+            layer: A layer of the plan's spec.
+            return_lse: Whether to return each query's log-sum-exp too.
+            out: `[tokens, heads, value_dim]` in q's dtype, to be filled in place of a new tensor.
+            sinks: `[heads]`. Each is one more logit in its head's softmax.
+            alibi_slopes: `[heads]`.
+            scores: float32 `[seqs, kv_heads, longest or more]`. Each key's squared attention probability is added to
+                it, summed over the key's query group and over the queries.
+            score_queries: bool `[tokens]`, the queries that add to `scores`. By default all do.
+            mask: `[tokens, heads or 1, width]`, whose last column is the sequence's last key. In a bool mask, True
+                means seen. A float mask is added after the softcap. Keys before the first column are visible.
+            indices: int32 `[tokens, top_k]`, the distinct positions that each query sees, in any order. -1 is none.
+            padded: Whether the tensors that have one item for each query may be longer than the step. The output for
+                the extra queries is 0.
+
+        Returns:
+            The output `[tokens, heads, value_dim]`, or with `return_lse` a pair of that and float32 `[tokens, heads]`.
+
+        Raises:
+            HalError: If a tensor or the layer does not fit the plan, or an option is missing or was not planned.
+            UnsupportedError: If the backend cannot give `return_lse` or `scores`, or cannot serve the layer.
         """
         options = sinks, alibi_slopes, scores, score_queries, mask, indices
         if is_dynamo_compiling():
@@ -185,7 +241,7 @@ class BasePlan(HasHandle):
             raise
 
     def _move_to(self, step: Step) -> None:
-        """After Ctrl-C here, the kernels may hold one step and the checks another, so `run` schedules again."""
+        """After Ctrl-C here, the kernels and the checks may hold different steps, so `run` then schedules again."""
         was_half_updated, self._half_updated = self._half_updated, True
         try:
             self.schedule(step)

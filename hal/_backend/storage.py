@@ -37,7 +37,7 @@ from hal._core.layer import (
 )
 from hal._core.layout import get_kv_cache_layout
 from hal._core.specs import CacheSpec
-from hal._core.tensors import Indices, require_dense, require_made
+from hal._core.tensors import Indices, index_tensor, require_dense, require_made
 from hal._core.tracing import untraced
 
 Key: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
@@ -181,6 +181,8 @@ class Storage(HasHandle):
             return traced.write(self, layer, key, value, slot_mapping, tokens)
         try:
             spans = require_layer(layer, self.device)
+            if not isinstance(slot_mapping, torch.Tensor):
+                slot_mapping = index_tensor("slot_mapping", slot_mapping)
             last = self._last_writes.get(layer.form)
             if last is not None and tokens is None and last.fit(key, value, slot_mapping, spans):
                 return self.store(layer, key, value, self.check_slots(layer, slot_mapping))  # type: ignore[arg-type]

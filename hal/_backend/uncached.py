@@ -13,7 +13,7 @@ from hal._backend.plan import Plan, Result
 from hal._backend.storage import Storage
 from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
-from hal._core.layer import LayerCache
+from hal._core.layer import LayerCache, layer_like
 from hal._core.meta import ForwardMeta, check_again, checked_lengths
 from hal._core.specs import CacheSpec
 from hal._core.tensors import TensorForm, require_dense, require_tensor, too_many
@@ -22,7 +22,7 @@ from hal._core.values import MOST_INDICES, instance, integer
 
 
 class UncachedPlan:
-    """One step's attention over the keys and values that each `run` is given. See `Backend.plan_uncached`."""
+    """One step's attention over keys and values that each `run` is given. `Backend.plan_uncached` makes it."""
 
     in_place: bool
     """Whether the kernels read the given tensors where they lie. Otherwise each run copies them into blocks."""
@@ -67,10 +67,12 @@ class UncachedPlan:
 
     @property
     def kernel(self) -> str:
+        """The name of the kernel that served the last run, or that is first in line."""
         return self._plan.kernel
 
     @property
     def passed_over(self) -> Mapping[str, str]:
+        """By name, the reason that each of the backend's other kernels was not used."""
         return self._plan.passed_over
 
     @overload
@@ -105,7 +107,22 @@ class UncachedPlan:
         return_lse: bool = False,
         **options: Unpack[RunOptions],
     ) -> Result:
-        """As `Plan.run`, over key and value [sum(kv_lens), kv_heads, dim], or [seqs, kv_heads, length, dim]."""
+        """Attends the step's queries over one layer's keys and values.
+
+        Args:
+            q: `[tokens, heads, head_dim]`, with the sequences back to back.
+            key: `[sum(kv_lens), kv_heads, head_dim]`, or `[seqs, kv_heads, length, head_dim]` if the plan was given
+                a `length`.
+            value: The same with `value_dim`, or None for MLA.
+            return_lse: As for `BasePlan.run`.
+            **options: The other keywords of `BasePlan.run`.
+
+        Returns:
+            The output `[tokens, heads, value_dim]`, or with `return_lse` a pair of that and float32 `[tokens, heads]`.
+
+        Raises:
+            HalError: If a tensor does not fit the plan.
+        """
         with self._turn:
             layer = self._view(key, value) if self.in_place else self._copy(key, value, options.get("padded", False))
             return self._plan.run(q, layer, return_lse=return_lse, **options)  # type: ignore[call-overload,no-any-return]
@@ -115,7 +132,7 @@ class UncachedPlan:
             key_form, value_form = self._forms
             if (key_at := key_form.address_of(key)) and (value_at := value_form.address_of(value)):
                 spans = range(key_at, key_at + key_form.extent), range(value_at, value_at + value_form.extent)
-                return self._layer.over(key, value, spans)
+                return layer_like(self._layer, key, value, spans)
         keys = self._checked("key", key, self._spec.head_dim)
         values = None if value is None else self._checked("value", value, self._spec.value_dim)
         if self._spec.layout == "NHD":

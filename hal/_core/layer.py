@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Collection
 from dataclasses import InitVar, dataclass, field
-from typing import Self
 
 import torch
 
@@ -177,12 +176,6 @@ class LayerCache(HasHandle):
             return tensor.unsqueeze(2).expand(*tensor.shape[:2], self.spec.num_kv_heads, *tensor.shape[2:])
         return tensor if self.spec.layout == "NHD" else tensor.transpose(1, 2)
 
-    def over(self, key: torch.Tensor, value: torch.Tensor | None, spans: Spans) -> Self:
-        """A layer for one run of an `UncachedPlan`, which has checked that the tensors have this layer's forms."""
-        layer = object.__new__(type(self))
-        vars(layer).update(vars(self), key=key, value=value, _spans=spans, _checked=(), compile_handle=None)
-        return layer
-
     def spans(self) -> Spans:
         """Returns the range of addresses that each of its tensors covers now.
 
@@ -210,6 +203,13 @@ class LayerCache(HasHandle):
 
     def __repr__(self) -> str:
         return f"LayerCache({self.spec}, num_blocks={self.num_blocks}, device={self.device})"
+
+
+def layer_like(layer: LayerCache, key: torch.Tensor, value: torch.Tensor | None, spans: Spans) -> LayerCache:
+    """A layer for one run, over tensors that lie in `spans`. The caller has checked that they have `layer`'s forms."""
+    twin = object.__new__(LayerCache)
+    vars(twin).update(vars(layer), key=key, value=value, _spans=spans, _checked=(), compile_handle=None)
+    return twin
 
 
 def _require_own_memory(tensors: dict[str, torch.Tensor]) -> None:

@@ -81,8 +81,11 @@ class Step(_StepFields):
     @cached_property
     def table_starts(self) -> torch.Tensor:
         """Where each list's column 0 would be in `block_ids`, int64 `[seqs, lists]` on the host. It may be negative."""
-        seqs, lists, width = self.block_tables.shape
-        return torch.from_numpy(np.arange(seqs * lists, dtype=np.int64).reshape(seqs, lists) * width)
+        return _dense_starts(*self.block_tables.shape)
+
+
+def _dense_starts(seqs: int, lists: int, width: int) -> torch.Tensor:
+    return torch.from_numpy(np.arange(seqs * lists, dtype=np.int64).reshape(seqs, lists) * width)
 
 
 def make_step(
@@ -115,8 +118,13 @@ def make_step(
             f"kv_lens holds {longest}, which needs {width} blocks of {spec.block_size}, "
             f"but block_tables has {given} for each sequence. Add blocks, or correct the length."
         )
-    tables, blocks_needed = _copy_dense(tables, width, columns, keep_on)
-    return Step(tables, blocks_needed=blocks_needed, **fields)
+    if tables.device == keep_on:
+        return Step(_unchecked(tables[..., :width]).reshape(*lists, width), blocks_needed=0, **fields)
+    ids, blocks_needed = _copy_dense(tables.cpu().numpy()[..., :width].reshape(*lists, width), columns)
+    step = Step(torch.from_numpy(ids), blocks_needed=blocks_needed, **fields)
+    # The flat form would be made on demand, but numpy makes it here in a fraction of the time.
+    vars(step).update(block_ids=torch.from_numpy(ids.ravel()), table_starts=_dense_starts(*ids.shape))
+    return step
 
 
 def check_capacity(step: Step, capacity: Capacity) -> None:
@@ -189,7 +197,9 @@ class _Columns(NamedTuple):
             behind = first_query % attention.chunk if attention.chunk else first_query
             first_key = first_query - np.minimum(behind, (attention.window or INT32_MAX) - 1)
             followed = end - first_key // spec.block_size
-        return cls(end, followed * (q_lens > 0)[:, None])
+        if np.count_nonzero(q_lens) < len(q_lens):
+            followed = followed * (q_lens > 0)[:, None]
+        return cls(end, followed)
 
     def name(self, index: int) -> str:
         """The list at a flat index, for a message."""
@@ -213,23 +223,22 @@ def _lists_per_sequence(spec: CacheSpec, meta: ForwardMeta) -> int:
     raise HalError(f"{found} not per_head. Pass [seqs{blocks}], or set per_head=True.")
 
 
-def _copy_dense(
-    tables: torch.Tensor, width: int, columns: _Columns, keep_on: torch.device | None
-) -> tuple[torch.Tensor, int]:
-    """An int32 copy [seqs, L, width], with 0 where attention does not follow, and the blocks that it needs."""
-    shape = *columns.end.shape, width
-    if tables.device == keep_on:
-        return _unchecked(tables[..., :width]).reshape(shape), 0
-    column, end = np.arange(width, dtype=np.int32), columns.end.astype(np.int32)[..., None]
-    live = column < end
-    if np.count_nonzero(first := columns.end - columns.followed):
-        live &= column >= first.astype(np.int32)[..., None]
-    ids = tables.cpu().numpy()[..., :width].reshape(shape) * live
+def _copy_dense(tables: np.ndarray, columns: _Columns) -> tuple[np.ndarray, int]:
+    """An int32 copy of tables [seqs, L, width], with 0 where attention does not follow, and the blocks it needs."""
+    width = tables.shape[2]
+    if not np.count_nonzero(width - columns.followed):
+        ids = tables.copy()
+    else:
+        column, end = np.arange(width, dtype=np.int32), columns.end.astype(np.int32)[..., None]
+        live = column < end
+        if np.count_nonzero(first := columns.end - columns.followed):
+            live &= column >= first.astype(np.int32)[..., None]
+        ids = tables * live
     highest = _largest_id(ids)
     if highest >= INT32_MAX:
         index, entry = divmod(_first_bad_id(ids), width)
         raise _bad_id("block_tables", ids.reshape(-1, width)[index, entry], entry, columns.name(index))
-    return _int32(ids), highest + 1 if np.count_nonzero(columns.followed) else 0
+    return np.ascontiguousarray(ids, dtype=np.int32), highest + 1 if np.count_nonzero(columns.followed) else 0
 
 
 def _copy_ragged(

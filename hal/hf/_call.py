@@ -43,7 +43,7 @@ class Call:
         return None
 
     def settings(self) -> tuple[object, ...]:
-        """The options that a layer's specs are made from. A model may change them after it has been proved."""
+        """The options that a layer's specs are made from. A model may change them after it has been checked."""
         options = self.options
         return options.get("scaling"), options.get("softcap"), options.get("sliding_window")
 

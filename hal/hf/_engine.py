@@ -1,4 +1,4 @@
-"""A proved model, its pool, and the loop that generates."""
+"""The engine: a checked model, its pool, and the loop that generates tokens."""
 
 import contextlib
 import contextvars
@@ -29,18 +29,38 @@ _BATCH_TOKENS = 1024
 
 Prompts = Sequence[Sequence[int]]
 Labels = str | Sequence[str | None] | None
-"""One for all prompts, or one for each."""
+"""One adapter or salt for all prompts, or one for each."""
 
 
 class Engine:
-    """Proves a transformers causal model or refuses it, and keeps its cache between calls. One call at a time.
+    """Runs a transformers causal model on a pool, and keeps the pool between calls. It serves one call at a time.
 
-    memory: the pool's size, as bytes or a text like "2GiB". By default it grows to fit each call.
-    max_batch_tokens: the most tokens in one forward pass.
-    evict_to_tokens: a budget for each sequence, or a whole `hal.Eviction`. It turns on per-head paging.
-    kv_dtype, kv_scales, block_size, layout: the CacheSpec's dtype (by default the model's), scales and so on.
-    prefix_caching, host_memory, max_truncate, capacity, prefix_store, store_limit, store_timeout: as for
-    `hal.KVCache`, whose `model` is worked out from the weights and the config.
+    Making an engine runs the model a few times, to check that it gives its own results on a paged cache.
+
+    Args:
+        model: A transformers causal model, which may be wrapped by peft or `torch.compile`.
+        backend: A backend or its name. By default it is the best one on the model's device.
+        memory: The pool's size, as bytes or a text such as `"2GiB"`. By default the pool grows to fit each call.
+        max_batch_tokens: The most tokens in one step of `generate` or `stream`. The default is 1,024.
+        evict_to_tokens: A budget of tokens for each sequence, or a `hal.Eviction`. It switches on per-head paging.
+        kv_dtype: The format of the keys, and by default of the values. None is the model's dtype.
+        kv_scales: `"layer"` or `"token"`, for a quantised format. The default is `"token"` if keys or values are
+            integers, and otherwise `"layer"`, which takes the checkpoint's calibrated scales.
+        value_dtype: The format of the values, if it differs from that of the keys.
+        rotate: Whether rows are rotated before they are stored, which makes integer formats more accurate.
+        block_size: The number of slots in a block.
+        layout: `"NHD"` or `"HND"`. By default it is the backend's.
+        prefix_caching: As for `hal.KVCache`.
+        host_memory: As for `hal.KVCache`.
+        max_truncate: As for `hal.KVCache`.
+        capacity: As for `hal.KVCache`. The steps of `generate` and `stream` keep within it.
+        prefix_store: As for `hal.KVCache`. The engine names the model by its weights and its config.
+        store_limit: As for `hal.KVCache`.
+        store_timeout: As for `hal.KVCache`.
+
+    Raises:
+        UnsupportedError: If the model fails the check, or the backend cannot serve it with these options.
+        HalError: If an option has a wrong value.
     """
 
     def __init__(
@@ -93,7 +113,7 @@ class Engine:
 
     @property
     def cache(self) -> KVCache:
-        """The pool. Without `memory`, a call that needs a larger one replaces it."""
+        """The pool. If no `memory` was given, a call that needs a larger pool replaces it."""
         return self._pool()
 
     def generate(
@@ -105,12 +125,25 @@ class Engine:
         salt: Labels = None,
         **sampling: Unpack[SamplingOptions],
     ) -> list[list[int]]:
-        """Each prompt's new tokens, up to and including an EOS. It is greedy unless told otherwise.
+        """Generates a continuation of each prompt. Decoding is greedy unless a sampling option says otherwise.
 
-        adapter, salt: one for all prompts, or a list. Only prompts with the same of both share prefixes. On a peft
-        model a prompt runs under the adapter that it names.
-        sampling: temperature, top_k, top_p, min_p, repetition_penalty, seed, and eos_token_id (by default the
-        model's; [] never stops).
+        Args:
+            prompts: A list of token ids for each prompt.
+            max_new_tokens: The most tokens to generate for each prompt.
+            adapter: One name for all prompts, or a list with a name or None for each. On a peft model, a prompt runs
+                under the adapter that it names. Only prompts with the same adapter share prefixes.
+            salt: One text for all prompts, or a list with a text or None for each. Only prompts with the same salt
+                share prefixes.
+            **sampling: `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`, `seed` and `eos_token_id`.
+                The last is one id or a list. By default it is the model's, and `[]` never stops.
+
+        Returns:
+            Each prompt's new token ids. They end with an EOS, or else there are `max_new_tokens` of them.
+
+        Raises:
+            HalError: If a prompt or an option is wrong, a request can never fit in the pool, or the model's numbers
+                are not finite.
+            UnsupportedError: If a request is longer than the engine can run on this model.
         """
         stream = self.stream(prompts, max_new_tokens, adapter=adapter, salt=salt, **sampling)
         new_tokens: list[list[int]] = [[] for _ in prompts]
@@ -127,7 +160,11 @@ class Engine:
         salt: Labels = None,
         **sampling: Unpack[SamplingOptions],
     ) -> Iterator[tuple[int, int]]:
-        """As `generate`, but yields (the prompt's index, a token) as each token is chosen."""
+        """Gives each token as soon as it is chosen. The arguments and the errors are those of `generate`.
+
+        Returns:
+            An iterator of pairs: the index of a prompt, and its next token id. Closing it frees the requests.
+        """
         if unknown := sampling.keys() - SamplingOptions.__annotations__:
             known = ", ".join(SamplingOptions.__annotations__)
             raise HalError(f"There is no option {', '.join(sorted(unknown))}. The sampling options are: {known}.")
@@ -165,11 +202,22 @@ class Engine:
         parents: Mapping[Hashable, Sequence[int]] | None = None,
         accept: Callable[[torch.Tensor], Mapping[Hashable, Sequence[int]]] | None = None,
     ) -> torch.Tensor:
-        """One step, of any size, for requests that the caller added to `cache`, from each to its next token ids.
+        """Runs one step, of any size, for requests that the caller has added to `cache`.
 
-        Returns float32 logits [requests, vocab] of each one's last token, or with `every_token` [tokens, vocab].
-        `after_layer(i)` is called once the cache's layer i holds the step's tokens.
-        For trees of drafts, `parents` is as for `KVCache.step`, and `accept(logits)` gives the step's `accepted`.
+        Args:
+            batch: For each request, its next token ids.
+            every_token: Whether to return the logits of every token, and not only of each request's last one.
+            after_layer: A function that is called with each layer's index, once that layer holds the step's tokens.
+            parents: For each request with a tree of drafts, each token's parent, as for `KVCache.step`.
+            accept: With `parents`, a function that takes the logits and returns the `accepted` of `CacheStep.commit`.
+
+        Returns:
+            float32 logits `[requests, vocab]`, or with `every_token` `[tokens, vocab]`.
+
+        Raises:
+            OutOfBlocksError: If the pool lacks room for the step.
+            HalError: If a request is unknown, the model has changed since a request got its keys, the requests have
+                different adapters, or the model's numbers are not finite.
         """
         if not isinstance(batch, Mapping) or not batch:
             raise HalError(f"batch must map at least one request to its token ids, not {values.show(batch)}.")
@@ -266,59 +314,6 @@ class Engine:
         if capacity is not None and tokens > capacity.kv_len and self._recipe.eviction is None:
             raise HalError(f"A sequence would run {tokens} tokens, but capacity.kv_len is {capacity.kv_len}. Raise it.")
         self._recipe.found.require_length(tokens)
-
-
-def generate(
-    model: Any,
-    prompts: Prompts,
-    max_new_tokens: int = 32,
-    *,
-    backend: Backend | str | None = None,
-    memory: int | str | None = None,
-    max_batch_tokens: int | None = None,
-    evict_to_tokens: int | Eviction | None = None,
-    kv_dtype: str | torch.dtype | None = None,
-    kv_scales: str | None = None,
-    value_dtype: str | torch.dtype | None = None,
-    rotate: bool = False,
-    block_size: int = 16,
-    layout: str | None = None,
-    prefix_caching: bool = True,
-    host_memory: int | str = 0,
-    max_truncate: int = 0,
-    capacity: Capacity | None = None,
-    prefix_store: str | os.PathLike[str] | None = None,
-    store_limit: int | str | None = None,
-    store_timeout: float = 2.0,
-    adapter: Labels = None,
-    salt: Labels = None,
-    **sampling: Unpack[SamplingOptions],
-) -> list[list[int]]:
-    """`Engine(model, ...).generate(prompts, ...)`: lists of token ids in, and each one's new tokens out."""
-    engine = Engine(
-        model,
-        backend=backend,
-        memory=memory,
-        max_batch_tokens=max_batch_tokens,
-        evict_to_tokens=evict_to_tokens,
-        kv_dtype=kv_dtype,
-        kv_scales=kv_scales,
-        value_dtype=value_dtype,
-        rotate=rotate,
-        block_size=block_size,
-        layout=layout,
-        prefix_caching=prefix_caching,
-        host_memory=host_memory,
-        max_truncate=max_truncate,
-        capacity=capacity,
-        prefix_store=prefix_store,
-        store_limit=store_limit,
-        store_timeout=store_timeout,
-    )
-    new_tokens = engine.generate(prompts, max_new_tokens, adapter=adapter, salt=salt, **sampling)
-    if prefix_store is not None:
-        engine.cache.flush()
-    return new_tokens
 
 
 def _in_this_context(callback: Callable[[int], object]) -> Callable[[int], object]:

@@ -1,4 +1,4 @@
-"""The engine's pool, which checks the model at every way in and out."""
+"""The engine's pool, which checks that the model has not changed whenever a request enters, leaves or runs."""
 
 import itertools
 from collections.abc import Callable, Hashable, Mapping
@@ -65,7 +65,7 @@ class FreshCache(KVCache):
         self._made_by.pop(request, None)
 
     def require_fresh(self, counts: Mapping[Hashable, int]) -> None:
-        """Refuses a step of so many tokens for each request, if one holds keys that the model no longer gives."""
+        """Refuses a step, given as each request's count of tokens, if a request holds keys from a changed model."""
         size = self.layers[0].spec.block_size
         lengths = {request: self.length(request) for request in counts}
         # A step that follows a hit starts a block, and one that makes a prefix fills a block.

@@ -51,20 +51,22 @@ class Freshness:
         self.idle = False
         """Whether a call of the engine has ended since the last probe. Many requests in a row need only one."""
         self._tolerance = _LEAST_TOLERANCE
-        if hooked.device.type != "cpu":  # there, two runs need not round alike
+        if hooked.device.type != "cpu":  # on a GPU, two runs need not round alike
             self._tolerance += 4 * _distance(self._probe(None), self._probe(None))
 
     def doubt(self) -> None:
+        """Makes the next call of `versions` look at the weights and run the probe again."""
         self._probes.clear()
         self.idle = False
 
     def versions(self, adapters: Iterable[str | None]) -> dict[str | None, Version]:
+        """The model's current version under each adapter. If one has changed, all prefixes are dropped."""
         if self._attributes.changed():
             self._hooked.find_parts()
             self.doubt()
         if not self._probes:
             self._check_weights()
-        if self._has_store or self._identities:  # an identity is that of the model as it stands
+        if self._has_store or self._identities:  # the model's name describes it under its active adapter
             self._version(None)
         return {adapter: self._version(adapter) for adapter in adapters}
 
@@ -129,7 +131,7 @@ class Freshness:
             digests.extend(each.sum(-1, dtype=torch.float32).flatten() for each in (call.q, call.key, call.value))
             return token_local(call)
 
-        # Hooks on the embedding are how programs watch the tokens that run, and this one is no request's.
+        # Programs hook the embedding to watch the tokens that run, and must not see the probe's.
         unhooked = hooked.embedding, "_call_impl", hooked.embedding.forward
         overrides = [unhooked, *self._decoding, *changes, *hooked.adapters.switched_to(adapter)]
         logits, _ = hooked.logits(hooked.trial_tokens(1), [_PROBE_POSITION], attend, overrides=overrides)

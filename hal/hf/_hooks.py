@@ -54,7 +54,7 @@ AttentionMaskInterface.register(_NAME, _mask)
 
 
 class HookedModel:
-    """`given` is what the user passed, and `model` the transformers model inside it."""
+    """Runs a model with its attention replaced. `given` is what the user passed, and `model` is the model inside."""
 
     def __init__(self, given: Any) -> None:
         self.given, self.model = given, causal_model(given)

@@ -8,10 +8,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from hal._core.errors import UnsupportedError
 from hal._core.tracing import untraced
-from hal.hf import _paged_cache
 from hal.hf._call import IMPLEMENTATION, USUAL_OPTIONS, Call, check_formula
 from hal.hf._in_place import HONOURED, attend_in_place
 from hal.hf._lazy_mask import LazyMask, Visibility
+from hal.hf._paged_batch import forget_running, running
 
 _checked_modules: set[int] = set()
 """The ids of the living modules whose own attention function is known to match its arguments."""
@@ -24,7 +24,7 @@ def register() -> None:
 
 @untraced("a mask")
 def _mask(dtype: torch.dtype = torch.float32, **arguments: Any) -> torch.Tensor:
-    _paged_cache.forget_running()  # a forward pass makes its masks first, so any earlier one is over
+    forget_running()  # a forward pass makes its masks first, so any earlier one is over
     return LazyMask(Visibility({"dtype": dtype, **arguments}), arguments["q_length"], dtype)
 
 
@@ -43,9 +43,8 @@ def _attention(
     is_usual = USUAL_OPTIONS.issuperset(options) and not (options.get("dropout") or options.get("output_attentions"))
     if not is_usual or id(module) not in _checked_modules:
         _require_honoured(call)
-    running = _paged_cache.running.cache
-    cache = None if running is None else running()
-    attend = cache.attend if cache is not None and cache.serves(module) else attend_in_place
+    batch = None if running.batch is None else running.batch()
+    attend = batch.attend if batch is not None and batch.serves(module) else attend_in_place
     if not torch.is_grad_enabled():
         return attend(call), None
     with torch.no_grad():

@@ -129,7 +129,7 @@ def _last_queries(function: Any, mask: Any, *args: Any) -> int | None:
 
 
 def formula_of(mask: object, batch: int, queries: int, keys: int) -> Visibility | None:
-    """The Visibility that a mask is the end of, if it is still just that, and is of this size."""
+    """The mask's formula, if it is a LazyMask of this size whose numbers nothing has read. Otherwise None."""
     if type(mask) is LazyMask and mask.visibility.unread and mask.sizes == (batch, queries, keys):
         return mask.visibility
     return None

@@ -1,4 +1,4 @@
-"""Reads a layer's window or chunk off its mask, where some models alone state it."""
+"""Reads a layer's window or chunk from its mask, which is the only place where some models state it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Reach:
 
 
 class _EndlessTables(TorchFunctionMode):
-    """A rule may look tokens up in a table, such as of the image that each is in. Later tokens are like the last."""
+    """Extends the tables in which a rule looks tokens up, such as each token's image, by repeating their last item."""
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.__getitem__ and isinstance(args[1], tuple):

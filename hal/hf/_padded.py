@@ -18,7 +18,7 @@ Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 class PaddedStep:
-    """kept: bool [batch, tokens], the step's tokens that are not padding; None is all of them.
+    """One step of the pool. `kept` is bool [batch, tokens]: the tokens that are not padding, or None for all.
 
     In a batch's first step, sequences that are exactly alike, as beams and samples are, are stored once.
     """
@@ -30,10 +30,11 @@ class PaddedStep:
         kept: torch.Tensor | None,
         first: Tensors,
         eviction: Eviction | None,
+        is_first: bool,
     ) -> None:
         self._pool, self.requests, self._kept, self._eviction = pool, requests, kept, eviction
         self._counts: list[int] = [first[0].shape[2]] * len(requests) if kept is None else kept.sum(1).tolist()
-        self._is_first = requests[0] not in pool
+        self._is_first = is_first
         self._done: list[tuple[Layer, Tensors, torch.Tensor | None]] = []
         """The layers so far, for as long as a later one may show that two sequences differ after all."""
         self._open(self._originals(first) if self._is_first else list(range(len(requests))))

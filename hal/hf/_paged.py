@@ -31,7 +31,7 @@ def paged_logits(
     accept: Callable[[torch.Tensor], Batch] | None = None,
     **options: Any,
 ) -> torch.Tensor:
-    """`_step_logits`, in a step of its own. `parents` and `accept` are as for `Engine.forward`."""
+    """Opens a step, runs the model, and commits the step. `parents` and `accept` are as for `Engine.forward`."""
     with cache.step(batch, parents=parents) as step:
         logits = _step_logits(hooked, found, step, batch, **options)
         step.commit(None if accept is None else accept(logits))

@@ -1,9 +1,7 @@
 """The pool as a transformers Cache."""
 
 import copy
-import threading
 import weakref
-from collections.abc import Hashable
 from typing import Any, Self
 
 import torch
@@ -15,38 +13,41 @@ from hal._cache.cache import KVCache
 from hal._cache.policy import Eviction
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.meta import Capacity
-from hal.hf._call import IMPLEMENTATION, USUAL_OPTIONS, Call
 from hal.hf._hooks import HookedModel
-from hal.hf._lazy_mask import Visibility, formula_of
-from hal.hf._padded import PaddedStep, Tensors, other_mask, require_same_rule
+from hal.hf._paged_batch import PagedBatch
 from hal.hf._proof import prepare
 from hal.hf._recipe import CacheOptions, Format, Recipe
 
-_MOST_DRAFTS = 256
-_SMALLEST_DEFAULT_POOL = 64 << 20
-
 _recipes: weakref.WeakKeyDictionary[torch.nn.Module, tuple[object, Recipe]] = weakref.WeakKeyDictionary()
-"""Each model's last recipe, and what it was made from, so that a cache for each request costs no proof."""
-
-
-class _Running(threading.local):
-    cache: "weakref.ref[PagedCache] | None" = None
-    """transformers hands attention no cache, so the one that it last updated in this thread is noted here."""
-
-
-running = _Running()
-
-
-def forget_running() -> None:
-    """Ends the step of a forward pass that failed."""
-    if running.cache is not None and (cache := running.cache()) is not None:
-        cache.abandon()
+"""Each model's last recipe and what it was made from, so that a new cache need not check the model again."""
 
 
 class PagedCache(Cache):  # type: ignore[misc]
-    """A transformers Cache in a kv-hal pool, for a causal model with attn_implementation="kv_hal".
+    """A transformers `Cache` in a kv-hal pool, for a causal model with `attn_implementation="kv_hal"`.
 
-    It takes `Engine`'s options for the pool. Padding is not stored, and beams and copies share their blocks.
+    Pass it to `model.generate`. Padding is not stored, and beams share their common blocks. `copy.deepcopy(cache)`
+    gives a cache in the same pool that shares the blocks so far.
+
+    Args:
+        model: A transformers causal model, which may be wrapped by peft or `torch.compile`.
+        backend: A backend or its name. By default it is the best one on the model's device.
+        memory: The pool's size, as bytes or a text such as `"2GiB"`. By default the pool has room for the model's
+            whole context in each sequence of the first batch, up to a quarter of the RAM or 80% of a GPU's free memory.
+        evict_to_tokens: As for `Engine`.
+        kv_dtype: As for `Engine`.
+        kv_scales: As for `Engine`.
+        value_dtype: As for `Engine`.
+        rotate: As for `Engine`.
+        block_size: As for `Engine`.
+        layout: As for `Engine`.
+        prefix_caching: Must be False, because transformers does not tell a cache the token ids.
+        host_memory: Must be 0, for the same reason.
+        max_truncate: How many tokens `crop` can take back from a layer with a window or a chunk.
+        capacity: As for `Engine`.
+
+    Raises:
+        UnsupportedError: If `Engine` would refuse the model or the options, or the model's attention is sparse.
+        HalError: If an option has a wrong value.
     """
 
     def __init__(
@@ -95,215 +96,108 @@ class PagedCache(Cache):  # type: ignore[misc]
         )
         if _recipes.get(hooked.model, (None,))[0] != made_from:
             _recipes[hooked.model] = made_from, prepare(hooked, options)
-        self._recipe, self._config, self._memory = _recipes[hooked.model][1], hooked.config, memory
-        if any(attention.top_k for _, attention in self._recipe.specs):
+        recipe, self._config = _recipes[hooked.model][1], hooked.config
+        if any(attention.top_k for _, attention in recipe.specs):
             raise UnsupportedError(
                 "PagedCache does not hold a sparse indexer's keys. Leave the cache out, or use hal.hf.Engine."
             )
-        if self._recipe.eviction is not None and self._recipe.eviction.when == "manual":
+        if recipe.eviction is not None and recipe.eviction.when == "manual":
             raise HalError("With when='manual' nothing would evict here. Use 'prompt' or 'continual'.")
         super().__init__(layers=DynamicCache(config=self._config).layers)
-        self._max_truncate = max_truncate
-        self._pool = None if memory is None else self._new_pool(1)
-        self._requests: list[Hashable] = []
-        self._dropped: list[Hashable] = []
-        """The requests of copies that no longer exist. Copies share this list."""
-        self._length = 0
-        """Tokens so far, padding included."""
-        self._kept: torch.Tensor | None = None
-        """bool [batch, length]: those that are not padding. None is all of them."""
-        self._step: PaddedStep | None = None
-        self._calls = 0
-        self._updated: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._batch = PagedBatch(recipe, self._config, memory)
 
     @property
     def pool(self) -> KVCache:
-        """For `stats()`. Without `memory` it is made for the first batch, with room for the model's whole context."""
-        if self._pool is None:
-            raise HalError("A PagedCache without memory= has no pool until the model has run.")
-        return self._pool
+        """The pool that holds the keys and values, whose `stats()` say how full it is.
 
-    # What transformers asks.
+        Raises:
+            HalError: If no `memory` was given and the model has not run yet, so that there is no pool.
+        """
+        return self._batch.pool
 
     @property
     def is_initialized(self) -> bool:
-        return bool(self._requests)
+        """Whether the cache holds a batch."""
+        return bool(self._batch.requests)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self._length
+        """Returns the number of tokens so far, padding included. It is the same for every layer."""
+        return self._batch.length
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return self._length + query_length, 0
+        """Returns how many keys the next step's mask covers, and the position of the first, which is always 0."""
+        return self._batch.length + query_length, 0
 
     def update(self, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """Gives back the new tokens alone. They are stored by the attention call that follows."""
-        unattended, self._updated = self._updated, (key, value)
-        # Reading a config is slow, so only a step's first layer does.
-        attends = self._step is not None or getattr(self._config, "_attn_implementation", None) == IMPLEMENTATION
-        if unattended is not None or not attends:
-            self.abandon()
-            raise HalError(
-                "PagedCache needs kv-hal's attention, and the model that it was made for. "
-                f"Call model.set_attn_implementation({IMPLEMENTATION!r})."
-            )
-        running.cache = weakref.ref(self)
+        """Takes a layer's new tokens, which the call of attention that follows will store. The model calls this.
+
+        Args:
+            key: `[batch, kv_heads, new_tokens, head_dim]`.
+            value: `[batch, kv_heads, new_tokens, value_dim]`.
+
+        Returns:
+            The same two tensors. The earlier tokens stay in the pool.
+
+        Raises:
+            HalError: If the model does not use kv-hal's attention.
+        """
+        self._batch.update(key, value)
         return key, value
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        self.abandon()
-        if not self._requests:
-            return
-        parents = [self._requests[index] for index in beam_idx.tolist()]
-        children = [self._fork(parent) if parent in parents[:index] else parent for index, parent in enumerate(parents)]
-        self._replace_requests(children)
-        self._kept = None if self._kept is None else self._kept[beam_idx.to(self._kept.device)]
-        for layer in self._recurrent_layers():
-            LinearAttentionLayer.reorder_cache(layer, beam_idx)
+        """Replaces the batch with some of its sequences. Those that are named several times share their blocks.
+
+        Args:
+            beam_idx: `[new_batch]`. For each sequence of the new batch, the index of the one that it continues.
+        """
+        self._batch.abandon()
+        if self._batch.requests:
+            self._batch.select(beam_idx)
+            for layer in self._recurrent_layers():
+                LinearAttentionLayer.reorder_cache(layer, beam_idx)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        if self._requests:
-            self.reorder_cache(torch.arange(len(self._requests))[torch.as_tensor(indices).cpu()])
+        """Keeps only the sequences that `indices` selects, by number or as a bool mask `[batch]`."""
+        if self._batch.requests:
+            self.reorder_cache(torch.arange(len(self._batch.requests))[torch.as_tensor(indices).cpu()])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.reorder_cache(torch.arange(len(self._requests)).repeat_interleave(repeats))
+        """Replaces each sequence with `repeats` copies, which share its blocks."""
+        self.reorder_cache(torch.arange(len(self._batch.requests)).repeat_interleave(repeats))
 
     def activate_past_recording(self, **options: Any) -> None:
-        """transformers calls it before it drafts tokens, which `crop` may take back."""
+        """Prepares for draft tokens, which `crop` may take back. transformers calls this before it drafts."""
         super().activate_past_recording(**options)
-        forgets = any(attention.window or attention.chunk for _, attention in self._recipe.specs)
-        if forgets and not self._max_truncate and not self._requests:
-            self._max_truncate = _MOST_DRAFTS
-            self._pool, self._dropped = None if self._memory is None else self._new_pool(1), []
+        self._batch.expect_drafts()
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Drops the last -n tokens. A positive number is the length to keep, as in older transformers."""
-        self.abandon()
-        count = int(tokens_to_remove)
-        length = min(count, self._length) if count > 0 else max(self._length + count, 0)
-        if length < self._length:
-            kept = None if self._kept is None else self._kept[:, :length]
-            lengths = [length] * len(self._requests) if kept is None else kept.sum(1).tolist()
-            shorter = [self._fork(request) for request in self._requests]  # so that a refusal changes nothing
-            try:
-                for request, own_length in zip(shorter, lengths, strict=True):
-                    self.pool.truncate(request, own_length)
-                self._crop_state(length - self._length)
-            except BaseException:
-                self._dropped.extend(shorter)
-                raise
-            self._replace_requests(shorter)
-            self._length, self._kept = length, kept
-        elif self._requests:
+        """Drops each sequence's last tokens.
+
+        Args:
+            tokens_to_remove: Minus the number to drop. A positive number is the length to keep, as in older releases
+                of transformers.
+
+        Raises:
+            HalError: If a window or a chunk has already dropped keys that the shorter sequence needs.
+        """
+        self._batch.abandon()
+        count, before = int(tokens_to_remove), self._batch.length
+        length = min(count, before) if count > 0 else max(before + count, 0)
+        if length < before:
+            self._batch.truncate(length, lambda: self._crop_state(length - before))
+        elif self._batch.requests:
             self._crop_state(0)
 
     def reset(self) -> None:
-        self.abandon()
-        self._replace_requests([])
-        self._length, self._kept = 0, None
+        """Empties the cache, and keeps its pool for the next batch."""
+        self._batch.clear()
         self.layers = DynamicCache(config=self._config).layers
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """The copy lives in the same pool, and shares the blocks so far."""
-        self.abandon()
-        own = {
-            "layers": copy.deepcopy(self.layers, memo),
-            "_requests": [self._fork(request) for request in self._requests],
-            "_dropped": [] if self._pool is None else self._dropped,
-        }
+        """Returns a cache in the same pool that shares the blocks so far. Run the copies one at a time."""
         twin = object.__new__(type(self))
-        twin.__dict__ = vars(self) | own
+        vars(twin).update(vars(self), layers=copy.deepcopy(self.layers, memo), _batch=self._batch.forked())
         return twin
-
-    def __del__(self) -> None:
-        # This may run in the middle of another copy's step, so the blocks are only freed when the next one starts.
-        if getattr(self, "_requests", None):
-            self._dropped.extend(self._requests)
-
-    # What kv-hal's attention asks.
-
-    def serves(self, module: torch.nn.Module) -> bool:
-        """Whether the module's call of attention is part of a forward pass over this cache."""
-        if self._updated is not None:
-            return True
-        # A layer that reads an earlier layer's keys does not call `update`.
-        return self._step is not None and module is self._recipe.found.layers[self._calls].module
-
-    def abandon(self) -> None:
-        """Forgets a forward pass that did not reach its last layer."""
-        step, self._step = self._step, None
-        self._calls, self._updated, running.cache = 0, None, None
-        if step is not None:
-            step.abandon()
-
-    def attend(self, call: Call) -> torch.Tensor:
-        try:
-            return self._attend_next(call)
-        except BaseException:
-            self.abandon()
-            raise
-
-    def _attend_next(self, call: Call) -> torch.Tensor:
-        layers, updated, self._updated = self._recipe.found.layers, self._updated, None
-        layer = layers[self._calls]
-        if call.module is not layer.module or (not USUAL_OPTIONS.issuperset(call.options) and call.unknown_option()):
-            raise UnsupportedError("The model's attention calls differ from those that were proved. Make a new cache.")
-        (batch, _, queries, _), tokens = call.q.shape, call.key.shape[2]
-        visibility = formula_of(call.mask, batch, queries, self._length + tokens)
-        if visibility is None:
-            raise other_mask()
-        require_same_rule(visibility, layer.attention)
-        # A layer that stores nothing may leave out the queries whose logits are not wanted.
-        q = call.q if queries == tokens else torch.nn.functional.pad(call.q, (0, 0, tokens - queries, 0))
-        # An MLA layer hands the cache its latent and its rotary part, and attention their expansion.
-        key = torch.cat(updated, -1) if layer.cache.latent_dim and updated is not None else call.key
-        tensors = q, key, call.value
-        if self._step is None:
-            self._step = self._begin_step(visibility, tensors)
-        out = self._step.attend(layer, tensors, call.options.get("s_aux"))
-        self._calls += 1
-        if self._calls == len(layers):
-            self._step.commit()
-            self._requests, self._step = self._step.requests, None
-            self._length, self._kept = self._length + tokens, visibility.kept
-            self.abandon()
-        return out if queries == tokens else out[:, -queries:].contiguous()
-
-    def _begin_step(self, visibility: Visibility, tensors: Tensors) -> PaddedStep:
-        batch, _, length = visibility.shape
-        if self._requests and batch != len(self._requests):
-            raise HalError(
-                f"The cache holds {len(self._requests)} sequences, not {batch}. Call reset(), or make another."
-            )
-        kept = visibility.kept
-        if self._length and not _same_padding(None if kept is None else kept[:, : self._length], self._kept):
-            raise HalError("attention_mask differs from that of the tokens in the cache. Extend the earlier one.")
-        self._recipe.found.require_length(length if kept is None else int(kept.sum(1).max()))
-        self._pool = self._pool or self._new_pool(batch)
-        while self._dropped:
-            self._pool.free(self._dropped.pop())
-        requests = self._requests or [object() for _ in range(batch)]
-        now = None if kept is None or kept[:, self._length :].all() else kept[:, self._length :]
-        return PaddedStep(self._pool, requests, now, tensors, self._recipe.eviction)
-
-    def _new_pool(self, sequences: int) -> KVCache:
-        memory = self._memory
-        if memory is None:
-            context = getattr(self._config, "max_position_embeddings", None) or 1
-            whole = self._recipe.memory_for([max(context, 1)] * sequences)
-            memory = self._recipe.spare_memory(max(whole, _SMALLEST_DEFAULT_POOL))
-        arguments = self._recipe.arguments(memory)
-        arguments.update(max_truncate=self._max_truncate, states=None)  # state stays in transformers' own layers
-        return KVCache(**arguments)
-
-    def _fork(self, parent: Hashable) -> Hashable:
-        child = object()
-        self.pool.fork(parent, child)
-        return child
-
-    def _replace_requests(self, requests: list[Hashable]) -> None:
-        dropped, self._requests = set(self._requests) - set(requests), requests
-        for request in dropped:
-            self.pool.free(request)
 
     def _recurrent_layers(self) -> list[Any]:
         """A hybrid's state stays in transformers' own layers. The others hold nothing."""
@@ -313,9 +207,3 @@ class PagedCache(Cache):  # type: ignore[misc]
         for layer in self._recurrent_layers():
             if change or layer.record_past:
                 LinearAttentionLayer.crop(layer, change)
-
-
-def _same_padding(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
-    if one is None or other is None:
-        return all(each is None or bool(each.all()) for each in (one, other))
-    return one.equal(other)

@@ -20,14 +20,14 @@ from hal.hf._stateful import cut_off
 from hal.hf._survey import Survey, survey
 from hal.hf._wrappers import require_plain_adapters
 
-# Two right ways to compute a token differ by rounding. This is the most that we put down to it, as relative L2.
+# Two correct ways to compute a token differ by rounding. These are the largest such differences, as relative L2.
 _ROUNDING = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
-# Wider windows and chunks are proved from their mask's formula alone.
+# Wider windows and chunks are checked only against their mask's formula.
 _WIDEST_TO_RUN = 64
 
 
 def prepare(hooked: HookedModel, options: CacheOptions) -> Recipe:
-    """The recipe for a model's pool, once the model is proved."""
+    """Checks a model, and returns the recipe for its pool. Raises UnsupportedError if the model fails."""
     with _refusing(hooked.model):
         require_plain_adapters(hooked.given)
         found = survey(hooked)
@@ -51,13 +51,13 @@ def _refusing(model: Any) -> Iterator[None]:
 
 
 def _prove(hooked: HookedModel, recipe: Recipe) -> None:
-    """Raises UnsupportedError with a clause that says why."""
+    """Runs the trials. The UnsupportedError that a failed one raises holds a clause, which `_refusing` completes."""
     found, limit = recipe.found, recipe.found.longest
     attentions = [layer.attention for layer in found.layers]
     spans = [each.window or each.chunk or each.top_k or 0 for each in attentions]
     length = min(max([16, *(span + 8 for span in spans if span <= _WIDEST_TO_RUN)]), limit)
     if length < 4:
-        raise UnsupportedError(f"it can be followed for {length} tokens only")
+        raise UnsupportedError(f"it can run on a paged cache for only {length} tokens")
     tokens = hooked.trial_tokens(length)
     _check_isolation(hooked, found, tokens[:4])
     own_outputs: list[torch.Tensor] = []
@@ -134,8 +134,7 @@ def _differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:
 
 
 def _check_isolation(hooked: HookedModel, found: Survey, tokens: Sequence[int]) -> None:
-    """With all that we cache cut off, a NaN in one token can reach another only through state that we would not."""
-
+    """Looks for state that the pool would not hold: with all known paths cut, a NaN must not reach other tokens."""
     embed = hooked.embedding.forward
 
     def poisoned(*args: Any, **kwargs: Any) -> torch.Tensor:

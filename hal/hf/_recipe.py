@@ -1,4 +1,4 @@
-"""How to make a pool for a surveyed model."""
+"""The specs, backend and scales from which a model's pool is made."""
 
 import dataclasses
 import os
@@ -49,7 +49,7 @@ class CacheOptions:
 
 
 class Recipe:
-    """It keeps no reference to the model itself."""
+    """All that is needed to make a pool for a model. It holds the attention modules, but not the model itself."""
 
     def __init__(self, hooked: HookedModel, found: Survey, options: CacheOptions) -> None:
         self.found, self.options = found, options
@@ -73,7 +73,7 @@ class Recipe:
         return [(dataclasses.replace(layer.cache, **changes), layer.attention) for layer in self.found.stored]
 
     def arguments(self, memory: int | str) -> dict[str, Any]:
-        """KVCache's keywords."""
+        """The keywords that make the `KVCache`."""
         passed_on = ("prefix_caching", "host_memory", "max_truncate", "capacity")
         options = {name: getattr(self.options, name) for name in passed_on}
         return {
@@ -92,7 +92,7 @@ class Recipe:
         )
 
     def spare_memory(self, wanted: int) -> int:
-        """As much of `wanted` as a pool takes without being told to."""
+        """Limits `wanted` to the share of the device's memory that a pool may take by default."""
         device = self.backend.device
         if device.type == "cpu":
             most = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
@@ -101,7 +101,7 @@ class Recipe:
         return min(wanted, most)
 
     def trial_pool(self, specs: Specs, tokens: int, **scales: Any) -> KVCache:
-        """A pool for two sequences of so many tokens."""
+        """A pool with room for two sequences of `tokens` tokens."""
         memory = KVCache.memory_for(specs, [tokens] * 2, backend=self.backend, **self.fields)
         return KVCache(specs, memory, self.backend, prefix_caching=False, **scales, **self.fields)
 

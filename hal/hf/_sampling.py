@@ -1,4 +1,4 @@
-"""From logits to a token."""
+"""Chooses the next token from the logits."""
 
 import random
 from collections.abc import Sequence
@@ -78,7 +78,7 @@ class Sampling:
     def pick(
         self, logits: torch.Tensor, histories: Sequence[Sequence[int]], generators: Sequence[torch.Generator | None]
     ) -> list[int]:
-        """A token for each row of logits [rows, vocab]."""
+        """Chooses a token for each request, from logits [requests, vocab]."""
         if self.repetition_penalty is not None:
             penalise = transformers.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))
             rows = zip(histories, logits, strict=True)

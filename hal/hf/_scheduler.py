@@ -38,6 +38,8 @@ def fixed_chunk(eviction: Eviction | None, max_batch_tokens: int) -> int | None:
 
 
 class Scheduler:
+    """Chooses each step's tokens. When memory runs out, it preempts the youngest request."""
+
     def __init__(self, cache: KVCache, recipe: Recipe, requests: Iterable[Request], max_batch_tokens: int) -> None:
         self._cache, self._max_batch_tokens, self._eviction = cache, max_batch_tokens, recipe.eviction
         self._chunk = fixed_chunk(recipe.eviction, max_batch_tokens)
@@ -54,7 +56,7 @@ class Scheduler:
         return bool(self._running or self._waiting or self._following)
 
     def next_batch(self) -> dict[Request, list[int]]:
-        """Each request's tokens for one step. The oldest always advances, at the cost of the youngest if need be."""
+        """Each request's tokens for one step. The oldest request always advances, even if others must be preempted."""
         self._release_followers()
         cache, running = self._cache, self._running
         batch: dict[Request, list[int]] = {}

@@ -13,7 +13,7 @@ from hal.hf._hooks import HookedModel
 from hal.hf._module_caches import Caller, State, StateCache
 from hal.hf._stateful import Stateful
 
-_TOKENS = 7  # a size that an axis of anything else seldom has
+_TOKENS = 7  # other axes seldom have this size, so the token axis can be recognised by it
 
 
 def find_stateful(hooked: HookedModel, attention: Sequence[tuple[Any, int]]) -> list[Stateful]:
@@ -22,7 +22,7 @@ def find_stateful(hooked: HookedModel, attention: Sequence[tuple[Any, int]]) -> 
     candidates = [
         module
         for module in hooked.model.modules()
-        if attending.isdisjoint(module.modules()) and _takes_cache(module)  # the order spares most modules the second
+        if attending.isdisjoint(module.modules()) and _takes_cache(module)  # the cheaper test comes first
     ]
     found = _watch(hooked, candidates, attention) if candidates else []
     inner = {child for part in found for child in part.module.modules() if child is not part.module}

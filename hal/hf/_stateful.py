@@ -22,6 +22,8 @@ Arguments = dict[str, Any]
 
 @dataclass(frozen=True)
 class Stateful:
+    """One such module, and what it keeps in the pool."""
+
     module: Any
     call: Caller
     depth: int
@@ -53,7 +55,7 @@ class _Run:
 
 
 class StatefulStep:
-    """`stored` is shown each tensor that goes into the pool."""
+    """Runs the stateful modules for one step of the pool. It calls `stored` with each tensor that it stores."""
 
     def __init__(self, parts: Sequence[Stateful], step: CacheStep, stored: Callable[[torch.Tensor], None]) -> None:
         self._parts, self._step, self._stored = parts, step, stored

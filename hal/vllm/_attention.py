@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import hal
-from hal.vllm._batch import Batch
+from hal.vllm._batch import Batch, plan_kind
 from hal.vllm._cache import BorrowedCache, cache_dtype
 from hal.vllm._ranges import key_ranges
 from hal.vllm._support import chosen_backend, refuse_options, require, unpaged_spec
@@ -72,6 +72,7 @@ class Attention(AttentionImpl):
             self._spec = self._cache.spec
         for attention in self._possible_masks(layer, kv_cache_spec, config):
             require(layer.layer_name, self._spec, attention)
+        self._kind = plan_kind(self._spec, self._causal, self._window_cuts_spans)
 
     def _possible_masks(self, layer: Any, kv_cache_spec: Any, config: VllmConfig) -> list[hal.AttentionSpec]:
         if self._attn_type != AttentionType.DECODER:
@@ -99,36 +100,31 @@ class Attention(AttentionImpl):
         batch = attn_metadata
         if batch is None:  # a warm-up, before there is a cache
             return output.zero_()
-        plan = self._plan(batch)
-        options = {"out": output, "padded": True, "sinks": self._sinks, "alibi_slopes": self._slopes}
+        plan = batch.plans.get(self._kind)
+        if plan is None:
+            plan = batch.plans[self._kind] = self._plan(batch)
         if self._is_encoder:
-            plan.run(query, key, value, **options)
+            plan.run(query, key, value, out=output, padded=True, sinks=self._sinks, alibi_slopes=self._slopes)
             return output
         # Cross-attention has keys only in a request's first step.
         if key is not None and value is not None and layer.kv_sharing_target_layer_name is None:
-            self.do_kv_cache_update(layer, key, value, kv_cache, batch.slot_mapping)
-        plan.run(query, self._cache.over(kv_cache), **options)
+            self._cache.write(kv_cache, key, value, batch.slot_mapping, key.shape[0])
+        cache, padded = self._cache.over(kv_cache), query.shape[0] != batch.tokens
+        plan.run(query, cache, out=output, padded=padded, sinks=self._sinks, alibi_slopes=self._slopes)
         return output
 
     def do_kv_cache_update(
         self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
     ) -> None:
-        """Either the rows or the slots may be padded. vLLM's drafters call this too."""
-        tokens = min(key.shape[0], slot_mapping.shape[0])
-        self._backend.write(self._cache.over(kv_cache), key, value, slot_mapping, tokens=tokens)
+        """vLLM's drafters call this to store keys without attending."""
+        self._cache.write(kv_cache, key, value, slot_mapping, key.shape[0])
 
     def _plan(self, batch: Batch) -> Any:
-        kind = self._spec, self._causal, self._window_cuts_spans
-        plan = batch.plans.get(kind)
-        if plan is None:
-            attention, ranges = self._mask(batch)
-            if self._is_encoder:
-                meta = hal.ForwardMeta.contiguous(batch.q_lens(), batch.q_lens(), key_ranges=ranges)
-                plan = self._backend.plan_uncached(self._spec, attention, meta)
-            else:
-                plan = self._backend.plan(self._spec, attention, batch.paged(key_ranges=ranges))
-            batch.plans[kind] = plan
-        return plan
+        attention, ranges = self._mask(batch)
+        if not self._is_encoder:
+            return self._backend.plan(self._spec, attention, batch.paged(key_ranges=ranges))
+        meta = hal.ForwardMeta.contiguous(batch.q_lens(), batch.q_lens(), key_ranges=ranges)
+        return self._backend.plan_uncached(self._spec, attention, meta)
 
     def _mask(self, batch: Batch) -> tuple[hal.AttentionSpec, torch.Tensor | None]:
         """This step's rules, and its key ranges if it needs any."""

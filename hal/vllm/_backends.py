@@ -15,7 +15,7 @@ from hal.vllm._support import chosen_backend
 
 class HalBackend(AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
-    supported_kv_cache_dtypes: ClassVar[list[str]] = []  # any: `cache_dtype` gives a fuller refusal
+    supported_kv_cache_dtypes: ClassVar[list[str]] = []  # empty means any; `cache_dtype` refuses with a reason
 
     @staticmethod
     def get_name() -> str:

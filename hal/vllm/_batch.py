@@ -1,6 +1,6 @@
 """One step of a group of layers, and the builder through which vLLM describes it."""
 
-from collections.abc import Hashable
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,14 +12,21 @@ import hal
 from hal.vllm._ranges import Spans
 
 
+def plan_kind(*settings: object) -> str:
+    """A key of `Batch.plans` for the layers with these settings. Specs are slow to hash for every layer of a step."""
+    return sys.intern(repr(settings))
+
+
 @dataclass
 class Batch:
     """What vLLM calls attention metadata. The first layer of each kind plans the step, and the others reuse that."""
 
     common: CommonAttentionMetadata
     slot_mapping: torch.Tensor
-    """vLLM replaces it for cross-attention."""
-    plans: dict[Hashable, Any] = field(default_factory=dict)
+    """It is apart from `common` because vLLM replaces it for cross-attention."""
+    tokens: int
+    """How many queries the step has, without padding."""
+    plans: dict[str, Any] = field(default_factory=dict)
 
     def paged(self, seqs: int | None = None, key_ranges: torch.Tensor | None = None) -> hal.ForwardMeta:
         """The first `seqs` sequences, or all of them, over the cache."""
@@ -66,4 +73,5 @@ class Builder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Batch:
-        return Batch(common_attn_metadata, common_attn_metadata.slot_mapping)
+        common = common_attn_metadata
+        return Batch(common, common.slot_mapping, int(common.query_start_loc_cpu[-1]))

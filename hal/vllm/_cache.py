@@ -1,6 +1,7 @@
 """One layer's share of vLLM's KV cache, as a `hal.LayerCache`."""
 
 import dataclasses
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -51,6 +52,11 @@ class BorrowedCache:
         if self._layer is None or self._layer.key.data_ptr() != kv_cache.data_ptr():
             self._layer = self._wrap(kv_cache.unsqueeze(1) if self.spec.latent_dim else kv_cache)
         return self._layer
+
+    def write(self, kv_cache: torch.Tensor, key: Any, value: Any, slots: torch.Tensor, rows: int) -> None:
+        """Stores a step's keys and values, which have `rows` tokens. Either they or the slots may be padded."""
+        count = slots.shape[0]
+        self._backend.write(self.over(kv_cache), key, value, slots, tokens=None if rows == count else min(rows, count))
 
     def _wrap(self, blocks: torch.Tensor) -> hal.LayerCache:
         if self.spec.layout == "NHD":

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.attention.mla_attention import MLACommonDecodeMe
 from vllm.v1.attention.backend import CommonAttentionMetadata, MLAAttentionImpl
 
 import hal
-from hal.vllm._batch import Batch, Builder
+from hal.vllm._batch import Batch, Builder, plan_kind
 from hal.vllm._cache import BorrowedCache, cache_dtype
 from hal.vllm._support import chosen_backend, refusal, refuse_options, require, unpaged_spec
 
@@ -102,6 +102,8 @@ class LatentAttention(MLAAttentionImpl):
         )
         self._cache = BorrowedCache(layer.layer_name, spec, config, layer._k_scale)  # noqa: SLF001
         require(layer.layer_name, self._cache.spec, self._attention)
+        self._latent_kind = plan_kind(self._cache.spec, self._attention)
+        self._expanded_kind = plan_kind(self._expanded, self._attention)
 
     def do_kv_cache_update(
         self,
@@ -114,16 +116,15 @@ class LatentAttention(MLAAttentionImpl):
     ) -> None:
         """kv_c_normed: [tokens, latent]. k_pe: [tokens, 1, rope]. Either they or the slots may be padded."""
         if kv_cache.numel():  # a warm-up has no cache yet
-            tokens = min(k_pe.shape[0], slot_mapping.shape[0])
-            self._backend.write(self._cache.over(kv_cache), (kv_c_normed, k_pe), None, slot_mapping, tokens=tokens)
+            self._cache.write(kv_cache, (kv_c_normed, k_pe), None, slot_mapping, k_pe.shape[0])
 
     def forward_mqa(
         self, q: tuple[torch.Tensor, torch.Tensor], kv_cache: torch.Tensor, metadata: LatentMetadata, layer: Any
     ) -> tuple[torch.Tensor, None]:
         """q: [tokens, heads, latent] and [tokens, heads, rope]. Gives [tokens, heads, latent], and no LSE."""
-        batch, kind = metadata.batch, (self._cache.spec, self._attention)
+        batch, kind = metadata.batch, self._latent_kind
         if kind not in batch.plans:
-            batch.plans[kind] = self._backend.plan(*kind, batch.paged(metadata.num_decodes))
+            batch.plans[kind] = self._backend.plan(self._cache.spec, self._attention, batch.paged(metadata.num_decodes))
         return batch.plans[kind].run(torch.cat(q, dim=-1), self._cache.over(kv_cache)), None
 
     def forward_mha(
@@ -138,10 +139,11 @@ class LatentAttention(MLAAttentionImpl):
         output_scale: None = None,
     ) -> None:
         """q: [tokens, heads, nope + rope], of whole new prompts. output: [tokens, heads * value_dim]."""
-        batch, kind = metadata.batch, (self._expanded, self._attention)
+        batch, kind = metadata.batch, self._expanded_kind
         if kind not in batch.plans:
             lengths = batch.q_lens()[metadata.num_decodes :]
-            batch.plans[kind] = self._backend.plan_uncached(*kind, hal.ForwardMeta.contiguous(lengths, lengths))
+            meta = hal.ForwardMeta.contiguous(lengths, lengths)
+            batch.plans[kind] = self._backend.plan_uncached(self._expanded, self._attention, meta)
         expanded, _bias = self._up_projection(kv_c_normed)
         key, value = expanded.view(len(q), self.num_heads, -1).split(self._expanded_widths, dim=-1)
         key = torch.cat((key, k_pe.expand(-1, self.num_heads, -1)), dim=-1)
