@@ -196,7 +196,7 @@ class PagedCache(Cache):  # type: ignore[misc]
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Returns a cache in the same pool that shares the blocks so far. Run the copies one at a time."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), layers=copy.deepcopy(self.layers, memo), _batch=self._batch.forked())
+        twin.__dict__.update(vars(self), layers=copy.deepcopy(self.layers, memo), _batch=self._batch.forked())
         return twin
 
     def _recurrent_layers(self) -> list[Any]:
