@@ -3,7 +3,7 @@
     python benchmarks/transfer.py
     python benchmarks/transfer.py --only transfer --transport nixl    # against a raw NIXL read
 
-Llama-3-8B's cache for 4,096 tokens (512 MiB of bfloat16), in shuffled blocks, across a change of layout.
+Llama-3-8B's cache for 4,096 tokens (512 MiB of bfloat16), in shuffled blocks.
 """
 
 import argparse
@@ -21,17 +21,26 @@ from timing import show, take_turns
 import hal
 from hal.transfer import Channel, export_kv, import_kv
 
-LAYERS, TOKENS = 32, 4096
+LAYERS, TOKENS, NBYTES = 32, 4096, 512 << 20
+TRANSFERS = {  # the sender's and the receiver's arguments of make_cache
+    "from HND to NHD": (("HND", 16), ("NHD", 32)),
+    "from NHD to HND": (("NHD", 16), ("HND", 32)),
+    "within HND": (("HND", 16), ("HND", 16)),
+    "within HND, no two blocks neighbours": (("HND", 16, 1), ("HND", 16, 1)),
+    "from HND to NHD, no two blocks neighbours": (("HND", 16, 1), ("NHD", 32, 1)),
+}
 
 
-def make_cache(layout: str, block_size: int) -> tuple[hal.Backend, list[hal.LayerCache], torch.Tensor]:
+def make_cache(layout: str, block_size: int, spare: int = 0) -> tuple[hal.Backend, list[hal.LayerCache], torch.Tensor]:
+    """The sequence fills the cache, or with `spare` blocks beside each of its own it has no two neighbouring ones."""
     backend, blocks = hal.get_backend("cpu"), TOKENS // block_size
     spec = hal.CacheSpec(num_kv_heads=8, head_dim=128, block_size=block_size, dtype="bfloat16", layout=layout)
-    layers = [backend.allocate(spec, blocks) for _ in range(LAYERS)]
+    layers = [backend.allocate(spec, blocks * (1 + spare)) for _ in range(LAYERS)]
     for layer in layers:
         for tensor in layer.block_tensors().values():
             tensor.fill_(1)
-    return backend, layers, (torch.randperm(blocks)[:, None] * block_size + torch.arange(block_size)).flatten()
+    table = torch.randperm(blocks) * (1 + spare)
+    return backend, layers, (table[:, None] * block_size + torch.arange(block_size)).flatten()
 
 
 def snapshots(first: str, second: str) -> None:
@@ -56,19 +65,15 @@ def snapshots(first: str, second: str) -> None:
 def transfer(rank: int, folder: str, options: dict[str, Any]) -> None:
     torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-    for layouts in (("HND", "NHD"), ("NHD", "HND")):
-        cache = make_cache(layouts[rank], (16, 32)[rank])
-        plain = torch.ones(sum(layer.nbytes for layer in cache[1]), dtype=torch.uint8)
+    plain = torch.ones(NBYTES, dtype=torch.uint8)
+    nixl = options["transport"] == "nixl"
+    peer, raw = ("raw read", raw_nixl_read(rank, plain)) if nixl else ("dist.send", partial(raw_send, rank, plain))
+    for title, ends in TRANSFERS.items():
+        cache = make_cache(*ends[rank])
         with Channel([0], [1], **options) as channel:
-            if options.get("transport") == "nixl":
-                peer, raw = "raw read", raw_nixl_read(rank, plain)
-            else:
-                peer, raw = "dist.send", partial(raw_send, rank, plain)
-            turns = take_turns(
-                {peer: raw, "channel": partial(channel.receive if rank else channel.send, *cache)}, turns=15
-            )
+            turns = take_turns({peer: raw, "channel": partial(channel.receive if rank else channel.send, *cache)})
         if rank:
-            show(turns, "transfer from {} to {}".format(*layouts), peer, "channel")
+            show(turns, f"transfer {title}", peer, "channel")
     dist.destroy_process_group()
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.01
 _environment_lock = threading.Lock()
 
 
-def connect(name: str, ranks: list[int], timeout: float, store: Any, rank: int | None) -> Transport:
+def connect(name: str, ranks: list[int], timeout: float, store: Any, rank: int | None) -> "DistributedTransport":
     """Joins the other ranks that use `name`. `store` and `rank` are by default those of `init_process_group`."""
     if not dist.is_available():
         raise UnavailableError("This build of torch lacks torch.distributed. Move snapshots as files instead.")
@@ -86,6 +86,17 @@ class DistributedTransport(Transport):
 
     def receive(self, peer: int, data: torch.Tensor, direct: bool) -> Wait:
         return self._post("recv", peer, data, direct)
+
+    def signal(self, method: Literal["send", "recv"], peer: int, data: torch.Tensor) -> Wait:
+        """Starts to move a few bytes on the host. Its wait starts no thread, and so does not see Ctrl-C."""
+        with self._closing_on_faults(f"rank {peer}"):
+            work = getattr(self._group(), method)([data], self._ranks.index(peer), _DATA)
+
+        def wait() -> None:
+            with self._closing_on_faults(f"rank {peer}"):
+                work.wait(self._timeout)
+
+        return wait
 
     def device_route(self, backend: Backend) -> DeviceRoute | None:
         device, group = backend.device, _DEVICE_GROUPS.get(backend.device.type)

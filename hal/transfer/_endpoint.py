@@ -34,11 +34,11 @@ class Endpoint:
 
     def send(self, open_source: OpenSource) -> None:
         """Sends a source whose layers are all written."""
-        with self.stream(open_source) as progress:
+        with self.stream(open_source, streamed=False) as progress:
             progress.all_ready()
 
     @contextlib.contextmanager
-    def stream(self, open_source: OpenSource) -> Iterator[Progress]:
+    def stream(self, open_source: OpenSource, streamed: bool = True) -> Iterator[Progress]:
         """Sends each layer once the block marks it ready. The source is no longer read when the block is left."""
         with self._turn(sends=True) as (talk, held):
             source = None
@@ -46,9 +46,9 @@ class Endpoint:
                 source = held.enter_context(open_source())
             if source is None:
                 with self._closing_on_failure():
-                    _protocol.send(self._wire, talk, None, lambda _: None)
+                    _protocol.agree(talk)  # which tells the receivers why
             else:
-                yield from self._send_alongside(talk, source)
+                yield from self._send_alongside(talk, source, streamed)
 
     def refuse(self, error: Exception) -> None:
         """Plays a transfer that fails at once, so that the receivers do not wait for it."""
@@ -92,15 +92,15 @@ class Endpoint:
             self.close()
             raise
 
-    def _send_alongside(self, talk: Conversation, source: Source) -> Iterator[Progress]:
+    def _send_alongside(self, talk: Conversation, source: Source, streamed: bool) -> Iterator[Progress]:
         device = source.side.backend.device
-        progress = Progress(len(source.manifest.layers), device)
+        progress = Progress(len(source.manifest.layers), device, streamed)
 
         def send() -> None:
             # On a stream of its own, packing does not queue behind the later layers' kernels.
             own_stream = None if device.type == "cpu" else torch.Stream(device)
             with self._closing_on_failure(), own_stream or contextlib.nullcontext(), torch.inference_mode():
-                _protocol.send(self._wire, talk, source, progress.wait)
+                _protocol.send(self._wire, talk, source, progress)
                 if own_stream is not None:
                     own_stream.synchronize()
 

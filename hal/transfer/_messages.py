@@ -16,11 +16,15 @@ BUFFERS = 4  # so that the wire stays busy while one is packed or unpacked
 
 
 class Message(NamedTuple):
-    """`copy` fills the message's uint8 buffer at a sender, and empties it at a receiver."""
+    """`copy` fills the message's uint8 buffer at a sender, and empties it at a receiver.
+
+    room: at a receiver, the bytes of buffer that `copy` gets to work in, if that is more than the message's own.
+    """
 
     peer: int
     nbytes: int
     copy: Callable[[torch.Tensor], None]
+    room: int = 0
 
 
 class Cut(NamedTuple):
@@ -73,11 +77,11 @@ class Staging:
             wait()
 
     def receive(self, messages: Iterable[Message], device: torch.device, direct: bool) -> None:
-        """The wire writes only to the buffers, so nothing can land in a cache once this has returned or raised."""
+        """Only a message's `copy` writes to a cache, so nothing can land in one once this has returned or raised."""
 
         def post(turn: int, message: Message) -> tuple[Message, torch.Tensor, Wait]:
-            data = self._take(turn, message.nbytes, device, direct)
-            return message, data, self._transport.receive(message.peer, data, direct)
+            data = self._take(turn, max(message.nbytes, message.room), device, direct)
+            return message, data, self._transport.receive(message.peer, data[: message.nbytes], direct)
 
         posted = itertools.starmap(post, enumerate(messages))
         flying = collections.deque(itertools.islice(posted, BUFFERS))

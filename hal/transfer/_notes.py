@@ -9,6 +9,7 @@ import msgspec
 
 from hal._core.errors import HalError, summarise
 from hal._core.memory import allocating
+from hal.transfer._lending import Loan
 from hal.transfer._manifest import Count
 from hal.transfer._states import StateBytes
 from hal.transfer._transport import DeviceRoute, Transport
@@ -31,6 +32,7 @@ class Offer(Note):
     manifest: dict[str, Any]
     library: DeviceRoute | None
     message_bytes: MessageBytes
+    loan: Loan | None = None
 
 
 class Reply(Note):
@@ -43,6 +45,8 @@ class Reply(Note):
     token_fields: tuple[Count, ...] = ()
     """The layers whose fields for each token it wants from this sender."""
     states: tuple[StateBytes, ...] = ()
+    borrowed: tuple[Count, ...] = ()
+    """The lent layers whose entries it reads itself."""
 
 
 class Verdict(Note):

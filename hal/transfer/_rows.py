@@ -20,17 +20,17 @@ Counts = Mapping[Field, int]
 """How many entries, tokens or sequences of each field lie together."""
 
 _WORDS = {16: torch.complex128, 8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
-_ALIGNMENT = 64
+ALIGNMENT = 64
 CPU = torch.device("cpu")
 
 
 def packed_bytes(counts: Counts) -> int:
-    return sum(round_up(field.nbytes * count, _ALIGNMENT) for field, count in counts.items())
+    return sum(round_up(field.nbytes * count, ALIGNMENT) for field, count in counts.items())
 
 
 def padding_bytes(fields: Sequence[Field]) -> int:
     """The most that `packed_bytes` adds to the rows themselves."""
-    return sum(_ALIGNMENT for field in fields if field.nbytes % _ALIGNMENT)
+    return sum(ALIGNMENT for field in fields if field.nbytes % ALIGNMENT)
 
 
 def carve(buffer: torch.Tensor, counts: Counts) -> Rows:
@@ -39,7 +39,7 @@ def carve(buffer: torch.Tensor, counts: Counts) -> Rows:
     for field, count in counts.items():
         size = field.nbytes * count
         rows[field.name] = buffer[start : start + size].view(field.dtype).view(count, *field.shape)
-        start += round_up(size, _ALIGNMENT)
+        start += round_up(size, ALIGNMENT)
     return rows
 
 
@@ -48,7 +48,7 @@ def allocate(groups: Sequence[Counts], device: torch.device = CPU) -> list[Rows]
     sizes = [packed_bytes(counts) for counts in groups]
     pieces = (memory.recycled_bytes(sum(sizes)) if device == CPU else new_bytes(sum(sizes), device)).split(sizes)
     for piece, counts in zip(pieces, groups, strict=True):
-        if any(field.nbytes * count % _ALIGNMENT for field, count in counts.items()):
+        if any(field.nbytes * count % ALIGNMENT for field, count in counts.items()):
             piece.zero_()  # or the padding would hold some other sequence's bytes
     return [carve(piece, counts) for piece, counts in zip(pieces, groups, strict=True)]
 

@@ -111,7 +111,7 @@ class Side:
         if rows.keys() & layer.block_tensors():
             if layer.own_layout is not None:
                 _own_layout.gather(self.backend, layer, self.format(index, heads), heads, places, rows)
-            elif self._kernels_can_copy(layer, rows):
+            elif self.kernels_copy(index) and _are_on(layer.device, rows):
                 self.backend.load(self._narrow(index, heads), places.shared_slots, *_by_token(layer, heads, rows))
             else:
                 views |= {name: layer.as_nhd(tensor) for name, tensor in layer.block_tensors().items()}
@@ -124,17 +124,26 @@ class Side:
         if rows.keys() & layer.block_tensors():
             if layer.own_layout is not None:
                 _own_layout.scatter(self.backend, layer, self.format(index, heads), heads, places, rows)
-            elif self._kernels_can_copy(layer, rows):
+            elif self.kernels_copy(index) and _are_on(layer.device, rows):
                 self.backend.store(self._narrow(index, heads), *_by_token(layer, heads, rows), places.shared_slots)
             else:
                 views |= {name: layer.as_nhd(tensor) for name, tensor in layer.block_tensors().items()}
         for name, view in views.items():
             places.scatter(view, rows[name])
 
-    def _kernels_can_copy(self, layer: LayerCache, rows: Rows) -> bool:
-        """Whether the backend's own kernels copy these rows bit for bit, and faster than torch's indexing."""
-        plain = not layer.spec.scale_kind and not layer.spec.per_head
-        return self.backend.capabilities.copies_views and plain and all(x.device == layer.device for x in rows.values())
+    def scatter_tokens(self, index: int, tokens: Rows, slots: torch.Tensor) -> None:
+        """Stores attention's fields of every head, given as views [tokens, heads, ...]. Slot -1 skips a token."""
+        if self.kernels_copy(index):
+            self.backend.store(self.layers[index], tokens["key"], tokens.get("value"), slots)
+            return
+        wanted, heads = slots >= 0, range(self.layers[index].spec.num_kv_heads)
+        rows = {name: view[wanted].transpose(0, 1).contiguous().flatten(0, 1) for name, view in tokens.items()}
+        self.scatter(index, heads, Places(slots[wanted].numpy()[None], (int(wanted.sum()),) * len(heads), 0), rows)
+
+    def kernels_copy(self, index: int) -> bool:
+        """Whether the backend's own kernels copy the layer's rows bit for bit, and faster than torch's indexing."""
+        spec = self.layers[index].spec
+        return self.backend.capabilities.copies_views and spec.verbatim and not spec.per_head
 
     def _narrow(self, index: int, heads: range) -> LayerCache:
         """Some heads of a layer, as a layer."""
@@ -173,6 +182,10 @@ class Side:
                 known[key] = tables[-1] if tables and np.array_equal(table, tables[-1]) else table
             tables.append(known[key])
         return tables
+
+
+def _are_on(device: torch.device, rows: Rows) -> bool:
+    return all(tensor.device == device for tensor in rows.values())
 
 
 def _by_token(layer: LayerCache, heads: range, rows: Rows) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -38,13 +38,13 @@ class Source:
             key: (without_padding(table, key[1]), leading_padding(table))
             for key, table in dict(zip(keys, tables, strict=True)).items()
         }
-        self._slots = [known[key][0] for key in keys]
+        self.slots = [known[key][0] for key in keys]
         given = side.each("first_position", first_position, isinstance(first_position, list | tuple))
         firsts = [
             known[key][1] if first is None else values.integer("first_position", first, least=0)
             for key, first in zip(keys, given, strict=True)
         ]
-        longest = [max(slots.lengths) for slots in self._slots]
+        longest = [max(slots.lengths) for slots in self.slots]
         if num_tokens is not None:
             num_tokens = values.integer("num_tokens", num_tokens, least=0)
         elif not any(layer.spec.per_head for layer in side.layers):  # after eviction, slots do not count the tokens
@@ -72,7 +72,7 @@ class Source:
             tp_size=shard.tp_size,
             tp_rank=shard.tp_rank,
             heads=tuple(shard.heads),
-            lengths=self._slots[index].lengths,
+            lengths=self.slots[index].lengths,
             first_position=first_position,
             dtype=str(spec.dtype),
             head_dim=spec.head_dim,
@@ -86,8 +86,12 @@ class Source:
     def states(self) -> list[Rows]:
         return [{name: tensor.detach().contiguous() for name, tensor in state.items()} for state in self._read_states()]
 
+    def require_whole(self) -> None:
+        """Raises if the sequence that was described will never be in its slots."""
+
     def read(self, index: int, heads: range, entries: range | None, out: Rows) -> None:
         """Fills `out` with some entries of some of a layer's heads, which are numbered from 0 on this rank."""
-        places = self._slots[index].places(heads, entries)
+        self.require_whole()
+        places = self.slots[index].places(heads, entries)
         if places.entries:
             self.side.gather(index, heads, places, out)

@@ -9,10 +9,13 @@ from hal._core.errors import HalError
 
 
 class Progress:
-    """Which layers the forward pass has written. It marks them, and the sending thread waits for them."""
+    """Which layers the forward pass has written. It marks them, and the sending thread waits for them.
 
-    def __init__(self, layers: int, device: torch.device) -> None:
-        self._layers, self._device = layers, device
+    streamed: False if they were all written before the transfer began.
+    """
+
+    def __init__(self, layers: int, device: torch.device, streamed: bool) -> None:
+        self._layers, self._device, self.streamed = layers, device, streamed
         self._written: dict[int, torch.Event | None] = {}
         self._aborted, self._changed = False, threading.Condition()
 

@@ -25,7 +25,7 @@ class Target:
         self, side: Side, manifests: Sequence[Manifest], matches: list[LayerMatch], slot_mapping: SlotMapping
     ) -> None:
         self.side, self.manifests, self.matches = side, manifests, matches
-        self._slots: list[Slots] = []
+        self.slots: list[Slots] = []
         known: dict[object, Slots] = {}
         for index, (table, found) in enumerate(zip(side.tables(slot_mapping), matches, strict=True)):
             _require_extras(index, side, [manifests[piece.source] for piece in found.pieces])
@@ -33,7 +33,7 @@ class Target:
             key = id(table), found.lengths, found.first_position, per_head
             if key not in known:
                 known[key] = _pair(index, table, found, per_head)
-            self._slots.append(known[key])
+            self.slots.append(known[key])
         self.state_pieces = match_states(side.states, side.shards[0], manifests)
         self.states = [
             {x.name: new_bytes(x.nbytes, side.backend.device).view(x.dtype).view(x.shape) for x in fields}
@@ -51,11 +51,11 @@ class Target:
         new = self.side.format(index, piece.ours)
         if old.equals(new) or piece.per != "entry":
             return rows
-        return convert(self._on_device(rows), self._slots[index].places(piece.ours, entries).lengths, old, new)
+        return convert(self._on_device(rows), self.slots[index].places(piece.ours, entries).lengths, old, new)
 
     def store(self, index: int, piece: Piece, entries: range | None, rows: Rows) -> None:
         """Stores what `convert` gave."""
-        places = self._slots[index].places(piece.ours, entries)
+        places = self.slots[index].places(piece.ours, entries)
         if places.entries:
             self.side.scatter(index, piece.ours, places, self._on_device(rows))
 
@@ -63,7 +63,7 @@ class Target:
         """An estimate, on the high side, of the device memory that `store` takes for a moment."""
         layer, nbytes = self.side.layers[index], sum(tensor.nbytes for tensor in rows.values())
         if layer.own_layout is not None:  # all its heads pass through float32
-            entries = self._slots[index].table.shape[1] * layer.spec.num_kv_heads
+            entries = self.slots[index].table.shape[1] * layer.spec.num_kv_heads
             nbytes = max(nbytes, entries * (layer.spec.head_dim + layer.spec.value_dim) * torch.float32.itemsize)
         return _WORKING_COPIES * nbytes
 

@@ -1,9 +1,12 @@
 """What a channel needs of a library that moves bytes between processes."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 
 from hal._backend.backend import Backend
@@ -11,6 +14,7 @@ from hal._core.errors import HalError, summarise
 
 Wait: TypeAlias = Callable[[], None]
 """Returns once a message has left its buffer, or has arrived in it."""
+READERS = 2  # over shared memory the reading thread makes the copy, so one alone cannot also store what it has read
 
 
 class TransferError(HalError):
@@ -67,6 +71,10 @@ class Transport(ABC):
     def receive(self, peer: int, data: torch.Tensor, direct: bool) -> Wait:
         """Starts to fill `data` with the peer's next message, which has the same size."""
 
+    def serving(self) -> AbstractContextManager[None]:
+        """A sender is within this for as long as its receivers may be taking data."""
+        return contextlib.nullcontext()
+
     @abstractmethod
     def device_route(self, backend: Backend) -> DeviceRoute | None:
         """None if this transport reaches the backend's memory only through the host."""
@@ -74,3 +82,27 @@ class Transport(ABC):
     @abstractmethod
     def close(self) -> None:
         """Drops the connections, so that the peers' waits end too. Any thread may call it, and more than once."""
+
+
+class Reads(NamedTuple):
+    """Runs of bytes: the address of each at the peer, its address here, and its size."""
+
+    theirs: np.ndarray
+    ours: np.ndarray
+    sizes: np.ndarray
+
+
+class Lender(Transport):
+    """A transport over which a rank can read a peer's host memory. No read goes on once `close` has returned."""
+
+    @abstractmethod
+    def expose(self, tensors: Sequence[torch.Tensor]) -> bytes | None:
+        """Lets reads start or end in these tensors, in place of the last ones. Returns a key, or None on failure."""
+
+    @abstractmethod
+    def borrow(self, peer: int, key: bytes) -> None:
+        """Takes the key to what a peer has exposed."""
+
+    @abstractmethod
+    def read(self, peer: int, reads: Reads, reader: int) -> None:
+        """Returns once the bytes have arrived. Threads that name different ones of the `READERS` read at once."""

@@ -1,15 +1,19 @@
 """What each real process of test_processes.py does."""
 
+import ctypes
 import os
 import signal
 import sys
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import hal
-from hal.transfer import Channel, HeadShard, TransferError, attach
+from hal.transfer import Channel, HeadShard, TransferError, _lending, attach
+from hal.transfer._agent import Agent
+from hal.transfer._side import Side
 from hal.transfer._target import Target
 from tests.transfer.support import Rank, forward, pool, prefilled
 
@@ -28,14 +32,16 @@ def reshard(rank, total, senders, receivers, transport):
     dist.barrier()
 
 
-def survive(rank, victim, fate, transport):
+def survive(rank, victim, fate, transport, lent):
     """Rank 0 sends to rank 1, and the victim dies or freezes after the first layer. Rank 2 only watches."""
     pair = dist.new_group([1 - victim, 2])
+    if lent:
+        _lending.SHORTEST_RUN_BYTES = 1
     if rank < 2:
         cache, channel = pool(), Channel([0], [1], timeout=2 if fate == signal.SIGSTOP else 600, transport=transport)
         free, start = cache.free_blocks, time.monotonic()
         if rank == victim == 1:
-            Target.write = lambda *_: os.kill(os.getpid(), fate)
+            setattr(*((Side, "scatter_tokens") if lent else (Target, "write")), lambda *_: os.kill(os.getpid(), fate))
         try:
             if rank == 1:
                 cache.receive_sequence("a", channel)
@@ -57,6 +63,24 @@ def survive(rank, victim, fate, transport):
     total = torch.ones(1)
     dist.all_reduce(total, group=pair)  # the engine's own groups are unharmed
     assert total == 2
+
+
+def wake_late(rank):
+    """Over TCP, the sender freezes with a read unanswered, and goes on once the receiver has given up."""
+    os.environ["UCX_TLS"], _lending.SHORTEST_RUN_BYTES = "tcp,self", 1
+    mine, channel = Rank(HeadShard(2)), Channel([0], [1], transport="nixl")
+    call = channel.receive if rank else channel.send
+    call(*mine.cache)  # which connects the agents
+    read, poll = Agent.read, Agent.poll
+
+    def freeze(_):
+        time.sleep(0.1)
+        Agent.poll = poll
+        ctypes.PyDLL(None).sleep(2)  # it keeps the GIL, and so stops every thread
+
+    Agent.read, Agent.poll = lambda *args: read(*args[:-1], 0.2), freeze
+    with pytest.raises(TransferError):
+        call(*mine.cache)
 
 
 def negate_keys(text, backend, device):

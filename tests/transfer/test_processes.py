@@ -54,9 +54,19 @@ def test_between_tp_degrees(tmp_path, heads, senders, receivers, transport):
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "stalls"])
 @pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
-def test_a_lost_peer_gives_an_error_and_every_block_back(tmp_path, victim, fate, transport):
-    with world(tmp_path, 3, ranks.survive, victim, fate, transport) as processes:
+@pytest.mark.parametrize(
+    ("transport", "lent"), [("torch", False), ("nixl", False), pytest.param("nixl", True, marks=pytest.mark.full)], indirect=["transport"]
+)
+def test_a_lost_peer_gives_an_error_and_every_block_back(tmp_path, victim, fate, transport, lent):
+    with world(tmp_path, 3, ranks.survive, victim, fate, transport, lent) as processes:
         assert [exit_code(processes[rank]) for rank in (1 - victim, 2)] == [0, 0]
+
+
+@pytest.mark.full
+def test_a_sender_that_wakes_after_its_reader_has_gone_gets_an_error(tmp_path):
+    pytest.importorskip("nixl")
+    with world(tmp_path, 2, ranks.wake_late) as processes:
+        assert [exit_code(process) for process in processes] == [0, 0]
 
 
 GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))

@@ -14,7 +14,6 @@ from hal._cache.steps.opened import OpenStep
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError
 from hal.transfer._endpoint import Endpoint
-from hal.transfer._rows import Rows
 from hal.transfer._side import Shards
 from hal.transfer._snapshot import Snapshot, take
 from hal.transfer._source import Source
@@ -45,10 +44,9 @@ class _PoolSource(Source):
             read_states=read_states,
         )
 
-    def read(self, index: int, heads: range, entries: range | None, out: Rows) -> None:
+    def require_whole(self) -> None:
         if self._step is not None and self._step.abandoned:
             raise HalError("The step that was being sent has been abandoned. Run it again, and send it again.")
-        super().read(index, heads, entries, out)
 
 
 def _stored_states(pool: Pool, sequence: Sequence) -> list[State]:
