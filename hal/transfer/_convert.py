@@ -1,14 +1,15 @@
-"""Packed rows from one number format to another: bit for bit where that is possible, else by value."""
+"""Converts packed rows from one number format to another. It keeps every bit where the formats agree."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import torch
 
-from hal._core.dtypes import QUANTISED_MAX
+from hal._core.dtypes import QUANTISED_MAX, storage_dtype
+from hal._core.fields import row_formats
 from hal._core.layer import LayerCache
 from hal._core.specs import CacheSpec
-from hal.transfer._manifest import FIXED_SCALES, FixedScale, SnapshotLayer, row_fields, scale_name, spec_of
+from hal.transfer._manifest import FIXED_SCALES, FixedScale, SnapshotLayer, spec_of
 from hal.transfer._rows import Rows
 
 _TILE_ELEMENTS = 1 << 17  # keeps the float32 temporaries small, and in the processor's cache
@@ -46,23 +47,24 @@ class Format(NamedTuple):
 
     def equals(self, other: "Format") -> bool:
         """Whether `convert` leaves every row as it is."""
-        return (self.spec.dtype, self.scales) == (other.spec.dtype, other.scales)
+        same_numbers = (row_formats(self.spec), self.scales) == (row_formats(other.spec), other.scales)
+        return same_numbers and self.spec.rotate == other.spec.rotate
 
 
 def convert(rows: Rows, lengths: Sequence[int], old: Format, new: Format) -> Rows:
     """`rows`, of heads with `lengths`, as `new` stores them. Its fixed scales are never changed."""
     converted = dict(rows)
-    for field in row_fields(new.spec):
-        name, scale = field.name, scale_name(field)
-        same_dtype = old.spec.dtype == new.spec.dtype
-        if same_dtype and old.scales.get(scale) == new.scales.get(scale):
+    for name, stored_as in row_formats(new.spec).items():
+        scale = f"{name[0]}_scale"
+        same_numbers = row_formats(old.spec)[name] == stored_as and old.spec.rotate == new.spec.rotate
+        if same_numbers and old.scales.get(scale) == new.scales.get(scale):
             continue
         stored, factors = rows[name], converted.pop(scale, None)
         if scale in old.scales:
             factors = _for_each_row(old.scales[scale], lengths, stored.device)
-        if not same_dtype or new.spec.scale_kind != "token":
+        if not same_numbers or new.spec.scale_kind != "token":
             divisors = _for_each_row(new.scales[scale], lengths, stored.device) if scale in new.scales else None
-            converted[name], factors = _by_value(stored, factors, old.spec, new.spec, divisors)
+            converted[name], factors = _by_value(name, stored, factors, old.spec, new.spec, divisors)
         if factors is not None:
             converted[scale] = factors
     return converted
@@ -74,44 +76,77 @@ def _for_each_row(scales: Sequence[float], lengths: Sequence[int], device: torch
 
 
 def _by_value(
-    stored: torch.Tensor, factors: torch.Tensor | None, old: CacheSpec, new: CacheSpec, divisors: torch.Tensor | None
+    name: str,
+    stored: torch.Tensor,
+    factors: torch.Tensor | None,
+    old: CacheSpec,
+    new: CacheSpec,
+    divisors: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The new rows, and their token scales. `factors` and `divisors` [entries] are the old and the fixed new scales."""
-    entries, width = len(stored), stored.shape[1] * (2 if old.dtype == "int4" else 1)
-    shape = entries, width // (2 if new.dtype == "int4" else 1)
-    out = stored.new_empty(shape, dtype=torch.int8 if new.scale_kind else new.storage_dtype)
-    token_scales = stored.new_empty(entries, dtype=torch.float32) if new.scale_kind == "token" else None
+    """The new rows of the "key" or "value" field, and their token scales if they have any.
+
+    factors, divisors: [entries], the old scales and the new fixed scales.
+    """
+    was, becomes = row_formats(old)[name], row_formats(new)[name]
+    entries, width, quantised = len(stored), new.head_dim if name == "key" else new.value_dim, becomes in QUANTISED_MAX
+    shape = entries, width // 2 if becomes == "int4" else width
+    out = stored.new_empty(shape, dtype=torch.int8 if quantised else storage_dtype(becomes))
+    token_scales = stored.new_empty(entries, dtype=torch.float32) if quantised and divisors is None else None
     tile = max(1, _TILE_ELEMENTS // width)
     for start in range(0, entries, tile):
         part = slice(start, start + tile)
-        numbers = _decode(stored[part], old)
+        numbers = _decode(stored[part], was)
         if factors is not None:
             numbers = numbers * factors[part, None]
+        if old.rotate != new.rotate:
+            numbers = new.rotated(old.unrotated(_saturate(numbers, torch.float32)))
         if divisors is not None:
-            out[part] = _encode(numbers / divisors[part, None], new)
+            out[part] = _encode(_clamp(numbers / divisors[part, None], becomes), becomes)
         elif token_scales is not None:
-            # An infinity would make the scale infinite, and every number of its row NaN.
-            numbers = numbers.clamp(torch.finfo(torch.float32).min, torch.finfo(torch.float32).max)
-            divisor = numbers.abs().amax(1, keepdim=True) / numbers.new_tensor(QUANTISED_MAX[str(new.dtype)])
-            token_scales[part] = divisor[:, 0]
-            out[part] = _encode(numbers / divisor.masked_fill(divisor == 0, 1.0), new)
+            levels, token_scales[part] = _with_token_scales(numbers, becomes, new.rotate)
+            out[part] = _encode(levels, becomes)
         else:
-            largest = torch.finfo(new.storage_dtype).max
-            out[part] = torch.where(numbers.isinf(), numbers, numbers.clamp(-largest, largest))
+            out[part] = torch.where(numbers.isinf(), numbers, _saturate(numbers, out.dtype))
     return out, token_scales
 
 
-def _decode(stored: torch.Tensor, spec: CacheSpec) -> torch.Tensor:
-    if spec.dtype != "int4":
-        return stored.view(spec.storage_dtype).float()
+def _with_token_scales(numbers: torch.Tensor, stored_as: str, rotated: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """The levels [entries, width] and the scales [entries] that a write would store."""
+    numbers = _saturate(numbers, torch.float32)  # an infinity would make every number of its row NaN
+    if stored_as != "int4" or not rotated:
+        scales = numbers.abs().amax(1) / numbers.new_tensor(QUANTISED_MAX[stored_as])
+        return _clamp(_divide(numbers, scales), stored_as), scales
+    # By clause 5.7 of the contract, rotated int4 has levels from -8 to 7, and a scale that may be negative.
+    above, below = numbers.amax(1), -numbers.amin(1)
+    upright, mirrored = torch.maximum(above / 7, below / 8), torch.maximum(below / 7, above / 8)
+    units = torch.where(upright <= mirrored, upright, -mirrored)
+    exact = _divide(numbers, units)
+    levels = exact.round().clamp(-8, 7)
+    return levels, units * (exact.square().sum(1) / (exact * levels).sum(1).clamp(min=1))
+
+
+def _divide(numbers: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return numbers / scales.masked_fill(scales == 0, 1.0)[:, None]
+
+
+def _saturate(numbers: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return numbers.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+
+
+def _clamp(levels: torch.Tensor, stored_as: str) -> torch.Tensor:
+    return levels.clamp(-QUANTISED_MAX[stored_as], QUANTISED_MAX[stored_as])
+
+
+def _decode(stored: torch.Tensor, stored_as: str) -> torch.Tensor:
+    if stored_as != "int4":
+        return stored.view(storage_dtype(stored_as)).float()
     pairs = stored.view(torch.int8)
     return torch.stack([(pairs << 4) >> 4, pairs >> 4], dim=2).flatten(1).float()
 
 
-def _encode(numbers: torch.Tensor, spec: CacheSpec) -> torch.Tensor:
-    largest = QUANTISED_MAX[str(spec.dtype)]
-    numbers = numbers.clamp(-largest, largest)
-    if spec.storage_dtype.is_floating_point:
-        return numbers.to(spec.storage_dtype).view(torch.int8)
-    whole = numbers.nan_to_num(0.0).round().to(torch.int8)
-    return (whole[:, 0::2] & 0xF) | (whole[:, 1::2] << 4) if spec.dtype == "int4" else whole
+def _encode(levels: torch.Tensor, stored_as: str) -> torch.Tensor:
+    """Levels that are within the format's range, as bytes."""
+    if storage_dtype(stored_as).is_floating_point:
+        return levels.to(storage_dtype(stored_as)).view(torch.int8)
+    whole = levels.nan_to_num(0.0).round().to(torch.int8)
+    return (whole[:, 0::2] & 0xF) | (whole[:, 1::2] << 4) if stored_as == "int4" else whole

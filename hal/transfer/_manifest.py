@@ -111,15 +111,6 @@ class SnapshotLayer:
         return *(SCORE_FIELDS if self.scores else ()), *(record.field() for record in self.fields)
 
 
-def row_fields(spec: CacheSpec) -> list[Field]:
-    """The fields that hold rows: the key, and the value unless the layer is MLA."""
-    return [field for field in attention_fields(spec) if field.shape]
-
-
-def scale_name(row: Field) -> str:
-    return f"{row.name[0]}_scale"
-
-
 def describe_extras(extras: Iterable[Field]) -> dict[str, Any]:
     """The inverse of `SnapshotLayer.extras`, as arguments. Version 1 has a flag for the scores, and no other extra."""
     listed = list(extras)

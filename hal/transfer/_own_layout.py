@@ -2,6 +2,7 @@
 
 `read` and `write` deal in plain numbers. Quantising those again gives the stored numbers and scales back, because each
 is a number of the format times its scale, and the largest of a row with a token scale is the format's largest.
+Rotated rows are turned back and forth on the way, so they come back only up to rounding.
 """
 
 import dataclasses
@@ -11,35 +12,37 @@ import torch
 from hal._backend.backend import Backend
 from hal._core.layer import LayerCache
 from hal.transfer._convert import Format, convert
-from hal.transfer._manifest import row_fields
 from hal.transfer._rows import Places, Rows
 
 
 def gather(backend: Backend, layer: LayerCache, stored: Format, heads: range, places: Places, rows: Rows) -> None:
     """Fills attention's fields in `rows`. `stored` is the format of those heads."""
     held = places.held().to(layer.device)
-    read = zip(row_fields(layer.spec), backend.read(layer, _slots(layer, heads, places)), strict=False)
-    numbers = {field.name: _by_head(tensor, heads)[held] for field, tensor in read if tensor is not None}
-    for name, tensor in convert(numbers, places.lengths, _plain(stored, "float32"), stored).items():
+    plain = _plain(stored, "float32")
+    read = zip(("key", "value"), backend.read(layer, _slots(layer, heads, places), dtype=plain.spec.dtype), strict=True)
+    numbers = {name: _by_head(tensor, heads)[held] for name, tensor in read if tensor is not None}
+    for name, tensor in convert(numbers, places.lengths, plain, stored).items():
         rows[name].copy_(tensor.view(rows[name].dtype))
 
 
 def scatter(backend: Backend, layer: LayerCache, stored: Format, heads: range, places: Places, rows: Rows) -> None:
     """The inverse of `gather`."""
-    spec, slots, held = layer.spec, _slots(layer, heads, places), places.held().to(layer.device)
+    slots, held = _slots(layer, heads, places), places.held().to(layer.device)
     plain = _plain(stored, _input_dtype(backend))
     numbers = convert(rows, places.lengths, stored, plain)
     # A write covers every head of its slots, so the heads that these rows lack are written back as they are.
     key, value = backend.read(layer, slots, dtype=plain.spec.dtype)
-    for field, tensor in zip(row_fields(spec), (key, value), strict=False):
+    for name, tensor in (("key", key), ("value", value)):
         if tensor is not None:
-            _by_head(tensor, heads)[held] = numbers[field.name]
+            _by_head(tensor, heads)[held] = numbers[name]
     backend.write(layer, key, value, slots)
 
 
 def stores_exactly(backend: Backend, layer: LayerCache) -> bool:
-    """A backend that takes no float32 may round quantised numbers on their way in."""
-    return layer.own_layout is None or layer.spec.scale_kind is None or _input_dtype(backend) == "float32"
+    """Rotation rounds numbers on their way into an own layout, and so may a backend that takes no float32."""
+    if layer.own_layout is None or layer.spec.verbatim:
+        return True
+    return _input_dtype(backend) == "float32" and not layer.spec.rotate
 
 
 def _input_dtype(backend: Backend) -> str:
@@ -48,10 +51,10 @@ def _input_dtype(backend: Backend) -> str:
 
 
 def _plain(stored: Format, dtype: str) -> Format:
-    """The format of the numbers that `read` gives and `write` takes: `dtype` if the layer is quantised."""
-    if stored.spec.scale_kind is None:
+    """The format of the numbers that `read` gives and `write` takes: `dtype`, unless they are stored as they are."""
+    if stored.spec.verbatim:
         return stored
-    return Format(dataclasses.replace(stored.spec, dtype=dtype, scales=None), {})
+    return Format(dataclasses.replace(stored.spec, dtype=dtype, scales=None, value_dtype=None, rotate=False), {})
 
 
 def _by_head(tensor: torch.Tensor, heads: range) -> torch.Tensor:

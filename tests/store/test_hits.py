@@ -113,6 +113,16 @@ def test_records_come_back_bit_for_bit(tmp_path, dtype):
     assert torch.equal(toy.stored(reader, "a", 0)[0], toy.stored(writer, "a", 0)[0])
 
 
+@pytest.mark.parametrize(("dtype", "value_dtype"), [("int8", "int4"), ("int4", None), ("bfloat16", "int4")])
+def test_rotated_records_and_two_formats_come_back_bit_for_bit(tmp_path, dtype, value_dtype):
+    formats = {"dtype": dtype, "value_dtype": value_dtype, "rotate": True}
+    writer = stored([toy.layer(**formats)], tmp_path, range(12), backend="reference")
+    reader = cache_of([toy.layer(**formats, block=6, layout="HND")], tmp_path, "reference")
+    assert reader.add("a", range(13)) == 12
+    found, expected = (each.backend.read(each.layers[0], each.slots("a", 0)) for each in (reader, writer))
+    assert all(map(torch.equal, found, expected))
+
+
 @pytest.mark.parametrize(
     ("layer", "options", "identity"),
     [
@@ -123,6 +133,8 @@ def test_records_come_back_bit_for_bit(tmp_path, dtype):
         ({}, {"shard": HeadShard(4, 2, 0)}, {}),
         ({"dtype": "float8_e5m2"}, {}, {}),
         ({"window": 9}, {}, {}),
+        ({"rotate": True}, {"backend": "reference"}, {}),
+        ({"value_dtype": "float8_e5m2"}, {"backend": "reference"}, {}),
     ],
 )
 def test_nothing_else_can_hit(tmp_path, layer, options, identity):
