@@ -17,7 +17,7 @@ from hal.transfer._manifest import Manifest
 from hal.transfer._rows import Rows, allocate
 
 _FORMAT = "kv-hal-snapshot"
-_NEWEST_VERSION = 2
+_NEWEST_VERSION = 3
 
 
 def save(path: str | os.PathLike[str], manifest: Manifest, rows: list[Rows]) -> None:

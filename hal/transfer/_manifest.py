@@ -1,7 +1,7 @@
 """What a snapshot says of itself. The same description heads a file and opens a transfer.
 
-A key with a default belongs to version 2. It is written only where it differs from the default, so that a description
-which needs nothing of version 2 is one of version 1.
+A key with a default belongs to a later version than 1. It is written only where it differs from the default, so that
+older releases can read every description that needs nothing newer.
 """
 
 import dataclasses
@@ -50,39 +50,55 @@ class FieldRecord(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True, kw_only=True)
 class SnapshotLayer:
-    """What a snapshot holds of one layer. An entry is one head's key and value for one token."""
+    """What a snapshot holds of one layer. An entry is one head's key and value for one token.
+
+    Attributes:
+        total_kv_heads: The layer's KV heads on all ranks together.
+        tp_size: The number of tensor-parallel ranks in the group that exported it.
+        tp_rank: The rank that exported it.
+        heads: The global numbers of the heads that it holds, ascending.
+        lengths: Each head's number of entries.
+        first_position: The position of the first token that it holds.
+        dtype: The name of the keys' format, and of the values' unless `value_dtype` is set.
+        head_dim: The width of a key.
+        value_dim: The width of a value.
+        latent_dim: The width of an MLA layer's latent, and otherwise None.
+        scales: None, `"layer"`, `"head"` or `"token"`.
+        k_scale: The keys' `"layer"` scale, or their `"head"` scale for each of `heads`. Otherwise it is None.
+        v_scale: The same for the values.
+        scores: Whether each entry has a running eviction score, and the position of its token.
+        fields: What else each entry or token has, such as a sparse indexer's key.
+        value_dtype: The name of the values' format, if that differs from the keys'.
+        rotate: Whether the rows are stored rotated.
+    """
 
     total_kv_heads: Size
     tp_size: Size
     tp_rank: Count
     heads: tuple[Count, ...]
-    """Global head numbers, ascending."""
     lengths: tuple[Count, ...]
-    """Each head's number of entries."""
     first_position: Count
-    """Tokens before this one are not held."""
     dtype: str
     head_dim: Size
     value_dim: Size
     latent_dim: Size | None
     scales: str | None
-    """None, "layer", "head" or "token"."""
     k_scale: FixedScale
     v_scale: FixedScale
-    """The "layer" scale, or the "head" scale of each of `heads`."""
     scores: bool
-    """Each entry has a running eviction score, and the position of its token."""
     fields: tuple[FieldRecord, ...] = ()
-    """What else each entry or token has, such as a sparse indexer's key."""
+    value_dtype: str | None = None
+    rotate: bool = False
 
     def __post_init__(self) -> None:
         HeadShard(self.total_kv_heads, self.tp_size, self.tp_rank)
         ascending = all(a < b for a, b in itertools.pairwise((*self.heads, self.total_kv_heads)))
         if not ascending or not 0 < len(self.heads) == len(self.lengths):
             raise HalError("heads must ascend below total_kv_heads, with one entry of lengths for each.")
-        if self.dtype not in (*FLOATS, *QUANTISED_MAX):
-            known = ", ".join((*FLOATS, *QUANTISED_MAX))
-            raise UnsupportedError(f"A snapshot cannot hold dtype {values.show(self.dtype)}. It takes {known}.")
+        for dtype in (self.dtype,) if self.value_dtype is None else (self.dtype, self.value_dtype):
+            if dtype not in (*FLOATS, *QUANTISED_MAX):
+                known = ", ".join((*FLOATS, *QUANTISED_MAX))
+                raise UnsupportedError(f"A snapshot cannot hold dtype {values.show(dtype)}. It takes {known}.")
         spec = spec_of(self)
         if (spec.scale_kind, spec.value_dim) != (self.scales, self.value_dim):
             raise HalError("scales does not suit dtype, or value_dim is not latent_dim.")
@@ -127,6 +143,8 @@ def spec_of(layer: SnapshotLayer) -> CacheSpec:
         latent_dim=layer.latent_dim,
         dtype=layer.dtype,
         scales=layer.scales,
+        value_dtype=layer.value_dtype,
+        rotate=layer.rotate,
     )
 
 
@@ -165,6 +183,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     @property
     def version(self) -> int:
         """The earliest version of the file format that can hold it."""
+        if any(layer.value_dtype or layer.rotate for layer in self.layers):
+            return 3
         return 2 if self.states or any(layer.fields or layer.scales == "head" for layer in self.layers) else 1
 
     def tensor_counts(self) -> list[dict[Field, int]]:

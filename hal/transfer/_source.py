@@ -79,6 +79,8 @@ class Source:
             value_dim=spec.value_dim,
             latent_dim=spec.latent_dim,
             scales=spec.scale_kind,
+            value_dtype=None if spec.value_dtype is None else spec.value_format,
+            rotate=spec.rotate,
             **further,
         )
 

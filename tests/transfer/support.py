@@ -27,7 +27,7 @@ class Scrambled(ReferenceBackend):
     """A vendor's own layout with the standard shapes: a block's slots and each row's numbers are in reverse."""
 
     name = "scrambled"
-    capabilities = dataclasses.replace(ReferenceBackend().capabilities, own_layout=True)
+    capabilities = dataclasses.replace(ReferenceBackend.capabilities, own_layout=True, value_dtype=True, rotate=True)
 
     def store(self, layer, key, value, slots):
         standard, slots = self._standard(layer, slots)
@@ -58,12 +58,15 @@ class Rank:
     backend_name: str = "reference"
     depth: int = 2
     device: str = "cpu"
+    value_dtype: str | None = None
+    rotate: bool = False
 
     def __post_init__(self):
         own_layout = self.backend_name == "scrambled"
         self.backend = Scrambled() if own_layout else hal.get_backend(self.backend_name, device=self.device)
         heads = len(self.shard.heads)
         options = {name: getattr(self, name) for name in ("dtype", "layout", "block_size", "per_head", "scales")}
+        options |= {"value_dtype": self.value_dtype, "rotate": self.rotate}
         spec = hal.CacheSpec(num_kv_heads=heads, head_dim=DIM, latent_dim=8 if self.mla else None, **options)
         lists, count = heads if self.per_head else 1, cdiv(self.tokens, self.block_size)
         by_head = 0.5 ** (torch.tensor(self.shard.heads, device=self.device) % 3)
@@ -83,7 +86,7 @@ class Rank:
     def write(self, index, rows=None):
         layer = self.layers[index]
         rows = self.expected(index) if rows is None else rows
-        rows = rows.to(self.device, torch.float32 if layer.spec.scale_kind else layer.key.dtype)
+        rows = rows.to(self.device, layer.key.dtype if layer.spec.verbatim else torch.float32)
         self.backend.write(layer, rows[0], None if self.mla else rows[1], self.slots)
 
     def filled(self):

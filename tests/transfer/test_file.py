@@ -74,8 +74,8 @@ def test_every_truncation_and_every_flipped_byte_is_refused(saved):
 
 
 def test_a_newer_file_says_to_upgrade(saved):
-    rewrite(saved, lambda header: header["__metadata__"].update(format_version="3"))
-    with pytest.raises(hal.HalError, match=r"version 3.*Upgrade"):
+    rewrite(saved, lambda header: header["__metadata__"].update(format_version="4"))
+    with pytest.raises(hal.HalError, match=r"version 4.*Upgrade"):
         Snapshot.load(saved)
 
 
@@ -130,11 +130,11 @@ def test_what_needs_no_more_is_saved_as_version_1_was(tmp_path):
 def test_a_key_that_this_release_does_not_know_is_not_dropped(saved):
     def change(header):
         manifest = json.loads(header["__metadata__"]["manifest"])
-        manifest["layers"][0]["rotate"] = True
+        manifest["layers"][0]["shuffle"] = True
         header["__metadata__"]["manifest"] = json.dumps(manifest)
 
     rewrite(saved, change)
-    with pytest.raises(hal.HalError, match="unknown field `rotate`"):
+    with pytest.raises(hal.HalError, match="unknown field `shuffle`"):
         Snapshot.load(saved)
 
 
