@@ -11,7 +11,7 @@ from hal._cache.sizes import parse_bytes
 from hal._cache.storage import PoolStorage, Scales
 from hal._cache.store.tier import StoreTier, open_vault
 from hal._cache.store.vault import Vault
-from hal._cache.tiers import HostTier, Tier
+from hal._cache.tiers import HostTier
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError
 from hal.transfer._side import Shards
@@ -46,13 +46,16 @@ def build_pool(
     pages = _pages(geometry, "memory", memory, geometry.fixed_bytes)
     host_pages = _pages(geometry, "host_memory", host_memory, 0) if host_memory else 0
     storage, allocator = PoolStorage(backend, geometry, pages, *scales), Allocator(pages)
-    tiers: list[Tier] = [HostTier(geometry, allocator.index, HostPages(storage, host_pages))] if host_pages else []
-    store_tier = None
+    pool, store_tier = Pool(geometry, storage, allocator, prefix_caching), None
+    if host_pages:
+        pool.prefixes.tiers.append(
+            HostTier(geometry, pool.prefixes.keys, allocator.index, HostPages(storage, host_pages))
+        )
     if vault is not None and store.model is not None:
-        store_tier = StoreTier(geometry, storage, allocator.index, vault, store.timeout, store.shard)
+        store_tier = StoreTier(pool, vault, store.timeout, store.shard)
         store_tier.use_for(store.model)
-        tiers.append(store_tier)
-    return Pool(geometry, storage, allocator, tiers, prefix_caching), store_tier
+        pool.prefixes.tiers.append(store_tier)
+    return pool, store_tier
 
 
 def checked_model(model: str | None) -> str | None:

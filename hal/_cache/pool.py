@@ -24,7 +24,6 @@ from hal._cache.sequence import Sequence
 from hal._cache.state import StateLayout
 from hal._cache.storage import PoolStorage
 from hal._cache.table import BlockTable
-from hal._cache.tiers import Tier
 from hal._core import values
 from hal._core.errors import HalError, summarise
 from hal._core.tracing import untraced
@@ -60,14 +59,12 @@ class Steady(NamedTuple):
 
 
 class Pool:
-    def __init__(
-        self, geometry: Geometry, storage: PoolStorage, allocator: Allocator, tiers: list[Tier], prefix_caching: bool
-    ) -> None:
+    def __init__(self, geometry: Geometry, storage: PoolStorage, allocator: Allocator, prefix_caching: bool) -> None:
         self.backend, self.geometry, self.storage, self.allocator = storage.backend, geometry, storage, allocator
         self.prefix_caching = prefix_caching
         self.model: str | None = None
         self.state = StateLayout(geometry, storage)
-        self.prefixes = Prefixes(geometry, allocator, tiers)
+        self.prefixes = Prefixes(geometry, allocator)
         self.table = BlockTable(self.allocator, self._prepare_taken)
         self.sequences: dict[Hashable, Sequence] = {}
         self.arriving: dict[Hashable, Sequence] = {}

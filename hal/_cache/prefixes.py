@@ -22,8 +22,9 @@ _TRIES = 3  # after a failure a tier offers a shorter prefix, which may be damag
 class Prefixes:
     """`tiers` are in the order in which they are asked, the nearest first."""
 
-    def __init__(self, geometry: Geometry, allocator: Allocator, tiers: list[Tier]) -> None:
-        self._geometry, self._allocator, self.tiers = geometry, allocator, tiers
+    def __init__(self, geometry: Geometry, allocator: Allocator) -> None:
+        self._geometry, self._allocator = geometry, allocator
+        self.tiers: list[Tier] = []
         self.keys = Keys(geometry)
         self._returning: list[bytes] = []
 

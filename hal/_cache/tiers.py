@@ -58,8 +58,8 @@ class HostTier:
 
     name = "host"
 
-    def __init__(self, geometry: Geometry, index: Keyed, pages: HostPages) -> None:
-        self._geometry, self._keys, self._index, self._pages = geometry, Keys(geometry), index, pages
+    def __init__(self, geometry: Geometry, keys: Keys, index: Keyed, pages: HostPages) -> None:
+        self._geometry, self._keys, self._index, self._pages = geometry, keys, index, pages
 
     @property
     def nbytes(self) -> int:

@@ -11,8 +11,8 @@ from hal._cache.cache import KVCache
 from hal._core import values
 from hal._core.errors import HalError
 from hal.hf._freshness import Freshness, Version
-from hal.hf._identity import Expected
 from hal.transfer import Snapshot
+from hal.transfer._match import DefaultModel
 from hal.transfer._snapshot import snapshot_list
 
 
@@ -106,7 +106,7 @@ class FreshCache(KVCache):
     def _arrive(self, enter: Callable[..., int], request: Hashable, *arguments: Any, **options: Any) -> int:
         self._checked_version(None)
         if options.get("model") is None:
-            options["model"] = Expected(self._freshness.identity(exact=False))
+            options["model"] = DefaultModel(self._freshness.identity(exact=False))
         length = enter(request, *arguments, **options)
         try:
             self._made_by[request] = self._freshness.last_version(self.adapter(request))

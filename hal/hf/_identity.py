@@ -58,13 +58,3 @@ def _plain(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value for name, value in settings.items() if isinstance(value, int | float | str | list | tuple | dict)
     }
-
-
-class Expected(str):
-    """The `model=` of an import that was given none. It differs only from a comparable identity.
-
-    A source that names no model, or has a name of its sender's own choosing, is taken on trust.
-    """
-
-    def __ne__(self, offered: object) -> bool:
-        return isinstance(offered, str) and offered.startswith(self[: self.rindex(":") + 1]) and super().__ne__(offered)

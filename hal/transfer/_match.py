@@ -15,6 +15,13 @@ from hal.transfer._side import Side
 from hal.transfer._states import match_states
 
 
+class DefaultModel(str):
+    """The `model=` of an import whose caller gave none. It is compared only with names of its own family.
+
+    A name's family is all of it up to its last colon. A source with any other name, or none, is taken on trust.
+    """
+
+
 class Piece(NamedTuple):
     """Neighbouring heads of one layer: their places among those of a source, and among the receiver's."""
 
@@ -38,7 +45,7 @@ def match(side: Side, manifests: Sequence[Manifest], model: str | None) -> list[
     if model is not None:
         values.instance("model", model, str)
     for manifest in manifests:
-        if model is not None and manifest.model != model:
+        if model is not None and _differs(model, manifest.model):
             raise HalError(
                 f"model differs: the source has {manifest.model!r}, but this side has {model!r}. "
                 "Load the same model on both sides, and name it alike."
@@ -65,6 +72,12 @@ def arrives_exact(side: Side, manifests: Sequence[Manifest]) -> bool:
             if not Format.described(layer, theirs).equals(side.format(index, ours)):
                 return False
     return True
+
+
+def _differs(model: str, offered: str | None) -> bool:
+    if isinstance(model, DefaultModel) and (offered or "").rpartition(":")[0] != model.rpartition(":")[0]:
+        return False
+    return offered != model
 
 
 def _require_alike(field: str, found: list[object]) -> None:

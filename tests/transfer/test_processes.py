@@ -55,7 +55,9 @@ def test_between_tp_degrees(tmp_path, heads, senders, receivers, transport):
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "stalls"])
 @pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
 @pytest.mark.parametrize(
-    ("transport", "lent"), [("torch", False), ("nixl", False), pytest.param("nixl", True, marks=pytest.mark.full)], indirect=["transport"]
+    ("transport", "lent"),
+    [("torch", False), ("nixl", False), pytest.param("nixl", True, marks=pytest.mark.full)],
+    indirect=["transport"],
 )
 def test_a_lost_peer_gives_an_error_and_every_block_back(tmp_path, victim, fate, transport, lent):
     with world(tmp_path, 3, ranks.survive, victim, fate, transport, lent) as processes:

@@ -64,9 +64,11 @@ class _Batch(NamedTuple):
 class StoredPrompt:
     """The records that one kind of writer has made of one prompt."""
 
-    def __init__(self, vault: Vault, health: Health, form: Format, writer: Writer, sequence: Sequence) -> None:
+    def __init__(
+        self, vault: Vault, health: Health, form: Format, keys: Keys, writer: Writer, sequence: Sequence
+    ) -> None:
         self._vault, self._health, self._form, self.writer = vault, health, form, writer
-        self._sequence = sequence
+        self._keys, self._sequence = keys, sequence
         if writer.hash_unit != form.geometry.hash_unit:
             self._sequence = dataclasses.replace(sequence, digests=[])
         self._ranks = [self._ranks_for(kind.layers) for kind in writer.kinds]
@@ -116,10 +118,9 @@ class StoredPrompt:
         return self._form.names(self.writer, rank, keys)
 
     def _gaps(self, numbers: list[int], length: int) -> Iterator[int]:
-        keys = Keys(self._form.geometry)
         for number in numbers:
             span = self.writer.kinds[number].span
-            first = min(keys.columns(kind, length).start * kind.span for kind in self._own_kinds(number))
+            first = min(self._keys.columns(kind, length).start * kind.span for kind in self._own_kinds(number))
             for column in range(first // span, cdiv(length, span)) if first < length else ():
                 if not self._has(number, column):
                     yield column * span

@@ -12,12 +12,10 @@ import numpy as np
 import torch
 
 from hal._cache.allocator import Keyed
-from hal._cache.geometry import Geometry, Kind
-from hal._cache.keys import Keys
+from hal._cache.geometry import Kind
+from hal._cache.pool import Pool
 from hal._cache.sequence import Sequence
 from hal._cache.sizes import parse_bytes
-from hal._cache.state import StateLayout
-from hal._cache.storage import PoolStorage
 from hal._cache.store import rows
 from hal._cache.store.folder import FolderVault
 from hal._cache.store.reading import Missing, StoredPrompt, batch_size, result_in_time, start
@@ -57,11 +55,10 @@ class StoreTier:
 
     name = "store"
 
-    def __init__(
-        self, geometry: Geometry, storage: PoolStorage, index: Keyed, vault: Vault, timeout: float, shard: Shards
-    ) -> None:
-        self._geometry, self._storage, self._index, self._shard = geometry, storage, index, shard
-        self._keys, self._state = Keys(geometry), StateLayout(geometry, storage)
+    def __init__(self, pool: Pool, vault: Vault, timeout: float, shard: Shards) -> None:
+        # It keeps only the pool's parts, because a reference cycle would delay the freeing of the pool's memory.
+        self._geometry, self._storage, self._index = pool.geometry, pool.storage, pool.allocator.index
+        self._keys, self._state, self._shard = pool.prefixes.keys, pool.state, shard
         self._vault, self._health = vault, Health(vault.description, timeout)
         self._queue = WriteQueue(self._health)
         self._form: Format | None = None
@@ -89,7 +86,7 @@ class StoreTier:
         with self._only_a_help():
             texts = result_in_time(start(partial(self._vault.members, form.group, _MOST_WRITERS)), self._health)
             for writer in form.writers(texts):
-                stored = StoredPrompt(self._vault, self._health, form, writer, sequence)
+                stored = StoredPrompt(self._vault, self._health, form, self._keys, writer, sequence)
                 length, lasting = stored.longest(most)
                 if length > best.length:
                     best = Found(length, partial(self._fill, stored, length), best.lasting_length)
