@@ -127,6 +127,23 @@ def test_values_take_their_own_dtype_and_rows_can_be_rotated():
         hal.hf.Engine(tiny_model("deepseek_v3"), value_dtype="int8")
 
 
+@pytest.mark.filterwarnings("ignore:With a cache in")
+def test_a_store_keeps_formats_apart_and_a_snapshot_converts_between_them(tmp_path):
+    model = tiny_model("llama", initializer_range=0.05)
+    options = {"memory": "1MiB", "backend": "reference", "prefix_store": tmp_path, "kv_dtype": "int8"}
+    formats = {}, {"rotate": True}, {"value_dtype": "float8_e4m3fn"}, {"rotate": True}
+    engines = [hal.hf.Engine(model, **options, **each) for each in formats]
+    hits = []
+    for engine in engines:
+        hits.append(engine.cache.add("a", PROMPT))
+        engine.forward({"a": PROMPT[hits[-1] : -1]})
+        engine.cache.flush()
+    assert hits == [0, 0, 0, 48]
+    engines[0].cache.import_sequence("b", engines[1].cache.export_sequence("a"))
+    own, imported = engines[0].forward({"a": PROMPT[-1:], "b": PROMPT[-1:]})
+    assert (own - imported).norm() < 0.02 * own.norm()
+
+
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
 def test_rotation_alone_changes_no_logit(family):
     model = tiny_model(family)
