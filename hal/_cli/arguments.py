@@ -6,6 +6,7 @@ from collections.abc import Callable
 from hal import __version__
 
 _MODEL_DTYPES = ("float32", "float16", "bfloat16")
+_QUANTISED_FORMATS = "fp8 (float8_e4m3fn), float8_e5m2, float8_e4m3fnuz, int8 or int4"
 _SIZE_UNITS = "40GiB and 40g are powers of 1024, and '40 GB' of 1000"
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn", "auto": None}
 
@@ -56,7 +57,7 @@ def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     add("--backend", metavar="NAME", help="default: HAL_BACKEND, or else the best that is available")
     add("--device", help="such as cuda:1 (default: the backend's)")
     add("--dtype", choices=_MODEL_DTYPES, help="the model's dtype (default: float32 on a CPU, else as saved)")
-    _add_format_flags(add, "--kv-dtype")
+    _add_format_flags(add, "--kv-dtype", _QUANTISED_FORMATS)
     add("--kv-scales", choices=("layer", "token"), help="default: layer for fp8, and token for integers")
     add("--block-size", type=int, default=16, metavar="N", help="tokens in a block (default: 16)")
     add("--memory", metavar="SIZE", help="the cache's size, such as 2GiB (default: what the prompts need)")
@@ -74,7 +75,7 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     add("--sequences", type=int, metavar="N", help="sequences held at once (default: 1)")
 
     add = parser.add_argument_group("the cache").add_argument
-    _add_format_flags(add, "--dtype")
+    _add_format_flags(add, "--dtype", f"bfloat16, float16, float32, {_QUANTISED_FORMATS}")
     add("--tp", type=int, default=1, metavar="N", help="tensor-parallel ranks; every figure is for one of them")
     add("--block-size", type=int, default=16, metavar="N", help="tokens in a block (default: 16)")
     add(
@@ -86,8 +87,7 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_format_flags(add: Callable[..., object], dtype_flag: str) -> None:
-    formats = "bfloat16, float16, float32, fp8 (float8_e4m3fn), float8_e5m2, float8_e4m3fnuz, int8 or int4"
+def _add_format_flags(add: Callable[..., object], dtype_flag: str, formats: str) -> None:
     add(dtype_flag, type=_full_name, metavar="DTYPE", help=f"the cache's format: {formats} (default: the model's)")
     add("--value-dtype", type=_full_name, metavar="DTYPE", help="another format for the values (default: the keys')")
     add("--rotate", action="store_true", help="store rows rotated, which makes int4 and int8 more accurate")

@@ -12,7 +12,7 @@ _FORMATS = {"fp8": "fp8", "float8": "fp8", "int8": "int8", "int4": "int4"}
 
 
 def declared_format(config: Mapping[str, Any]) -> str | None:
-    """A note that names the format, if there is one."""
+    """A note for the user that names the declared format, or None if the config declares none."""
     for key, declared in _declarations(config, _MOST_DEPTH):
         if isinstance(declared, Mapping) and "num_bits" in declared:
             declared = f"{declared.get('type', 'int')}{declared['num_bits']}"

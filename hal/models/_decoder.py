@@ -1,4 +1,4 @@
-"""Finds the text decoder in a config, and decides who reads it: transformers, or its own keys."""
+"""Finds the text decoder in a config. transformers reads the families that it has, and `_stated` reads the rest."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -28,13 +28,15 @@ _SELF_CONTAINED = {
 
 
 class Decoder(NamedTuple):
+    """The decoder's config as a whole, each layer's by its index, and notes for the user on how it was read."""
+
     whole: View
     layer: Callable[[int], View]
     notes: list[str]
 
 
 def _section(data: dict[str, Any]) -> dict[str, Any] | None:
-    if isinstance(data.get("thinker_config"), dict):  # a model that also speaks has its text decoder in there
+    if isinstance(data.get("thinker_config"), dict):  # where a model with speech output keeps its text model
         data = data["thinker_config"]
     return next((data[key] for key in _SECTIONS if isinstance(data.get(key), dict) and data[key]), None)
 

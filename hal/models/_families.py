@@ -1,6 +1,6 @@
 """The transformers families whose caches are known, and how each departs from the common reading.
 
-tests/models/test_families.py holds every one of them to what transformers' own model does.
+tests/models/test_families.py compares each of them with transformers' own model.
 """
 
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class Facts:
     sinks: bool = False
     alibi: bool = False
     beyond_spec: str | None = None
-    """What its attention does that an AttentionSpec cannot say."""
+    """What its attention does that an AttentionSpec cannot describe, in words for the user."""
 
 
 Adjustment = Callable[[View, Facts], None]

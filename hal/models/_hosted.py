@@ -15,7 +15,7 @@ _OTHER_SIZES = ("num_key_value_heads", "head_dim", "v_head_dim", "kv_lora_rank",
 
 
 def config_class(family: str) -> Any:
-    """None if transformers lacks the family. Raises ImportError if there is no transformers."""
+    """The family's config class, or None if transformers lacks it. Raises ImportError without transformers."""
     from transformers import CONFIG_MAPPING
 
     return CONFIG_MAPPING[family] if family in CONFIG_MAPPING else None  # noqa: SIM401 (its `get` does not load)
@@ -53,6 +53,7 @@ def view(config: Any, layer: int | None = None) -> View:
     )
 
 
+# Keys that a family's config works out when it is built, so that its class does not list them.
 _DERIVED = {
     "bailing_hybrid": ("linear_num_heads",),
     "gpt_neo": ("attention_layers",),
@@ -62,7 +63,7 @@ _DERIVED = {
 
 
 def defaulted(config: Any, stated: dict[str, Any]) -> list[str]:
-    """The sizes that the file leaves to the family, but for those that follow from its other sizes as usual."""
+    """The sizes that come from the family's defaults, except those that follow from the stated sizes as usual."""
     held = vars(config)
     heads = held.get(config.attribute_map.get("num_attention_heads", "num_attention_heads"))
     usual = {"num_key_value_heads": heads, "v_head_dim": held.get("head_dim")}
@@ -82,7 +83,7 @@ def ignored_sizes(config: Any, stated: dict[str, Any]) -> list[str]:
 
 
 def _build(kind: Any, data: dict[str, Any]) -> Any:
-    """The class is stricter about types than JSON is, so each value that it refuses by name gets a second form."""
+    """Builds the config. The class is stricter about types than JSON is, so refused values are retyped and retried."""
     while True:
         try:
             return kind.from_dict(copy.deepcopy(data))
@@ -105,7 +106,7 @@ def _parts(data: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _retype(kind: Any, part: dict[str, Any], key: str, complaint: str) -> bool:
-    """A null stands for an absent key, and a whole number for a float. Returns whether anything changed."""
+    """Drops a null, or turns a whole number into a float. Returns whether anything changed."""
     value = part[key]
     if value is None:
         if key in _SIZES or key in (kind.attribute_map.get(size) for size in _SIZES):
@@ -128,7 +129,7 @@ def _is_whole(item: object) -> bool:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Its remarks are about generation and RoPE."""
+    """Silences transformers, whose warnings here concern generation and RoPE, and not the cache."""
     from transformers import logging
 
     verbosity = logging.get_verbosity()

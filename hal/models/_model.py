@@ -188,7 +188,7 @@ def _remarks(kinds: list[frozenset[str]], layers: Iterable[ModelLayer], beyond_s
     }
     yield from (f"{remark}, in layers {ranges(indices)}." for remark, indices in remarks.items() if indices)
     if beyond_spec:
-        yield f"The model has {beyond_spec}. hal can size its cache, but not attend over it."
+        yield f"The model has {beyond_spec}. kv-hal can size its cache, but not attend over it."
 
 
 def ranges(indices: Iterable[int]) -> str:

@@ -15,7 +15,7 @@ MOST_LAYERS = 4096
 _MOST_BYTES = 16 << 20
 _MOST_DEPTH = 32
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-# transformers builds lists as long as these numbers.
+# transformers builds lists as long as these keys say, so a huge value is refused before it gets there.
 _COUNT = re.compile(r"layers?$|^n(um)?_.*(layer|block|loop)|layers_per|attention_types|_cycles$|first_k_dense")
 _UNUSED = {
     *("num_labels", "id2label", "label2id", "auto_map", "vision_config", "audio_config"),
@@ -25,14 +25,14 @@ _SPECIAL_FLOATS = [{"__float__": name} for name in ("Infinity", "-Infinity", "Na
 
 
 def load(source: object) -> tuple[dict[str, Any], str | None]:
-    """From a file, a folder, a hub name, a dict or a transformers config, with a note of any declared cache format."""
+    """The config that `read_model`'s source names, and a note on the cache format that it declares, if any."""
     if isinstance(source, str | os.PathLike):
         data = _parse(_locate(os.fsdecode(source)))
     elif isinstance(source, Mapping):
         data = source
     elif hasattr(source, "to_dict") and hasattr(source, "model_type"):
         data = source.to_dict()
-        if source.model_type == "mistral":  # in a file they would make it a Ministral, but this is already built
+        if source.model_type == "mistral":  # transformers reads a file with layer_types as Ministral, but this is built
             data = {key: value for key, value in data.items() if key != "layer_types"}
     else:
         raise HalError(f"A model is a path, a hub name, a dict or a transformers config, not {values.show(source)}.")
@@ -69,7 +69,9 @@ def _parse(path: str) -> Mapping[str, Any]:
     except OSError as error:
         raise HalError(f"Cannot read {path}: {error.strerror}.") from None
     if len(content) > _MOST_BYTES:
-        raise HalError(f"{path} is larger than {_MOST_BYTES >> 20} MiB, so it is no config. Name the config.json.")
+        raise HalError(
+            f"{path} is larger than {_MOST_BYTES >> 20} MiB, so it cannot be a config. Name the config.json."
+        )
     try:
         data = json.loads(content)
     except UnicodeDecodeError as error:

@@ -34,7 +34,7 @@ class StateLayer:
                     "Use a TP that divides them."
                 )
         own = tuple(max(1, heads // self.tp_size) * width for heads, width in runs)
-        replicated = any(heads < self.tp_size for heads, _ in runs)  # which `shards` cannot say
+        replicated = any(heads < self.tp_size for heads, _ in runs)  # `shards` cannot describe a head on several ranks
         return Field(name, dtype, (sum(own), *rest), per="sequence", shards=None if replicated else own)
 
     def convolution(self, runs: list[tuple[int, int]], width: int) -> Field:
@@ -115,7 +115,7 @@ def _rwkv(layer: StateLayer) -> list[Field]:
 
 
 def _convolved_queries_and_keys(layer: StateLayer, attention: Facts) -> list[Field]:
-    """Half of each value also comes from the token before."""
+    """Besides the convolution, it keeps the half of each value that comes from the token before."""
     width = layer.config.size("cca_time0") + layer.config.size("cca_time1") - 2
     runs = [(attention.heads, attention.head_dim), (attention.kv_heads, attention.head_dim)]
     delayed = Field("recurrent", layer.dtype, (attention.kv_heads * attention.head_dim // 2,), per="sequence")
@@ -129,7 +129,7 @@ def _convolved_keys_and_outputs(layer: StateLayer, attention: Facts) -> list[Fie
     return inputs + [Field(name, torch.float32, shape, per="sequence") for name in ("attention_conv", "mlp_conv")]
 
 
-# By a key that marks each. The first one that a config has is its mechanism.
+# Each mechanism is listed under a key that marks it. The first of these keys that a config has decides.
 _MECHANISMS: dict[str, Callable[[StateLayer], list[Field]]] = {
     "linear_num_value_heads": _gated_delta_net,
     "linear_num_heads": _kimi_delta_attention,

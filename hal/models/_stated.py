@@ -49,7 +49,7 @@ def views(data: dict[str, Any]) -> tuple[View, Callable[[int], View]]:
 
 
 def _kv_heads_of_block(config: View, index: int, block: object) -> int | None:
-    """Models that a search has pruned describe each layer by itself. None is a layer without attention."""
+    """A layer's KV heads in a pruned model, which describes each layer apart. None means that it has no attention."""
     where = f"block_configs[{index}]"
     parts = values.instance(where, block, dict)
     attention = values.instance(f"{where}'s attention", parts.get("attention"), dict)

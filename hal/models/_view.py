@@ -10,13 +10,13 @@ _MOST_SIZE = 2**20
 
 
 class View:
-    """`get` gives a key's value, or None. `declares` says whether the model's code knows the key."""
+    """A config's values. `get` gives a key's value or None, and `declares` says whether the model reads the key."""
 
     def __init__(self, family: str, get: Callable[[str], Any], declares: Callable[[str], bool]) -> None:
         self.family, self.get, self._declares = family, get, declares
 
     def option(self, key: str) -> Any:
-        """Files carry stray keys, which the model ignores, and so must we."""
+        """A key's value, or None if the model does not read that key. Files often carry such stray keys."""
         return self.get(key) if self._declares(key) else None
 
     def size(self, key: str, least: int = 1, most: int = _MOST_SIZE) -> int:
