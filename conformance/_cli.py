@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import dataclasses
+import os
 import signal
 import sys
 import threading
@@ -11,9 +13,10 @@ from typing import NoReturn
 
 import hal
 from hal_conformance._output import ClosedPipe, printable, safe_streams
-from hal_conformance._results import RequestError
+from hal_conformance._results import Request, RequestError
 
 _CHECK_FAILED, _WRONG_REQUEST, _INTERRUPTED, _CLOSED_PIPE, _TERMINATED = 1, 2, 130, 141, 143
+_CLASHES = "emulate shapes_only", "emulate speed", "emulate device", "shapes_only speed", "shapes_only full"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,6 +48,24 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _request(args: argparse.Namespace) -> Request:
+    for names in map(str.split, _CLASHES):
+        if all(getattr(args, name) for name in names):
+            flags = " and ".join(f"--{name.replace('_', '-')}" for name in names)
+            raise RequestError(f"{flags} do not go together. Drop one.")
+    if args.jobs < 1 or (args.timeout is not None and not args.timeout > 0):
+        raise RequestError("--jobs and --timeout must be positive.")
+    if args.speed and args.jobs > 1:
+        raise RequestError("--speed needs the device to itself. Drop --jobs.")
+    if args.resume and args.report is None:
+        raise RequestError("--resume goes on with a saved report. Name its file with --report.")
+    if args.backend is None:
+        args.backend = os.environ.get("HAL_BACKEND", "").strip() or None
+    if args.backend is None and (args.emulate or args.arch):
+        raise RequestError("--emulate and --arch are about one backend. Name it with --backend.")
+    return Request(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Request)})
+
+
 @contextlib.contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
     """Turns SIGTERM into an orderly exit, so that a cancelled CI job leaves no worker behind."""
@@ -61,9 +82,10 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 def _run(argv: Sequence[str] | None) -> int:
     try:
         args = _parser().parse_args(argv)
+        request = _request(args)
         from hal_conformance import _command  # only now, so that help and usage errors do not wait for its imports
 
-        return 0 if _command.run(args) else _CHECK_FAILED
+        return 0 if _command.run(request, args) else _CHECK_FAILED
     except (RequestError, OSError) as error:
         print(printable(f"hal-conformance: error: {error}"), file=sys.stderr)
         return _WRONG_REQUEST

@@ -2,10 +2,8 @@
 
 import argparse
 import contextlib
-import dataclasses
 import fnmatch
 import json
-import os
 import time
 from collections.abc import Callable, Iterator
 from importlib import metadata
@@ -19,13 +17,12 @@ from hal_conformance._report import Report
 from hal_conformance._results import Request, RequestError, Result
 from hal_conformance._runner import Lost, Runner
 
-_CLASHES = "emulate shapes_only", "emulate speed", "emulate device", "shapes_only speed", "shapes_only full"
 _SECONDS_BETWEEN_LOG_LINES = 5
 
 
-def run(args: argparse.Namespace) -> bool:
+def run(request: Request, args: argparse.Namespace) -> bool:
     """Carries out the command, and returns whether it succeeded."""
-    request, files = _request(args), ReportFiles(args.report, args.junit, args.resume)
+    files = ReportFiles(args.report, args.junit, args.resume)
     files.prepare()
     with Runner(request, args.jobs, args.timeout) as runner:
         report = _run_cases(runner, files, args)
@@ -36,24 +33,6 @@ def run(args: argparse.Namespace) -> bool:
     else:
         report.show(Console(markup=False, highlight=False, emoji=False))
     return report.ok
-
-
-def _request(args: argparse.Namespace) -> Request:
-    for names in map(str.split, _CLASHES):
-        if all(getattr(args, name) for name in names):
-            flags = " and ".join(f"--{name.replace('_', '-')}" for name in names)
-            raise RequestError(f"{flags} do not go together. Drop one.")
-    if args.jobs < 1 or (args.timeout is not None and not args.timeout > 0):
-        raise RequestError("--jobs and --timeout must be positive.")
-    if args.speed and args.jobs > 1:
-        raise RequestError("--speed needs the device to itself. Drop --jobs.")
-    if args.resume and args.report is None:
-        raise RequestError("--resume goes on with a saved report. Name its file with --report.")
-    if args.backend is None:
-        args.backend = os.environ.get("HAL_BACKEND", "").strip() or None
-    if args.backend is None and (args.emulate or args.arch):
-        raise RequestError("--emulate and --arch are about one backend. Name it with --backend.")
-    return Request(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Request)})
 
 
 def _run_cases(runner: Runner, files: ReportFiles, args: argparse.Namespace) -> Report | None:

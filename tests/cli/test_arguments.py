@@ -28,9 +28,8 @@ for line in ("", "nonsense", "backends --nonsense", "plan", "plan m --tp x", "pl
 for line in ("", "m", "m p --dtype int8", "m p --memory lots", "m p --max-new-tokens -1", "m --prompt-file gone"):
     assert status(hal, f"generate {line}") == 2, line
 assert [status(conformance, line) for line in ("--help", "--version", "--nonsense", "--jobs x")] == [0, 0, 2, 2]
-assert "rich" not in sys.modules
 assert [status(conformance, line) for line in ("--jobs 0", "--emulate --speed")] == [2, 2]
-assert not {"torch", "numpy", "transformers"} & sys.modules.keys()
+assert not {"torch", "numpy", "transformers", "rich"} & sys.modules.keys()
 """
 
 
