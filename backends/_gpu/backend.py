@@ -78,6 +78,7 @@ class TritonBackend(hal.Backend):
         notes = {
             name: f"{self.arch} has no {name}, and its bytes are not reinterpreted. Use {instead}." for name in absent
         }
+        notes |= dict.fromkeys(("value_dtype", "rotate"), f"Its kernels lack that option. Use plain {instead}.")
         dtypes = tuple(dict.fromkeys((*self.capabilities.dtypes, *self.chip.fp8)))
         self.capabilities = dataclasses.replace(self.capabilities, dtypes=dtypes, notes=notes)
         self.runtime = Runtime(self.device)

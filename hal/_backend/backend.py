@@ -48,6 +48,8 @@ class Backend(Storage):
         UnsupportedError: If `arch` is not one of `archs`.
     """
 
+    capabilities: Capabilities
+    """What it declares that it serves. Refusals and conformance cases follow from this."""
     contract_version: ClassVar[int] = 1
     """The version of the plugin contract that the class was written for."""
     priority: ClassVar[int] = 50

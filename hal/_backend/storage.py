@@ -53,7 +53,6 @@ class Storage(HasHandle):
     name: ClassVar[str]
     """The name by which `get_backend` and `HAL_BACKEND` know it."""
     capabilities: Capabilities = Capabilities()
-    """What it declares that it serves."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
