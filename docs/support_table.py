@@ -29,8 +29,8 @@ FEATURES = {
     "mask": "masks",
     "top_k": "top-k",
     "head_scales": "head scales",
-    "value_dtype": "value_dtype",
-    "rotate": "rotate",
+    "value_dtype": "separate value formats",
+    "rotate": "rotation",
 }
 SHORT = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
