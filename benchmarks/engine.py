@@ -4,7 +4,6 @@ python benchmarks/engine.py batch [DTYPE]   # against transformers' generate and
 python benchmarks/engine.py long [DTYPE]    # generate with attn_implementation="kv_hal" against "sdpa": 4,096 tokens
 python benchmarks/engine.py chat [DTYPE]    # the same for one short chat request
 python benchmarks/engine.py prefix          # time to the first token, with and without a prefix hit
-python benchmarks/engine.py store [URL]     # a prefix store in a new folder, or on a Redis server: a hit, and storing
 python benchmarks/engine.py hybrid          # a random Qwen3.5: its second turn, and its bookkeeping at two lengths
 python benchmarks/engine.py eviction        # compression's cost, and its gain when memory is the limit
 """
@@ -12,7 +11,6 @@ python benchmarks/engine.py eviction        # compression's cost, and its gain w
 import itertools
 import random
 import sys
-import tempfile
 from typing import Any
 
 import torch
@@ -105,30 +103,6 @@ def prefix() -> None:
     show(take_turns(calls, 3), "A prefix of 2,000 tokens", *calls)
 
 
-def store(url: str | None = None) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        model = load("float32")
-        plain, writer, reader = (hal.hf.Engine(model, prefix_store=each) for each in (None, *[url or folder] * 2))
-        first, whole = {"computed": [], "stored": []}, {"storing": [], "not storing": []}
-
-        def run(engine: hal.hf.Engine, prompt: list[int]) -> tuple[float, float]:
-            """The seconds to the first token, and to the last one with all of it stored."""
-            stream = engine.stream([prompt], 32)
-            to_first = seconds(lambda: next(stream))
-            return to_first, to_first + seconds(lambda: (list(stream), engine.cache.flush()))
-
-        for _ in range(3):
-            prompt = random.SystemRandom().choices(range(100, 40000), k=2008)  # a server may hold an earlier run's
-            computed, not_storing = run(plain, prompt)
-            first["computed"].append(computed)
-            whole["not storing"].append(not_storing)
-            whole["storing"].append(run(writer, prompt)[1])
-            first["stored"].append(seconds(lambda prompt=prompt: reader.generate([prompt], 1)))
-        assert reader.cache.stats().tiers["store"].hit_tokens == 3 * 2000
-        show(first, "The first token after 2,000, in an engine that has not seen them", *first)
-        show(whole, "Their prefill, and 32 new tokens", *whole)
-
-
 def hybrid() -> None:
     sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8, "num_key_value_heads": 2}
     recurrent = {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
@@ -180,6 +154,6 @@ def eviction(length: int = 1024, share: int = 8) -> None:
 
 if __name__ == "__main__":
     random.seed(0)
-    if len(sys.argv) < 2 or sys.argv[1] not in ("batch", "long", "chat", "prefix", "store", "hybrid", "eviction"):
+    if len(sys.argv) < 2 or sys.argv[1] not in ("batch", "long", "chat", "prefix", "hybrid", "eviction"):
         sys.exit(__doc__)
     globals()[sys.argv[1]](*sys.argv[2:3])

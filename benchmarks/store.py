@@ -1,18 +1,72 @@
-"""A lookup in a prefix store, beside one in a store with ten times the records.
+"""The prefix store, in a new folder or on a Redis server.
 
-Run `python benchmarks/store.py`, or give it the redis:// URLs of two empty databases.
+python benchmarks/store.py hit [URL]        # SmolLM2's first token in a new process, against computing the prompt
+python benchmarks/store.py storing [URL]    # its prefill and decode while storing, against not storing
+python benchmarks/store.py lookup [URL URL] # a lookup with ten times the records. The URLs are of empty databases
 """
 
+import multiprocessing
+import random
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
-from timing import show, take_turns
+from timing import seconds, show, take_turns
 
 import hal
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, BLOCK = 2000, 16
 LAYERS = [(hal.CacheSpec(num_kv_heads=1, head_dim=8, dtype="float32"), hal.AttentionSpec(num_heads=1))]
+
+
+def engines(*places: str | None) -> list[Any]:
+    import transformers
+
+    import hal.hf
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    model.generation_config.eos_token_id = None  # so that every run makes as many tokens
+    return [hal.hf.Engine(model, memory="256MiB", prefix_store=place) for place in places]
+
+
+def new_prompt() -> list[int]:
+    return random.SystemRandom().choices(range(100, 40000), k=TOKENS + 8)  # a server may hold an earlier run's
+
+
+def store_prompt(place: str, prompt: list[int]) -> list[list[int]]:
+    [engine] = engines(place)
+    first_token = engine.generate([prompt], 1)
+    engine.cache.flush()
+    return first_token
+
+
+def hit(place: str) -> None:
+    """Another process stores the prompt. The hit is the first request that this process serves."""
+    prompt = new_prompt()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
+        stored = other.submit(store_prompt, place, prompt)
+        plain, reader = engines(None, place)
+        expected = stored.result()
+    found = []
+    times = {"stored": [seconds(lambda: found.extend(reader.generate([prompt], 1)))]}
+    times["computed"] = [seconds(lambda: plain.generate([prompt], 1))]
+    assert found == expected and reader.cache.stats().tiers["store"].hit_tokens == TOKENS
+    show(times, f"The first token after {TOKENS:,}", "computed", "stored")
+
+
+def storing(place: str) -> None:
+    def run(engine: Any, length: int = TOKENS + 8) -> None:
+        engine.generate([new_prompt()[:length]], 32)
+        engine.cache.flush()
+
+    plain, writer = engines(None, place)
+    run(writer, 64)  # to warm up
+    turns = [(seconds(lambda: run(writer)), seconds(lambda: run(plain))) for _ in range(3)]
+    times = dict(zip(("storing", "not storing"), map(list, zip(*turns, strict=True)), strict=True))
+    show(times, f"A prefill of {TOKENS + 8:,} tokens and 32 new ones, all stored", *times)
 
 
 def lookup_among(prompts: int, place: str) -> Callable[[], None]:
@@ -25,18 +79,27 @@ def lookup_among(prompts: int, place: str) -> Callable[[], None]:
         cache.free(prompt)
     cache.flush()
 
-    def lookup() -> None:
+    def hit_and_miss() -> None:
         reader = hal.KVCache(LAYERS, "1MiB", cache.backend, prefix_store=place, model="benchmark")
         assert (reader.add("hit", range(TOKENS + 1)), reader.add("miss", range(1, TOKENS))) == (TOKENS, 0)
 
-    return lookup
+    return hit_and_miss
+
+
+def lookup(*places: str) -> None:
+    sizes = zip((200, 20), places, strict=True)
+    calls = {f"{prompts * TOKENS // BLOCK:,} records": lookup_among(prompts, place) for prompts, place in sizes}
+    show(take_turns(calls, repeats=4), "A hit and a miss", *calls)
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as large, tempfile.TemporaryDirectory() as small:
-        places = zip((200, 20), sys.argv[1:] or (large, small), strict=True)
-        calls = {f"{prompts * TOKENS // BLOCK:,} records": lookup_among(prompts, place) for prompts, place in places}
-        show(take_turns(calls, repeats=4), "A hit and a miss", *calls)
+    benchmarks = {"hit": (hit, 1), "storing": (storing, 1), "lookup": (lookup, 2)}  # with their numbers of stores
+    name, *urls = sys.argv[1:] or [""]
+    if name not in benchmarks or len(urls) not in (0, benchmarks[name][1]):
+        sys.exit(__doc__)
+    run, count = benchmarks[name]
+    with tempfile.TemporaryDirectory() as folder:
+        run(*urls or [f"{folder}/{number}" for number in range(count)])
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from hal._cache.store.records import CHECKSUM_BYTES, Format, Piece, Writer, chec
 from hal._cache.store.vault import Health, Vault
 from hal._cache.tiers import Wanted
 from hal._core.arithmetic import cdiv
+from hal.transfer._rows import new_bytes
 from hal.transfer._waiting import in_background, wait_for_any
 
 _BATCH_BYTES = 16 << 20
@@ -161,24 +162,26 @@ class StoredPrompt:
     def _load_state(self, layout: StateLayout, number: int, length: int, pages: np.ndarray) -> None:
         pieces = self._form.state_pieces(self.writer.tp_size)
         batches = [_Batch(number, rank, range(length - 1, length), pieces) for rank in self._ranks[number]]
-        records = {batch.rank: read[0] for batch, read in self._read_all(batches)}
+        records = {batch.rank: read[0].clone() for batch, read in self._read_all(batches)}
         rows.unpack_state(self._form, layout, self.writer.tp_size, records, pages)
 
     def _read_all(self, batches: list[_Batch]) -> Iterator[tuple[_Batch, torch.Tensor]]:
-        """Each batch's checked records. The next ones are read meanwhile."""
+        """Each batch's checked records, which last until the next are asked for. Later ones are read meanwhile."""
+        nbytes = max(len(batch.columns) * batch.pieces[-1].stop for batch in batches)
 
-        def begin(batch: _Batch) -> tuple[_Batch, Future[torch.Tensor]]:
-            return batch, start(partial(self._read, batch, self._names(batch.number, batch.rank, batch.columns)))
+        def begin(batch: _Batch, buffer: torch.Tensor) -> tuple[_Batch, torch.Tensor, Future[torch.Tensor]]:
+            names = self._names(batch.number, batch.rank, batch.columns)
+            return batch, buffer, start(partial(self._read, batch, names, buffer))
 
-        begun = map(begin, batches)
-        flying = deque(itertools.islice(begun, _READS_IN_FLIGHT))
+        waiting, device = iter(batches), self._form.side.backend.device
+        flying = deque(begin(batch, new_bytes(nbytes, device)) for batch in itertools.islice(waiting, _READS_IN_FLIGHT))
         while flying:
-            batch, future = flying.popleft()
+            batch, buffer, future = flying.popleft()
             yield batch, result_in_time(future, self._health)
-            flying.extend(itertools.islice(begun, 1))
+            flying.extend(begin(later, buffer) for later in itertools.islice(waiting, 1))  # fresh pages are slow
 
-    def _read(self, batch: _Batch, names: list[str]) -> torch.Tensor:
-        records = rows.new_records(len(names), batch.pieces, self._form.side.backend.device)
+    def _read(self, batch: _Batch, names: list[str], buffer: torch.Tensor) -> torch.Tensor:
+        records = buffer[: len(names) * batch.pieces[-1].stop].view(len(names), -1)
         sizes = self._vault.read(names, records.numpy())
         for column, name, size, record in zip(batch.columns, names, sizes, records.numpy(), strict=True):
             if size != len(record) or checksum(name, record) != record[:CHECKSUM_BYTES].tobytes():

@@ -1,5 +1,7 @@
 """Copies between the pool's pages and records."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -7,11 +9,12 @@ from hal._cache.geometry import Kind
 from hal._cache.state import StateLayout
 from hal._cache.store.records import Format, Piece, WriterKind
 from hal._core.fields import Field
+from hal._core.layer import LayerCache
 from hal.transfer._rows import Places, new_bytes
 from hal.transfer._states import state_runs
 
 
-def new_records(count: int, pieces: list[Piece], device: torch.device) -> torch.Tensor:
+def _new_records(count: int, pieces: list[Piece], device: torch.device) -> torch.Tensor:
     """uint8 [count, bytes] on the host."""
     return new_bytes(count * pieces[-1].stop, device).view(count, -1)
 
@@ -20,13 +23,21 @@ def pack(form: Format, kind: Kind, described: WriterKind, pages: np.ndarray) -> 
     """This rank's records, without their checksums, of columns with `pages` [columns, lanes]."""
     device, count = form.side.backend.device, len(pages)
     pieces = form.pieces(described, form.shard.tp_size, form.shard.tp_rank)
-    records, tokens = new_records(count, pieces, device), count * kind.span
+    records, tokens = _new_records(count, pieces, device), count * kind.span
     slots = (pages.T[:, :, None].astype(np.int64) * kind.span + np.arange(kind.span)).reshape(len(kind.lanes), tokens)
     places = _Places(form, kind, slots)
     for own in _by_layer_and_count(pieces):
-        layer, heads = own[0].layer, range(len(own[0].heads))
+        index, heads = own[0].layer, range(len(own[0].heads))
+        layer = form.side.layers[index]
+        if _copies_in_runs(layer, own):
+            run = layer.spec.block_size
+            where = _runs(places.of(index, heads), layer, run)
+            for piece in own:
+                held = _record_runs(records, piece, kind.span, run)
+                held[...] = _cache_runs(layer, piece, run)[where].reshape(held.shape)
+            continue
         rows = {piece.field.name: _new_rows(piece.field, len(heads) * tokens, device) for piece in own}
-        form.side.gather(layer, heads, places.of(layer, heads), rows)
+        form.side.gather(index, heads, places.of(index, heads), rows)
         for piece in own:
             by_head = _as_bytes(rows[piece.field.name]).view(len(heads), count, -1)
             records[:, piece.start : piece.stop].unflatten(1, (len(heads), -1)).copy_(by_head.transpose(0, 1))
@@ -42,26 +53,36 @@ def unpack(
     """
     device, places = form.side.backend.device, _Places(form, kind, slots)
     for own in _by_layer_and_count(pieces):
-        layer, theirs = own[0].layer, own[0].heads
-        ours = form.side.shards[layer].heads if own[0].field.per == "entry" else range(1)
+        index, theirs = own[0].layer, own[0].heads
+        layer, ours = (
+            form.side.layers[index],
+            form.side.shards[index].heads if own[0].field.per == "entry" else range(1),
+        )
         first, stop = max(theirs.start, ours.start), min(theirs.stop, ours.stop)
         if first >= stop:
             continue
+        given, heads = slice(first - theirs.start, stop - theirs.start), range(first - ours.start, stop - ours.start)
+        if _copies_in_runs(layer, own):
+            run = math.gcd(span, layer.spec.block_size, tokens.start, tokens.stop)
+            where = *_runs(places.of(index, heads), layer, run), slice(heads.start, heads.stop)
+            for piece in own:
+                held = _record_runs(records, piece, span, run)[:, :, given]
+                runs = held.reshape(-1, *held.shape[2:])[tokens.start // run : tokens.stop // run]
+                _cache_runs(layer, piece, run)[where] = runs
+            continue
         rows = {}
         for piece in own:
-            held = records[:, piece.start : piece.stop].unflatten(1, (len(theirs), span, -1))
-            by_head = held[:, first - theirs.start : stop - theirs.start].transpose(0, 1).flatten(1, 2)
-            data = by_head[:, tokens.start : tokens.stop]
-            rows[piece.field.name] = _new_rows(piece.field, (stop - first) * len(tokens), device)
+            by_record = records[:, piece.start : piece.stop].unflatten(1, (len(theirs), span, -1))
+            data = by_record[:, given].transpose(0, 1).flatten(1, 2)[:, tokens.start : tokens.stop]
+            rows[piece.field.name] = _new_rows(piece.field, len(heads) * len(tokens), device)
             _as_bytes(rows[piece.field.name]).view(data.shape).copy_(data)
-        heads = range(first - ours.start, stop - ours.start)
-        form.side.scatter(layer, heads, places.of(layer, heads), rows)
+        form.side.scatter(index, heads, places.of(index, heads), rows)
 
 
 def pack_state(form: Format, layout: StateLayout, pages: np.ndarray) -> torch.Tensor:
     """This rank's records, without their checksums, of the states in `pages` [states, lanes]."""
     pieces = form.state_pieces(form.shard.tp_size)
-    records = new_records(len(pages), pieces, form.side.backend.device)
+    records = _new_records(len(pages), pieces, form.side.backend.device)
     for record, own in zip(records, pages, strict=True):
         states = [layout.read(own, layer) for layer in range(len(form.geometry.states))]
         for piece in pieces:
@@ -102,6 +123,33 @@ class _Places:
             slots = self._slots[np.searchsorted(self._kind.lanes, chosen)]
             self._known[lanes, heads] = Places(slots, (slots.shape[1],) * len(heads), heads.start)
         return self._known[lanes, heads]
+
+
+def _copies_in_runs(layer: LayerCache, pieces: list[Piece]) -> bool:
+    """Whether runs of tokens can move straight between records and blocks.
+
+    numpy makes that copy on one thread. A team of torch's threads would wait for those that read and hash the records.
+    """
+    standard = layer.own_layout is None and not layer.spec.per_head
+    return layer.device.type == "cpu" and standard and pieces[0].field.per == "entry"
+
+
+def _runs(places: Places, layer: LayerCache, run: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each `run` of the places' tokens, its block and its number within that block."""
+    return np.divmod(places.slots[0, ::run] // run, layer.spec.block_size // run)
+
+
+def _cache_runs(layer: LayerCache, piece: Piece, run: int) -> np.ndarray:
+    """One of the layer's tensors as a view [blocks, runs, heads, run, bytes]."""
+    tensor = layer.as_nhd(layer.block_tensors()[piece.field.name]).detach()
+    as_bytes = (tensor if piece.field.shape else tensor[..., None]).view(torch.uint8)
+    return as_bytes.unflatten(1, (-1, run)).transpose(2, 3).numpy()
+
+
+def _record_runs(records: torch.Tensor, piece: Piece, span: int, run: int) -> np.ndarray:
+    """A piece of each record as a view [records, runs, heads, run, bytes]."""
+    held = records.numpy()[:, piece.start : piece.stop]
+    return held.reshape(len(held), len(piece.heads), span // run, run, -1).swapaxes(1, 2)
 
 
 def _by_layer_and_count(pieces: list[Piece]) -> list[list[Piece]]:

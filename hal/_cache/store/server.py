@@ -1,6 +1,7 @@
 """A vault on a Redis or Valkey server."""
 
 import contextlib
+import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from hal._core.errors import HalError, UnavailableError
 
 SCHEMES = ("redis://", "rediss://", "unix://")
 _PREFIX = "kv-hal:"
+_LONGEST_HEADER = 200
 
 
 class ServerVault:
@@ -24,7 +26,7 @@ class ServerVault:
         try:
             no_retry = self._redis.retry.Retry(self._redis.backoff.NoBackoff(), 0)
             self._client = self._redis.Redis.from_url(
-                url, socket_timeout=timeout, socket_connect_timeout=timeout, retry=no_retry
+                url, socket_timeout=timeout, socket_connect_timeout=timeout, retry=no_retry, protocol=2
             )
         except ValueError:
             raise _bad_url() from None
@@ -39,11 +41,19 @@ class ServerVault:
         return [bool(count) for count in self._each("EXISTS", [(name,) for name in names])]
 
     def read(self, names: Sequence[str], into: np.ndarray) -> list[int | None]:
-        records = self._each("GET", [(name,) for name in names])
-        for record, row in zip(records, into, strict=True):
-            if record is not None and len(record) == len(row):
-                row[:] = np.frombuffer(record, np.uint8)
-        return [None if record is None else len(record) for record in records]
+        """The replies go from the socket straight into the rows, as redis-py would copy each one several times."""
+        pool = self._client.connection_pool
+        with self._plain_errors():
+            connection = pool.get_connection()
+            try:
+                connection.send_packed_command(connection.pack_commands([("GET", _PREFIX + name) for name in names]))
+                with connection._sock.makefile("rb") as replies:  # noqa: SLF001
+                    return [_read_reply(replies, row) for row in into]
+            except BaseException:
+                connection.disconnect()
+                raise
+            finally:
+                pool.release(connection)
 
     def write(self, names: Sequence[str], records: np.ndarray) -> None:
         self._each("SET", [(name, record.data) for name, record in zip(names, records, strict=True)])
@@ -77,6 +87,20 @@ class ServerVault:
         except self._redis.RedisError as error:
             text = str(error).replace(self._password, "***") if self._password else str(error)
             raise OSError(text[:200]) from None
+
+
+def _read_reply(replies: io.BufferedReader, row: np.ndarray) -> int | None:
+    """Fills `row` from the reply to one GET if it has the same size. Returns that size, or None if there is no key."""
+    header = replies.readline(_LONGEST_HEADER).rstrip()
+    if header in (b"$-1", b"_"):  # the second is from a URL that asks for protocol 3
+        return None
+    if not header.startswith(b"$"):
+        raise OSError(header.decode(errors="replace") or "the server closed the connection")
+    size = int(header[1:])
+    parts = (min(len(row), size - start) for start in range(0, size, len(row)))  # one, unless the record is too long
+    if any(replies.readinto(row.data[:part]) != part for part in parts) or replies.read(2) != b"\r\n":
+        raise OSError("the server closed the connection")
+    return size
 
 
 def _bad_url() -> HalError:
