@@ -19,6 +19,8 @@ def model_identity(weights: str, config: VllmConfig, layers: dict[str, Any]) -> 
     settings = {name: value for name, value in model.hf_text_config.to_dict().items() if name not in _NOT_OF_THE_MODEL}
     if "longrope" in str(settings.get("rope_parameters")):  # vLLM chooses its frequencies by the longest sequence
         settings["max_model_len"] = model.max_model_len
+    if model.using_transformers_backend():  # another implementation may order a key's columns differently
+        settings["model_impl"] = "transformers"
     scales = {name: [layer._k_scale.tolist(), layer._v_scale.tolist()] for name, layer in layers.items()}  # noqa: SLF001
     return json.dumps(["vllm", weights, settings, model.dtype, model.quantization, scales], sort_keys=True, default=str)
 

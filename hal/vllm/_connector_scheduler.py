@@ -1,5 +1,8 @@
 """The connector in vLLM's scheduler. It never touches the store: it gives the workers jobs, and hears their answers."""
 
+import dataclasses
+import time
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +11,8 @@ from vllm.v1.request import Request
 
 from hal.vllm._connector_identity import Adapters
 from hal.vllm._connector_jobs import SEGMENT_TOKENS, Hits, Job, Jobs, Segment, segments_of
+
+_TRUSTED_SECONDS = 60.0
 
 
 @dataclass
@@ -24,11 +29,37 @@ class _Prompt:
         return Job(self.request.request_id, start, stop, segments, blocks)
 
 
+class _Saved:
+    """The whole segments that were saved lately.
+
+    To save a segment, a worker first reads what the store has of it. Without this record, every request that shares a
+    long prefix in vLLM's own cache would read that prefix again. The store may drop a segment, so the record expires.
+    """
+
+    def __init__(self) -> None:
+        self._times: OrderedDict[int, float] = OrderedDict()  # by hash, since a collision costs only a miss
+
+    def rest_of(self, job: Job) -> Job:
+        """The save without those segments. Its whole ones count as saved from now on."""
+        now, rest = time.monotonic(), []
+        while self._times and next(iter(self._times.values())) <= now - _TRUSTED_SECONDS:
+            self._times.popitem(last=False)
+        for segment in job.segments:
+            name = hash((segment.adapter, segment.salt, *segment.tokens))
+            if name not in self._times:
+                rest.append(segment)
+                if segment.start + SEGMENT_TOKENS <= job.stop:
+                    self._times[name] = now
+        return dataclasses.replace(job, segments=rest)
+
+
 class SchedulerSide:
+    """Decides what the workers look up, load and save."""
+
     def __init__(self, config: VllmConfig, block_size: int) -> None:
         self._block_size, self._most_lookups = block_size, config.scheduler_config.max_num_seqs
         self._loads, self._saves = config.kv_transfer_config.is_kv_consumer, config.kv_transfer_config.is_kv_producer
-        self._adapters, self._jobs = Adapters(), Jobs()
+        self._adapters, self._jobs, self._saved = Adapters(), Jobs(), _Saved()
         self._prompts: dict[str, _Prompt] = {}
         self._hits: dict[str, int | None] = {}  # of requests that wait for blocks; None until the workers answer
 
@@ -65,10 +96,12 @@ class SchedulerSide:
         return None if hit is None else max(0, hit - computed)
 
     def hear(self, hits: Hits) -> None:
+        """Takes the workers' answers to the lookups."""
         for request_id in hits.ends.keys() & self._hits.keys():
             self._hits[request_id] = self._whole_blocks(hits.ends[request_id])
 
     def admit(self, request: Request, blocks: list[int], to_load: int) -> None:
+        """The request has its blocks, and the last `to_load` tokens of its hit are to be loaded into them."""
         hit = self._hits.pop(request.request_id, None)
         if (prompt := self._prompts.get(request.request_id)) is not None:
             prompt.admitted_at = request.num_preemptions
@@ -85,7 +118,7 @@ class SchedulerSide:
             stop = min(prompt.request.num_computed_tokens + count, prompt.request.num_prompt_tokens)
             if stop > prompt.stored:
                 (blocks,) = step.kv_connector_block_state.get_block_ids(request_id)
-                jobs.saves.append(prompt.job(prompt.stored, stop, blocks))
+                jobs.saves.append(self._saved.rest_of(prompt.job(prompt.stored, stop, blocks)))
                 prompt.stored = stop
         return jobs
 

@@ -20,6 +20,8 @@ _BLOCK_SIZE = 16
 
 
 class WorkerSide:
+    """Carries out one rank's jobs."""
+
     def __init__(
         self, config: VllmConfig, options: Options, specs: dict[str, Any], caches: dict[str, torch.Tensor], rank: int
     ) -> None:

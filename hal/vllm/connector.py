@@ -19,10 +19,22 @@ __all__ = ["PrefixStoreConnector"]
 
 
 class PrefixStoreConnector(KVConnectorBase_V1):
-    """vLLM makes one for its scheduler and one for each worker, and is the only caller of its methods.
+    """Saves vLLM's prompts in a prefix store, and loads them from it.
+
+    Name it in vLLM's `KVTransferConfig`. vLLM makes one for its scheduler and one for each worker, and is the only
+    caller of its methods.
 
     In one step the workers look a prompt up. In a later one they load it, and the request runs only once every rank
     has said which blocks it filled. So no step ever reads a block whose load failed.
+
+    Args:
+        vllm_config: The engine's configuration. Its `kv_connector_extra_config` holds the connector's options.
+        role: Whether this instance serves the scheduler or a worker.
+        kv_cache_config: vLLM's description of its cache.
+
+    Raises:
+        HalError: If an option is missing or wrong.
+        UnsupportedError: If the connector cannot serve this model or these settings.
     """
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
@@ -39,33 +51,40 @@ class PrefixStoreConnector(KVConnectorBase_V1):
 
     @property
     def requires_kv_delivery(self) -> bool:
-        return False  # a prompt that is not saved is only a miss
+        """False, because a prompt that is not saved is only a miss."""
+        return False
 
     # In the scheduler.
 
     def on_new_request(self, request: Request) -> None:
+        """Notes a request whose prompt may be looked up and saved."""
         self._scheduler.enter(request)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
+        """The tokens that the store adds, or None while the workers look, and whether a load must come first."""
         matched = self._scheduler.matched(request, num_computed_tokens)
         return matched, bool(matched)
 
     def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
+        """Schedules the load of a hit into the request's new blocks."""
         self._scheduler.admit(request, blocks.get_block_ids()[0], num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Jobs:
+        """The workers' lookups, loads and saves for this step."""
         return self._scheduler.take_jobs(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
+        """Takes the workers' answers to the lookups."""
         if connector_output.kv_connector_worker_meta is not None:
             self._scheduler.hear(connector_output.kv_connector_worker_meta)
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, None]:
+        """Forgets the request. vLLM may free its blocks at once, as they have already been copied."""
         self._scheduler.forget(request.request_id)
         return False, None
 
     def reset_cache(self) -> bool:
-        """vLLM calls this when the weights may have changed, and `model` then no longer identifies them."""
+        """Stops using the store, as the weights may have changed and `model` may no longer identify them."""
         logger.warning("The connector was reset, so this engine no longer uses the prefix store.")
         self._scheduler.stop()
         return True
@@ -73,10 +92,12 @@ class PrefixStoreConnector(KVConnectorBase_V1):
     # In each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        """Takes vLLM's cache tensors, and refuses an attention backend whose byte order is unknown."""
         rank = get_tensor_model_parallel_rank()
         self._worker = WorkerSide(self._vllm_config, self._options, self._specs, kv_caches, rank)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """Carries out this step's loads and lookups."""
         assert self._worker is not None
         jobs: Jobs = self._get_connector_metadata()
         for job in jobs.loads:  # before further lookups take their room in the staging cache
@@ -86,29 +107,34 @@ class PrefixStoreConnector(KVConnectorBase_V1):
             self._hits[job.request] = self._worker.look_up(job)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only after its whole load."""
+        """Does nothing, because a request runs only after its whole load."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any) -> None:
-        """A record holds every layer, so they are saved together after the forward pass."""
+        """Does nothing, because all layers are saved together after the forward pass."""
 
     def wait_for_save(self) -> None:
+        """Copies the step's new prompt tokens out of vLLM's cache. A pure producer also waits for the store."""
         assert self._worker is not None
         for job in self._get_connector_metadata().saves:
             # A decoder asks for the prompt as soon as a pure producer has replied.
             self._worker.save(job, wait=not self._kv_transfer_config.is_kv_consumer)
 
     def build_connector_worker_meta(self) -> Hits | None:
+        """This step's answers to the lookups, if there were any."""
         hits, self._hits = self._hits, {}
         return Hits(hits) if hits else None
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+        """The requests whose loads have ended, as the second item."""
         loaded, self._loaded = self._loaded, set()
         return None, loaded
 
     def get_block_ids_with_load_errors(self) -> set[int]:
+        """The blocks that a load could not fill, which vLLM then computes."""
         unfilled, self._unfilled = self._unfilled, set()
         return unfilled
 
     def shutdown(self) -> None:
+        """Writes what is still on its way to the store."""
         if self._worker is not None:
             self._worker.flush()

@@ -2,8 +2,10 @@
 
 import copy
 import json
+import os
 import runpy
 import shutil
+import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.attention import Attention
@@ -25,6 +28,7 @@ from hal.vllm._connector_scheduler import SchedulerSide
 from hal.vllm._connector_setup import Options, layer_specs
 from hal.vllm._connector_worker import WorkerSide
 from hal.vllm.connector import PrefixStoreConnector
+from tests.store.conftest import server  # noqa: F401
 from tests.vllm.official.engines import MLA, OPTIONS, assert_follows, generate, random_prompts, save_tiny, started
 
 EXAMPLE = Path(__file__).parents[3] / "examples/vllm_disaggregated.py"
@@ -106,6 +110,20 @@ def test_prompts_longer_than_the_staging_cache_and_a_store_in_trouble(tmp_path, 
         assert unfilled
 
 
+def test_a_redis_server_that_serves_and_then_stalls(tmp_path, server):  # noqa: F811
+    model = save_tiny(tmp_path, "llama", max_position_embeddings=LONG)
+    long, other = random_prompts(1100, 600)
+    extra = {"prefix_store": server.url, "store_timeout": 1.0}
+    with connected(tmp_path, extra=extra, max_model_len=LONG) as llm:
+        assert hits(llm, model, long, other) == [0, 0]
+        get_kv_transfer_group()._worker.flush()
+        assert hits(llm, model, long) == [1088]  # more than the staging cache holds
+        os.kill(server.pid, signal.SIGSTOP)
+        with pytest.warns(RuntimeWarning, match="did not answer within 1 s") as said:
+            assert hits(llm, model, other, long[::-1]) == [0, 0]
+        assert [server.password in str(each.message) for each in said if each.category is RuntimeWarning] == [False]
+
+
 @pytest.mark.parametrize(
     ("family", "config", "options"),
     [
@@ -164,6 +182,7 @@ def test_ranks_and_what_the_key_covers(engine, monkeypatch):
     for owner, name, value in (
         (engine.config.model_config.hf_text_config, "rope_parameters", {"rope_theta": 5.0}),
         (layer, "kv_cache_dtype", "fp8"),
+        (type(engine.config.model_config), "using_transformers_backend", lambda _: True),
     ):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
@@ -176,7 +195,7 @@ def test_ranks_and_what_the_key_covers(engine, monkeypatch):
         new_worker(engine, rows, prefix_store=str(engine.folder / "config.json/store")).save(job, wait=True)
 
 
-def test_which_requests_use_the_store(engine):
+def test_which_requests_use_the_store(engine, monkeypatch):
     scheduler = SchedulerSide(engine.config, 16)
 
     def segment(**inputs):
@@ -209,6 +228,17 @@ def test_which_requests_use_the_store(engine):
     assert lora(5, "a") is None  # vLLM's own prefixes of that path may be of the old weights
     assert lora(2, "c") is None
     assert lora(2, "b") is None  # vLLM may hold either under that number
+
+    def saved_starts(prompt):
+        scheduler.enter(Request("b", prompt, SamplingParams(), None))
+        blocks = SimpleNamespace(get_block_ids=lambda _: ([],))
+        step = SimpleNamespace(num_scheduled_tokens={"b": len(prompt)}, kv_connector_block_state=blocks)
+        return [each.start for each in scheduler.take_jobs(step).saves[0].segments]
+
+    assert saved_starts([1] * 1100) == [0, 512, 1024]
+    assert saved_starts([1] * 600 + [2] * 500) == [512, 1024]  # a shared prefix is not read from the store again
+    monkeypatch.setattr("hal.vllm._connector_scheduler._TRUSTED_SECONDS", 0)
+    assert saved_starts([1] * 1100) == [0, 512, 1024]
 
     assert engine.llm.reset_prefix_cache(reset_connector=True)
     generate(engine.llm, random_prompts(40))
