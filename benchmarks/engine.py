@@ -3,11 +3,14 @@
 python benchmarks/engine.py batch [DTYPE]   # against transformers' generate and generate_batch
 python benchmarks/engine.py long [DTYPE]    # generate with attn_implementation="kv_hal" against "sdpa": 4,096 tokens
 python benchmarks/engine.py chat [DTYPE]    # the same for one short chat request
+python benchmarks/engine.py steps [DTYPE]   # that request's forward passes, in turns, which shows smaller differences
 python benchmarks/engine.py prefix          # time to the first token, with and without a prefix hit
 python benchmarks/engine.py hybrid          # a random Qwen3.5: its second turn, and its bookkeeping at two lengths
 python benchmarks/engine.py eviction        # compression's cost, and its gain when memory is the limit
 """
 
+import copy
+import functools
 import itertools
 import random
 import sys
@@ -75,8 +78,9 @@ def against_sdpa(title: str, dtype: str, prompt: list[int], new: int, turns: int
     for way in ways.values():
         generate(*way, length=32, new=2)
     times = {name: [] for name in ways}
-    for _, name in itertools.product(range(turns), ways):
-        times[name].append(seconds(lambda name=name: generate(*ways[name])))
+    for _ in range(turns):
+        for name in random.sample(list(ways), len(ways)):  # so that none always pays for what another left behind
+            times[name].append(seconds(lambda name=name: generate(*ways[name])))
     for name in ("kv_hal", "PagedCache"):
         show(times, f"{title}, {new} new, {dtype}", "sdpa", name)
 
@@ -85,11 +89,35 @@ def long(dtype: str = "bfloat16") -> None:
     against_sdpa("A prompt of 4,096 tokens", dtype, tokens(4096), 64, turns=2)
 
 
-def chat(dtype: str = "bfloat16") -> None:
+def chat_prompt() -> list[int]:
     turn = [{"role": "user", "content": "Name three planets, and say what each is made of."}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)["input_ids"]
+    return tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)["input_ids"]
+
+
+def chat(dtype: str = "bfloat16") -> None:
+    prompt = chat_prompt()
     against_sdpa(f"A chat request of {len(prompt)} tokens", dtype, prompt, 16, turns=15)
+
+
+@torch.no_grad()
+def steps(dtype: str = "bfloat16") -> None:
+    """A machine drifts by more within a request than the contenders differ, so here they take turns at every step."""
+    model, prompt = load(dtype), chat_prompt()
+    caches = {name: transformers.DynamicCache(config=model.config) for name in ("sdpa", "kv_hal")}
+    caches["PagedCache"] = hal.hf.PagedCache(model, memory="1GiB")
+    prefills, decodes = ({name: [] for name in caches} for _ in range(2))
+    for _ in range(10):
+        current = copy.deepcopy(caches)
+        for step, ids in enumerate([prompt, *([token] for token in tokens(15))]):
+            inputs = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(prompt) + step).long()}
+            for name in random.sample(list(caches), len(caches)):
+                model.set_attn_implementation("sdpa" if name == "sdpa" else "kv_hal")
+                forward = functools.partial(model, **inputs, cache=current[name], logits_to_keep=1)
+                (decodes if step else prefills)[name].append(seconds(forward))
+    for name in ("kv_hal", "PagedCache"):
+        show(prefills, f"The chat request's prefill, {dtype}", "sdpa", name)
+        show(decodes, f"Each of its decode steps, {dtype}", "sdpa", name)
 
 
 def prefix() -> None:
@@ -154,6 +182,6 @@ def eviction(length: int = 1024, share: int = 8) -> None:
 
 if __name__ == "__main__":
     random.seed(0)
-    if len(sys.argv) < 2 or sys.argv[1] not in ("batch", "long", "chat", "prefix", "hybrid", "eviction"):
+    if len(sys.argv) < 2 or sys.argv[1] not in ("batch", "long", "chat", "steps", "prefix", "hybrid", "eviction"):
         sys.exit(__doc__)
     globals()[sys.argv[1]](*sys.argv[2:3])
