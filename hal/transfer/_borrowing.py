@@ -43,9 +43,6 @@ class _Batch(NamedTuple):
     slots: torch.Tensor | None
 
 
-_Job = tuple[int, _Batch]
-
-
 class _Blocks(NamedTuple):
     """The form of a sender's blocks. `strides` has, for each field, the bytes from one block to the next."""
 
@@ -101,24 +98,33 @@ class _Blocks(NamedTuple):
         return _Batch(fields, Reads(*reads), len(numbers), slots)
 
 
+class _Plan(NamedTuple):
+    """How one layer is read."""
+
+    lent: LentLayer
+    blocks: _Blocks
+    batches: list[_Batch]
+
+
 class Borrower:
-    """Plans the reads of one sender's lent layers. `layers` are those that are worth borrowing."""
+    """Plans and makes the reads of one sender's lent layers."""
 
     def __init__(self, transport: Lender, target: Target, source: int, loan: Loan, most_bytes: int) -> None:
         self._transport, self._target, self._source = transport, target, source
         self._loan, self._buffer_bytes = loan, most_bytes // READERS // ALIGNMENT * ALIGNMENT
         self._known: dict[object, list[_Batch]] = {}  # layers that are alike on both sides share a plan
-        self._plans: dict[int, tuple[LentLayer, _Blocks, list[_Batch]]] = {}
+        self._plans: dict[int, _Plan] = {}
         for index, lent in enumerate(loan.layers):
             if lent is not None and self._takes_as_it_is(index):
                 spec, size = target.side.layers[index].spec, loan.tables[lent.table].block_size
                 blocks = _Blocks(attention_fields(spec), spec.num_kv_heads, size, lent.layout, lent.strides)
                 if batches := self._plan(index, lent.table, blocks):
-                    self._plans[index] = lent, blocks, batches
+                    self._plans[index] = _Plan(lent, blocks, batches)
         self._turns = turns_of(target.manifests[source], self.layers, loan.streamed)
 
     @property
     def layers(self) -> tuple[int, ...]:
+        """The lent layers that are worth borrowing."""
         return tuple(self._plans)
 
     def messages(self, index: int, peer: int, talk: Conversation) -> Iterator[Message]:
@@ -139,7 +145,7 @@ class Borrower:
         )
 
     def _plan(self, index: int, table: int, blocks: _Blocks) -> list[_Batch]:
-        """No batches if packing would be faster."""
+        """The layer's batches, or none if packing would be faster."""
         layer, slots = self._target.side.layers[index], self._target.slots[index]
         key = table, id(slots), blocks, layer.form
         if key not in self._known:
@@ -152,7 +158,7 @@ class Borrower:
         return self._known[key]
 
     def _batches(self, index: int, blocks: _Blocks, numbers: np.ndarray, grid: np.ndarray) -> list[_Batch]:
-        """numbers: the sender's blocks, ascending. grid: [blocks, block_size], the slot that each token goes to."""
+        """Cuts the sender's blocks `numbers`, ascending, whose tokens go to the slots in `grid` [blocks, block_size]."""
         side, block_bytes = self._target.side, sum(blocks.field_bytes)
         fitting = (self._buffer_bytes - padding_bytes(blocks.fields)) // block_bytes
         if fitting < 1:
@@ -180,13 +186,17 @@ class Borrower:
 
     def _read_turn(self, turn: Turn, peer: int, talk: Conversation, room: torch.Tensor) -> None:
         """The readers share the batches. None of them is still at work when this returns or raises."""
-        waiting = deque((x, batch) for x in turn.layers for batch in self._plans[x][2][turn.part :: turn.parts])
+        waiting = deque((x, batch) for x in turn.layers for batch in self._plans[x].batches[turn.part :: turn.parts])
 
         @torch.inference_mode()
         def read_some(reader: int) -> None:
             buffer = room[reader * self._buffer_bytes :]
-            while talk.error is None and (job := _next(waiting)):
-                self._read(*job, peer, talk, reader, buffer)
+            while talk.error is None:
+                try:
+                    index, batch = waiting.popleft()
+                except IndexError:
+                    return
+                self._read(index, batch, peer, talk, reader, buffer)
 
         helpers = {reader: Future[None]() for reader in range(1, min(READERS, len(waiting)))}
         try:
@@ -215,13 +225,6 @@ class Borrower:
         if batch.slots is not None:
             with talk.catching():
                 side.scatter_tokens(index, blocks.as_tokens(tensors), batch.slots)
-
-
-def _next(waiting: deque[_Job]) -> _Job | None:
-    try:
-        return waiting.popleft()
-    except IndexError:
-        return None
 
 
 def _fit_in_place(layer: LayerCache, blocks: _Blocks, grid: np.ndarray) -> np.ndarray:

@@ -24,15 +24,25 @@ _MOST_RANKS = 65536
 
 
 class Channel:
-    """A one-way connection from the `senders` to the `receivers`, which are torch.distributed ranks.
+    """A one-way connection from one tensor-parallel group of processes to another.
 
-    Each of those ranks, and no other, makes it and takes part in every transfer, one transfer at a time. A refusal
-    on any rank is raised on all, and the channel goes on. A lost peer raises `TransferError`, and closes it.
+    Each of those ranks, and no other, makes the channel and takes part in every transfer, one transfer at a time. A
+    refusal on any rank is raised on all of them, and the channel goes on. A lost peer raises `TransferError`, and
+    closes the channel. Used as a context manager, it closes when the block ends.
 
-    timeout: seconds that any one wait for a peer may last, the wait for a transfer to start among them.
-    staging_bytes: the most that this rank holds in buffers, whatever the sequence's length.
-    store, rank: by default those of `torch.distributed.init_process_group`.
-    transport: what moves the data: "torch" for torch.distributed, or "nixl".
+    Args:
+        senders: The torch.distributed ranks that send.
+        receivers: The ranks that receive.
+        timeout: The most seconds that any one wait for a peer may last. That includes the wait for a transfer to start.
+        staging_bytes: The most that this rank holds in buffers, however long the sequence is.
+        store: The torch.distributed store through which the ranks meet. By default it is that of `init_process_group`.
+        rank: This process's rank. Pass it together with `store`.
+        transport: What moves the data: `"torch"` for torch.distributed, or `"nixl"`.
+
+    Raises:
+        HalError: If an argument is malformed, or this rank is neither a sender nor a receiver.
+        UnavailableError: If the transport's library is missing.
+        TransferError: If another rank does not join in time.
     """
 
     def __init__(
@@ -54,6 +64,7 @@ class Channel:
         staging_bytes = values.integer("staging_bytes", staging_bytes, least=1024, most=2**62)
         opened = open_transport(transport, senders, receivers, timeout, staging_bytes, store, rank)
         self.endpoint = Endpoint(opened, senders, receivers, staging_bytes)
+        """The pool's way into the channel. It is no part of the public API."""
 
     def send(
         self,
@@ -66,7 +77,14 @@ class Channel:
         num_tokens: int | None = None,
         first_position: int | Sequence[int] | None = None,
     ) -> None:
-        """Sends what `export_kv` would copy. It returns once every receiver has its heads."""
+        """Sends what `export_kv` would copy, and returns once every receiver has its heads.
+
+        The arguments are those of `export_kv`.
+
+        Raises:
+            TransferError: If a peer dies or stalls.
+            HalError: If any rank refuses the transfer, or this rank is not a sender.
+        """
         self.endpoint.send(lambda: _source(backend, layers, slot_mapping, shard, model, num_tokens, first_position))
 
     def stream(
@@ -80,9 +98,15 @@ class Channel:
         num_tokens: int | None = None,
         first_position: int | Sequence[int] | None = None,
     ) -> AbstractContextManager[LayerStream]:
-        """`send`, during the forward pass in a `with` block: each layer goes once `ready(layer)` is called.
+        """Sends a sequence while its forward pass runs. The arguments are those of `export_kv`.
 
-        Leaving the block waits for the receivers. If it raises, or leaves a layer out, they get an error.
+        Returns:
+            A context manager that yields a `LayerStream`. Run the forward pass inside it, and call `ready` after each
+                layer is written. Leaving the block waits for the receivers. If the block raises, they get an error.
+
+        Raises:
+            TransferError: If a peer dies or stalls.
+            HalError: If any rank refuses the transfer, or the block ends before every layer is ready.
         """
 
         @contextlib.contextmanager
@@ -102,7 +126,14 @@ class Channel:
         *,
         model: str | None = None,
     ) -> None:
-        """Writes what `import_kv` would. A mismatch writes nothing; after a later error the slots hold anything."""
+        """Receives a sequence, and writes it as `import_kv` would. The arguments are those of `import_kv`.
+
+        A mismatch writes nothing. After a later error the slots may hold anything, but nothing more lands in them.
+
+        Raises:
+            TransferError: If a peer dies or stalls.
+            HalError: If any rank refuses the transfer, or this rank is not a receiver.
+        """
 
         def target(manifests: Sequence[Manifest]) -> AbstractContextManager[Target]:
             side = Side(backend, layers, shard)

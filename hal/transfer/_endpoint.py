@@ -51,7 +51,7 @@ class Endpoint:
                 yield from self._send_alongside(talk, source, streamed)
 
     def refuse(self, error: Exception) -> None:
-        """Plays a transfer that fails at once, so that the receivers do not wait for it."""
+        """Starts a transfer that fails at once, so that the receivers do not wait for it."""
 
         def fail() -> NoReturn:
             raise HalError(summarise(error))
@@ -60,7 +60,7 @@ class Endpoint:
             self.send(fail)
 
     def receive(self, open_target: OpenTarget) -> None:
-        """The target exits with the transfer's error, if there is one on any rank."""
+        """Receives into a target. If any rank fails, the target's context ends with that error."""
         with self._turn(sends=False) as (talk, held), self._closing_on_failure():
             _protocol.receive(self._wire, talk, open_target, held)
 
@@ -69,7 +69,7 @@ class Endpoint:
 
     @contextlib.contextmanager
     def _turn(self, sends: bool) -> Iterator[tuple[Conversation, contextlib.ExitStack]]:
-        """What is entered on the stack sees the transfer's error, if any, as it exits."""
+        """Reserves the channel for one transfer. What is entered on the stack sees its error on exit."""
         transport = self._wire.transport
         if sends != self._sends:
             role = "sender" if self._sends else "receiver"

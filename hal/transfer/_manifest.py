@@ -1,4 +1,4 @@
-"""What a snapshot says of itself. The same description heads a file and opens a transfer.
+"""The description of a snapshot. It is stored in a file's header, and sent at the start of a transfer.
 
 A key with a default belongs to a later version than 1. It is written only where it differs from the default, so that
 older releases can read every description that needs nothing newer.

@@ -39,7 +39,7 @@ class Cut(NamedTuple):
 
 
 def cut(layer: SnapshotLayer, heads: range, per: str, most_bytes: int) -> Iterator[Cut]:
-    """Both ends cut alike, so data needs no header. A message holds at least one entry of each head."""
+    """Cuts some heads into messages, each with at least one entry a head. Both ends cut alike, so none has a header."""
     fields, lengths = packed_fields(layer, per), layer.lengths[heads.start : heads.stop]
     token_bytes = len(heads) * sum(field.nbytes for field in fields)
     fitting = max(1, (most_bytes - padding_bytes(fields)) // token_bytes)

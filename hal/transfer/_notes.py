@@ -20,7 +20,7 @@ MessageBytes = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Note(msgspec.Struct, kw_only=True):
-    """All that is said when there is nothing to agree on, or once a rank has failed."""
+    """The plain note, which is sent when there is nothing to agree on, or once a rank has failed."""
 
     version: int = _VERSION
     error: str | None = None
@@ -50,7 +50,7 @@ class Reply(Note):
 
 
 class Verdict(Note):
-    """A sender's last word before the data: whether that goes from device to device."""
+    """A sender's last note before the data, which says whether the data goes from device to device."""
 
     direct: bool
 

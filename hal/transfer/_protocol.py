@@ -1,8 +1,8 @@
-"""One transfer, as each end plays it.
+"""What a sender and a receiver each do in one transfer.
 
 The ranks agree, move the data, and agree again. An agreement is three notes: senders to receivers, back, and forth
-again, by which a failure on any rank reaches every other. A rank that fails keeps playing its part, so that the channel
-stays in step for the next transfer.
+again, by which a failure on any rank reaches every other. A rank that fails still sends and receives
+everything, so that the channel is ready for the next transfer.
 """
 
 import contextlib
@@ -114,7 +114,8 @@ def _reply(wire: Wire, target: Target, offers: Sequence[Offer], source: int, bor
     )
 
 
-# Every rank goes by layer, then sender, then receiver, so no two can wait for each other. State counts as a last layer.
+# Every rank orders its messages by layer, then by sender, then by receiver, so no two ranks can wait for each other.
+# Recurrent state counts as a last layer.
 
 
 def _outgoing(

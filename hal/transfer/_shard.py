@@ -8,7 +8,16 @@ from hal._core.errors import HalError
 
 @dataclass(frozen=True)
 class HeadShard:
-    """One rank's share of a layer's KV heads. An MLA layer has one head in all, whole on every rank."""
+    """One rank's share of a layer's KV heads under tensor parallelism.
+
+    Attributes:
+        total_kv_heads: The layer's KV heads on all ranks together. An MLA layer has one, which is whole on every rank.
+        tp_size: The number of ranks.
+        tp_rank: This rank's number among them.
+
+    Raises:
+        HalError: If neither of `total_kv_heads` and `tp_size` divides the other, or the rank is out of range.
+    """
 
     total_kv_heads: int
     tp_size: int = 1

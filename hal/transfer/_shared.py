@@ -20,9 +20,19 @@ _METHODS = {"cpu": ("_share_filename_cpu_", "_new_shared_filename_cpu"), "cuda":
 
 
 def share(layers: Layers) -> str:
-    """JSON with which `attach` reaches these layers from another process, for as long as they live in this one.
+    """Lets another process on this host use the layers' memory, for as long as they live in this process.
 
-    On a CPU the first call moves their memory into shared memory: make it while nothing else uses them.
+    On a CPU the first call moves the layers into shared memory, so make it while nothing else uses them.
+
+    Args:
+        layers: One layer or a list of them, all in CPU memory or all in CUDA memory.
+
+    Returns:
+        JSON text to pass to `attach`.
+
+    Raises:
+        UnsupportedError: If the layers are on another kind of device, or on two kinds.
+        HalError: If the system cannot share so much memory.
     """
     listed = layer_list(layers)
     for layer in listed:
@@ -63,7 +73,19 @@ def share(layers: Layers) -> str:
 
 
 def attach(backend: Backend, shared: str | bytes) -> list[LayerCache]:
-    """The layers that another process gave to `share`, over the same memory. Nothing orders the two's accesses."""
+    """Opens the layers that another process gave to `share`. Nothing orders the two processes' accesses.
+
+    Args:
+        backend: A backend on the layers' device.
+        shared: The text that `share` returned.
+
+    Returns:
+        Layers over the same memory.
+
+    Raises:
+        HalError: If the text is malformed, the owner no longer holds the layers, or they are on another device.
+        UnsupportedError: If the backend cannot read the layers' layout.
+    """
     values.instance("backend", backend, Backend)
     try:
         data = json.loads(shared)

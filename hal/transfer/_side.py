@@ -62,7 +62,7 @@ def leading_padding(table: np.ndarray) -> int:
 
 
 class Side:
-    """What a rank keeps besides its layers' own tensors is given as fields.
+    """One rank's layers and shards, and the other fields that it keeps.
 
     extras: for each layer, a tensor for each further field. It is shaped like the layer's token scales, or
         [blocks, block_size] if the field is per token, plus the field's shape.

@@ -32,7 +32,7 @@ class Snapshot:
 
     @property
     def num_tokens(self) -> int | None:
-        """The sequence's length, freed and evicted tokens included. None if `export_kv` could not know it."""
+        """The sequence's length, with freed and evicted tokens. It is None if `export_kv` could not know it."""
         return self.manifest.num_tokens
 
     @property
@@ -42,17 +42,35 @@ class Snapshot:
 
     @property
     def nbytes(self) -> int:
-        """Bytes of all its tensors."""
+        """The size of all its tensors, in bytes."""
         return sum(tensor.nbytes for rows in self.rows for tensor in rows.values())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a safetensors file. If that fails or is cut short, whatever was at `path` is left as it was."""
+        """Writes the snapshot as a safetensors file.
+
+        Args:
+            path: The file. If the save fails or is cut short, whatever was there is left as it was.
+
+        Raises:
+            HalError: If the file cannot be written.
+        """
         with allocating("saving a snapshot"):
             _file.save(path, self.manifest, self.rows)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Snapshot":
-        """Reads what `save` wrote in this or any earlier release, and verifies its checksum."""
+        """Reads a file that `save` wrote in this or any earlier release, and verifies its checksum.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The snapshot.
+
+        Raises:
+            HalError: If the file is missing, truncated, damaged or not a snapshot.
+            UnsupportedError: If a later release wrote it in a newer version of the format.
+        """
         return cls(*_file.load(path))
 
     def __repr__(self) -> str:
@@ -70,15 +88,25 @@ def export_kv(
     num_tokens: int | None = None,
     first_position: int | Sequence[int] | None = None,
 ) -> Snapshot:
-    """Copies one sequence out of `layers`.
+    """Copies one sequence out of a cache, into a snapshot on the host.
 
-    slot_mapping: [tokens], or [tokens, kv_heads] with per-head paging; or a list of those, one a layer.
-        Slot -1 is no entry: it stands for a freed token, or pads a shorter head.
-    shard: this rank's heads, or a list with one a layer. By default the layers hold every head.
-    model: any text that identifies the model, for `import_kv` to check.
-    num_tokens: the sequence's length. By default the longest layer's, and unknown with per-head paging.
-    first_position: of each layer's first entry. By default a layer holds the sequence's last tokens, and a
-        per-head layer starts after its leading rows of -1.
+    Args:
+        backend: The backend that the layers belong to.
+        layers: One layer, or a list of them.
+        slot_mapping: The sequence's slots, `[tokens]`, or `[tokens, kv_heads]` with per-head paging. It may also be a
+            list of those, with one for each layer. Slot -1 stands for a freed token, or pads a shorter head.
+        shard: This rank's heads, or a list with one shard for each layer. By default the layers hold every head.
+        model: Any text that identifies the weights, for `import_kv` to check.
+        num_tokens: The sequence's length. By default it is the longest layer's, and unknown with per-head paging.
+        first_position: The position of the first entry, for all layers or for each. By default a layer holds the
+            sequence's last tokens, and a per-head layer starts after its leading slots of -1.
+
+    Returns:
+        The snapshot.
+
+    Raises:
+        HalError: If an argument is malformed, a slot is out of range, or memory runs out.
+        UnsupportedError: If the backend cannot serve a layer.
     """
     return take(Source(Side(backend, layers, shard), slot_mapping, num_tokens, first_position, model=model))
 
@@ -93,11 +121,23 @@ def import_kv(
     *,
     model: str | None = None,
 ) -> None:
-    """Writes the heads that `shard` owns into `layers`, from snapshots in any order. A refusal writes nothing.
+    """Writes this rank's heads of one sequence into a cache. A refusal writes nothing.
 
-    slot_mapping and shard are as for `export_kv`: each head's entries go, in order, to its slots that are not -1.
-    With a slot for every token, -1 skips that token. Equal dtypes are copied bit for bit. Other dtypes, and other
-    "layer" scales, are converted by value, saturating. With `model`, the snapshots must name the same one.
+    Rows in the cache's own format are copied bit for bit. Rows with another dtype, fixed scale or rotation are
+    converted by value, and numbers that are too large saturate.
+
+    Args:
+        backend: The backend that the layers belong to.
+        layers: One layer, or a list of them.
+        slot_mapping: The slots to fill, shaped as for `export_kv`. Each head's entries go, in order, to its slots that
+            are not -1. If there is a slot for every token, -1 skips that token.
+        snapshots: One snapshot, or those of several ranks in any order. Together they must hold this rank's heads.
+        shard: This rank's heads, as for `export_kv`.
+        model: If it is given, the snapshots must name the same model.
+
+    Raises:
+        HalError: If a head is missing, the model, the head sizes or the token count differ, or memory runs out.
+        UnsupportedError: If the backend cannot serve a layer.
     """
     side, listed = Side(backend, layers, shard), snapshot_list(snapshots)
     manifests = [snapshot.manifest for snapshot in listed]
@@ -127,7 +167,7 @@ def take(source: Source) -> Snapshot:
 
 @allocating("an import")
 def fill(target: Target, snapshots: list[Snapshot]) -> None:
-    """All that needs much memory comes before the first write, so that running out of it changes nothing."""
+    """Writes the snapshots. It allocates before its first write, so that running out of memory changes nothing."""
     prepared = []
     for index, found in enumerate(target.matches):
         for piece in found.pieces:
@@ -136,7 +176,7 @@ def fill(target: Target, snapshots: list[Snapshot]) -> None:
             converted = target.convert(index, piece, None, rows)
             prepared.append((index, piece, {name: tensor.cpu() for name, tensor in converted.items()}))
     working_bytes = max(target.working_bytes(index, rows) for index, _, rows in prepared)
-    new_bytes(working_bytes, target.side.backend.device, on_device=True)  # tried, and freed again
+    new_bytes(working_bytes, target.side.backend.device, on_device=True)  # only to see that there is room
     for index, piece, rows in prepared:
         target.store(index, piece, None, rows)
     for source, theirs, ours in target.state_pieces:

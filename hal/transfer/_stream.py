@@ -27,7 +27,7 @@ class Progress:
             self._mark(layer)
 
     def finish(self) -> None:
-        """One past the last layer stands for the end of the caller's block, until which it may still fail."""
+        """Marks the end of the caller's block, which counts as one more layer because the block may fail until then."""
         if missing := [layer for layer in range(self._layers) if layer not in self._written]:
             raise HalError(f"The block ended before layer {missing[0]} was ready. Run every layer inside it.")
         self._mark(self._layers)
@@ -56,11 +56,18 @@ class Progress:
 
 
 class LayerStream:
-    """What `Channel.stream` yields."""
+    """Tells a channel which layers may leave. `Channel.stream` yields one."""
 
     def __init__(self, _progress: Progress) -> None:
         self._progress = _progress
 
     def ready(self, layer: int) -> None:
-        """Says that the layer's writes have been issued on the current stream. It does not wait."""
+        """Says that a layer's writes have been issued on the current stream. It does not wait for them.
+
+        Args:
+            layer: The layer's index in the list that `stream` was given.
+
+        Raises:
+            HalError: If there is no such layer.
+        """
         self._progress.ready(layer)

@@ -19,7 +19,7 @@ _WORKING_COPIES = 3  # of a piece: one on the device, the entries that are chose
 
 
 class Target:
-    """Making one checks every layer's slots, so that no write can be refused afterwards."""
+    """One rank's slots for an arriving sequence. They are all checked at once, so no write can be refused later."""
 
     def __init__(
         self, side: Side, manifests: Sequence[Manifest], matches: list[LayerMatch], slot_mapping: SlotMapping

@@ -79,7 +79,7 @@ class StoreTier:
         self._form = Format(self._geometry, self._storage, model, self._shard)
 
     def clear(self) -> None:
-        """The store rests until it is told the new model's name."""
+        """Stops using the store until `use_for` names the new model."""
         self._form = None
         self._waiting.clear()
 
@@ -108,7 +108,7 @@ class StoreTier:
                 if missing.damaged:
                     self._health.damaged()
                 return missing.token
-            if stored.writer != self._form.writer:  # or what this pool adds would have no start in its own records
+            if stored.writer != self._form.writer:  # this pool's later records need a start under its own names
                 self._waiting.update((column.key, None) for column, _ in wanted if column.key)
             return None
         return 0

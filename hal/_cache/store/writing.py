@@ -26,7 +26,7 @@ class WriteQueue:
 
     @property
     def room(self) -> int:
-        """The bytes that further jobs may hold."""
+        """How many more bytes the queue may take."""
         return QUEUE_BYTES - self._nbytes
 
     def put(self, job: Callable[[], None], nbytes: int) -> None:
