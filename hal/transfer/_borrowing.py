@@ -158,7 +158,7 @@ class Borrower:
         return self._known[key]
 
     def _batches(self, index: int, blocks: _Blocks, numbers: np.ndarray, grid: np.ndarray) -> list[_Batch]:
-        """Cuts the sender's blocks `numbers`, ascending, whose tokens go to the slots in `grid` [blocks, block_size]."""
+        """Cuts the sender's ascending block `numbers`, whose tokens go to the slots `grid` [blocks, block_size]."""
         side, block_bytes = self._target.side, sum(blocks.field_bytes)
         fitting = (self._buffer_bytes - padding_bytes(blocks.fields)) // block_bytes
         if fitting < 1:
@@ -215,13 +215,12 @@ class Borrower:
         self, index: int, batch: _Batch, peer: int, talk: Conversation, reader: int, buffer: torch.Tensor
     ) -> None:
         side, (lent, blocks, _) = self._target.side, self._plans[index]
-        tensors = (
-            side.layers[index].block_tensors() if batch.slots is None else carve(buffer, blocks.counts(batch.blocks))
-        )
-        theirs, ours = np.array([lent.addresses, [tensor.data_ptr() for tensor in tensors.values()]])[:, batch.fields]
-        self._transport.read(
-            peer, Reads(theirs + batch.reads.theirs, ours + batch.reads.ours, batch.reads.sizes), reader
-        )
+        tensors = side.layers[index].block_tensors()
+        if batch.slots is not None:
+            tensors = carve(buffer, blocks.counts(batch.blocks))
+        theirs = np.array(lent.addresses)[batch.fields] + batch.reads.theirs
+        ours = np.array([tensor.data_ptr() for tensor in tensors.values()])[batch.fields] + batch.reads.ours
+        self._transport.read(peer, Reads(theirs, ours, batch.reads.sizes), reader)
         if batch.slots is not None:
             with talk.catching():
                 side.scatter_tokens(index, blocks.as_tokens(tensors), batch.slots)

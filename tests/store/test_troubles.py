@@ -6,9 +6,11 @@ import signal
 import threading
 import warnings
 
+import numpy as np
 import pytest
 
 import hal
+from hal._cache.store.server import ServerVault
 from tests.pool import faults, toy
 from tests.store.test_hits import cache_of, stored
 
@@ -51,10 +53,28 @@ def test_a_damaged_record_ends_the_hit_and_is_written_again(tmp_path, spoil):
 
 
 def test_a_damaged_record_on_a_server(server):
-    stored(LAYERS, server.url, range(21))
-    for key in server.client.scan_iter(_type="string"):
-        server.client.setrange(key, 40, "xx")
-    assert serve_twice(cache_of(LAYERS, server.url), "damaged")[0] == 0
+    for spoil in (
+        lambda data: data[:40] + b"xx" + data[42:],
+        lambda data: data[:-1],
+        lambda data: data * 3,
+        lambda _: b"",
+    ):
+        server.client.flushall()
+        stored(LAYERS, server.url, range(21))
+        for key in server.client.scan_iter(_type="string"):
+            server.client.set(key, spoil(server.client.get(key)))
+        assert serve_twice(cache_of(LAYERS, server.url), "damaged")[0] == 0
+
+
+@pytest.mark.parametrize("query", ["", "?protocol=3"])
+def test_a_servers_replies_stay_in_order_after_a_missing_record_and_an_error(server, query):
+    vault, rows = ServerVault(server.url + query, 10), np.zeros((3, 4), np.uint8)
+    server.client.mset({"kv-hal:a": "\r\n$1", "kv-hal:b": "far too long"})
+    server.client.sadd("kv-hal:set", "x")
+    with pytest.raises(OSError, match="WRONGTYPE"):
+        vault.read(["set", "b", "b"], rows)
+    assert vault.read(["gone", "b", "a"], rows) == [None, 12, 4]
+    assert rows[2].tobytes() == b"\r\n$1"
 
 
 @pytest.mark.parametrize("text", [b"", b"{", b'{"hash_unit":0}', b'{"hash_unit":4,"tp_size":3,"kinds":[]}', b"\xff"])

@@ -27,7 +27,9 @@ class Scrambled(ReferenceBackend):
     """A vendor's own layout with the standard shapes: a block's slots and each row's numbers are in reverse."""
 
     name = "scrambled"
-    capabilities = dataclasses.replace(ReferenceBackend.capabilities, own_layout=True, value_dtype=True, rotate=True)
+    capabilities = dataclasses.replace(
+        ReferenceBackend.capabilities, own_layout=True, head_scales=True, value_dtype=True, rotate=True
+    )
 
     def store(self, layer, key, value, slots):
         standard, slots = self._standard(layer, slots)

@@ -143,7 +143,8 @@ def _cache_runs(layer: LayerCache, piece: Piece, run: int) -> np.ndarray:
     """One of the layer's tensors as a view [blocks, runs, heads, run, bytes]."""
     tensor = layer.as_nhd(layer.block_tensors()[piece.field.name]).detach()
     as_bytes = (tensor if piece.field.shape else tensor[..., None]).view(torch.uint8)
-    return as_bytes.unflatten(1, (-1, run)).transpose(2, 3).numpy()
+    runs: np.ndarray = as_bytes.unflatten(1, (-1, run)).transpose(2, 3).numpy()
+    return runs
 
 
 def _record_runs(records: torch.Tensor, piece: Piece, span: int, run: int) -> np.ndarray:
