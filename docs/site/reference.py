@@ -20,6 +20,7 @@ PAGES = {
 }
 # Programs are handed instances of these classes, but never need to name them.
 UNEXPORTED_CLASSES = ("hal._cache.stats.CacheStats", "hal._cache.loading.LayerCounter")
+_EXTENSIONS = [str(ROOT / "docs/site/overloads.py")]
 
 Item = griffe.Object | griffe.Alias
 
@@ -31,7 +32,12 @@ class Reference:
         packages.mkdir(parents=True)
         for package, folder in FOLDERS.items():
             (packages / package).symlink_to(ROOT / folder)
-        loader = griffe.GriffeLoader(search_paths=[packages], allow_inspection=False, docstring_parser="google")
+        loader = griffe.GriffeLoader(
+            search_paths=[packages],
+            extensions=griffe.load_extensions(*_EXTENSIONS),
+            allow_inspection=False,
+            docstring_parser="google",
+        )
         roots = [loader.load(package) for package in FOLDERS]
         loader.resolve_aliases()
         found = loader.modules_collection
@@ -68,7 +74,8 @@ class Reference:
         for path, item in self.items.items():
             described = described_by(item)
             shown = [name for name, each in self.members(item).items() if each.docstring or name not in described]
-            options = {"members": shown, "show_root_full_path": path not in UNEXPORTED_CLASSES}
+            exported = path not in UNEXPORTED_CLASSES
+            options = {"members": shown, "show_root_full_path": exported, "extensions": _EXTENSIONS}
             package = max((package for package in PAGES if path.startswith(f"{package}.")), key=len)
             blocks[package].append(f"::: {path}\n    options: {json.dumps(options)}")
         folder.mkdir(parents=True)
