@@ -112,30 +112,44 @@ def test_a_stale_command_is_noticed(line):
     assert unknown_names(line)
 
 
-@pytest.mark.full
-@each_page(page for page in PAGES if page.parent.name == "guides" and blocks(page, "sh"))
-def test_a_guide_works_word_for_word_outside_the_checkout(page, tmp_path):
-    """Whatever the guide installs goes into a folder of its own, and not into this environment."""
+@pytest.fixture
+def empty_folder(tmp_path, monkeypatch):
+    """The working folder. Whatever pip installs goes into another one, and not into this environment."""
     folder, installed = tmp_path / "work", tmp_path / "installed"
     folder.mkdir()
     installed.mkdir()
     packages = sysconfig.get_path("purelib", vars={"base": installed})
     (installed / "sitecustomize.py").write_text(f"import site\nsite.addsitedir({packages!r})")
-    environment = os.environ | {
-        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(installed), os.environ.get("PYTHONPATH")])),
-        "PIP_PREFIX": str(installed),
-        "PIP_IGNORE_INSTALLED": "1",
-        "PIP_NO_DEPS": "1",
-    }
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(installed), prepend=os.pathsep)
+    monkeypatch.setenv("PIP_PREFIX", str(installed))
+    monkeypatch.setenv("PIP_IGNORE_INSTALLED", "1")
+    monkeypatch.setenv("PIP_NO_DEPS", "1")
+    return folder
+
+
+def run_commands(script):
+    """Returns the exit status. A lone `hal` command runs in this process, which has torch imported already."""
+    if re.fullmatch(r"hal [\w ./-]+\n", script):
+        return hal_command(script.split()[1:])
+    return subprocess.run(["bash", "-e", "-o", "pipefail", "-c", script]).returncode
+
+
+@pytest.mark.full
+@each_page(page for page in PAGES if page.parent.name == "guides" and blocks(page, "sh"))
+def test_a_guide_works_word_for_word_and_prints_what_it_shows(page, empty_folder, capfd):
+    printed = None
     for block in blocks(page):
         if block.file:
-            (folder / block.file).parent.mkdir(parents=True, exist_ok=True)
-            (folder / block.file).write_text(block.code)
+            (empty_folder / block.file).parent.mkdir(parents=True, exist_ok=True)
+            (empty_folder / block.file).write_text(block.code)
         elif block.language == "sh":
-            command = "bash", "-e", "-o", "pipefail", "-c", block.code
-            done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-            assert done.returncode == 0, block.code + done.stdout[-4000:] + done.stderr[-4000:]
+            status = run_commands(block.code)
+            printed, errors = capfd.readouterr()
+            assert status == 0, block.code + printed[-4000:] + errors[-4000:]
+        elif block.language == "text":
+            assert printed.split() == block.code.split()
 
 
 @each_page(PAGES)
