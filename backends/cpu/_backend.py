@@ -43,6 +43,8 @@ class CpuBackend(hal.Backend):
         top_k=True,
         head_scales=True,
         copies_views=True,
+        value_dtype=True,
+        rotate=True,
     )
 
     def __init__(self, device: str | torch.device | None = None, arch: str | None = None) -> None:

@@ -26,6 +26,7 @@ class NativeKernel(hal.Kernel[hal.BasePlan, _native.Plan]):
             window=attention.window or 0,
             chunk=attention.chunk or 0,
             top_k=attention.top_k or 0,
+            mask=attention.mask,
         )
         return _native.Plan(
             options,

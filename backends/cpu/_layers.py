@@ -46,9 +46,11 @@ class NativeLayers:
         rows = _byte_strides(spec, layer.key), _byte_strides(spec, layer.value)
         return _native.Layer(
             self._isa,
-            _native.Format[str(spec.dtype)],
+            (_native.Format[str(spec.dtype)], _native.Format[spec.value_format]),
             _SCALES[spec.scale_kind],
             spec.per_head,
+            bool(spec.latent_dim),
+            spec.rotate,
             (layer.num_blocks, spec.block_size, spec.num_kv_heads, spec.head_dim, spec.value_dim),
             (*rows, _scale_strides(spec, layer.k_scale), _scale_strides(spec, layer.v_scale)),
         )

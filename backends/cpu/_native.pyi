@@ -22,9 +22,11 @@ class Layer:
     def __init__(
         self,
         isa: str,
-        format: Format,
+        formats: Sequence[Format],
         scales: Scales,
         per_head: bool,
+        mla: bool,
+        rotate: bool,
         sizes: Sequence[int],
         byte_strides: Sequence[Sequence[int]],
         /,
@@ -47,7 +49,16 @@ class Layer:
 
 class Options:
     def __init__(
-        self, kv_heads: int, group: int, scale: float, softcap: float, causal: bool, window: int, chunk: int, top_k: int
+        self,
+        kv_heads: int,
+        group: int,
+        scale: float,
+        softcap: float,
+        causal: bool,
+        window: int,
+        chunk: int,
+        top_k: int,
+        mask: bool,
     ) -> None: ...
 
 class Mask:

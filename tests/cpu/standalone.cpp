@@ -3,13 +3,14 @@
 #include <random>
 
 #include "operations.h"
+#include "rotation.h"
 
 using namespace hal;
 
 constexpr int kDim = 72, kKeys = 300, kBlock = 4, kGroup = 3;
 
 // The largest error of causal attention with float32 queries, against double precision on the rows as read back.
-double largest_error(const Isa& isa, Format format, int queries) {
+double largest_error(const Isa& isa, Format format, const Rotation* rotation, int queries) {
   std::mt19937 random(queries);
   const auto normal = [&](int count) {
     std::vector<float> numbers(count);
@@ -23,7 +24,8 @@ double largest_error(const Isa& isa, Format format, int queries) {
   const Paged paged{bytes(memory), kBlock * row_bytes, row_bytes, 0};
   const Paged scaled = is_quantised(format) ? Paged{bytes(scales), kBlock * 4, 4, 0} : Paged{};
   const Scales kind = is_quantised(format) ? Scales::token : Scales::none;
-  const Cache cache{format, kind, false, kKeys / kBlock, kBlock, 1, kDim, kDim, paged, paged, scaled, scaled};
+  const Side side{format, kind, kDim, paged, scaled, rotation};
+  const Cache cache{false, kKeys / kBlock, kBlock, 1, side, side};
 
   Batch batch{{1, kGroup, 0.125f, 0, true, 0, 0, 0}, 1, 1, kBlock, {}, {kKeys}, {0}, {0, queries}, {}};
   std::vector<i64> slots;
@@ -31,7 +33,7 @@ double largest_error(const Isa& isa, Format format, int queries) {
   for (int key = 0; key < kKeys; ++key) slots.push_back(batch.block_ids[key / kBlock] * kBlock + key % kBlock);
   write_rows(isa, cache, slots, Format::float32, {bytes(given), kDim * 4, 0}, {}, 2);
   read_rows(isa, cache, slots, {bytes(rows), kDim * 4, 0}, {}, 2);
-  const Attention& kernel = *isa.attention(format, Format::float32);
+  const Attention& kernel = *isa.attention(cache, Format::float32);
   const Rows q_rows{bytes(q), kGroup * kDim * 4, kDim * 4}, out_rows{bytes(out), q_rows.token, q_rows.head};
   attend(kernel, {batch, cache, Format::float32, q_rows, out_rows}, Schedule(batch, 2 * kDim, 2, kernel.panel_queries));
 
@@ -52,9 +54,13 @@ double largest_error(const Isa& isa, Format format, int queries) {
 }
 
 int main() {
+  const Rotation rotation(kDim, 0);
   for (const Isa* isa : supported_isas()) {
     for (Format format : {Format::float32, Format::float8_e4m3fn, Format::float8_e5m2, Format::int8, Format::int4}) {
-      for (int queries : {1, 50}) std::printf("%s %g\n", isa->name, largest_error(*isa, format, queries));
+      for (int queries : {1, 50}) {
+        std::printf("%s %g\n", isa->name,
+                    largest_error(*isa, format, format == Format::int8 ? &rotation : nullptr, queries));
+      }
     }
   }
 }

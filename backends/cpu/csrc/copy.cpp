@@ -15,7 +15,7 @@ constexpr i64 kStreamedBytes = 4 << 20;
 constexpr int kRun = 16;
 
 i64 elements_of(const Cache& cache, i64 slots) {
-  return slots * (cache.per_head ? 1 : cache.heads) * (cache.key_dim + cache.value_dim);
+  return slots * (cache.per_head ? 1 : cache.heads) * (cache.key.dim + cache.value.dim);
 }
 
 int useful_threads(const Cache& cache, i64 slots, int threads) {
@@ -25,7 +25,7 @@ int useful_threads(const Cache& cache, i64 slots, int threads) {
 // Stores that bypass the processor's caches need not read their lines first. They pay once a copy outgrows those
 // caches.
 bool should_stream(const Cache& cache, i64 slots) {
-  return !is_quantised(cache.format) && elements_of(cache, slots) * bits_of(cache.format) / 8 >= kStreamedBytes;
+  return cache.is_verbatim() && elements_of(cache, slots) * bits_of(cache.key.format) / 8 >= kStreamedBytes;
 }
 
 // Copies a row with such stores, if it is whole cache lines.
@@ -42,16 +42,21 @@ bool stream_row([[maybe_unused]] const char* from, [[maybe_unused]] char* to, [[
 #endif
 }
 
+void copy_verbatim(const char* from, char* to, int bytes, bool streamed) {
+  if (!streamed || !stream_row(from, to, bytes)) std::memcpy(to, from, bytes);
+}
+
 // One row of the cache, null for slot -1, and the row of the caller's tensor that goes with it.
 struct RowPair {
   char *cached, *given;
   float* scale;
-  int dim;
+  const Side* side;
 };
 
-// The bits of an element that are worth prefetching, on each side. A streamed side has none.
+// What is worth prefetching. A row that is written with streaming stores is not.
 struct Prefetched {
-  int cached_bits, given_bits;
+  bool cached;
+  int given_bits;  // of each element
 };
 
 // Calls copy(pair) for each pair in order, some pairs late, and prefetches their rows in the meantime.
@@ -67,8 +72,8 @@ class Pipeline {
   }
 
   void push(const RowPair& pair) {
-    if (pair.cached) prefetch(pair.cached, pair.dim * ahead.cached_bits / 8);
-    prefetch(pair.given, pair.dim * ahead.given_bits / 8);
+    if (pair.cached && ahead.cached) prefetch(pair.cached, pair.side->row_bytes());
+    prefetch(pair.given, pair.side->dim * ahead.given_bits / 8);
     RowPair& oldest = waiting[count % kDepth];
     if (count++ >= kDepth) copy(oldest);
     oldest = pair;
@@ -103,19 +108,19 @@ void copy_rows(const Cache& cache, const std::vector<i64>& slots, i64 begin, i64
       run[count++] = {cache.per_head ? index / cache.heads : index, cache.per_head ? index % cache.heads : 0,
                       slot < 0 ? -1 : slot / cache.block_size, slot % cache.block_size};
     }
-    const auto push_run = [&](const Paged& rows, const Paged& scales, const Rows& given, int dim) {
+    const auto push_run = [&](const Side& side, const Rows& given) {
       for (i64 first = 0; first < (cache.per_head ? 1 : cache.heads); ++first) {
         for (const Place* at = run; at != run + count; ++at) {
           const i64 head = first + at->head;
           const auto in = [&](const Paged& tensor) {
             return tensor.data && at->block >= 0 ? tensor.at(at->block, at->offset, head) : nullptr;
           };
-          pipeline.push({in(rows), given.at(at->token, head), reinterpret_cast<float*>(in(scales)), dim});
+          pipeline.push({in(side.rows), given.at(at->token, head), reinterpret_cast<float*>(in(side.scales)), &side});
         }
       }
     };
-    push_run(cache.key, cache.k_scale, key, cache.key_dim);
-    if (value.data) push_run(cache.value, cache.v_scale, value, cache.value_dim);
+    push_run(cache.key, key);
+    if (value.data) push_run(cache.value, value);
   }
 }
 
@@ -123,12 +128,12 @@ void copy_rows(const Cache& cache, const std::vector<i64>& slots, i64 begin, i64
 
 void write_rows(const Isa& isa, const Cache& cache, const std::vector<i64>& slots, Format dtype, Rows key, Rows value,
                 int threads) {
-  const StoreRow store = isa.store_row(cache.format);
-  const bool token_scale = cache.scales == Scales::token, streamed = should_stream(cache, slots.size());
-  const int bits = bits_of(cache.format);
+  const StoreRow store_key = isa.store_row(cache.key.format), store_value = isa.store_row(cache.value.format);
+  const bool verbatim = cache.is_verbatim(), streamed = should_stream(cache, slots.size());
   const auto copy = [&](const RowPair& pair) {
-    if (streamed && stream_row(pair.given, pair.cached, pair.dim * bits / 8)) return;
-    store(pair.given, dtype, pair.dim, pair.cached, pair.scale, token_scale);
+    if (verbatim) return copy_verbatim(pair.given, pair.cached, pair.side->row_bytes(), streamed);
+    const StoreRow store = pair.side == &cache.key ? store_key : store_value;
+    store(*pair.side, pair.given, dtype, pair.cached, pair.scale);
   };
   on_threads(threads, useful_threads(cache, slots.size(), threads), false, [&](int thread, int team) {
     // Each slot has one owner, so two writes to it cannot interleave. Runs of 16 slots keep an owner's reads long.
@@ -136,20 +141,21 @@ void write_rows(const Isa& isa, const Cache& cache, const std::vector<i64>& slot
       const std::uint64_t mixed = std::uint32_t((slot >> 4) * 2654435769u);
       return slot >= 0 && int(mixed * team >> 32) == thread;
     };
-    copy_rows(cache, slots, 0, slots.size(), {streamed ? 0 : bits, bits_of(dtype)}, key, value, owned, copy);
+    copy_rows(cache, slots, 0, slots.size(), {!streamed, bits_of(dtype)}, key, value, owned, copy);
   });
 }
 
 void read_rows(const Isa& isa, const Cache& cache, const std::vector<i64>& slots, Rows key, Rows value, int threads) {
-  const LoadRow load = isa.load_row(cache.format);
+  const LoadRow load_key = isa.load_row(cache.key.format), load_value = isa.load_row(cache.value.format);
   const i64 count = slots.size();
-  const int bits = is_quantised(cache.format) ? 32 : bits_of(cache.format);
-  const bool streamed = should_stream(cache, count);
-  const Prefetched ahead{bits_of(cache.format), streamed ? 0 : bits};
+  const bool verbatim = cache.is_verbatim(), streamed = should_stream(cache, count);
+  const int given_bits = verbatim ? bits_of(cache.key.format) : 32;
+  const Prefetched ahead{true, streamed ? 0 : given_bits};
   const auto copy = [&](const RowPair& pair) {
-    if (!pair.cached) return void(std::memset(pair.given, 0, pair.dim * bits / 8));
-    if (streamed && stream_row(pair.cached, pair.given, pair.dim * bits / 8)) return;
-    load(pair.cached, pair.dim, pair.scale, pair.given);
+    if (!pair.cached) return void(std::memset(pair.given, 0, pair.side->dim * given_bits / 8));
+    if (verbatim) return copy_verbatim(pair.cached, pair.given, pair.side->row_bytes(), streamed);
+    const LoadRow load = pair.side == &cache.key ? load_key : load_value;
+    load(*pair.side, pair.cached, pair.scale, pair.given);
   };
   on_threads(threads, useful_threads(cache, count, threads), false, [&](int thread, int team) {
     const auto every = [](i64) { return true; };

@@ -5,18 +5,19 @@
 #define HAL_LANES 16
 HAL_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bf16")
 #include "kernels/attention.h"
-#include "kernels/read_bf16.h"
+#include "kernels/narrow_keys_bf16.h"
 HAL_END_TARGET
 
 namespace hal {
 namespace {
 
-const Attention* bf16_attention(Format cache, Format dtype) {
-  if (dtype != Format::bfloat16) return kAvx512.attention(cache, dtype);
-  return with_format<Format::bfloat16>(cache, [](auto format) { return &kAttention<Bf16Reader<format>>; });
+const Attention* bf16_attention(const Cache& cache, Format dtype) {
+  const bool served =
+      dtype == Format::bfloat16 && Bf16Math::reads(cache.key.format) && Bf16Math::reads(cache.value.format);
+  return served ? &kAttention<Bf16Math> : kAvx512.attention(cache, dtype);
 }
-StoreRow store_row(Format cache) { return kAvx512.store_row(cache); }
-LoadRow load_row(Format cache) { return kAvx512.load_row(cache); }
+StoreRow store_row(Format stored) { return kAvx512.store_row(stored); }
+LoadRow load_row(Format stored) { return kAvx512.load_row(stored); }
 
 }  // namespace
 

@@ -10,6 +10,7 @@
 #include <stdexcept>
 
 #include "operations.h"
+#include "rotation.h"
 
 namespace nb = nanobind;
 
@@ -60,27 +61,35 @@ const Isa* find_isa(const std::string& name) {
 struct Layer {
   const Isa* isa;
   Cache geometry;
+  std::shared_ptr<const Rotation> key_rotation, value_rotation;
 
-  Layer(const std::string& isa_name, Format format, Scales scales, bool per_head, const std::array<i64, 5>& sizes,
-        const std::array<Strides, 4>& byte_strides)
+  // The strides are those of the key, the value, k_scale and v_scale.
+  Layer(const std::string& isa_name, const std::array<Format, 2>& formats, Scales scales, bool per_head, bool mla,
+        bool rotate, const std::array<i64, 5>& sizes, const std::array<Strides, 4>& byte_strides)
       : isa(find_isa(isa_name)) {
     const auto [num_blocks, block_size, heads, key_dim, value_dim] = sizes;
     if (std::max(key_dim, value_dim) > kMaxDim || key_dim % 8 || value_dim % 8) {
       throw Refusal("The cpu kernels take head sizes in multiples of 8 up to 576. Use another backend.");
     }
+    if (rotate) {
+      key_rotation = std::make_shared<Rotation>(mla ? value_dim : key_dim, mla ? key_dim - value_dim : 0);
+      value_rotation = std::make_shared<Rotation>(value_dim, 0);
+    }
     const auto paged = [&](int i) {
       return Paged{nullptr, byte_strides[i][0], byte_strides[i][1], byte_strides[i][2]};
     };
-    geometry = {format,       scales,         per_head, num_blocks, block_size, heads,
-                int(key_dim), int(value_dim), paged(0), paged(1),   paged(2),   paged(3)};
+    const auto scale_kind = [&](int i) { return is_quantised(formats[i]) ? scales : Scales::none; };
+    const Side key{formats[0], scale_kind(0), int(key_dim), paged(0), paged(2), key_rotation.get()};
+    const Side value{formats[1], scale_kind(1), int(value_dim), paged(1), paged(3), value_rotation.get()};
+    geometry = {per_head, num_blocks, block_size, heads, key, value};
   }
 
   Cache at(const LayerAddresses& addresses) const {
     Cache cache = geometry;
     const auto& [key, value, k_scale, v_scale] = addresses;
-    cache.key.data = optional_at<char>(key), cache.k_scale.data = optional_at<char>(k_scale);
-    cache.value.data = optional_at<char>(value), cache.v_scale.data = optional_at<char>(v_scale);
-    if (!value) cache.value = cache.key, cache.v_scale = cache.k_scale;
+    cache.key.rows.data = optional_at<char>(key), cache.key.scales.data = optional_at<char>(k_scale);
+    cache.value.rows.data = optional_at<char>(value), cache.value.scales.data = optional_at<char>(v_scale);
+    if (!value) cache.value.rows = cache.key.rows, cache.value.scales = cache.key.scales;
     return cache;
   }
 
@@ -152,10 +161,10 @@ struct Plan {
                     mask.value_or(Mask{}),
                     optional_at<std::int32_t>(indices)};
     if (blocks_needed > call.cache.num_blocks) throw Refusal("A block id is outside the layer. Correct it.");
-    const Attention& kernel = *layer.isa->attention(call.cache.format, dtype);
+    const Attention& kernel = *layer.isa->attention(call.cache, dtype);
     if (!schedule || schedule->threads != threads || schedule->panel_queries != kernel.panel_queries) {
       schedule =
-          std::make_shared<Schedule>(batch, call.cache.key_dim + call.cache.value_dim, threads, kernel.panel_queries);
+          std::make_shared<Schedule>(batch, call.cache.key.dim + call.cache.value.dim, threads, kernel.panel_queries);
     }
     const std::shared_ptr<const Schedule> held = schedule;
     const nb::gil_scoped_release unlocked;
@@ -202,12 +211,12 @@ NB_MODULE(_native, m) {
       .value("fixed", Scales::fixed)
       .value("token", Scales::token);
   nb::class_<Layer>(m, "Layer")
-      .def(nb::init<const std::string&, Format, Scales, bool, const std::array<i64, 5>&,
-                    const std::array<Strides, 4>&>())
+      .def(nb::init<const std::string&, const std::array<Format, 2>&, Scales, bool, bool, bool,
+                    const std::array<i64, 5>&, const std::array<Strides, 4>&>())
       .def("copy_rows", &Layer::copy_rows);
   nb::class_<Options>(m, "Options")
-      .def(nb::init<i64, i64, float, float, bool, i64, i64, i64>(), "kv_heads"_a, "group"_a, "scale"_a, "softcap"_a,
-           "causal"_a, "window"_a, "chunk"_a, "top_k"_a);
+      .def(nb::init<i64, i64, float, float, bool, i64, i64, i64, bool>(), "kv_heads"_a, "group"_a, "scale"_a,
+           "softcap"_a, "causal"_a, "window"_a, "chunk"_a, "top_k"_a, "mask"_a);
   nb::class_<Mask>(m, "Mask").def("__init__", make_mask);
   nb::class_<Scores>(m, "Scores").def("__init__", make_scores);
   nb::class_<Plan>(m, "Plan")

@@ -1,5 +1,7 @@
 #include "schedule.h"
 
+#include "sharing.h"
+
 namespace hal {
 namespace {
 
@@ -40,9 +42,14 @@ void find_candidates(const Batch& batch, Unit& unit) {
 void cut_into_splits(i64 most_splits, Unit& unit) {
   unit.split_base = unit.candidates.begin / kSplitAlign * kSplitAlign;
   const i64 length = unit.candidates.end - unit.split_base;
-  // A unit of many heads can also be shared out by head.
-  const i64 shortest = kShortestSplit * (!unit.narrow ? 4 : unit.heads >= 8 ? 2 : 1);
-  unit.split_len = std::max(round_up(cdiv(length, most_splits), kSplitAlign), shortest);
+  if (unit.narrow) {
+    // A unit of many heads can also be shared out by head. Doubling gives similar sequences equal splits, which they
+    // need to share a prefix.
+    unit.split_len = kShortestSplit * (unit.heads >= 8 ? 2 : 1);
+    while (unit.split_len * most_splits < length) unit.split_len *= 2;
+  } else {
+    unit.split_len = std::max(round_up(cdiv(length, most_splits), kSplitAlign), 4 * kShortestSplit);
+  }
   unit.splits = std::max<i64>(cdiv(length, unit.split_len), 1);
 }
 
@@ -81,8 +88,14 @@ Schedule::Schedule(const Batch& batch, i64 row_elements, int threads, int panel_
       rest.begin = run.end;
     }
   }
+  share_prefixes(batch, whole, parties);
   const auto cost = [&](const Unit& unit) {
-    return double(unit.candidates.size() + 8) * unit.heads * (unit.queries + kQueriesPerRead) * row_elements;
+    double products = 0;
+    for (i64 index = 0; index < unit.legs(); ++index) {
+      const Leg leg = unit.leg(index);
+      products += double(leg.candidates.size() + 8) * (leg.queries.size() + kQueriesPerRead);
+    }
+    return products * unit.heads * row_elements;
   };
   std::stable_sort(whole.begin(), whole.end(), [&](const Unit& a, const Unit& b) { return cost(a) > cost(b); });
   double left = 0;

@@ -4,6 +4,8 @@
 // same bits whether one thread folds them as it goes, or several threads compute them and the last one folds.
 #pragma once
 
+#include <deque>
+
 #include "types.h"
 
 namespace hal {
@@ -17,9 +19,11 @@ struct Schedule {
   int useful_threads = 1;
   i64 most_queries = 0;  // of any unit, over its heads
   std::vector<Unit> units;
-  std::vector<Task> tasks;  // longest first
+  std::deque<Party> parties;  // which units point to
+  std::vector<Task> tasks;    // longest first
 
   Schedule(const Batch& batch, i64 row_elements, int threads, int panel_queries);
+  Schedule(const Schedule&) = delete;
 };
 
 }  // namespace hal

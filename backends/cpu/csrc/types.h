@@ -64,14 +64,32 @@ struct Paged {
   i64 offset_of(const BlockCursor& key) const { return *key.id * block + key.offset * offset; }
 };
 
-// For MLA, `value` and `v_scale` repeat `key` and `k_scale`.
-struct Cache {
+class Rotation;
+
+// A cache's keys, or its values. Only a quantised format has scales.
+struct Side {
   Format format;
-  Scales scales;
+  Scales scale_kind;
+  int dim;
+  Paged rows, scales;
+  const Rotation* rotation;  // null unless rows are stored rotated
+
+  i64 row_bytes() const { return dim * bits_of(format) / 8; }
+  bool has_token_scales() const { return scale_kind == Scales::token; }
+  float fixed_scale(i64 head) const {
+    return scale_kind == Scales::fixed ? *reinterpret_cast<const float*>(scales.data + head * scales.head) : 1;
+  }
+};
+
+// For MLA, the values are the leading columns of the keys' rows.
+struct Cache {
   bool per_head;
   i64 num_blocks, block_size, heads;
-  int key_dim, value_dim;
-  Paged key, value, k_scale, v_scale;
+  Side key, value;
+
+  bool has_own_values() const { return value.rows.data != key.rows.data; }
+  // Whether rows are stored bit for bit as they are given.
+  bool is_verbatim() const { return !is_quantised(key.format) && key.format == value.format && !key.rotation; }
 };
 
 // A tensor [tokens, heads, dim] whose last axis is dense. Strides are in bytes.
@@ -105,6 +123,7 @@ struct Options {
   float scale, softcap;
   bool causal;
   i64 window, chunk, top_k;
+  bool mask = false;
 };
 
 // One step. Each sequence has `lists` block lists: one, or one for each KV head. Tokens count through the whole batch.
@@ -169,7 +188,24 @@ struct Scores {
   const std::uint8_t* chosen;
 };
 
-// Attention for some queries of some KV heads of one sequence.
+// Some of a unit's queries, and the candidates that they go through together in the blocks of one sequence.
+struct Leg {
+  i64 seq;
+  Span queries;  // counted from the unit's first
+  Span candidates;
+  Span seen_by_all;  // the keys that no rule of position hides from any of these queries
+};
+
+// The queries of several sequences that share their leading blocks.
+struct Party {
+  struct Seat {
+    i64 seq, number;
+  };
+  std::vector<Seat> seats;  // one for each query
+  std::vector<Leg> legs;    // each query meets its keys in their order
+};
+
+// Attention for some queries of some KV heads, of one sequence or of a party.
 //
 // It goes through candidates: the positions of keys, or with top_k the columns of its one token's indices.
 // They are cut into splits, whose results are folded together from left to right.
@@ -179,20 +215,26 @@ struct Unit {
   Span seen_by_all;  // the keys that no rule of position hides from any of its queries
   i64 split_base, split_len, splits;
   bool narrow;
-  bool sifted;  // it has one token, and reads a candidate only if that token sees it
+  bool sifted;         // it has one token, and reads a candidate only if that token sees it
+  const Party* party;  // if not null, it takes the place of `seq`, `first_query` and `seen_by_all`
 
   Span split(i64 index) const { return Span{0, split_len}.moved(split_base + index * split_len).within(candidates); }
+  Party::Seat seat(i64 query) const { return party ? party->seats[query] : Party::Seat{seq, first_query + query}; }
+  i64 legs() const { return party ? i64(party->legs.size()) : 1; }
+  Leg leg(i64 index) const { return party ? party->legs[index] : Leg{seq, {0, queries}, candidates, seen_by_all}; }
 };
 
 // Queries in a unit, over all its heads.
 constexpr int kUnitQueries = 256;
 // Splits start at multiples of this, and so do both kernels' tiles within them.
 constexpr int kSplitAlign = 128;
+// Keys in a tile of the narrow kernel.
+constexpr int kNarrowTile = 64;
 
 // A unit's running softmax, `state_floats` long. It is opaque outside the kernels.
 using State = float*;
 
-// Attention for one cache format, query dtype and instruction set.
+// Attention in one kind of arithmetic, on one instruction set.
 struct Attention {
   int panel_queries;
   i64 (*state_floats)(const Cache&, i64 queries);
@@ -204,15 +246,15 @@ struct Attention {
   void (*score)(const Call&, const Scores&, i64 seq, i64 head, Span keys, float* scratch);
 };
 
-// One row into or out of the cache. `scale` is null if the format is not quantised.
-using StoreRow = void (*)(const char* from, Format dtype, int dim, char* to, float* scale, bool token_scale);
-using LoadRow = void (*)(const char* from, int dim, const float* scale, char* to);
+// One row into or out of a cache that is not verbatim. `scale` is null if the side has none. Rows come out as float32.
+using StoreRow = void (*)(const Side&, const char* from, Format dtype, char* to, float* scale);
+using LoadRow = void (*)(const Side&, const char* from, const float* scale, char* to);
 
 struct Isa {
   const char* name;
-  const Attention* (*attention)(Format cache, Format dtype);
-  StoreRow (*store_row)(Format cache);
-  LoadRow (*load_row)(Format cache);
+  const Attention* (*attention)(const Cache&, Format dtype);
+  StoreRow (*store_row)(Format stored);
+  LoadRow (*load_row)(Format stored);
 };
 
 extern const Isa kPortable, kAvx2, kAvx512, kAvx512Bf16;

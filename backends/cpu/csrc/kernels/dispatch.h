@@ -15,16 +15,31 @@ HAL_INLINE void with_constant(int value, const Body& body) {
   body(std::integral_constant<int, Most>());
 }
 
-// Cuts `total` into groups of at most Most, as evenly as it can, and calls body(constant size, first).
-template <int Most, class Body>
-HAL_INLINE void for_even_groups(i64 total, const Body& body) {
-  // Only a total of more than two groups needs a division.
-  for (int first = 0, groups = int(cdiv(total, Most)); groups; --groups) {
-    const int left = int(total) - first;
-    const int count = groups == 1 ? left : groups == 2 ? (left + 1) / 2 : (left + groups - 1) / groups;
-    with_constant<Most>(count, [&](auto constant) { body(constant, first); });
-    first += count;
+// Cuts a number of things into groups of at most Most, as evenly as it can.
+template <int Most>
+class EvenGroups {
+ public:
+  explicit EvenGroups(i64 things)
+      : groups(int(cdiv(things, Most))), size(int(things) / groups), larger(int(things) % groups) {}
+
+  // Calls body(constant size, first) for each group.
+  template <class Body>
+  HAL_INLINE void for_each(const Body& body) const {
+    for (i64 group = 0, first = 0; group < groups; ++group) {
+      const int count = size + (group < larger);
+      with_constant<Most>(count, [&](auto constant) HAL_LAMBDA { body(constant, first); });
+      first += count;
+    }
   }
+
+ private:
+  int groups, size, larger;  // the first `larger` groups have one more than `size`
+};
+
+// Calls body(std::true_type()) or body(std::false_type()).
+template <class Body>
+HAL_INLINE void with_flag(bool flag, const Body& body) {
+  flag ? body(std::true_type()) : body(std::false_type());
 }
 
 template <Format F = Format::float32, class Body>
@@ -33,6 +48,14 @@ auto with_format(Format format, const Body& body) {
     if (format != F) return with_format<static_cast<Format>(static_cast<int>(F) + 1)>(format, body);
   }
   return body(std::integral_constant<Format, F>());
+}
+
+// Calls body(reader) with the arithmetic's reader for a format, which must be one that it reads.
+template <class Math, class Body>
+void with_reader(Format format, const Body& body) {
+  with_format(format, [&](auto constant) {
+    if constexpr (Math::reads(constant)) body(typename Math::template Reader<constant>());
+  });
 }
 
 }  // namespace

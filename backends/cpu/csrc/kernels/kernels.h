@@ -8,16 +8,14 @@
 namespace hal {
 namespace {
 
-const Attention* float_attention(Format cache, Format) {
-  return with_format(cache, [](auto format) { return &kAttention<FloatReader<format>>; });
+const Attention* float_attention(const Cache&, Format) { return &kAttention<FloatMath>; }
+
+StoreRow store_row_for(Format stored) {
+  return with_format(stored, [](auto format) { return &store_row<format>; });
 }
 
-StoreRow store_row_for(Format cache) {
-  return with_format(cache, [](auto format) { return &store_row<format>; });
-}
-
-LoadRow load_row_for(Format cache) {
-  return with_format(cache, [](auto format) { return &load_row<format>; });
+LoadRow load_row_for(Format stored) {
+  return with_format(stored, [](auto format) { return &load_row<format>; });
 }
 
 }  // namespace

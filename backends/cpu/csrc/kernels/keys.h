@@ -14,7 +14,7 @@ class Keys {
 
   Keys(const Call& call, i64 seq, i64 kv_head) : table(call.batch.table(seq, kv_head)), mask(call, seq, kv_head) {}
 
-  Keys(const Call& call, const Unit& unit) : Keys(call, unit.seq, unit.first_head) {
+  Keys(const Call& call, const Unit& unit, i64 seq) : Keys(call, seq, unit.first_head) {
     if (!unit.sifted) return;
     const Query query(call.batch.options, unit.first_head, unit.first_query);
     sift(call, query.token, unit.seen_by_all);

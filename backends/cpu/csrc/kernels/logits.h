@@ -9,7 +9,7 @@ namespace {
 // A running maximum starts here and not at -inf, so that a masked logit minus it is never NaN.
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 
-// e^x for x up to about 0. The relative error is 1e-7 if Precise, and 4e-6 if not.
+// e^x for x up to about 80. The relative error is 1e-7 if Precise, and 4e-6 if not.
 template <bool Precise>
 HAL_INLINE Vec exp(Vec x) {
   Vec power = x * 1.44269504f;
@@ -35,6 +35,9 @@ HAL_INLINE Vec exp(Vec x) {
 #endif
 }
 
+// Only a float32 output shows the difference.
+inline bool needs_precise_exp(const Call& call) { return call.dtype == Format::float32; }
+
 HAL_INLINE Vec tanh(Vec x) {
   // Near 0 the quotient cancels, so the series takes over.
   const Vec x2 = x * x, e = exp<true>(abs(x) * -2);
@@ -42,6 +45,12 @@ HAL_INLINE Vec tanh(Vec x) {
   series = fma(fma(series, x2, splat(-1.f / 3)), x2 * x, x);
   const Vec quotient = (Vec)((Words)((1 - e) / (1 + e)) | ((Words)x & 0x80000000));
   return x2 < 0.0625f ? series : quotient;
+}
+
+// What a dot product with a decoded key is multiplied by, apart from that key's token scale.
+template <class Math>
+float logit_factor(const Call& call, i64 kv_head) {
+  return call.batch.options.scale * Math::unit(call.cache.key.format) * call.cache.key.fixed_scale(kv_head);
 }
 
 // For each lane's query: its position, the span of keys that `Batch::visible` gives it, and its ALiBi slope.

@@ -1,71 +1,43 @@
-// Attention for a few queries a head, as in decode, where the speed of memory is the limit.
-//
-// Keys are taken in tiles, and a tile in rounds of heads. A round passes over all its keys and then over all its
-// values, so that blocks are read in address order. Where a value lies with its key, one pass takes both.
-// Prefetching runs a fixed way ahead, from each pass into the next.
+// Attention for a few queries a head, as in decode, where the speed of memory is most often the limit.
 #pragma once
 
-#include "narrow_products.h"
+#include "narrow_keys.h"
+#include "narrow_route.h"
+#include "narrow_scratch.h"
+#include "narrow_values.h"
 #include "narrow_weights.h"
 
 namespace hal {
 namespace {
 
-template <class Reader>
+// One leg of a unit.
+template <class Math>
 class Narrow {
-  // A pass over heads that lie side by side takes up to this much of each token.
-  static constexpr i64 kPassBytes = 2048;
-  // Queries whose weights a round holds at once.
-  static constexpr i64 kRoundQueries = 64;
-
  public:
-  static i64 query_floats(const Cache& cache) { return slices_in(cache.key_dim) * Reader::kOperands * kLanes; }
-  static i64 scratch_floats(const Cache& cache, i64 queries) { return queries * (query_floats(cache) + kNarrowTile); }
-
-  Narrow(const Call& call, const Unit& unit, float* scratch)
+  Narrow(const Call& call, const Unit& unit, const Leg& leg, const Softmax& softmax, const NarrowScratch<Math>& scratch)
       : call(call),
         cache(call.cache),
         unit(unit),
-        source(call, unit),
-        query_stride(query_floats(cache)),
-        packed(is_packed()),
-        through_l2(choose_through_l2()),
-        pass_heads(choose_pass_heads()),
-        round_heads(through_l2 ? pass_heads : round_up(std::max<i64>(kRoundQueries / unit.queries, 1), pass_heads)),
-        lead(choose_lead()),
-        dots(scratch),
-        queries(scratch + unit.heads * unit.queries * kNarrowTile) {}
+        leg(leg),
+        softmax(softmax),
+        scratch(scratch),
+        source(call, unit, leg.seq),
+        route(cache, unit, leg.queries.size(), Math::kOperands),
+        weigher(call, unit, leg, source.mask, softmax, scratch.totals) {}
 
-  void prepare() const {
-    alignas(64) float operands[kMaxDim];
-    for (i64 head = 0; head < unit.heads; ++head) {
-      for_even_groups<kNarrowGroup>(unit.queries, [&](int count, i64 first) {
-        float* const group = queries + (head * unit.queries + first) * query_stride;
-        for (int query = 0; query < count; ++query) {
-          const Query where(call.batch.options, unit.first_head + head, unit.first_query + first + query);
-          Reader::query(call.dtype, call.q.at(where.token, where.head), cache.key_dim, operands);
-          for (i64 i = 0; i < query_stride; i += kLanes) store(group + i * count + query * kLanes, load(operands + i));
-        }
-      });
-    }
-  }
-
-  void attend(Span split, const Softmax& softmax) const {
+  void attend(Span split) const {
     // The next split is most often this thread's too, so prefetching runs on into it.
-    const i64 reach = std::min(split.end + kNarrowTile, unit.candidates.end);
+    const i64 reach = std::min(split.end + kNarrowTile, leg.candidates.end);
     NarrowTile tiles[2], *tile = tiles, *next = tiles + 1;
     if (!locate_first(split, *tile)) return;
-    Pass pass = first_of_round(tile, 0);
-    if (split.begin == unit.candidates.begin) {
-      FetchList list;
-      list_ahead(pass, list);
-      StreamFetcher(list, bytes_of(pass), 1, through_l2 ? kL2 : locality_for(false)).tick();
-    }
+    FetchLists lists;
+    Pass pass = route.first_pass(tile);
+    if (split.begin == leg.candidates.begin) route.fetch_at_once(pass, lists);
     for (;; std::swap(tile, next)) {
       const bool more = locate_first({tile->candidates.end, reach}, *next);
       while (pass.tile == tile) {
-        const Pass after = pass_after(pass, more ? next : nullptr);
-        run_pass(pass, after, softmax);
+        const Pass after = route.pass_after(pass, more ? next : nullptr);
+        run_pass(pass, after, lists);
         pass = after;
       }
       if (!more || next->candidates.begin >= split.end) return;
@@ -73,39 +45,15 @@ class Narrow {
   }
 
  private:
-  // Heads count from the unit's first. A pass takes keys or values, or both where they lie together.
-  struct Pass {
-    const NarrowTile* tile;
-    i64 round, head;  // the first head of its round, and its own
-    bool keys, values;
-  };
-
   const Call& call;
   const Cache& cache;
   const Unit& unit;
+  const Leg& leg;
+  const Softmax& softmax;
+  const NarrowScratch<Math>& scratch;
   const Keys source;
-  const i64 query_stride;
-  const bool packed, through_l2;
-  const i64 pass_heads, round_heads;
-  const int lead;
-  float *const dots, *const queries;
-
-  static i64 row_bytes(int dim) { return dim * bits_of(Reader::kFormat) / 8; }
-  static bool lie_side_by_side(const Paged& rows, int dim) {
-    return rows.head > 0 && rows.head < rows.offset && rows.head <= 2 * row_bytes(dim);
-  }
-  bool has_value() const { return cache.value.data != cache.key.data; }
-  // Each value lies right behind its key.
-  bool is_packed() const {
-    const Paged &key = cache.key, &value = cache.value;
-    return value.data == key.data + row_bytes(cache.key_dim) &&
-           std::tie(key.block, key.offset, key.head) == std::tie(value.block, value.offset, value.head);
-  }
-  bool has_short_rows() const { return row_bytes(cache.key_dim) <= kShortRowBytes; }
-  bool has_scales() const { return is_quantised(Reader::kFormat) && cache.scales == Scales::token; }
-  const char* head_of(const Paged& tensor, i64 head) const {
-    return tensor.data + (unit.first_head + head) * tensor.head;
-  }
+  const Route route;
+  const Weigher<Math> weigher;
 
   // Makes `tile` the first among the candidates that has a key to read. Returns false if there is none.
   bool locate_first(Span candidates, NarrowTile& tile) const {
@@ -132,97 +80,45 @@ class Narrow {
     return true;
   }
 
-  // The products take packed rows in strides, and short ones leave no time to wait for L2.
-  bool choose_through_l2() const {
-    const i64 multiply_adds_per_slice = unit.queries * Reader::kOperands * (has_value() ? 1 : 2);
-    return streams_through_l2(multiply_adds_per_slice * 64 / slice_bytes(Reader::kFormat)) &&
-           !(packed && has_short_rows());
+  HAL_INLINE Product product(const Pass& pass, const Sweep& sweep, float* vectors, i64 head_floats,
+                             i64 row_floats) const {
+    const i64 queries = leg.queries.size();
+    float* const weights = scratch.weights + (pass.head - pass.round) * queries * kNarrowTile;
+    return {sweep, queries, weights, vectors + pass.head * head_floats, head_floats, row_floats};
   }
 
-  i64 choose_pass_heads() const {
-    if (!lie_side_by_side(cache.key, cache.key_dim) || !lie_side_by_side(cache.value, cache.value_dim)) return 1;
-    return cdiv(unit.heads, cdiv(unit.heads, std::max<i64>(kPassBytes / cache.key.head, 1)));
-  }
-
-  // A lead of less than a tile needs passes that read their rows once and in order, all of one width.
-  int choose_lead() const {
-    // A packed pass has used all its keys when it is half done, so its lead must be well over half a tile.
-    if (packed && pass_heads == 1 && !has_short_rows()) return kNarrowTile * 3 / 4;
-    const bool in_order = pass_heads == 1 && has_value() && cache.key_dim == cache.value_dim;
-    return in_order && !through_l2 ? lead_columns(row_bytes(cache.key_dim)) : kNarrowTile;
-  }
-
-  Pass first_of_round(const NarrowTile* tile, i64 head) const {
-    return {tile, head, head, true, !has_value() || packed};
-  }
-  i64 end_of(const Pass& pass) const { return std::min(pass.head + pass_heads, unit.heads); }
-
-  Pass pass_after(const Pass& pass, const NarrowTile* next) const {
-    const i64 head = end_of(pass);
-    if (head < std::min(pass.round + round_heads, unit.heads))
-      return {pass.tile, pass.round, head, pass.keys, pass.values};
-    if (!pass.values) return {pass.tile, pass.round, pass.round, false, true};
-    return head < unit.heads ? first_of_round(pass.tile, head) : first_of_round(next, 0);
-  }
-
-  i64 bytes_of(const Pass& pass) const {
-    const i64 more_heads = end_of(pass) - pass.head - 1;
-    if (packed) return more_heads * cache.key.head + row_bytes(cache.key_dim + cache.value_dim);
-    return pass.keys ? more_heads * cache.key.head + row_bytes(cache.key_dim)
-                     : more_heads * cache.value.head + row_bytes(cache.value_dim);
-  }
-
-  void list_rows(const Pass& pass, int first, int end, FetchList& list) const {
-    const NarrowTile& tile = *pass.tile;
-    list.add(head_of(pass.keys ? cache.key : cache.value, pass.head), pass.keys ? tile.keys : tile.values, first,
-             std::min(end, tile.columns));
-  }
-
-  // Lists the rows that a pass needs at its start, and fetches its scales.
-  void list_ahead(const Pass& pass, FetchList& list) const {
-    list_rows(pass, 0, lead, list);
-    if (!has_scales() || !pass.keys) return;
-    const int columns = pass.tile->has_dense_streams(cache.k_scale) ? kStreams : pass.tile->columns;
-    for (int c = 0; c < columns; ++c) {
-      __builtin_prefetch(head_of(cache.k_scale, pass.head) + pass.tile->k_scales[c]);
-      __builtin_prefetch(head_of(cache.v_scale, pass.head) + pass.tile->v_scales[c]);
+  HAL_INLINE void run_pass(const Pass& pass, const Pass& after, FetchLists& lists) const {
+    const Product keys = product(pass, route.keys_of(pass), scratch.operands + leg.queries.begin * scratch.kHalfFloats,
+                                 scratch.head_floats, scratch.half_floats);
+    const Product values = product(pass, route.values_of(pass), softmax.sums + leg.queries.begin * softmax.stride,
+                                   unit.queries * softmax.stride, softmax.stride);
+    const i64 key_work = pass.keys ? keys.work() + keys.heads * keys.queries * kWeighWork : 0;
+    Fetcher fetcher = route.fetcher_for(pass, after, key_work + (pass.values ? values.work() : 0), lists);
+    if (pass.keys) {
+      with_reader<Math>(cache.key.format, [&](auto reader) { dot_keys(reader, keys, fetcher); });
+      for (i64 head = 0; head < keys.heads; ++head) {
+        weigher.weigh(*pass.tile, pass.head + head, keys.weights + head * keys.queries * kNarrowTile, fetcher);
+      }
     }
-  }
-
-  HAL_INLINE void run_pass(const Pass& pass, const Pass& after, const Softmax& softmax) const {
-    const NarrowTile& tile = *pass.tile;
-    TileRows keys{nullptr, tile.keys, tile.columns, cache.key_dim},
-        values{nullptr, tile.values, tile.columns, cache.value_dim};
-    FetchList list;
-    list_rows(pass, lead, kNarrowTile, list);
-    if (after.tile) list_ahead(after, list);
-    const i64 groups = cdiv(unit.queries, kNarrowGroup);
-    const i64 ticks = (pass.keys ? groups * keys.key_ticks() + kWeighTicks * unit.queries : 0) +
-                      (pass.values ? groups * values.value_ticks() : 0);
-    const Locality locality = through_l2 ? kL2 : locality_for(lead < kNarrowTile && !packed);
-    StreamFetcher fetcher(list, bytes_of(after), (end_of(pass) - pass.head) * ticks, locality);
-    // The sums' bits depend on this stretch, so it is not `lead`, which depends on how heads were shared out.
-    const int stretch = has_value() ? lead_columns(row_bytes(cache.key_dim)) : kNarrowTile;
-    for (i64 head = pass.head; head < end_of(pass); ++head) {
-      float* const own = dots + (head - pass.round) * unit.queries * kNarrowTile;
-      keys.base = head_of(cache.key, head), values.base = head_of(cache.value, head);
-      for (int column = 0; pass.keys && column < tile.columns; column += stretch) {
-        for_even_groups<kNarrowGroup>(unit.queries, [&](auto count, i64 query) {
-          dot_keys<Reader, count>(queries + (head * unit.queries + query) * query_stride, keys.part(column, stretch),
-                                  fetcher, own + query * kNarrowTile + column);
-        });
-      }
-      if (pass.keys) weigh<Reader>(call, unit, tile, source.mask, head, own, softmax, fetcher);
-      for (int column = 0; pass.values && column < tile.columns; column += stretch) {
-        for_even_groups<kNarrowGroup>(unit.queries, [&](auto count, i64 query) {
-          add_values<Reader, count>(own + query * kNarrowTile + column / 2 * Reader::kOperands,
-                                    values.part(column, stretch), fetcher,
-                                    softmax.sums + (head * unit.queries + query) * softmax.stride, softmax.stride);
-        });
-      }
+    if (pass.values) {
+      with_reader<Math>(cache.value.format, [&](auto reader) { add_values(reader, values, route.stretch, fetcher); });
     }
   }
 };
+
+template <class Math>
+void attend_narrow(const Call& call, const Unit& unit, Span split, const Softmax& softmax, float* memory) {
+  const NarrowScratch<Math> scratch(call.cache, unit, memory);
+  const i64 queries = unit.heads * unit.queries;
+  std::memset(scratch.totals, 0, queries * sizeof(Vec));
+  for (i64 index = 0; index < unit.legs(); ++index) {
+    const Leg leg = unit.leg(index);
+    const Span candidates = leg.candidates.within(split);
+    if (!candidates.empty()) Narrow<Math>(call, unit, leg, softmax, scratch).attend(candidates);
+  }
+  for (i64 query = 0; query < queries; ++query)
+    softmax.totals[query] = sum_of_lanes(load(scratch.totals + query * kLanes));
+}
 
 }  // namespace
 }  // namespace hal

@@ -6,79 +6,106 @@
 namespace hal {
 namespace {
 
-// A whole tile of such keys and values fits well in L1.
-constexpr i64 kShortRowBytes = 160;
+// Where rows go when they come from memory.
+enum class Fetch {
+  past_l2,     // into L1 alone, which keeps the caller's code and data in L2
+  into_l1,     // and into L2
+  into_l2,     // the products load them from there
+  through_l2,  // and from there into L1, because a load from L2 would wait behind the misses to memory
+};
 
-// The columns that prefetching runs ahead by. On Zen 5, about 128 cache lines is best: further ahead, loads stall on
-// lines that were asked for but have not come.
-constexpr int lead_columns(i64 row_bytes) {
-  return row_bytes <= kShortRowBytes ? kNarrowTile : row_bytes <= 320 ? 32 : 16;
-}
+// What a processor does best.
+enum class Streaming {
+  into_l1,     // Zen 5 keeps many misses in flight from L1
+  either_way,  // Zen 3 and 4 stream much faster into L2, but loading from there slows their arithmetic
+  into_l2,     // Intel's cores keep few misses in flight from L1
+};
 
-// Where lines are fetched to. The values are __builtin_prefetch's.
-enum Locality { kL1Only = 0, kL2 = 2, kL1 = 3 };
-
-// Intel's cores keep few misses in flight from L1, and more from L2. AMD's are faster when fetching into L1, and rows
-// that are used at once can then stay out of L2, which keeps the caller's code and data there.
-HAL_INLINE Locality locality_for(bool used_at_once) {
+inline Streaming best_streaming() {
 #ifdef __x86_64__
-  if (__builtin_cpu_is("intel")) return kL2;
+  if (__builtin_cpu_is("intel")) return Streaming::into_l2;
+  if (__builtin_cpu_is("amdfam19h")) return Streaming::either_way;
 #endif
-  return used_at_once ? kL1Only : kL1;
+  return Streaming::into_l1;
 }
 
-// Zen 4 streams much faster into L2 than into L1, from a whole tile ahead. Loading from L2 costs more than that gains
-// once a cache line feeds more than four multiply-adds.
-HAL_INLINE bool streams_through_l2([[maybe_unused]] i64 multiply_adds_per_line) {
-#if HAL_LANES == 16
-  return __builtin_cpu_is("amdfam19h") && multiply_adds_per_line <= 4;
-#else
-  return false;
-#endif
-}
+// A pass over heads that lie side by side takes up to this much of each token.
+constexpr i64 kPassBytes = 2048;
 
-// The rows to fetch while one pass is computed, by column.
+// The chunks of memory to fetch during one pass, with each stream's in address order. Listing them first leaves the
+// products' inner loops very little to do.
 struct FetchList {
-  const char* rows[kNarrowTile];
-  int count = 0;
+  static constexpr i64 kChunkBytes = 128, kWidestPass = 2 * kMaxDim * sizeof(float);
+  static_assert(2 * kPassBytes <= kWidestPass);
+  i64 count = 0;
+  alignas(64) std::uintptr_t chunks[kNarrowTile * kWidestPass / kChunkBytes];
 
-  HAL_INLINE void add(const char* base, const i64* __restrict offsets, int first, int end) {
-    const char** __restrict to = rows + count;
-    for (i64 column = first; column < end; column += kStreams, to += kStreams) {
-      for (int stream = 0; stream < kStreams; ++stream) to[stream] = base + offsets[column + stream];
+  // Adds so many bytes from base + offsets[column] on, for some columns. Their number is a multiple of kStreams.
+  HAL_INLINE void add(const char* base, const i64* offsets, Span columns, i64 bytes) {
+    using Addresses = std::uintptr_t __attribute__((vector_size(kStreams * sizeof(i64)), aligned(8)));
+    const i64 row_chunks = cdiv(bytes, kChunkBytes);
+    for (i64 chunk = 0; chunk < row_chunks; ++chunk) {
+      const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(base) + chunk * kChunkBytes;
+      Addresses* to = reinterpret_cast<Addresses*>(chunks + count) + chunk;
+      for (i64 column = columns.begin; column < columns.end; column += kStreams, to += row_chunks) {
+        *to = start + *reinterpret_cast<const Addresses*>(offsets + column);
+      }
     }
-    count += std::max(end - first, 0);
+    count += columns.size() * row_chunks;
   }
 };
 
-// Prefetches a list's rows, each stream in address order, evenly over a known number of ticks.
-// The arithmetic ticks it from its inner loops, so memory is busy all the time.
-class StreamFetcher {
- public:
-  StreamFetcher(const FetchList& list, i64 row_bytes, i64 ticks, Locality locality)
-      : rows(list.rows),
-        row_bytes(row_bytes),
-        lines(list.count / kStreams * cdiv(row_bytes, 64)),
-        ticks(ticks),
-        credit(-ticks),
-        locality(locality) {}
+struct FetchLists {
+  FetchList ahead;
+  FetchList nearer;  // with `through_l2`, as many chunks again, which go on into L1
+};
 
-  HAL_INLINE void tick() {
-    for (credit += lines; credit >= 0; credit -= ticks) {
-      locality == kL1Only ? fetch_lines<kL1Only>() : locality == kL2 ? fetch_lines<kL2>() : fetch_lines<kL1>();
-      if (__builtin_expect((byte += 64) >= row_bytes, 0)) byte = 0, rows += kStreams;
+// Prefetches the lists' chunks evenly over a known amount of work.
+class Fetcher {
+ public:
+  HAL_INLINE Fetcher(Fetch how, const FetchLists& lists, i64 all_work)
+      : how(how), next(lists.ahead.chunks), pieces(lists.ahead.count / kPieceChunks), all_work(all_work) {}
+
+  // An inner loop ticks it, so that memory is busy all the time. All ticks' work must be within the fetcher's.
+  class Pace {
+   public:
+    HAL_INLINE Pace(Fetcher& fetcher, i64 work_a_tick)
+        : fetcher(fetcher), next(fetcher.next), credit(fetcher.credit), gain(work_a_tick * fetcher.pieces) {}
+    HAL_INLINE ~Pace() { fetcher.next = next, fetcher.credit = credit; }
+
+    HAL_INLINE void tick() {
+      for (credit += gain; credit >= 0; credit -= fetcher.all_work, next += kPieceChunks) {
+        const Fetch how = fetcher.how;
+        if (how < Fetch::into_l2) {
+          how == Fetch::past_l2 ? fetch_piece<0>(next) : fetch_piece<3>(next);
+        } else {
+          if (how == Fetch::through_l2) fetch_piece<3>(next + sizeof(FetchList) / sizeof *next);
+          fetch_piece<2>(next);
+        }
+      }
     }
-  }
+
+   private:
+    Fetcher& fetcher;
+    const std::uintptr_t* next;
+    i64 credit;
+    const i64 gain;
+  };
 
  private:
-  const char* const* rows;
-  i64 row_bytes, lines, ticks, credit, byte = 0;
-  Locality locality;
+  static constexpr int kPieceChunks = 2;
+  const Fetch how;
+  const std::uintptr_t* next;
+  const i64 pieces, all_work;
+  i64 credit = -1;
 
-  template <Locality Where>
-  HAL_INLINE void fetch_lines() const {
+  template <int Locality>
+  static HAL_INLINE void fetch_piece(const std::uintptr_t* chunks) {
     HAL_UNROLL
-    for (int i = 0; i < kStreams; ++i) __builtin_prefetch(rows[i] + byte, 0, Where);
+    for (int i = 0; i < kPieceChunks; ++i) {
+      const char* const chunk = reinterpret_cast<const char*>(chunks[i]);
+      __builtin_prefetch(chunk, 0, Locality), __builtin_prefetch(chunk + 64, 0, Locality);
+    }
   }
 };
 

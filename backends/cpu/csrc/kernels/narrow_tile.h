@@ -9,7 +9,8 @@ namespace {
 
 // Memory serves several streams in lockstep faster than one.
 constexpr int kStreams = 4;
-constexpr int kNarrowTile = 64;
+// The columns whose keys meet every head and query before the next ones do. A tile has a whole number of them.
+constexpr int kKeyStretch = 16;
 constexpr int kStreamKeys = kNarrowTile / kStreams;
 
 // Puts kNarrowTile numbers in column order. read(key) gives the kLanes that start at the tile's key of that number.
@@ -71,6 +72,13 @@ struct NarrowTile {
   }
 
  private:
+  template <class Body>
+  HAL_INLINE void for_each_tensor(const Cache& cache, const Body& body) {
+    body(cache.key.rows, keys), body(cache.value.rows, values);
+    if (cache.key.has_token_scales()) body(cache.key.scales, k_scales);
+    if (cache.value.has_token_scales()) body(cache.value.scales, v_scales);
+  }
+
   // Returns false, having done nothing, if a stream crosses into another block.
   bool locate_whole_streams(const Cache& cache, const BlockList table) {
     const i64 begin = candidates.begin;
@@ -91,31 +99,27 @@ struct NarrowTile {
         std::memcpy(offsets + c, &next, sizeof next);
       }
     };
-    fill_from_starts(cache.key, keys), fill_from_starts(cache.value, values);
-    if (cache.scales != Scales::token) return true;
-    fill_from_starts(cache.k_scale, k_scales), fill_from_starts(cache.v_scale, v_scales);
+    for_each_tensor(cache, fill_from_starts);
     return true;
   }
 
   void locate_consecutive(const Cache& cache, const BlockList table) {
-    columns = int(round_up(candidates.size(), kStreams));
+    columns = int(round_up(candidates.size(), kKeyStretch));
     for (i64 stream = 0, key = candidates.begin; stream < kStreams; ++stream) {
       for (i64 column = stream; column < columns && key < candidates.end; column += kStreams) {
         positions[column] = std::int32_t(key++);
       }
     }
     const BlockCursor start(table, cache.block_size, candidates.begin);
-    fill(cache.key, start, keys), fill(cache.value, start, values);
-    if (cache.scales == Scales::token) fill(cache.k_scale, start, k_scales), fill(cache.v_scale, start, v_scales);
+    for_each_tensor(cache, [&](const Paged& tensor, i64* offsets) { fill(tensor, start, offsets); });
   }
 
   void locate_sifted(const Cache& cache, const Keys& source) {
     const int count = source.list(candidates, positions);
-    columns = int(round_up(count, kStreams));
+    columns = int(round_up(count, kKeyStretch));
     for (int c = 0; c < columns; ++c) {
       const BlockCursor at(source.table, cache.block_size, positions[std::min(c, count - 1)]);
-      keys[c] = cache.key.offset_of(at), values[c] = cache.value.offset_of(at);
-      k_scales[c] = cache.k_scale.offset_of(at), v_scales[c] = cache.v_scale.offset_of(at);
+      for_each_tensor(cache, [&](const Paged& tensor, i64* offsets) { offsets[c] = tensor.offset_of(at); });
     }
   }
 

@@ -7,81 +7,114 @@
 namespace hal {
 namespace {
 
-// A query takes about as long as this many of the products' ticks.
-constexpr int kWeighTicks = 2;
+// A query takes about as long as this much of the products' work.
+constexpr int kWeighWork = 64;
+// A logit may stand this far above its query's peak. Raising a peak is slow, and this makes it rare.
+constexpr float kPeakSlack = 4;
 
-HAL_INLINE void raise_peak(const Softmax& softmax, i64 index, float peak) {
-  if (!(peak > softmax.peaks[index])) return;
-  const Vec keep = exp<true>(splat(softmax.peaks[index] - peak));
-  softmax.peaks[index] = peak, softmax.totals[index] *= keep[0];
-  float* const sums = softmax.sums + index * softmax.stride;
-  for (i64 i = 0; i < softmax.stride; i += kLanes) store(sums + i, keep * load(sums + i));
-}
+// Turns a tile's dot products into weights, for the queries of one leg.
+template <class Math>
+class Weigher {
+ public:
+  Weigher(const Call& call, const Unit& unit, const Leg& leg, const MaskReader& mask, const Softmax& softmax,
+          float* totals)
+      : call(call), unit(unit), leg(leg), mask(mask), softmax(softmax), totals(totals), rule(call) {}
 
-// Turns one head's dot products, dots[query][column], into weights, in place.
-template <class Reader>
-__attribute__((noinline)) void weigh(const Call& call, const Unit& unit, const NarrowTile& tile, const MaskReader& mask,
-                                     i64 head, float* dots, const Softmax& softmax, StreamFetcher& fetcher) {
-  constexpr int kVectors = kNarrowTile / kLanes;
-  const Batch& batch = call.batch;
-  const Cache& cache = call.cache;
-  const LogitRule rule(call);
-  const i64 kv_head = unit.first_head + head;
-  const bool token_scales = is_quantised(Reader::kFormat) && cache.scales == Scales::token;
-  alignas(64) float k_scales[kNarrowTile], v_scales[kNarrowTile];
-  if (token_scales) {
-    tile.gather(cache.k_scale, kv_head, tile.k_scales, k_scales);
-    tile.gather(cache.v_scale, kv_head, tile.v_scales, v_scales);
+  // Works in place on one head's dots[query][column].
+  __attribute__((noinline)) void weigh(const NarrowTile& tile, i64 head, float* dots, Fetcher& fetcher) const {
+    const Side &key = call.cache.key, &value = call.cache.value;
+    const i64 kv_head = unit.first_head + head;
+    alignas(64) float k_scales[kNarrowTile], v_scales[kNarrowTile];
+    const float factor = logit_factor<Math>(call, kv_head);
+    if (key.has_token_scales()) tile.gather(key.scales, kv_head, tile.k_scales, k_scales);
+    if (value.has_token_scales()) tile.gather(value.scales, kv_head, tile.v_scales, v_scales);
+    const bool masked = mask.touches(unit.sifted ? leg.seen_by_all : tile.candidates);
+    const bool all_visible =
+        unit.sifted ? tile.positions[kNarrowTile - 1] >= 0 : tile.whole && leg.seen_by_all.holds(tile.candidates);
+    const bool plain = all_visible && !masked && rule.is_idle();
+    Biases biases;
+    Fetcher::Pace pace(fetcher, kWeighWork);
+    for (i64 query = leg.queries.begin; query < leg.queries.end; ++query, dots += kNarrowTile) {
+      pace.tick();
+      Vec logits[kVectors];
+      HAL_UNROLL
+      for (int i = 0; i < kVectors; ++i) logits[i] = load(dots + i * kLanes) * factor;
+      if (key.has_token_scales()) {
+        HAL_UNROLL
+        for (int i = 0; i < kVectors; ++i) logits[i] *= load(k_scales + i * kLanes);
+      }
+      if (!plain) apply_rule(tile, kv_head, query, masked ? &biases : nullptr, logits);
+      with_flag(needs_precise_exp(call), [&](auto precise) HAL_LAMBDA {
+        exponentiate<precise>(logits, head * unit.queries + query, value.has_token_scales() ? v_scales : nullptr, dots);
+      });
+    }
   }
-  const float factor = batch.options.scale * Reader::kUnit * fixed_scale(cache, cache.k_scale, kv_head);
-  const bool masked = mask.touches(unit.sifted ? unit.seen_by_all : tile.candidates);
-  const bool all_visible =
-      unit.sifted ? tile.positions[kNarrowTile - 1] >= 0 : tile.whole && unit.seen_by_all.holds(tile.candidates);
-  const bool plain = all_visible && !masked && rule.is_idle();
-  alignas(64) float biases[kNarrowTile];
-  const char* biases_line = nullptr;  // the queries of a token often share it
-  for (i64 query = 0; query < unit.queries; ++query) {
-    for (int i = 0; i < kWeighTicks; ++i) fetcher.tick();
-    float* const own = dots + query * kNarrowTile;
-    Vec x[kVectors];
+
+ private:
+  static constexpr int kVectors = kNarrowTile / kLanes;
+
+  // One line of the mask, by column. The queries of a token often share it.
+  struct Biases {
+    alignas(64) float columns[kNarrowTile];
+    const char* line = nullptr;
+  };
+
+  const Call& call;
+  const Unit& unit;
+  const Leg& leg;
+  const MaskReader& mask;
+  const Softmax softmax;
+  float* const totals;
+  const LogitRule rule;
+
+  HAL_INLINE void apply_rule(const NarrowTile& tile, i64 kv_head, i64 query, Biases* biases,
+                             Vec (&logits)[kVectors]) const {
+    const Batch& batch = call.batch;
+    const auto [seq, number] = unit.seat(query);
+    const Query where(batch.options, kv_head, number);
+    const Span seen = batch.visible(seq, kv_head, where.token);
+    const Viewpoint from{splat_int(batch.position(seq, kv_head, where.token)), splat_int(seen.begin),
+                         splat_int(seen.end), splat(rule.alibi ? call.slopes[where.head] : 0)};
+    if (biases && mask.line(where) != biases->line) {
+      biases->line = mask.line(where);
+      tile.read_mask(mask, biases->line, biases->columns);
+    }
     HAL_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      x[i] = load(own + i * kLanes) * factor;
-      if (token_scales) x[i] *= load(k_scales + i * kLanes);
+      const float* bias = biases ? biases->columns + i * kLanes : nullptr;
+      logits[i] = rule.apply(logits[i], load<Ints>(tile.positions + i * kLanes), from, bias);
     }
-    if (!plain) {
-      const Query where(batch.options, kv_head, unit.first_query + query);
-      const Span seen = batch.visible(unit.seq, kv_head, where.token);
-      const Viewpoint from{splat_int(batch.position(unit.seq, kv_head, where.token)), splat_int(seen.begin),
-                           splat_int(seen.end), splat(rule.alibi ? call.slopes[where.head] : 0)};
-      if (masked && mask.line(where) != biases_line) {
-        biases_line = mask.line(where);
-        tile.read_mask(mask, biases_line, biases);
-      }
-      HAL_UNROLL
-      for (int i = 0; i < kVectors; ++i) {
-        x[i] = rule.apply(x[i], load<Ints>(tile.positions + i * kLanes), from, masked ? biases + i * kLanes : nullptr);
-      }
-    }
-    const i64 index = head * unit.queries + query;
-    Vec peaks = x[0], totals{};
+  }
+
+  HAL_INLINE void raise_peak(i64 index, float peak) const {
+    const float old_peak = std::exchange(softmax.peaks[index], peak);
+    const Vec keep = exp<true>(splat(old_peak - peak));
+    store(totals + index * kLanes, keep * load(totals + index * kLanes));
+    float* const sums = softmax.sums + index * softmax.stride;
+    for (i64 i = 0; i < softmax.stride; i += kLanes) store(sums + i, keep * load(sums + i));
+  }
+
+  template <bool Precise>
+  HAL_INLINE void exponentiate(const Vec (&logits)[kVectors], i64 index, const float* v_scales, float* to) const {
+    Vec highest = logits[0];
     HAL_UNROLL
-    for (int i = 1; i < kVectors; ++i) peaks = max(peaks, x[i]);
-    raise_peak(softmax, index, max_of_lanes(peaks));
-    const float peak = softmax.peaks[index];
+    for (int i = 1; i < kVectors; ++i) highest = max(highest, logits[i]);
+    if (any_above(highest - softmax.peaks[index], kPeakSlack)) raise_peak(index, max_of_lanes(highest));
+    const Vec peak = splat(softmax.peaks[index]);
+    Vec total{};
     HAL_UNROLL
     for (int i = 0; i < kVectors; i += 2) {
-      Vec a = exp<Reader::kPrecise>(x[i] - peak), b = exp<Reader::kPrecise>(x[i + 1] - peak), out[Reader::kOperands];
-      totals += a + b;
-      if (token_scales) a *= load(v_scales + i * kLanes), b *= load(v_scales + (i + 1) * kLanes);
-      Reader::weights_along(a, b, out);
-      for (int operand = 0; operand < Reader::kOperands; ++operand) {
-        store(own + (i / 2 * Reader::kOperands + operand) * kLanes, out[operand]);
+      Vec a = exp<Precise>(logits[i] - peak), b = exp<Precise>(logits[i + 1] - peak), out[Math::kOperands];
+      total = i ? total + (a + b) : a + b;
+      if (v_scales) a *= load(v_scales + i * kLanes), b *= load(v_scales + (i + 1) * kLanes);
+      Math::weights_along(a, b, out);
+      for (int operand = 0; operand < Math::kOperands; ++operand) {
+        store(to + (i / 2 * Math::kOperands + operand) * kLanes, out[operand]);
       }
     }
-    softmax.totals[index] += sum_of_lanes(totals);
+    store(totals + index * kLanes, load(totals + index * kLanes) + total);
   }
-}
+};
 
 }  // namespace
 }  // namespace hal

@@ -1,7 +1,8 @@
-// The reader for AVX-512's bf16 dot product, which multiplies a pair of elements in each lane.
+// The arithmetic and the readers for AVX-512's bf16 dot product, which multiplies a pair of elements in each lane.
 // Every quantised number is exact in bf16, so those formats decode through tables.
 #pragma once
 
+#include "../rotation.h"
 #include "slices.h"
 
 namespace hal {
@@ -21,6 +22,8 @@ HAL_INLINE Vec dot_pairs(Vec a, Vec b, Vec sum) { return _mm512_dpbf16_ps(sum, (
 HAL_INLINE __m512i round_to_bf16(Vec low, Vec high) { return (__m512i)_mm512_cvtne2ps_pbh(high, low); }
 #endif
 
+HAL_INLINE Vec broadcast_half(const void* from) { return _mm512_maskz_broadcast_f32x8(0xFFFF, load<__m256>(from)); }
+
 template <class T, int N>
 struct alignas(64) Table {
   T entries[N] = {};
@@ -30,6 +33,15 @@ struct alignas(64) Table {
     for (int i = 0; i < N; ++i) entries[i] = T(entry(i));
   }
   HAL_INLINE __m512i vector(int index = 0) const { return _mm512_load_si512(entries + index * 64 / sizeof(T)); }
+};
+
+// Where the bytes of two slices go in two operands: source(i) is the byte for element i of the operands laid end to
+// end, and the second slice's bytes count from kSecond. It allows for the unpacking that follows.
+constexpr int kSecond = 64;
+struct ByteOrder : Table<char, 64> {
+  template <class Source>
+  constexpr explicit ByteOrder(Source source)
+      : Table([&](int i) { return source(i / 8 % 2 * 32 + i / 16 * 8 + i % 8); }) {}
 };
 
 // The bf16 bits of count * 2^exponent.
@@ -49,47 +61,45 @@ constexpr int magnitude_bits(Format f, int code) {
 }
 
 template <Format F>
-struct Bf16Reader {
-  static constexpr Format kFormat = F;
+struct Bf16Reader;
+
+struct Bf16Math {
   static constexpr int kOperands = 1;
-  static constexpr float kUnit = 1;
-  static constexpr bool kPrecise = false;
+  // The instruction is so fast that adding up all 16 lanes for each key would take as long again.
+  static constexpr int kKeysInVector = 2;
+  template <Format F>
+  using Reader = Bf16Reader<F>;
+
+  static constexpr bool reads(Format f) { return f == Format::bfloat16 || is_quantised(f); }
+  static float unit(Format) { return 1; }
 
   static HAL_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return dot_pairs(a, b, sum); }
 
-  template <class Slice>
-  static HAL_INLINE void keys(Slice first, Slice second, Vec (&out)[2][kOperands]) {
-    if constexpr (bits_of(F) == 8) {
-      static constexpr Table<char, 128> by_key([](int i) { return i / 2 + i % 2 * 64; });
-      lookup(first, second, by_key, out[0][0], out[1][0]);
-    } else {
-      out[0][0] = (Vec)pairs(first), out[1][0] = (Vec)pairs(second);
+  static HAL_INLINE Vec query_operand(const float* half_slice) { return broadcast_half(half_slice); }
+
+  static void query(const Side& key, Format dtype, const char* from, float* to) {
+    if (!key.rotation) {
+      return for_slices<Format::bfloat16>(key.dim, [&](i64 index, auto slice_of) HAL_LAMBDA {
+        store(to + index * kLanes, slice_of(from).template part<Vec>());
+      });
+    }
+    alignas(64) float row[kMaxDim];
+    decode_float_row(dtype, from, key.dim, row);
+    key.rotation->apply(row);
+    for (int column = 0; column < key.dim; column += kSlice) {
+      store(to + column / 2, (Vec)round_to_bf16(load(row + column), load(row + column + kLanes)));
     }
   }
 
-  template <class Slice>
-  static HAL_INLINE void values(Slice first, Slice second, Vec (&out)[kOperands][2]) {
-    if constexpr (bits_of(F) == 8) {
-      static constexpr Table<char, 128> by_column([](int i) { return i / 4 + i / 2 % 2 * 32 + i % 2 * 64; });
-      lookup(first, second, by_column, out[0][0], out[0][1]);
-    } else {
-      const __m512i a = pairs(first), b = pairs(second);
-      out[0][0] = (Vec)_mm512_unpacklo_epi16(a, b), out[0][1] = (Vec)_mm512_unpackhi_epi16(a, b);
-    }
+  static HAL_INLINE void put_in_order(Format values, Vec (&sums)[2]) {
+    if (values == Format::int4) zip(sums);
+    if (values != Format::bfloat16) return;
+    const Vec low = shuffle<Zip<4, kLanes, 0>>(sums[0], sums[1]);
+    sums[1] = shuffle<Zip<4, kLanes, 1>>(sums[0], sums[1]), sums[0] = low;
   }
 
-  static void query(Format, const char* from, int dim, float* to) {
-    for_slices<Format::bfloat16>(dim, [&](i64 index, auto slice_of) HAL_LAMBDA {
-      store(to + index * kLanes, slice_of(from).template part<Vec>());
-    });
-  }
-
-  static HAL_INLINE void output(Vec (&sums)[2], Format, char* out, int column, int dim) {
-    if (bits_of(F) != 8) {
-      const Vec low = shuffle<Zip<4, kLanes, 0>>(sums[0], sums[1]);
-      sums[1] = shuffle<Zip<4, kLanes, 1>>(sums[0], sums[1]), sums[0] = low;
-    }
-    const __m512i rounded = round_to_bf16(sums[0], sums[1]);
+  static HAL_INLINE void encode(const Vec (&slice)[2], Format, char* out, int column, int dim) {
+    const __m512i rounded = round_to_bf16(slice[0], slice[1]);
     if (column + kSlice <= dim) return _mm512_storeu_si512(out + 2 * column, rounded);
     _mm512_mask_storeu_epi16(out + 2 * column, (1u << (dim - column)) - 1, rounded);
   }
@@ -101,31 +111,86 @@ struct Bf16Reader {
     static constexpr Table<short, 32> interleave([](int i) { return i / 2 + i % 2 * 16; });
     out[0] = (Vec)_mm512_permutexvar_epi16(interleave.vector(), round_to_bf16(first, second));
   }
+};
+
+template <Format F>
+struct Bf16Reader : Bf16Math {
+  static constexpr Format kFormat = F;
+
+  template <class Slice>
+  static HAL_INLINE void keys(Slice first, Slice second, Vec (&out)[2][kOperands]) {
+    if constexpr (bits_of(F) == 8) {
+      static constexpr ByteOrder by_key([](int i) { return i % 32 + i / 32 * kSecond; });
+      lookup(first, second, by_key, out[0][0], out[1][0]);
+    } else {
+      out[0][0] = (Vec)pairs(first), out[1][0] = (Vec)pairs(second);
+    }
+  }
+
+  // Each operand is one half of the first key's slice, and then that half of the second's.
+  template <class Slice>
+  static HAL_INLINE void key_halves(Slice first, Slice second, Vec (&out)[2]) {
+    if constexpr (bits_of(F) == 8) {
+      static constexpr ByteOrder by_half([](int i) { return i % 16 + i / 32 * 16 + i / 16 % 2 * kSecond; });
+      lookup(first, second, by_half, out[0], out[1]);
+    } else {
+      static_assert(F == Format::int4, "a bf16 cache has its own product");
+      static constexpr Table<char, 64> nibble_bits([](int i) { return i / 2 % 16 * 4; });
+      HAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const __m512i both = _mm512_mask_set1_epi64(_mm512_set1_epi64(first.template part<i64>(half)), 0xF0,
+                                                    second.template part<i64>(half));
+        out[half] = (Vec)from_nibbles(_mm512_multishift_epi64_epi8(nibble_bits.vector(), both));
+      }
+    }
+  }
+
+  template <class Slice>
+  static HAL_INLINE void values(Slice first, Slice second, Vec (&out)[kOperands][2]) {
+    if constexpr (bits_of(F) == 8) {
+      static constexpr ByteOrder by_column([](int i) { return i / 2 + i % 2 * kSecond; });
+      lookup(first, second, by_column, out[0][0], out[0][1]);
+    } else if constexpr (F == Format::int4) {
+      static constexpr Table<char, 64> by_byte([](int i) { return i / 4 + i / 2 % 2 * kSecond; });
+      const auto bytes_of = [](Slice slice)
+                                HAL_LAMBDA { return _mm512_castsi128_si512((__m128i)slice.template part<Bytes>()); };
+      const __m512i bytes = _mm512_permutex2var_epi8(bytes_of(first), by_byte.vector(), bytes_of(second));
+      out[0][0] = (Vec)from_nibbles(bytes), out[0][1] = (Vec)from_nibbles(_mm512_srli_epi16(bytes, 4));
+    } else {
+      const __m512i a = pairs(first), b = pairs(second);
+      out[0][0] = (Vec)_mm512_unpacklo_epi16(a, b), out[0][1] = (Vec)_mm512_unpackhi_epi16(a, b);
+    }
+  }
 
  private:
+  // Each 16 bits of `codes` hold a number in their lowest four.
+  static HAL_INLINE __m512i from_nibbles(__m512i codes) {
+    static constexpr Table<short, 32> numbers([](int i) { return bf16_bits((i % 16 ^ 8) - 8, 0); });
+    return _mm512_permutexvar_epi16(codes, numbers.vector());
+  }
+
   template <class Slice>
   static HAL_INLINE __m512i pairs(Slice slice) {
     if constexpr (F == Format::bfloat16) return (__m512i)slice.template part<Words>();
-    static constexpr Table<short, 32> nibbles([](int i) { return bf16_bits((i % 16 ^ 8) - 8, 0); });
     const Words bytes = (Words)_mm512_cvtepu8_epi32((__m128i)slice.template part<Bytes>());
-    return _mm512_permutexvar_epi16((__m512i)(bytes | bytes << 12), nibbles.vector());
+    return from_nibbles((__m512i)(bytes | bytes << 12));
   }
 
   // Looks up the low and the high byte of all 64 numbers, and joins them in the given order.
   template <class Slice>
-  static HAL_INLINE void lookup(Slice first, Slice second, const Table<char, 128>& order, Vec& out0, Vec& out1) {
+  static HAL_INLINE void lookup(Slice first, Slice second, const ByteOrder& order, Vec& out0, Vec& out1) {
     static constexpr Table<unsigned char, 128> lows([](int code) { return magnitude_bits(F, code) & 0xFF; });
     static constexpr Table<unsigned char, 128> highs([](int code) { return magnitude_bits(F, code) >> 8; });
-    const __m512i bytes = _mm512_inserti64x4(_mm512_castsi256_si512((__m256i)first.template part<BytePairs>()),
-                                             (__m256i)second.template part<BytePairs>(), 1);
+    const auto bytes_of = [](Slice slice)
+                              HAL_LAMBDA { return _mm512_castsi256_si512((__m256i)slice.template part<BytePairs>()); };
+    const __m512i bytes = _mm512_permutex2var_epi8(bytes_of(first), order.vector(), bytes_of(second));
     const __m512i codes = F == Format::int8 ? _mm512_abs_epi8(bytes) : bytes;
     constexpr bool kHasNegativeZero = F == Format::float8_e4m3fn || F == Format::float8_e5m2;
     const __mmask64 used = kHasNegativeZero ? ~__mmask64() : _mm512_test_epi8_mask(bytes, bytes);
     const __m512i low = _mm512_maskz_permutex2var_epi8(used, lows.vector(0), codes, lows.vector(1));
     const __m512i high = _mm512_maskz_permutex2var_epi8(used, highs.vector(0), codes, highs.vector(1)) |
                          (bytes & _mm512_set1_epi8(-128));
-    out0 = (Vec)_mm512_permutex2var_epi8(low, order.vector(0), high);
-    out1 = (Vec)_mm512_permutex2var_epi8(low, order.vector(1), high);
+    out0 = (Vec)_mm512_unpacklo_epi8(low, high), out1 = (Vec)_mm512_unpackhi_epi8(low, high);
   }
 };
 

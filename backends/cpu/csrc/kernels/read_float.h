@@ -1,47 +1,53 @@
-// A reader turns a cache's slices into the operands of its multiply-add. This one computes in float32.
+// A kind of arithmetic has a multiply-add, and a reader for each format, which turns a cache's slices into the operands
+// of that multiply-add. This kind computes in float32.
 //
 // Readers take two keys at a time, because the bf16 one packs a pair into each lane. A slice of a key, or of a
 // query, is kOperands operands. A slice of two values is kOperands pairs of operands, which add into a pair of sums.
 #pragma once
 
+#include "../rotation.h"
 #include "slices.h"
 
 namespace hal {
 namespace {
 
 template <Format F>
-struct FloatReader {
-  static constexpr Format kFormat = F;
+struct FloatReader;
+
+struct FloatMath {
   static constexpr int kOperands = 2;
-  static constexpr float kUnit = decoded_unit(F);
-  static constexpr bool kPrecise = bits_of(F) != 16;
+  static constexpr int kKeysInVector = 1;  // in the narrow kernel
+  template <Format F>
+  using Reader = FloatReader<F>;
+
+  static constexpr bool reads(Format) { return true; }
+  // An operand times this is the stored number.
+  static float unit(Format format) { return decoded_unit(format); }
 
   static HAL_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return fma(a, b, sum); }
 
-  template <class Slice>
-  static HAL_INLINE void keys(Slice first, Slice second, Vec (&out)[2][kOperands]) {
-    decode<F>(first, out[0]), decode<F>(second, out[1]);
-  }
+  // The operand that meets one half of a key's slice in the narrow kernel.
+  static HAL_INLINE Vec query_operand(const float* half_slice) { return load(half_slice); }
 
-  template <class Slice>
-  static HAL_INLINE void values(Slice first, Slice second, Vec (&out)[kOperands][2]) {
-    keys(first, second, out);
-  }
-
-  // Writes a query's operands, with its columns in the order that `keys` gives.
-  static void query(Format dtype, const char* from, int dim, float* to) {
-    decode_float_row(dtype, from, dim, to);
-    for (int column = 0; decodes_unzipped(F) && column < dim; column += kSlice) {
+  // Writes a query's operands, with its columns in the order that the keys' reader gives.
+  static void query(const Side& key, Format dtype, const char* from, float* to) {
+    decode_float_row(dtype, from, key.dim, to);
+    if (key.rotation) key.rotation->apply(to);
+    for (int column = 0; decodes_unzipped(key.format) && column < key.dim; column += kSlice) {
       Vec v[2] = {load(to + column), load(to + column + kLanes)};
       unzip(v);
       store(to + column, v[0]), store(to + column + kLanes, v[1]);
     }
   }
 
-  // Writes a pair of sums of `values` to an output of `dim` elements, from `column` on.
-  static HAL_INLINE void output(Vec (&sums)[2], Format dtype, char* out, int column, int dim) {
-    if (decodes_unzipped(F)) zip(sums);
-    encode_floats(dtype, out, column, dim, sums[0]), encode_floats(dtype, out, column + kLanes, dim, sums[1]);
+  // Puts a pair of sums of values, which come in their reader's order, in the order of their columns.
+  static HAL_INLINE void put_in_order(Format values, Vec (&sums)[2]) {
+    if (decodes_unzipped(values)) zip(sums);
+  }
+
+  // Writes a slice of an output of `dim` elements, from `column` on.
+  static HAL_INLINE void encode(const Vec (&slice)[2], Format dtype, char* out, int column, int dim) {
+    encode_floats(dtype, out, column, dim, slice[0]), encode_floats(dtype, out, column + kLanes, dim, slice[1]);
   }
 
   // The operands for two vectors of weights: of consecutive keys, or of two keys for the same queries.
@@ -50,6 +56,26 @@ struct FloatReader {
   }
   static HAL_INLINE void weights_across(Vec first, Vec second, Vec (&out)[kOperands]) {
     out[0] = first, out[1] = second;
+  }
+};
+
+template <Format F>
+struct FloatReader : FloatMath {
+  static constexpr Format kFormat = F;
+
+  template <class Slice>
+  static HAL_INLINE void keys(Slice first, Slice second, Vec (&out)[2][kOperands]) {
+    decode<F>(first, out[0]), decode<F>(second, out[1]);
+  }
+
+  template <class Slice>
+  static HAL_INLINE void key_halves(Slice key, Slice, Vec (&out)[2]) {
+    decode<F>(key, out);
+  }
+
+  template <class Slice>
+  static HAL_INLINE void values(Slice first, Slice second, Vec (&out)[kOperands][2]) {
+    keys(first, second, out);
   }
 };
 

@@ -7,13 +7,13 @@ namespace hal {
 namespace {
 
 // Adds the share of the scratch's first panel to scores[position * stride].
-template <class Reader, int N>
-void score_panel(const Call& call, const WideScratch<Reader>& scratch, const float* lse, const Keys& source, i64 head,
+template <class Math, int N>
+void score_panel(const Call& call, const WideScratch<Math>& scratch, const float* lse, const Keys& source, i64 head,
                  Span rest, float* scores, i64 stride) {
-  const Panel<Reader>& panel = scratch.panel(0);
-  WideTile<Reader> tile(call.cache, source, head, scratch.tile);
+  const Panel<Math>& panel = scratch.panel(0);
+  WideTile<Math> tile(call.cache, source, head, scratch.tile);
   while (!rest.empty()) {
-    tile.template stage<false>(rest);
+    tile.stage(rest, false);
     rest.begin = tile.candidates.end;
     TileFetcher fetcher(call.cache, source, head, rest, kWideTile / (2 * kPatchHeight), false);
     Vec peaks[N] = {};
@@ -30,11 +30,11 @@ void score_panel(const Call& call, const WideScratch<Reader>& scratch, const flo
   }
 }
 
-template <class Reader>
+template <class Math>
 void score(const Call& call, const Scores& scores, i64 seq, i64 head, Span keys, float* memory) {
   const Options& options = call.batch.options;
-  const WideScratch<Reader> scratch(call.cache, memory);
-  Panel<Reader>& panel = scratch.panel(0);
+  const WideScratch<Math> scratch(call.cache, memory);
+  Panel<Math>& panel = scratch.panel(0);
   const Span tokens = call.batch.tokens(seq);
   for (i64 number = tokens.begin * options.group; number < tokens.end * options.group;) {
     // With top_k each token has its own keys, so it needs its own panels.
@@ -53,7 +53,7 @@ void score(const Call& call, const Scores& scores, i64 seq, i64 head, Span keys,
     const Span seen = panel.seen_by_any.within(keys);
     Keys source(call, seq, head);
     if (options.top_k) source.sift(call, token, seen);
-    const auto add = count > kLanes ? score_panel<Reader, 2> : score_panel<Reader, 1>;
+    const auto add = count > kLanes ? score_panel<Math, 2> : score_panel<Math, 1>;
     add(call, scratch, lse, source, head, options.top_k ? Span{0, options.top_k} : seen,
         scores.data + seq * scores.seq + head * scores.head, scores.key);
   }

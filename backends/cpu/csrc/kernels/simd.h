@@ -35,6 +35,14 @@ HAL_INLINE void store(float* to, Vec v) {
   *reinterpret_cast<Unaligned*>(to) = v;
 }
 
+// Keeps a loaded vector in a register. The compiler would load it again for each use, and loads are the scarcer.
+HAL_INLINE Vec in_register(Vec v) {
+#if defined(__x86_64__) && defined(__OPTIMIZE__)
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 HAL_INLINE Vec splat(float x) { return x - Vec{}; }
 HAL_INLINE Ints splat_int(i64 x) { return Ints{} + std::int32_t(x); }
 
@@ -59,10 +67,10 @@ struct Zip {
     return i / Span * Span + High * Span / 2 + i % Span / (2 * Run) * Run + i % Run + i / Run % 2 * kLanes;
   }
 };
-// The even or the odd lanes of a and b.
-template <int Odd>
+// The even or the odd runs of Run lanes of a and b.
+template <int Run, int Odd>
 struct Unzip {
-  static constexpr int lane(int i) { return 2 * i + Odd; }
+  static constexpr int lane(int i) { return (2 * (i / Run) + Odd) * Run + i % Run; }
 };
 template <int Distance>
 struct Swap {
@@ -84,6 +92,7 @@ HAL_INLINE HalfVec half_of(Halves h) {
 }
 
 HAL_INLINE bool any_lane(Ints i) { return _mm512_test_epi32_mask((__m512i)i, (__m512i)i); }
+HAL_INLINE bool any_above(Vec v, float bound) { return _mm512_cmp_ps_mask(v, splat(bound), _CMP_GT_OQ); }
 HAL_INLINE Ints widen(Bytes b) { return (Ints)_mm512_cvtepi8_epi32((__m128i)b); }
 HAL_INLINE Halves widen(BytePairs b) { return (Halves)_mm512_cvtepi8_epi16((__m256i)b); }
 HAL_INLINE Words widen(HalfVec h) { return (Words)_mm512_cvtepu16_epi32((__m256i)h); }
@@ -106,6 +115,7 @@ HAL_INLINE HalfVec half_of(Halves h) {
 }
 
 HAL_INLINE bool any_lane(Ints i) { return !_mm256_testz_si256((__m256i)i, (__m256i)i); }
+HAL_INLINE bool any_above(Vec v, float bound) { return _mm256_movemask_ps((Vec)(v > bound)); }
 HAL_INLINE Ints widen(Bytes b) { return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)b)); }
 HAL_INLINE Halves widen(BytePairs b) { return (Halves)_mm256_cvtepi8_epi16((__m128i)b); }
 HAL_INLINE Words widen(HalfVec h) { return (Words)_mm256_cvtepu16_epi32((__m128i)h); }
@@ -154,6 +164,7 @@ HAL_INLINE HalfVec half_of(Halves h) {
 }
 
 HAL_INLINE bool any_lane(Ints i) { return i[0] | i[1] | i[2] | i[3]; }
+HAL_INLINE bool any_above(Vec v, float bound) { return any_lane(v > bound); }
 HAL_INLINE Ints widen(Bytes b) { return __builtin_convertvector(b, Ints); }
 HAL_INLINE Halves widen(BytePairs b) { return (Halves) __builtin_convertvector(b, Shorts); }
 HAL_INLINE Words widen(HalfVec h) { return __builtin_convertvector(h, Words); }
@@ -199,6 +210,9 @@ HAL_INLINE Vec sum_quads(const Vec* quads) {
   return quads[0];
 #endif
 }
+
+// Adds each two neighbouring runs of four lanes, in a and then in b.
+HAL_INLINE Vec add_neighbouring_runs(Vec a, Vec b) { return shuffle<Unzip<4, 0>>(a, b) + shuffle<Unzip<4, 1>>(a, b); }
 
 HAL_INLINE void transpose(Vec (&m)[kLanes]) {
   HAL_UNROLL

@@ -11,8 +11,8 @@ constexpr int kSlice = 2 * kLanes;
 constexpr int slice_bytes(Format format) { return kSlice * bits_of(format) / 8; }
 constexpr int slices_in(int dim) { return int(cdiv(dim, kSlice)); }
 
-HAL_INLINE void prefetch_row(const char* row, int dim, Format format) {
-  for (int byte = 0, bytes = dim * bits_of(format) / 8; byte < bytes; byte += 64) __builtin_prefetch(row + byte, 0, 2);
+HAL_INLINE void prefetch_row(const char* row, i64 bytes) {
+  for (i64 byte = 0; byte < bytes; byte += 64) __builtin_prefetch(row + byte, 0, 2);
 }
 
 struct WholeSlice {
@@ -100,8 +100,8 @@ HAL_INLINE void zip(Vec (&v)[2]) {
 }
 
 HAL_INLINE void unzip(Vec (&v)[2]) {
-  const Vec even = shuffle<Unzip<0>>(v[0], v[1]);
-  v[1] = shuffle<Unzip<1>>(v[0], v[1]), v[0] = even;
+  const Vec even = shuffle<Unzip<1, 0>>(v[0], v[1]);
+  v[1] = shuffle<Unzip<1, 1>>(v[0], v[1]), v[0] = even;
 }
 
 // A row's stored numbers, in order, padded with zeros to whole slices.

@@ -1,6 +1,7 @@
 // The running softmax of a unit's queries: how it starts, joins another and becomes the output.
 #pragma once
 
+#include "../rotation.h"
 #include "dispatch.h"
 #include "logits.h"
 #include "slices.h"
@@ -8,31 +9,28 @@
 namespace hal {
 namespace {
 
-// For each query: the largest logit so far, the total of the weights relative to it, and the weighted sum of values.
+// For each query: a peak at or near its largest logit so far, the total of the weights relative to that peak, and the
+// weighted sum of values.
 struct Softmax {
   float *peaks, *totals, *sums;
   i64 stride;  // of sums
 
   static constexpr i64 padded(i64 queries) { return round_up(queries, 32); }
   static i64 floats(const Cache& cache, i64 queries) {
-    return 2 * padded(queries) + round_up(queries * slices_in(cache.value_dim) * kSlice, 16);
+    return 2 * padded(queries) + round_up(queries * slices_in(cache.value.dim) * kSlice, 16);
   }
 
   Softmax(const Cache& cache, i64 queries, State state)
       : peaks(state),
         totals(peaks + padded(queries)),
         sums(totals + padded(queries)),
-        stride(slices_in(cache.value_dim) * kSlice) {}
+        stride(slices_in(cache.value.dim) * kSlice) {}
 
   void clear(i64 queries) const {
     std::fill(peaks, totals, kLowest);
     std::memset(totals, 0, (padded(queries) + queries * stride) * sizeof(float));
   }
 };
-
-inline float fixed_scale(const Cache& cache, const Paged& scales, i64 kv_head) {
-  return cache.scales == Scales::fixed ? load<float>(scales.data + kv_head * scales.head) : 1;
-}
 
 inline void fold(const Cache& cache, i64 queries, State into_state, State next_state) {
   const Softmax into(cache, queries, into_state), next(cache, queries, next_state);
@@ -53,7 +51,7 @@ inline void fold(const Cache& cache, i64 queries, State into_state, State next_s
 
 // Writes the output and the LSE of the softmax's query `index`. Returns false if its weights are sound but its sum of
 // values is not finite.
-template <class Reader>
+template <class Math>
 HAL_INLINE bool write_output(const Call& call, const Query& query, i64 kv_head, const Softmax& softmax, i64 index) {
   float peak = softmax.peaks[index], total = softmax.totals[index], keep = 1;
   const bool sees_nothing = total == 0;
@@ -63,16 +61,25 @@ HAL_INLINE bool write_output(const Call& call, const Query& query, i64 kv_head, 
     total = total * keep + std::exp(sink - raised), peak = raised;
   }
   if (call.lse) call.lse[query.lse_index(call.batch.options)] = total == 0 ? -kInf : peak + std::log(total);
-  const float factor = keep * (Reader::kUnit * fixed_scale(call.cache, call.cache.v_scale, kv_head)) / total;
+  const Side& value = call.cache.value;
+  const float factor = keep * (Math::unit(value.format) * value.fixed_scale(kv_head)) / total;
   const float* sums = softmax.sums + index * softmax.stride;
-  const int dim = call.cache.value_dim;
   char* out = call.out.at(query.token, query.head);
+  alignas(64) float rotated[kMaxDim];
   Vec zero_if_finite{};
-  for (int column = 0; column < dim; column += kSlice) {
+  for (int column = 0; column < value.dim; column += kSlice) {
     Vec v[2] = {load(sums + column) * factor, load(sums + column + kLanes) * factor};
     if (sees_nothing) v[0] = v[1] = Vec{};
     zero_if_finite += (v[0] - v[0]) + (v[1] - v[1]);
-    Reader::output(v, call.dtype, out, column, dim);
+    Math::put_in_order(value.format, v);
+    if (!value.rotation) Math::encode(v, call.dtype, out, column, value.dim);
+    if (value.rotation) store(rotated + column, v[0]), store(rotated + column + kLanes, v[1]);
+  }
+  if (value.rotation) {
+    value.rotation->undo(rotated);
+    for (int column = 0; column < value.dim; column += kSlice) {
+      Math::encode({load(rotated + column), load(rotated + column + kLanes)}, call.dtype, out, column, value.dim);
+    }
   }
   return !any_lane(zero_if_finite != 0) || std::isnan(total);
 }

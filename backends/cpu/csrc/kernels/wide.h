@@ -7,7 +7,7 @@
 namespace hal {
 namespace {
 
-template <class Reader>
+template <class Math>
 class Wide {
  public:
   Wide(const Call& call, const Unit& unit, float* memory) : call(call), unit(unit), scratch(call.cache, memory) {}
@@ -21,13 +21,13 @@ class Wide {
   }
 
   void attend(Span rest, const Softmax& softmax) const {
-    const Keys source(call, unit);
-    WideTile<Reader> tile(call.cache, source, unit.first_head, scratch.tile);
+    const Keys source(call, unit, unit.seq);
+    WideTile<Math> tile(call.cache, source, unit.first_head, scratch.tile);
     const i64 panels = cdiv(unit.queries, kPanel);
     const i64 patches =
-        panels * (kWideTile / (2 * kPatchHeight)) + slices_in(call.cache.value_dim) * cdiv(unit.queries, kPatchHeight);
+        panels * (kWideTile / (2 * kPatchHeight)) + slices_in(call.cache.value.dim) * cdiv(unit.queries, kPatchHeight);
     while (!rest.empty()) {
-      tile.template stage<true>(rest);
+      tile.stage(rest, true);
       rest.begin = tile.candidates.end;
       TileFetcher fetcher(call.cache, source, tile.head, rest, patches);
       for (i64 index = 0; index < panels; ++index) {
@@ -40,11 +40,11 @@ class Wide {
  private:
   const Call& call;
   const Unit& unit;
-  const WideScratch<Reader> scratch;
+  const WideScratch<Math> scratch;
 
   template <int N>
-  void attend_panel(const WideTile<Reader>& tile, i64 index, const Softmax& softmax, TileFetcher& fetcher) const {
-    const Panel<Reader>& panel = scratch.panel(index);
+  void attend_panel(const WideTile<Math>& tile, i64 index, const Softmax& softmax, TileFetcher& fetcher) const {
+    const Panel<Math>& panel = scratch.panel(index);
     const Span keys = panel.visible(tile);
     if (keys.empty()) return;
     float *const old_peaks = softmax.peaks + index * kPanel, *const totals = softmax.totals + index * kPanel;
@@ -53,7 +53,8 @@ class Wide {
     panel.logits(call, tile, keys, scratch.logits, scratch.biases, peaks, [&] { fetcher.fetch_some(); });
     const i64 pairs = cdiv(keys.size(), 2);
     if (keys.size() % 2) std::fill_n(scratch.logits + keys.size() * kPanel, kPanel, -kInf);
-    weigh(tile, keys.begin, pairs, peaks, added);
+    with_flag(needs_precise_exp(call),
+              [&](auto precise) HAL_LAMBDA { weigh<precise>(tile, keys.begin, pairs, peaks, added); });
 
     alignas(64) float keep[kPanel];
     for (int n = 0; n < N; ++n) {
@@ -61,35 +62,36 @@ class Wide {
       store(keep + n * kLanes, factor), store(old_peaks + n * kLanes, peaks[n]);
       store(totals + n * kLanes, fma(factor, load(totals + n * kLanes), added[n]));
     }
-    for (int slice = 0; slice < slices_in(call.cache.value_dim); ++slice) {
-      const float* values = tile.values + slice * kStagedSlice<Reader> + keys.begin * Reader::kOperands * kLanes;
-      for_even_groups<kPatchHeight>(panel.queries, [&](auto count, i64 query) {
-        sum_values<Reader, count>(scratch.logits + query, values, pairs * Reader::kOperands, keep + query,
-                                  softmax.sums + (index * kPanel + query) * softmax.stride + slice * kSlice,
-                                  softmax.stride);
+    const EvenGroups<kPatchHeight> groups(panel.queries);
+    for (int slice = 0; slice < slices_in(call.cache.value.dim); ++slice) {
+      const float* values = tile.values + slice * kStagedSlice<Math> + keys.begin * Math::kOperands * kLanes;
+      groups.for_each([&](auto count, i64 query) {
+        sum_values<Math, count>(scratch.logits + query, values, pairs * Math::kOperands, keep + query,
+                                softmax.sums + (index * kPanel + query) * softmax.stride + slice * kSlice,
+                                softmax.stride);
         fetcher.fetch_some();
       });
     }
   }
 
   // Turns logits into the weights' operands, in place, and gives each query's total.
-  template <int N>
-  HAL_INLINE void weigh(const WideTile<Reader>& tile, i64 first, i64 pairs, const Vec (&peaks)[N],
+  template <bool Precise, int N>
+  HAL_INLINE void weigh(const WideTile<Math>& tile, i64 first, i64 pairs, const Vec (&peaks)[N],
                         Vec (&totals)[N]) const {
     float* const logits = scratch.logits;
-    const bool has_scales = tile.has_scales();
+    const bool has_scales = call.cache.value.has_token_scales();
     for (int n = 0; n < N; ++n) totals[n] = Vec{};
     for (i64 pair = 0; pair < pairs; ++pair) {
       HAL_UNROLL
       for (int n = 0; n < N; ++n) {
         const float* at = logits + 2 * pair * kPanel + n * kLanes;
-        Vec a = exp<Reader::kPrecise>(load(at) - peaks[n]), b = exp<Reader::kPrecise>(load(at + kPanel) - peaks[n]);
+        Vec a = exp<Precise>(load(at) - peaks[n]), b = exp<Precise>(load(at + kPanel) - peaks[n]);
         totals[n] += a + b;
         if (has_scales) a *= tile.v_scales[first + 2 * pair], b *= tile.v_scales[first + 2 * pair + 1];
-        Vec out[Reader::kOperands];
-        Reader::weights_across(a, b, out);
-        for (int operand = 0; operand < Reader::kOperands; ++operand) {
-          store(logits + (pair * Reader::kOperands + operand) * kPanel + n * kLanes, out[operand]);
+        Vec out[Math::kOperands];
+        Math::weights_across(a, b, out);
+        for (int operand = 0; operand < Math::kOperands; ++operand) {
+          store(logits + (pair * Math::kOperands + operand) * kPanel + n * kLanes, out[operand]);
         }
       }
     }

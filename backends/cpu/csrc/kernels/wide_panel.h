@@ -8,14 +8,14 @@ namespace hal {
 namespace {
 
 // It lives in scratch memory, with its queries' operands [operand lane][kPanel] behind it.
-template <class Reader>
+template <class Math>
 struct alignas(64) Panel {
   Viewpoint viewpoints[kPanel / kLanes];
   const char* mask_lines[kPanel];
   Span seen_by_any, seen_by_all;
   i64 queries;
 
-  static int depth(const Cache& cache) { return slices_in(cache.key_dim) * Reader::kOperands * kLanes; }
+  static int depth(const Cache& cache) { return slices_in(cache.key.dim) * Math::kOperands * kLanes; }
   static i64 floats(const Cache& cache) { return sizeof(Panel) / sizeof(float) + depth(cache) * kPanel; }
   float* operands() { return reinterpret_cast<float*>(this + 1); }
   const float* operands() const { return reinterpret_cast<const float*>(this + 1); }
@@ -30,7 +30,7 @@ struct alignas(64) Panel {
     queries = count, seen_by_any = {}, seen_by_all = {0, INT32_MAX};
     for (i64 lane = 0; lane < count; ++lane) {
       const Query query(batch.options, head, number_at(lane));
-      prefetch_row(call.q.at(query.token, query.head), call.cache.key_dim, call.dtype);
+      prefetch_row(call.q.at(query.token, query.head), call.cache.key.dim * bits_of(call.dtype) / 8);
     }
     for (int first = 0; first < count; first += kLanes) {
       Viewpoint& from = viewpoints[first / kLanes];
@@ -42,7 +42,7 @@ struct alignas(64) Panel {
         from.begin[lane] = std::int32_t(seen.begin), from.end[lane] = std::int32_t(seen.end);
         from.slope[lane] = call.slopes ? call.slopes[query.head] : 0;
         mask_lines[first + lane] = mask.line(query);
-        Reader::query(call.dtype, call.q.at(query.token, query.head), call.cache.key_dim, lines[lane]);
+        Math::query(call.cache.key, call.dtype, call.q.at(query.token, query.head), lines[lane]);
       }
       for (int column = 0; column < width; column += kLanes) {
         Vec square[kLanes];
@@ -54,7 +54,7 @@ struct alignas(64) Panel {
   }
 
   // The tile's keys that any query sees, as offsets into it. The first is even.
-  Span visible(const WideTile<Reader>& tile) const {
+  Span visible(const WideTile<Math>& tile) const {
     if (tile.source.is_sifted()) return {0, tile.count};
     Span keys = seen_by_any.within(tile.candidates);
     if (tile.source.mask.touches(keys)) keys = trim_by_mask(tile.source.mask, mask_lines, queries, keys);
@@ -66,25 +66,24 @@ struct alignas(64) Panel {
   // Fills logits[key - keys.begin][kPanel] for those keys of the tile, and raises `peaks` to the largest.
   // `biases` is as large, and is working memory.
   template <int N, class Between>
-  HAL_INLINE void logits(const Call& call, const WideTile<Reader>& tile, Span keys, float* logits, float* biases,
+  HAL_INLINE void logits(const Call& call, const WideTile<Math>& tile, Span keys, float* logits, float* biases,
                          Vec (&peaks)[N], const Between& between) const {
     constexpr int kHeight = 2 * kPatchHeight / N;
-    const int slices = slices_in(call.cache.key_dim);
+    const int slices = slices_in(call.cache.key.dim);
     // The last patch runs over into spare keys, whose results are not used.
     for (i64 key = keys.begin; key < keys.end; key += kHeight) {
-      multiply_keys<Reader, kHeight, N>(tile.keys + key * Reader::kOperands * kLanes, operands(), slices,
-                                        logits + (key - keys.begin) * kPanel);
+      multiply_keys<Math, kHeight, N>(tile.keys + key * Math::kOperands * kLanes, operands(), slices,
+                                      logits + (key - keys.begin) * kPanel);
       between();
     }
     const LogitRule rule(call);
-    const float factor =
-        call.batch.options.scale * Reader::kUnit * fixed_scale(call.cache, call.cache.k_scale, tile.head);
-    const bool has_scales = tile.has_scales(), sifted = tile.source.is_sifted();
+    const float factor = logit_factor<Math>(call, tile.head);
+    const bool has_scales = call.cache.key.has_token_scales(), sifted = tile.source.is_sifted();
     const Span positions = sifted ? seen_by_all : keys.moved(tile.candidates.begin);
     const bool biased =
         tile.source.mask.touches(positions) &&
         read_biases(tile.source, mask_lines, N * kLanes, tile.positions + keys.begin, keys.size(), biases);
-    const auto scale = [&](auto plain) HAL_LAMBDA {
+    with_flag(seen_by_all.holds(positions) && !biased && rule.is_idle(), [&](auto plain) HAL_LAMBDA {
       for (i64 key = keys.begin; key < keys.end; ++key) {
         HAL_UNROLL
         for (int n = 0; n < N; ++n) {
@@ -98,31 +97,29 @@ struct alignas(64) Panel {
           peaks[n] = max(x, peaks[n]);
         }
       }
-    };
-    const bool plain = seen_by_all.holds(positions) && !biased && rule.is_idle();
-    plain ? scale(std::true_type()) : scale(std::false_type());
+    });
   }
 };
 
 // The wide kernel's share of a thread's scratch memory.
-template <class Reader>
+template <class Math>
 struct WideScratch {
   static constexpr i64 kLogitFloats = (kWideTile + 2 * kPatchHeight) * kPanel;
   float *logits, *biases, *tile, *panels;
   i64 panel_floats;
 
   static i64 floats(const Cache& cache, i64 queries) {
-    return 2 * kLogitFloats + WideTile<Reader>::floats(cache) + cdiv(queries, kPanel) * Panel<Reader>::floats(cache);
+    return 2 * kLogitFloats + WideTile<Math>::floats(cache) + cdiv(queries, kPanel) * Panel<Math>::floats(cache);
   }
 
   WideScratch(const Cache& cache, float* memory)
       : logits(memory),
         biases(logits + kLogitFloats),
         tile(biases + kLogitFloats),
-        panels(tile + WideTile<Reader>::floats(cache)),
-        panel_floats(Panel<Reader>::floats(cache)) {}
+        panels(tile + WideTile<Math>::floats(cache)),
+        panel_floats(Panel<Math>::floats(cache)) {}
 
-  Panel<Reader>& panel(i64 index) const { return *reinterpret_cast<Panel<Reader>*>(panels + index * panel_floats); }
+  Panel<Math>& panel(i64 index) const { return *reinterpret_cast<Panel<Math>*>(panels + index * panel_floats); }
 };
 
 }  // namespace

@@ -19,7 +19,7 @@ HAL_INLINE void store_transposed(Vec (&square)[kLanes], float* to) {
 }
 
 // sums[m][n] += a[m * Across + k * Along] times b[k * kPanel + n * kLanes], for each k up to `depth`.
-template <class Reader, int Across, int Along, int M, int N>
+template <class Math, int Across, int Along, int M, int N>
 HAL_INLINE void multiply_patch(const float* a, const float* b, i64 depth, Vec (&sums)[M][N]) {
   _Pragma("GCC unroll 2") for (const float* end = b + depth * kPanel; b != end; a += Along, b += kPanel) {
     Vec right[N];
@@ -29,23 +29,22 @@ HAL_INLINE void multiply_patch(const float* a, const float* b, i64 depth, Vec (&
     for (int m = 0; m < M; ++m) {
       const Vec left = splat(a[m * Across]);
       HAL_UNROLL
-      for (int n = 0; n < N; ++n) sums[m][n] = Reader::multiply_add(left, right[n], sums[m][n]);
+      for (int n = 0; n < N; ++n) sums[m][n] = Math::multiply_add(left, right[n], sums[m][n]);
     }
   }
 }
 
 // Floats between two slices of a staged tile. The spare line keeps the slices of one key in different cache sets.
-template <class Reader>
-constexpr int kStagedSlice = (kWideTile + 2 * kPatchHeight) * Reader::kOperands * kLanes + 16;
+template <class Math>
+constexpr int kStagedSlice = (kWideTile + 2 * kPatchHeight) * Math::kOperands * kLanes + 16;
 
 // dots[key][kPanel] for M keys and N vectors of queries. keys: [slice][key][operands]. queries: [operand lane][kPanel].
-template <class Reader, int M, int N>
+template <class Math, int M, int N>
 __attribute__((noinline)) void multiply_keys(const float* keys, const float* queries, int slices, float* dots) {
-  constexpr int kDepth = Reader::kOperands * kLanes;
+  constexpr int kDepth = Math::kOperands * kLanes;
   Vec sums[M][N] = {};
   for (int slice = 0; slice < slices; ++slice) {
-    multiply_patch<Reader, kDepth, 1>(keys + slice * kStagedSlice<Reader>, queries + slice * kDepth * kPanel, kDepth,
-                                      sums);
+    multiply_patch<Math, kDepth, 1>(keys + slice * kStagedSlice<Math>, queries + slice * kDepth * kPanel, kDepth, sums);
   }
   HAL_UNROLL
   for (int m = 0; m < M; ++m) {
@@ -56,14 +55,14 @@ __attribute__((noinline)) void multiply_keys(const float* keys, const float* que
 
 // One slice of M queries' running sums, scaled by keep[m], gains weights[operand][kPanel] times
 // values[operand][kSlice].
-template <class Reader, int M>
+template <class Math, int M>
 __attribute__((noinline)) void sum_values(const float* weights, const float* values, i64 depth, const float* keep,
                                           float* running, i64 stride) {
   Vec sums[M][2] = {};
   HAL_UNROLL
   for (int m = 0; m < M; ++m)
     __builtin_prefetch(running + m * stride), __builtin_prefetch(running + m * stride + kLanes);
-  multiply_patch<Reader, 1, kPanel>(weights, values, depth, sums);
+  multiply_patch<Math, 1, kPanel>(weights, values, depth, sums);
   HAL_UNROLL
   for (int m = 0; m < M; ++m) {
     float* const own = running + m * stride;

@@ -8,7 +8,26 @@
 namespace hal {
 namespace {
 
-template <class Reader>
+// Decodes an even number of rows into to[slice][pair of rows][operands].
+template <class Reader, bool Values>
+void stage_rows(const char* const* rows, i64 count, int dim, float* to) {
+  constexpr int kPairVectors = 2 * Reader::kOperands;
+  for (i64 row = 0; row < count; row += 2, to += kPairVectors * kLanes) {
+    const char *const first = rows[row], *const second = rows[row + 1];
+    for_slices<Reader::kFormat>(dim, [&](i64 slice, auto slice_of) HAL_LAMBDA {
+      constexpr int kColumns = Values ? 2 : Reader::kOperands;
+      Vec operands[kPairVectors / kColumns][kColumns];
+      if constexpr (Values) Reader::values(slice_of(first), slice_of(second), operands);
+      if constexpr (!Values) Reader::keys(slice_of(first), slice_of(second), operands);
+      HAL_UNROLL
+      for (int i = 0; i < kPairVectors; ++i) {
+        store(to + slice * kStagedSlice<Reader> + i * kLanes, operands[i / kColumns][i % kColumns]);
+      }
+    });
+  }
+}
+
+template <class Math>
 struct WideTile {
   const Cache& cache;
   const Keys& source;
@@ -20,7 +39,7 @@ struct WideTile {
   float k_scales[kWideTile + 1], v_scales[kWideTile + 1];
 
   static i64 floats(const Cache& cache) {
-    return round_up((slices_in(cache.key_dim) + slices_in(cache.value_dim)) * kStagedSlice<Reader>, 16);
+    return round_up((slices_in(cache.key.dim) + slices_in(cache.value.dim)) * kStagedSlice<Math>, 16);
   }
 
   WideTile(const Cache& cache, const Keys& source, i64 head, float* memory)
@@ -28,59 +47,33 @@ struct WideTile {
         source(source),
         head(head),
         keys(memory),
-        values(memory + slices_in(cache.key_dim) * kStagedSlice<Reader>) {}
-
-  bool has_scales() const { return is_quantised(Reader::kFormat) && cache.scales == Scales::token; }
+        values(memory + slices_in(cache.key.dim) * kStagedSlice<Math>) {}
 
   // Stages the keys of the leading tile of `rest`. An odd last one is doubled.
-  template <bool WithValues>
-  void stage(Span rest) {
-    constexpr int kPairFloats = 2 * Reader::kOperands * kLanes;
-    const bool sifted = source.is_sifted();
+  void stage(Span rest, bool with_values) {
     candidates = leading_tile(rest, kWideTile);
-    count = sifted ? source.list(candidates, positions) : candidates.size();
+    count = source.is_sifted() ? source.list(candidates, positions) : candidates.size();
     if (!count) return;
-    for (i64 key = 0; !sifted && key < count; ++key) positions[key] = std::int32_t(candidates.begin + key);
-    BlockCursor at(source.table, cache.block_size, positions[0]);
-    const auto move_to = [&](i64 key) HAL_LAMBDA {
-      sifted ? void(at = BlockCursor(source.table, cache.block_size, positions[key])) : at.advance();
-    };
-    for (i64 key = 0; key < count; key += 2) {
-      if (key) move_to(key);
-      const BlockCursor a = at;
-      if (key + 1 < count) move_to(key + 1);
-      const auto copy = [&](const Paged& from, int dim, float* to, auto read) HAL_LAMBDA {
-        const char *row_a = from.at(a, head), *row_b = from.at(at, head);
-        for_slices<Reader::kFormat>(dim, [&](i64 slice, auto slice_of) HAL_LAMBDA {
-          read(slice_of(row_a), slice_of(row_b), to + slice * kStagedSlice<Reader> + key / 2 * kPairFloats);
-        });
-      };
-      copy(cache.key, cache.key_dim, keys, [](auto x, auto y, float* to) HAL_LAMBDA {
-        Vec operands[2][Reader::kOperands];
-        Reader::keys(x, y, operands);
-        store_all(to, operands);
-      });
-      if (WithValues) {
-        copy(cache.value, cache.value_dim, values, [](auto x, auto y, float* to) HAL_LAMBDA {
-          Vec operands[Reader::kOperands][2];
-          Reader::values(x, y, operands);
-          store_all(to, operands);
-        });
-      }
-      if (has_scales()) {
-        k_scales[key] = load<float>(cache.k_scale.at(a, head)),
-        k_scales[key + 1] = load<float>(cache.k_scale.at(at, head));
-        v_scales[key] = load<float>(cache.v_scale.at(a, head)),
-        v_scales[key + 1] = load<float>(cache.v_scale.at(at, head));
-      }
-    }
+    for (i64 key = 0; !source.is_sifted() && key < count; ++key) positions[key] = std::int32_t(candidates.begin + key);
+    stage_side<false>(cache.key, keys, k_scales);
+    if (with_values) stage_side<true>(cache.value, values, v_scales);
   }
 
  private:
-  template <int A, int B>
-  static HAL_INLINE void store_all(float* to, const Vec (&operands)[A][B]) {
-    HAL_UNROLL
-    for (int i = 0; i < A * B; ++i) store(to + i * kLanes, operands[i / B][i % B]);
+  template <bool Values>
+  void stage_side(const Side& side, float* operands, float* scales) const {
+    const char* rows[kWideTile + 1];
+    BlockCursor at(source.table, cache.block_size, positions[0]);
+    for (i64 key = 0; key < count; ++key, at.advance()) {
+      if (source.is_sifted()) at = BlockCursor(source.table, cache.block_size, positions[key]);
+      rows[key] = side.rows.at(at, head);
+      if (side.has_token_scales()) scales[key] = load<float>(side.scales.at(at, head));
+    }
+    rows[count] = rows[count - 1];
+    if (side.has_token_scales()) scales[count] = scales[count - 1];
+    with_reader<Math>(side.format, [&](auto reader) {
+      stage_rows<decltype(reader), Values>(rows, round_up(count, 2), side.dim, operands);
+    });
   }
 };
 
@@ -91,7 +84,7 @@ class TileFetcher {
       : cache(cache),
         source(source),
         head(head),
-        values(values && cache.value.data != cache.key.data),
+        values(values && cache.has_own_values()),
         left(leading_tile(rest, kWideTile)),
         rows_per_call(cdiv(left.size(), calls)) {
     if (!source.is_sifted() && !left.empty()) at.emplace(source.table, cache.block_size, left.begin);
@@ -118,8 +111,8 @@ class TileFetcher {
   const i64 rows_per_call;
 
   HAL_INLINE void fetch(const BlockCursor& key) const {
-    prefetch_row(cache.key.at(key, head), cache.key_dim, cache.format);
-    if (values) prefetch_row(cache.value.at(key, head), cache.value_dim, cache.format);
+    prefetch_row(cache.key.rows.at(key, head), cache.key.row_bytes());
+    if (values) prefetch_row(cache.value.rows.at(key, head), cache.value.row_bytes());
   }
 };
 

@@ -1,0 +1,51 @@
+// The narrow kernel's share of a thread's scratch memory.
+#pragma once
+
+#include "slices.h"
+
+namespace hal {
+namespace {
+
+template <class Math>
+struct NarrowScratch {
+  // The operands of half a slice of a query.
+  static constexpr i64 kHalfFloats = Math::kOperands * kLanes / 2;
+
+  float* weights;                // [head][query][kNarrowTile], for one round
+  float* totals;                 // [head][query][kLanes]: the lanes are added up once, when a split ends
+  float* operands;               // the queries', [head][half slice][query][kHalfFloats]
+  i64 half_floats, head_floats;  // the strides of `operands`
+
+  static i64 halves(const Cache& cache) { return 2 * slices_in(cache.key.dim); }
+  // An odd number of vectors, so that a query's halves fall in different cache sets.
+  static i64 floats_of_half(i64 queries) { return (cdiv(queries * kHalfFloats, kLanes) | 1) * kLanes; }
+  // No head takes more than two vectors a query for a half. A product may read a vector past the last one.
+  static i64 floats(const Cache& cache, i64 queries) {
+    return queries * (kNarrowTile + kLanes + halves(cache) * 2 * kLanes) + kLanes;
+  }
+
+  NarrowScratch(const Cache& cache, const Unit& unit, float* memory)
+      : weights(memory),
+        totals(weights + unit.heads * unit.queries * kNarrowTile),
+        operands(totals + unit.heads * unit.queries * kLanes),
+        half_floats(floats_of_half(unit.queries)),
+        head_floats(halves(cache) * half_floats) {}
+
+  void pack_queries(const Call& call, const Unit& unit) const {
+    alignas(64) float row[kMaxDim];
+    const i64 count = halves(call.cache);
+    for (i64 head = 0; head < unit.heads; ++head) {
+      for (i64 query = 0; query < unit.queries; ++query) {
+        const Query where(call.batch.options, unit.first_head + head, unit.seat(query).number);
+        Math::query(call.cache.key, call.dtype, call.q.at(where.token, where.head), row);
+        float* const own = operands + head * head_floats + query * kHalfFloats;
+        for (i64 half = 0; half < count; ++half) {
+          std::memcpy(own + half * half_floats, row + half * kHalfFloats, kHalfFloats * sizeof(float));
+        }
+      }
+    }
+  }
+};
+
+}  // namespace
+}  // namespace hal
