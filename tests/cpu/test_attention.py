@@ -146,3 +146,13 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
     monkeypatch.setenv("HAL_CPU_ISA", "sse9")
     with pytest.raises(hal.HalError, match=r"HAL_CPU_ISA is 'sse9'.*portable"):
         hal.get_backend("cpu")
+
+
+@pytest.mark.parametrize("group", [2, 12])
+def test_bits_do_not_depend_on_the_layout(cpu, group):
+    results = []
+    for layout in ("NHD", "HND"):
+        torch.manual_seed(0)
+        spec = hal.CacheSpec(num_kv_heads=3, head_dim=128, dtype="bfloat16", layout=layout)
+        results.append(make_batch(spec, hal.AttentionSpec(num_heads=3 * group), [700], [1], torch.bfloat16).run(cpu))
+    assert all(map(torch.equal, *results))

@@ -101,7 +101,9 @@ class Narrow {
       }
     }
     if (pass.values) {
-      with_reader<Math>(cache.value.format, [&](auto reader) { add_values(reader, values, route.stretch, fetcher); });
+      with_reader<Math>(cache.value.format, [&](auto reader) {
+        add_values(reader, values, route.value_stretch(), scratch.parked, fetcher);
+      });
     }
   }
 };
@@ -116,8 +118,9 @@ void attend_narrow(const Call& call, const Unit& unit, Span split, const Softmax
     const Span candidates = leg.candidates.within(split);
     if (!candidates.empty()) Narrow<Math>(call, unit, leg, softmax, scratch).attend(candidates);
   }
-  for (i64 query = 0; query < queries; ++query)
+  for (i64 query = 0; query < queries; ++query) {
     softmax.totals[query] = sum_of_lanes(load(scratch.totals + query * kLanes));
+  }
 }
 
 }  // namespace

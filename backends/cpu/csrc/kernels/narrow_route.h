@@ -25,31 +25,20 @@ struct Sweep {
 };
 
 class Route {
-  // Queries whose weights a round holds at once.
-  static constexpr i64 kRoundQueries = 64;
-  // A whole tile of such keys and values fits well in L1.
-  static constexpr i64 kShortRowBytes = 160;
-
-  const Cache& cache;
-  const Unit& unit;
-  const bool packed, side_by_side;
-
  public:
-  // The columns whose values meet every head and query before the next ones do.
-  // The sums' bits depend on it, so it goes by the layer alone, and not by how heads were shared out.
-  const int stretch;
-
-  // A multiply-add takes a slice of a row in so many `operands`.
+  // Multiplying one query by a slice of a row takes so many `operands`.
   Route(const Cache& cache, const Unit& unit, i64 queries, int operands)
       : cache(cache),
         unit(unit),
         packed(is_packed()),
-        side_by_side(cache.heads > 1 && lie_side_by_side(cache.key) && lie_side_by_side(cache.value)),
-        stretch(choose_stretch()),
         pass_heads(choose_pass_heads()),
         round_heads(round_up(std::max<i64>(kRoundQueries / queries, 1), pass_heads)),
+        stretch(choose_stretch(queries)),
         how(choose_fetch(queries * operands)),
         lead(choose_lead()) {}
+
+  // The columns whose values meet every head and query before the next ones do.
+  int value_stretch() const { return stretch; }
 
   Pass first_pass(const NarrowTile* tile, i64 head = 0) const {
     return {tile, head, head, true, !cache.has_own_values() || packed};
@@ -86,7 +75,18 @@ class Route {
   }
 
  private:
+  // Queries whose weights a round holds at once.
+  static constexpr i64 kRoundQueries = 64;
+  // A whole tile of such keys and values fits well in L1.
+  static constexpr i64 kShortRowBytes = 160;
+  // With more queries than this, the arithmetic leaves ample time to fetch a whole tile.
+  static constexpr i64 kFewQueries = 8;
+
+  const Cache& cache;
+  const Unit& unit;
+  const bool packed;
   const i64 pass_heads, round_heads;
+  const int stretch;
   const Fetch how;
   const int lead;  // the columns that fetching from memory runs ahead by
 
@@ -108,10 +108,11 @@ class Route {
   }
 
   // About 8 KiB of rows. On Zen 5, fetching into L1 from further ahead stalls on lines that have not come yet.
-  int choose_stretch() const {
-    if (!cache.has_own_values()) return kNarrowTile;
+  int choose_stretch(i64 queries) const {
+    if (pass_heads > 1) return kKeyStretch;
+    if (queries > kFewQueries || !cache.has_own_values()) return kNarrowTile;
     const i64 bytes = cache.value.row_bytes();
-    return side_by_side || bytes > 2 * kShortRowBytes ? kKeyStretch : bytes > kShortRowBytes ? 32 : kNarrowTile;
+    return bytes > 2 * kShortRowBytes ? kKeyStretch : bytes > kShortRowBytes ? 32 : kNarrowTile;
   }
 
   bool is_bound_by_memory(i64 multiply_adds_a_slice) const {
@@ -135,7 +136,7 @@ class Route {
   }
 
   i64 choose_pass_heads() const {
-    if (!side_by_side) return 1;
+    if (!lie_side_by_side(cache.key) || !lie_side_by_side(cache.value)) return 1;
     const i64 most = std::max<i64>(kPassBytes / std::max(cache.key.rows.head, cache.value.rows.head), 1);
     return cdiv(unit.heads, cdiv(unit.heads, most));
   }
@@ -153,9 +154,10 @@ class Route {
 
   // Lists all that a pass reads of those columns.
   HAL_INLINE void list_columns(const Pass& pass, Span columns, FetchList& list) const {
+    if (columns.empty()) return;
     const Sweep first = pass.keys ? keys_of(pass) : values_of(pass);
     const i64 bytes = (first.heads - 1) * first.head_bytes + first.row_bytes + (packed ? cache.value.row_bytes() : 0);
-    if (!columns.empty()) list.add(first.rows, first.offsets, columns.within({0, first.columns}), bytes);
+    list.add(first.rows, first.offsets, columns.within({0, first.columns}), bytes);
   }
 
   // Lists the rows that lie so many columns ahead of a pass's own.

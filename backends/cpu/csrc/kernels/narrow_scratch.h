@@ -13,21 +13,24 @@ struct NarrowScratch {
 
   float* weights;                // [head][query][kNarrowTile], for one round
   float* totals;                 // [head][query][kLanes]: the lanes are added up once, when a split ends
+  float* parked;                 // sums of values, between two stretches of a tile
   float* operands;               // the queries', [head][half slice][query][kHalfFloats]
   i64 half_floats, head_floats;  // the strides of `operands`
 
+  static i64 value_floats(const Cache& cache) { return slices_in(cache.value.dim) * kSlice; }
   static i64 halves(const Cache& cache) { return 2 * slices_in(cache.key.dim); }
   // An odd number of vectors, so that a query's halves fall in different cache sets.
   static i64 floats_of_half(i64 queries) { return (cdiv(queries * kHalfFloats, kLanes) | 1) * kLanes; }
   // No head takes more than two vectors a query for a half. A product may read a vector past the last one.
   static i64 floats(const Cache& cache, i64 queries) {
-    return queries * (kNarrowTile + kLanes + halves(cache) * 2 * kLanes) + kLanes;
+    return queries * (kNarrowTile + kLanes + value_floats(cache) + halves(cache) * 2 * kLanes) + kLanes;
   }
 
   NarrowScratch(const Cache& cache, const Unit& unit, float* memory)
       : weights(memory),
         totals(weights + unit.heads * unit.queries * kNarrowTile),
-        operands(totals + unit.heads * unit.queries * kLanes),
+        parked(totals + unit.heads * unit.queries * kLanes),
+        operands(parked + unit.heads * unit.queries * value_floats(cache)),
         half_floats(floats_of_half(unit.queries)),
         head_floats(halves(cache) * half_floats) {}
 
