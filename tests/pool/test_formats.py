@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import hal
-from hal_backends.reference import ReferenceBackend
 from tests.conformance.test_own_layout import Mirrored
 from tests.pool import toy
 
@@ -19,7 +18,7 @@ FORMATS = {
 }
 pytestmark = [
     pytest.mark.parametrize("stored", FORMATS.values(), ids=FORMATS),
-    pytest.mark.parametrize("backend", [ReferenceBackend(), Mirrored()], ids=["reference", "own layout"]),
+    pytest.mark.parametrize("backend", [hal.get_backend("cpu"), Mirrored()], ids=["cpu", "own layout"]),
 ]
 
 
