@@ -1,30 +1,36 @@
 """What the cpu backend costs beside attention's inner loops, and how its time scales.
 
-python benchmarks/cpu_costs.py
+python benchmarks/cpu_costs.py [NAME ...]
 """
 
+import dataclasses
 import itertools
+import math
+import statistics
+import sys
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from timing import show, take_turns
+from timing import seconds, show, take_turns
 
 import hal
 
 CPU = hal.get_backend("cpu")
 SPEC = hal.CacheSpec(num_kv_heads=8, head_dim=128, dtype="bfloat16")
 ATTENTION = hal.AttentionSpec(num_heads=32)
+MEMORY_READ = 256 << 20  # bytes, well beyond the processor's caches
 
 
 def rows(tokens: int, heads: int = 8) -> torch.Tensor:
     return torch.randn(tokens, heads, 128).bfloat16()
 
 
-def filled(blocks: int) -> hal.LayerCache:
-    layer = CPU.allocate(SPEC, blocks)
-    for tensor in (layer.key, layer.value):
-        tensor.copy_(torch.randn(tensor.shape[1:]))
+def filled(blocks: int, spec: hal.CacheSpec = SPEC) -> hal.LayerCache:
+    layer = CPU.allocate(spec, blocks)
+    CPU.write(layer, rows(16), rows(16), range(16))
+    for tensor in layer.block_tensors().values():
+        tensor[1:] = tensor[0]
     return layer
 
 
@@ -33,12 +39,12 @@ def decode_meta(seqs: int, length: int) -> hal.ForwardMeta:
     return hal.ForwardMeta(table, torch.full((seqs,), length), torch.ones(seqs, dtype=torch.int32))
 
 
-def decode(seqs: int, length: int, window: int | None = None) -> Callable[[], object]:
+def decode(seqs: int, length: int, window: int | None = None, spec: hal.CacheSpec = SPEC) -> Callable[[], object]:
     """It goes round enough layers to read from memory, and not from the processor's caches."""
     meta, q = decode_meta(seqs, length), rows(seqs, 32)
-    count = -(-65536 // (seqs * min(length, window or length)))
-    layers = itertools.cycle([filled(meta.block_tables.numel()) for _ in range(count)])
-    plan = CPU.plan(SPEC, hal.AttentionSpec(num_heads=32, window=window), meta)
+    count = math.ceil(MEMORY_READ / (seqs * min(length, window or length) * filled(1, spec).nbytes / 16))
+    layers = itertools.cycle([filled(meta.block_tables.numel(), spec) for _ in range(count)])
+    plan = CPU.plan(spec, hal.AttentionSpec(num_heads=32, window=window), meta)
     return lambda: plan.run(q, next(layers))
 
 
@@ -115,6 +121,57 @@ def scaling() -> None:
     show(take_turns(calls, repeats=16), "Ten times the context", *calls)
 
 
+def formats() -> None:
+    """Decode of 16 x 2,048 tokens in each format, with the rotation of queries and outputs included."""
+    choices = {
+        "float8_e4m3fn": {"dtype": "float8_e4m3fn"},
+        "int8": {"dtype": "int8"},
+        "int8 keys, int4 values, rotated": {"dtype": "int8", "value_dtype": "int4", "rotate": True},
+        "int4": {"dtype": "int4"},
+        "int4, rotated": {"dtype": "int4", "rotate": True},
+    }
+    calls = {name: decode(16, 2048, spec=dataclasses.replace(SPEC, **options)) for name, options in choices.items()}
+    turns = take_turns({"bfloat16": decode(16, 2048), **calls}, 21, 8)
+    for name in calls:
+        show(turns, "Decode", "bfloat16", name)
+
+
+def shared_prefix(seqs: int = 32, shared: int = 4096, own: int = 128) -> None:
+    """A batch that shares a prompt, against its sequences one by one and against a batch that shares nothing."""
+    blocks = torch.randperm((shared + seqs * own) // 16).int()
+    table = torch.cat([blocks[: shared // 16].expand(seqs, -1), blocks[shared // 16 :].view(seqs, -1)], 1)
+    layers, q = itertools.cycle([filled(len(blocks)) for _ in range(8)]), rows(seqs, 32)
+    together = CPU.plan(SPEC, ATTENTION, hal.ForwardMeta(table, [shared + own] * seqs, [1] * seqs))
+    apart = [CPU.plan(SPEC, ATTENTION, hal.ForwardMeta(row[None], [shared + own], [1])) for row in table]
+
+    def one_by_one() -> None:
+        layer = next(layers)
+        for plan, query in zip(apart, q.split(1), strict=True):
+            plan.run(query, layer)
+
+    calls = {"one by one": one_by_one, "nothing shared": decode(seqs, shared + own)}
+    turns = take_turns({"together": lambda: together.run(q, next(layers)), **calls}, 21, 3)
+    for name in calls:
+        show(turns, f"{seqs} sequences that share {shared:,} tokens", name, "together")
+
+
+def scheduling(seqs: int = 256, length: int = 1024) -> None:
+    """A plan's first run searches for shared prefixes and makes its schedule. Tiny heads let that time be seen."""
+    spec, meta = dataclasses.replace(SPEC, num_kv_heads=1, head_dim=8), decode_meta(seqs, 128)
+    layer, q = CPU.allocate(spec, meta.block_tables.numel()), torch.zeros(seqs, 1, 8).bfloat16()
+
+    def first_runs_extra_seconds() -> float:
+        plan = CPU.plan(spec, hal.AttentionSpec(num_heads=1), meta)
+        return seconds(lambda: plan.run(q, layer)) - seconds(lambda: plan.run(q, layer))
+
+    extra, attend = statistics.median(first_runs_extra_seconds() for _ in range(501)), decode(seqs, length)
+    one_layer = statistics.median(seconds(attend) for _ in range(9))
+    print(f"Scheduling {seqs} sequences: {extra * 1e6:.0f} us, {extra / one_layer:.2%} of a layer at {length:,} tokens")
+
+
+MEASURES = small_call, uncached, planning, large_write, scaling, formats, shared_prefix, scheduling
+
 if __name__ == "__main__":
-    for measure in (small_call, uncached, planning, large_write, scaling):
-        measure()
+    by_name = {measure.__name__: measure for measure in MEASURES}
+    for name in sys.argv[1:] or by_name:
+        by_name[name]()

@@ -1,6 +1,6 @@
 """Races the cpu backend against whichever peers are installed. docs/performance.md gives the method.
 
-python benchmarks/peers/compare.py [--ipex-python PATH] [--only TEXT] [--chart FILE.svg]
+python benchmarks/peers/compare.py [--ipex-python PATH] [--only TEXT ...] [--avx2] [--chart FILE.svg]
 """
 
 import argparse
@@ -12,13 +12,43 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from contenders import CONTENDERS, PAGED_PEERS
-from workloads import WORKLOADS, Problem
+from workloads import WORKLOADS, Problem, Run
 
 TURNS, SECONDS_A_TURN = 9, 0.15
 LARGEST_ERROR = {"bfloat16": 5e-3, "int8": 2e-2, "float8_e4m3fn": 6e-2}
+AVX2_ONLY = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "HAL_CPU_ISA": "avx2",
+}
+
+
+def seconds_a_call(run: Run, copies: Iterator[int], least_calls: int = 2) -> float:
+    times = [time.perf_counter()]
+    while len(times) <= least_calls or times[-1] - times[0] < SECONDS_A_TURN:
+        run(next(copies))
+        times.append(time.perf_counter())
+    return statistics.median(b - a for a, b in itertools.pairwise(times))
+
+
+def fastest_way(contender: str, problem: Problem, copies: Iterator[int]) -> Run:
+    """Raises the last way's error if none runs."""
+    timed, failure = [], None
+    for prepare in CONTENDERS[contender]:
+        try:
+            run = prepare(problem)
+            run(0)
+            timed.append((seconds_a_call(run, copies, least_calls=1), run))
+        except Exception as error:
+            failure = str(error)
+    if not timed:
+        raise RuntimeError(failure)
+    return min(timed, key=lambda way: way[0])[1]
 
 
 def serve(contender: str) -> None:
@@ -28,19 +58,16 @@ def serve(contender: str) -> None:
     for line in sys.stdin:
         reply: float | str
         if line.strip():
+            run, problem = None, Problem(WORKLOADS[line.strip()])
+            copies = itertools.cycle(range(problem.copies))
             try:
-                run, problem = None, Problem(WORKLOADS[line.strip()])
-                run, copies = CONTENDERS[contender](problem), itertools.cycle(range(problem.copies))
+                run = fastest_way(contender, problem, copies)
                 out = [run(i) for i in range(problem.copies)][-1]
                 reply = 0.0 if out is None else problem.error(out)
-            except Exception as error:
+            except RuntimeError as error:
                 reply = " ".join(str(error).split())[-120:]
         else:
-            times = [time.perf_counter()]
-            while len(times) < 3 or times[-1] - times[0] < SECONDS_A_TURN:
-                run(next(copies))
-                times.append(time.perf_counter())
-            reply = statistics.median(b - a for a, b in itertools.pairwise(times))
+            reply = seconds_a_call(run, copies)
         print(json.dumps(reply), file=replies, flush=True)
 
 
@@ -98,25 +125,27 @@ def draw(results: dict[str, dict[str, float]], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ipex-python", default=sys.executable, help="an interpreter with torch 2.8 and IPEX")
-    parser.add_argument("--only", default="", help="run the workloads whose name holds this text")
+    parser.add_argument("--only", nargs="+", default=[""], help="run the workloads whose name holds one of these")
+    parser.add_argument("--avx2", action="store_true", help="hold kv-hal, torch and oneDNN to AVX2")
     parser.add_argument("--chart", help="draw the results in this SVG file")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
         return serve(args.serve)
+    environment = os.environ | (AVX2_ONLY if args.avx2 else {})
     workers = {
         name: subprocess.Popen(
             [args.ipex_python if name == "IPEX" else sys.executable, "-B", __file__, "--serve", name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | ({} if name == "kv-hal" else {"THP_MEM_ALLOC_ENABLE": "1"}),
+            env=environment | ({} if name == "kv-hal" else {"THP_MEM_ALLOC_ENABLE": "1"}),
         )
         for name in CONTENDERS
     }
     try:
         print("", "Workload", "kv-hal, ms", *(f"x {name}" for name in list(workers)[1:]), "", sep=" | ")
-        results = {name: race(name, workers) for name in WORKLOADS if args.only in name}
+        results = {name: race(name, workers) for name in WORKLOADS if any(text in name for text in args.only)}
     finally:
         for worker in workers.values():
             worker.kill()

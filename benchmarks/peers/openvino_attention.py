@@ -9,11 +9,8 @@ from openvino._pyopenvino.op import _PagedAttentionExtension
 from workloads import Problem, Run, head_major_caches
 
 BLOCK_SIZE = 32  # its only one
-# Without bf16 instructions it refuses bf16, and computes in float32 over a float16 cache.
-HAS_BF16 = "BF16" in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES") and torch.cpu.get_capabilities().get(
-    "avx512_bf16"
-)
-COMPUTE, CACHE = (torch.bfloat16, torch.bfloat16) if HAS_BF16 else (torch.float32, torch.float16)
+# For each dtype that it computes in, the cache dtype of its tuned path.
+CACHE = {torch.bfloat16: torch.bfloat16, torch.float32: torch.float16}
 TYPES = {torch.bfloat16: ov.Type.bf16, torch.float16: ov.Type.f16, torch.float32: ov.Type.f32, torch.int32: ov.Type.i32}
 
 
@@ -46,21 +43,25 @@ def compile_for(problem: Problem, feed: dict[str, torch.Tensor]) -> ov.CompiledM
     )
     for side, rows in (("k", problem.keys), ("v", problem.values)):
         node.get_rt_info()[f"num_{side}_heads"], node.get_rt_info()[f"{side}_head_size"] = rows.shape[1:]
-    precisions = {"INFERENCE_PRECISION_HINT": TYPES[COMPUTE], "KV_CACHE_PRECISION": TYPES[CACHE]}
+    precisions = {
+        "INFERENCE_PRECISION_HINT": TYPES[feed["q"].dtype],
+        "KV_CACHE_PRECISION": TYPES[feed["key_cache.0"].dtype],
+    }
     threads = {"NUM_STREAMS": 1, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     return ov.Core().compile_model(ov.Model([node.output(0)], inputs), "CPU", precisions | threads)
 
 
-def prepare(problem: Problem) -> Run:
+def prepare(problem: Problem, dtype: torch.dtype) -> Run:
     work, lengths = problem.work, torch.tensor(problem.work.kv_lens).int()
     table, slots, blocks = problem.paging(BLOCK_SIZE)
     caches = [
-        head_major_caches(problem, rows.to(CACHE), slots, blocks, BLOCK_SIZE) for rows in (problem.keys, problem.values)
+        head_major_caches(problem, rows.to(CACHE[dtype]), slots, blocks, BLOCK_SIZE)
+        for rows in (problem.keys, problem.values)
     ]
     newest = (lengths.cumsum(0)[:, None] + torch.arange(-work.queries, 0)).flatten()
     counts = (lengths + BLOCK_SIZE - 1) // BLOCK_SIZE
     rows = {"q": problem.q, "k": problem.keys[newest], "v": problem.values[newest]}
-    feed = {name: tensor.flatten(1).to(COMPUTE) for name, tensor in rows.items()} | {
+    feed = {name: tensor.flatten(1).to(dtype) for name, tensor in rows.items()} | {
         "key_cache.0": caches[0][0],
         "value_cache.0": caches[1][0],
         "past_lens": lengths - work.queries,
@@ -78,6 +79,6 @@ def prepare(problem: Problem) -> Run:
         request.set_tensor("key_cache.0", borrowed[i][0])
         request.set_tensor("value_cache.0", borrowed[i][1])
         super(ov.InferRequest, request).infer({}, True, False)  # the Python wrapper's dispatch is not its kernel's cost
-        return torch.from_numpy(request.get_output_tensor(0).data).view(COMPUTE)
+        return torch.from_numpy(request.get_output_tensor(0).data).view(dtype)
 
     return run

@@ -19,8 +19,10 @@ class Workload:
     queries: int = 1
     latent_dim: int | None = None
     cache_dtype: str = "bfloat16"
-    """kv-hal's. Peers always get 16 bits."""
+    """kv-hal's. Peers get whichever float cache is fastest for them."""
     layout: str | None = None
+    packed: bool = False
+    """Whether each of kv-hal's values lies right behind its key, as in vLLM's cache."""
 
 
 LLAMA, BATCH = (32, 8, 128), (2048,) * 16
@@ -28,17 +30,19 @@ WORKLOADS = {
     "Decode 16 x 2,048": Workload(*LLAMA, BATCH),
     "Decode 1 x 32,768": Workload(*LLAMA, (32768,)),
     "Decode, NHD": Workload(*LLAMA, BATCH, layout="NHD"),
+    "Decode, packed": Workload(*LLAMA, BATCH, packed=True),
     "Decode, fp8": Workload(*LLAMA, BATCH, cache_dtype="float8_e4m3fn"),
     "Decode, int8": Workload(*LLAMA, BATCH, cache_dtype="int8"),
     "Multi-head decode": Workload(32, 32, 128, (1024,) * 8),
     "Small ragged decode": Workload(9, 3, 64, tuple(range(64, 1026, 31))),
     "MLA decode": Workload(16, 1, 576, (2048,) * 8, latent_dim=512),
+    "MLA decode, 32 heads": Workload(32, 1, 576, (2048,) * 8, latent_dim=512),
     "Prefill 2,048": Workload(*LLAMA, (2048,), queries=2048),
     "Chunk 512 of 4,608": Workload(*LLAMA, (4608,), queries=512),
-    "Groups of 7": Workload(28, 4, 128, BATCH),
+    "Groups of 7": Workload(28, 4, 128, (2500,) * 24),
     "Head size 256": Workload(8, 4, 256, BATCH),
     "Skewed lengths": Workload(*LLAMA, (8192, 4096, *(512,) * 6)),
-    "4 queries a sequence": Workload(*LLAMA, (2048,) * 8, queries=4),
+    "4 queries a sequence": Workload(*LLAMA, BATCH, queries=4),
     "64 prompts of 48": Workload(*LLAMA, (48,) * 64, queries=48),
 }
 

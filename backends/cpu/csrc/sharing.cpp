@@ -1,5 +1,7 @@
 #include "sharing.h"
 
+#include <iterator>
+
 namespace hal {
 namespace {
 
@@ -12,7 +14,7 @@ bool can_share(const Unit& unit) {
   return unit.narrow && !unit.sifted && unit.queries < kPartyQueries && unit.candidates.size() > kNarrowTile;
 }
 
-// Units can share only if this is equal.
+// How a unit is cut into heads and splits. Only units that are cut alike can share.
 auto cut_of(const Unit& unit) { return std::tie(unit.first_head, unit.heads, unit.split_len, unit.candidates.begin); }
 
 // The ids of the blocks that hold a unit's candidates.
@@ -29,7 +31,7 @@ struct Ids {
 struct Member {
   const Unit* unit;
   Ids ids;
-  i64 shared_end = 0;  // where the whole tiles end that it has in common with the member before it
+  i64 shared_end = 0;  // the end of the whole tiles that it shares with the member before it
 
   bool operator<(const Member& other) const {
     if (cut_of(*unit) != cut_of(*other.unit)) return cut_of(*unit) < cut_of(*other.unit);

@@ -1,4 +1,13 @@
 // Attention for a few queries a head, as in decode, where the speed of memory is most often the limit.
+//
+// It divides its work as follows, from the largest part to the smallest:
+//   leg      some of a unit's queries, and keys that they all read from one sequence's blocks
+//   tile     up to 64 keys, in four streams of 16 that are read in lockstep; a column is a key's place in the tile
+//   round    the heads whose keys are all read before their values, so that blocks are read in address order
+//   pass     the keys or the values of one head, or of heads that lie side by side; both if they lie together
+//   sweep    a pass's keys alone, or its values alone
+//   stretch  the columns that meet every head and query of a sweep before the next ones do
+//   patch    the sums that the registers hold at one time
 #pragma once
 
 #include "narrow_keys.h"

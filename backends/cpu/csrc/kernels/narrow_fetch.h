@@ -9,9 +9,9 @@ namespace {
 // Where rows go when they come from memory.
 enum class Fetch {
   past_l2,     // into L1 alone, which keeps the caller's code and data in L2
-  into_l1,     // and into L2
-  into_l2,     // the products load them from there
-  through_l2,  // and from there into L1, because a load from L2 would wait behind the misses to memory
+  into_l1,     // into L1, and into L2 on the way
+  into_l2,     // into L2, from where the products load them
+  through_l2,  // into L2 and later into L1, because a load from L2 would wait behind the misses to memory
 };
 
 // What a processor does best.
@@ -29,21 +29,17 @@ inline Streaming best_streaming() {
   return Streaming::into_l1;
 }
 
-// A pass over heads that lie side by side takes up to this much of each token.
-constexpr i64 kPassBytes = 2048;
-
 // The chunks of memory to fetch during one pass, with each stream's in address order. Listing them first leaves the
 // products' inner loops very little to do.
 struct FetchList {
   static constexpr i64 kChunkBytes = 128, kWidestPass = 2 * kMaxDim * sizeof(float);
-  static_assert(2 * kPassBytes <= kWidestPass);
   i64 count = 0;
   alignas(64) std::uintptr_t chunks[kNarrowTile * kWidestPass / kChunkBytes];
 
   // Adds so many bytes from base + offsets[column] on, for some columns. Their number is a multiple of kStreams.
   HAL_INLINE void add(const char* base, const i64* offsets, Span columns, i64 bytes) {
     using Addresses = std::uintptr_t __attribute__((vector_size(kStreams * sizeof(i64)), aligned(8)));
-    const i64 row_chunks = cdiv(bytes, kChunkBytes);
+    const i64 row_chunks = cdiv(std::min(bytes, kWidestPass), kChunkBytes);
     for (i64 chunk = 0; chunk < row_chunks; ++chunk) {
       const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(base) + chunk * kChunkBytes;
       Addresses* to = reinterpret_cast<Addresses*>(chunks + count) + chunk;
@@ -79,7 +75,7 @@ class Fetcher {
         if (how < Fetch::into_l2) {
           how == Fetch::past_l2 ? fetch_piece<0>(next) : fetch_piece<3>(next);
         } else {
-          if (how == Fetch::through_l2) fetch_piece<3>(next + sizeof(FetchList) / sizeof *next);
+          if (how == Fetch::through_l2) fetch_piece<3>(next + kToNearer);
           fetch_piece<2>(next);
         }
       }
@@ -94,10 +90,12 @@ class Fetcher {
 
  private:
   static constexpr int kPieceChunks = 2;
+  // From a place in the list `ahead` to the same place in `nearer`.
+  static constexpr i64 kToNearer = offsetof(FetchLists, nearer) / sizeof(std::uintptr_t);
   const Fetch how;
   const std::uintptr_t* next;
   const i64 pieces, all_work;
-  i64 credit = -1;
+  i64 credit = -1;  // so that all the work fetches exactly `pieces`
 
   template <int Locality>
   static HAL_INLINE void fetch_piece(const std::uintptr_t* chunks) {

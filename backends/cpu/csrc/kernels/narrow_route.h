@@ -1,7 +1,4 @@
 // The order in which the narrow kernel goes through a cache's rows, and fetches them.
-//
-// Keys are taken in tiles, and a tile in rounds of heads. A round passes over all its keys and then over all its
-// values, so that blocks are read in address order. Where a value lies with its key, one pass takes both.
 #pragma once
 
 #include "narrow_fetch.h"
@@ -26,15 +23,15 @@ struct Sweep {
 
 class Route {
  public:
-  // Multiplying one query by a slice of a row takes so many `operands`.
-  Route(const Cache& cache, const Unit& unit, i64 queries, int operands)
+  // `multiply_adds` is what one query costs for one slice of a row.
+  Route(const Cache& cache, const Unit& unit, i64 queries, int multiply_adds)
       : cache(cache),
         unit(unit),
         packed(is_packed()),
         pass_heads(choose_pass_heads()),
         round_heads(round_up(std::max<i64>(kRoundQueries / queries, 1), pass_heads)),
         stretch(choose_stretch(queries)),
-        how(choose_fetch(queries * operands)),
+        how(choose_fetch(queries * multiply_adds)),
         lead(choose_lead()) {}
 
   // The columns whose values meet every head and query before the next ones do.
@@ -75,6 +72,8 @@ class Route {
   }
 
  private:
+  // A pass over heads that lie side by side takes up to this much of each token.
+  static constexpr i64 kPassBytes = 2048;
   // Queries whose weights a round holds at once.
   static constexpr i64 kRoundQueries = 64;
   // A whole tile of such keys and values fits well in L1.
@@ -116,13 +115,15 @@ class Route {
   }
 
   bool is_bound_by_memory(i64 multiply_adds_a_slice) const {
-    return !is_quantised(cache.key.format) && multiply_adds_a_slice * 64 / slice_bytes(cache.key.format) <= 8;
+    constexpr i64 kLineBytes = 64, kMultiplyAddsWhileALineArrives = 8;
+    return multiply_adds_a_slice * kLineBytes <= kMultiplyAddsWhileALineArrives * slice_bytes(cache.key.format);
   }
 
   Fetch choose_fetch(i64 multiply_adds_a_slice) const {
     const Streaming best = best_streaming();
     const bool used_soon = reads_in_order() && stretch < kNarrowTile;
     if (best == Streaming::into_l1) return used_soon ? Fetch::past_l2 : Fetch::into_l1;
+    if (best == Streaming::either_way && is_quantised(cache.key.format)) return Fetch::into_l1;
     if (!used_soon) return Fetch::into_l2;
     if (is_bound_by_memory(multiply_adds_a_slice)) return Fetch::through_l2;
     return best == Streaming::either_way ? Fetch::past_l2 : Fetch::into_l2;

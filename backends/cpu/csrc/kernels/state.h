@@ -76,7 +76,7 @@ HAL_INLINE bool write_output(const Call& call, const Query& query, i64 kv_head, 
     if (value.rotation) store(rotated + column, v[0]), store(rotated + column + kLanes, v[1]);
   }
   if (value.rotation) {
-    value.rotation->undo(rotated);
+    if (!sees_nothing) value.rotation->undo(rotated);  // it would give zeros a sign
     for (int column = 0; column < value.dim; column += kSlice) {
       Math::encode({load(rotated + column), load(rotated + column + kLanes)}, call.dtype, out, column, value.dim);
     }
