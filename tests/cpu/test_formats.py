@@ -59,3 +59,26 @@ def test_a_narrower_float_side_saturates_finite_numbers(cpu):
     keys, values = cpu.read(layer, [0])
     assert torch.equal(keys, rows)
     assert values.flatten().tolist() == [65504, -65504, torch.inf, -torch.inf, 1, 0.0999755859375, 0, 65504]
+
+
+@pytest.mark.parametrize("dim", [8, 72, 128])
+def test_a_querys_small_elements_count_in_full_beside_a_huge_one(cpu, dim):
+    """As 16-bit integers, they would all round to zero. Ordinary queries beside it keep their own bits."""
+    torch.manual_seed(0)
+    spec = hal.CacheSpec(num_kv_heads=2, head_dim=dim, dtype="int8")
+    batch = make_batch(spec, hal.AttentionSpec(num_heads=6), [200], [1], torch.bfloat16)
+    batch.layer.key[..., 3] = 0
+    ordinary = batch.run(cpu)[0]
+    batch.q[0, 1, 3] = 1e6
+    out = batch.run(cpu)[0]
+    torch.testing.assert_close(out.double(), oracle.attend(batch)[0], atol=2e-3, rtol=TOLERANCE[torch.bfloat16])
+    assert torch.equal(out[:, [0, 2, 3, 4, 5]], ordinary[:, [0, 2, 3, 4, 5]])
+
+
+def test_the_largest_integer_sums_do_not_overflow(cpu):
+    spec = hal.CacheSpec(num_kv_heads=1, head_dim=576, dtype="int8", scales="layer")
+    layer = cpu.allocate(spec, 1)
+    layer.key.fill_(-128)
+    plan = cpu.plan(spec, hal.AttentionSpec(num_heads=1, scale=1.0), hal.ForwardMeta([[0]], [1], [1]))
+    lse = plan.run(torch.full((1, 1, 576), -255.0, dtype=torch.bfloat16), layer, return_lse=True)[1]
+    assert lse.item() == 576 * 128 * 255

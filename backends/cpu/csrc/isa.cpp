@@ -14,7 +14,8 @@ std::vector<const Isa*> supported_isas() {
 #else
   const bool bf16 = __builtin_cpu_supports("avx512bf16");
 #endif
-  if (avx512 && bf16 && __builtin_cpu_supports("avx512vbmi")) isas.push_back(&kAvx512Bf16);
+  const bool byte_instructions = __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vnni");
+  if (avx512 && bf16 && byte_instructions) isas.push_back(&kAvx512Bf16);
   if (avx512) isas.push_back(&kAvx512);
   if (avx2) isas.push_back(&kAvx2);
 #endif

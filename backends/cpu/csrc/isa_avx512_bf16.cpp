@@ -3,7 +3,8 @@
 #include "target.h"
 
 #define HAL_LANES 16
-HAL_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bf16")
+#define HAL_VNNI
+HAL_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni,avx512bf16")
 #include "kernels/attention.h"
 #include "kernels/narrow_keys_bf16.h"
 HAL_END_TARGET

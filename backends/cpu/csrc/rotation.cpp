@@ -1,5 +1,7 @@
 #include "rotation.h"
 
+#include <functional>
+
 namespace hal {
 namespace {
 
@@ -13,6 +15,11 @@ float sign_of_column(std::uint32_t column) {
   bits = (bits ^ bits >> 16) * 0x85EBCA6B;
   bits = (bits ^ bits >> 13) * 0xC2B2AE35;
   return bits >> 31 ? -1 : 1;
+}
+
+void butterfly(float* low, float* high) {
+  const Quad sum = quad_at(low) + quad_at(high), difference = quad_at(low) - quad_at(high);
+  quad_at(low) = sum, quad_at(high) = difference;
 }
 
 // The Walsh-Hadamard transform of four numbers.
@@ -32,7 +39,7 @@ Rotation::Part::Part(int first, int width) : first(first), odd(width / (width & 
 }
 
 void Rotation::Part::flip_signs(float* columns) const {
-  for (int column = 0; column < odd * power; ++column) columns[column] *= signs[column];
+  std::transform(signs.begin(), signs.end(), columns, columns, std::multiplies<float>());
 }
 
 // A Walsh-Hadamard transform along `power` and a Hartley transform along `odd`. Together they are their own inverse.
@@ -40,13 +47,14 @@ void Rotation::Part::mix(float* columns) const {
   const int width = odd * power;
   // Shrinking comes first, so that no sum overflows on the way to a result that would not.
   const float shrink = float(1 / std::sqrt(double(width)));
-  for (int i = 0; i < width; i += 4) quad_at(columns + i) = hadamard(quad_at(columns + i) * shrink);
-  for (int distance = 4; distance < power; distance *= 2) {
-    for (int start = 0; start < width; start += 2 * distance) {
-      for (int i = start; i < start + distance; i += 4) {
-        const Quad low = quad_at(columns + i), high = quad_at(columns + i + distance);
-        quad_at(columns + i) = low + high, quad_at(columns + i + distance) = low - high;
-      }
+  for (int i = 0; i < width; i += 8) {
+    const Quad low = hadamard(quad_at(columns + i) * shrink), high = hadamard(quad_at(columns + i + 4) * shrink);
+    quad_at(columns + i) = low + high, quad_at(columns + i + 4) = low - high;
+  }
+  for (int distance = 8; distance < power; distance *= 2) {
+    for (float* start = columns; start != columns + width; start += 2 * distance) {
+      for (float* at = start; at != start + distance; at += 8)
+        butterfly(at, at + distance), butterfly(at + 4, at + 4 + distance);
     }
   }
   if (odd == 1) return;

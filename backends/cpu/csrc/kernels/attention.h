@@ -19,7 +19,7 @@ i64 scratch_floats(const Cache& cache, i64 queries) {
 
 template <class Math>
 __attribute__((noinline)) void prepare(const Call& call, const Unit& unit, float* scratch) {
-  unit.narrow ? NarrowScratch<Math>(call.cache, unit, scratch).pack_queries(call, unit)
+  unit.narrow ? NarrowScratch<Math>(call, unit, scratch).pack_queries(call, unit)
               : Wide<Math>(call, unit, scratch).prepare();
 }
 

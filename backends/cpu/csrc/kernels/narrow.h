@@ -101,10 +101,21 @@ class Narrow {
                                  scratch.head_floats, scratch.half_floats);
     const Product values = product(pass, route.values_of(pass), softmax.sums + leg.queries.begin * softmax.stride,
                                    unit.queries * softmax.stride, softmax.stride);
-    const i64 key_work = pass.keys ? keys.work() + keys.heads * keys.queries * kWeighWork : 0;
-    Fetcher fetcher = route.fetcher_for(pass, after, key_work + (pass.values ? values.work() : 0), lists);
+    IntegerQueries::Choice integers;
+    if (pass.keys && IntegerQueries::serve(call)) scratch.integers.choose(pass, keys.heads, leg.queries, integers);
+    const Product integer_keys = scratch.integers.product(keys, pass, leg.queries);
+
+    i64 work = pass.values ? values.work() : 0;
+    if (pass.keys) work += (integers.all ? 0 : keys.work()) + keys.heads * keys.queries * kWeighWork;
+    if (integers.any) work += integer_keys.work();
+    Fetcher fetcher = route.fetcher_for(pass, after, work, lists);
+
     if (pass.keys) {
-      with_reader<Math>(cache.key.format, [&](auto reader) { dot_keys(reader, keys, fetcher); });
+      if (!integers.all) with_reader<Math>(cache.key.format, [&](auto reader) { dot_keys(reader, keys, fetcher); });
+      if (integers.any) {
+        dot_integer_keys(integer_keys, fetcher);
+        scratch.integers.deliver(keys, pass, leg.queries, integers);
+      }
       for (i64 head = 0; head < keys.heads; ++head) {
         weigher.weigh(*pass.tile, pass.head + head, keys.weights + head * keys.queries * kNarrowTile, fetcher);
       }
@@ -119,7 +130,7 @@ class Narrow {
 
 template <class Math>
 void attend_narrow(const Call& call, const Unit& unit, Span split, const Softmax& softmax, float* memory) {
-  const NarrowScratch<Math> scratch(call.cache, unit, memory);
+  const NarrowScratch<Math> scratch(call, unit, memory);
   const i64 queries = unit.heads * unit.queries;
   std::memset(scratch.totals, 0, queries * sizeof(Vec));
   for (i64 index = 0; index < unit.legs(); ++index) {

@@ -8,8 +8,8 @@ namespace {
 
 // A patch of sums fills the registers: up to so many queries, by so many vectors of keys.
 constexpr int kKeyPatchQueries = 4;
-constexpr int key_vectors_in_patch(int queries, int keys_in_vector) {
-  return queries < 3 || (kLanes == 16 && keys_in_vector == 1) ? 4 : 2;
+constexpr int key_vectors_in_patch(int queries, bool decodes_by_table) {
+  return queries < 3 || (kLanes == 16 && !decodes_by_table) ? 4 : 2;
 }
 
 // Dot products of R queries with a vector of keys from each stream. Each run of four lanes of quads[r] holds parts of
@@ -17,14 +17,14 @@ constexpr int key_vectors_in_patch(int queries, int keys_in_vector) {
 template <class Reader, int R>
 HAL_INLINE void dot_streams(const Product& keys, const char* head_rows, const i64* offsets, const float* queries,
                             Fetcher::Pace& pace, Vec (&quads)[R]) {
-  constexpr int kVectors = key_vectors_in_patch(R, Reader::kKeysInVector),
+  constexpr int kVectors = key_vectors_in_patch(R, Reader::kDecodesByTable),
                 kLater = (Reader::kKeysInVector - 1) * kStreams;
   const i64 half_floats = keys.row_floats;
   const int dim = keys.dim;
   Vec pairs[R][2];
   HAL_UNROLL
   for (int first = 0; first < kStreams; first += kVectors) {
-    Vec sums[R][kVectors] = {};
+    typename Reader::Sum sums[R][kVectors] = {};
     const char *rows[kVectors], *later_rows[kVectors];
     HAL_UNROLL
     for (int k = 0; k < kVectors; ++k) {
@@ -51,7 +51,8 @@ HAL_INLINE void dot_streams(const Product& keys, const char* head_rows, const i6
     HAL_UNROLL
     for (int r = 0; r < R; ++r) {
       HAL_UNROLL
-      for (int k = 0; k < kVectors; k += 2) pairs[r][(first + k) / 2] = zip_add<1, 4>(sums[r][k], sums[r][k + 1]);
+      for (int k = 0; k < kVectors; k += 2)
+        pairs[r][(first + k) / 2] = zip_add<1, 4>(Reader::as_float(sums[r][k]), Reader::as_float(sums[r][k + 1]));
     }
   }
   HAL_UNROLL
@@ -64,7 +65,7 @@ __attribute__((noinline)) void dot_stretch(const Product& keys, i64 head, i64 qu
   constexpr int kColumns = kStreams * Reader::kKeysInVector, kQuads = kKeyStretch / kColumns;
   const char* const rows = keys.rows + head * keys.head_bytes;
   const float* const queries = keys.vectors + head * keys.head_floats + query * Reader::kOperands * kLanes / 2;
-  Fetcher::Pace pace(fetcher, R * 2 * key_vectors_in_patch(R, Reader::kKeysInVector) * Reader::kKeysInVector);
+  Fetcher::Pace pace(fetcher, R * 2 * key_vectors_in_patch(R, Reader::kDecodesByTable) * Reader::kKeysInVector);
   Vec quads[kQuads][R];
   for (i64 quad = 0; quad < kQuads; ++quad) {
     dot_streams<Reader, R>(keys, rows, keys.offsets + first + quad * kColumns, queries, pace, quads[quad]);

@@ -1,7 +1,8 @@
 // The narrow kernel's share of a thread's scratch memory.
 #pragma once
 
-#include "slices.h"
+#include "../rotation.h"
+#include "narrow_integers.h"
 
 namespace hal {
 namespace {
@@ -16,6 +17,7 @@ struct NarrowScratch {
   float* parked;                 // sums of values, between two stretches of a tile
   float* operands;               // the queries', [head][half slice][query][kHalfFloats]
   i64 half_floats, head_floats;  // the strides of `operands`
+  IntegerQueries integers;
 
   static i64 value_floats(const Cache& cache) { return slices_in(cache.value.dim) * kSlice; }
   static i64 halves(const Cache& cache) { return 2 * slices_in(cache.key.dim); }
@@ -23,16 +25,18 @@ struct NarrowScratch {
   static i64 floats_of_half(i64 queries) { return (cdiv(queries * kHalfFloats, kLanes) | 1) * kLanes; }
   // No head takes more than two vectors a query for a half. A product may read a vector past the last one.
   static i64 floats(const Cache& cache, i64 queries) {
-    return queries * (kNarrowTile + kLanes + value_floats(cache) + halves(cache) * 2 * kLanes) + kLanes;
+    return queries * (kNarrowTile + kLanes + value_floats(cache) + halves(cache) * 2 * kLanes) + kLanes +
+           IntegerQueries::floats(cache, queries);
   }
 
-  NarrowScratch(const Cache& cache, const Unit& unit, float* memory)
+  NarrowScratch(const Call& call, const Unit& unit, float* memory)
       : weights(memory),
         totals(weights + unit.heads * unit.queries * kNarrowTile),
         parked(totals + unit.heads * unit.queries * kLanes),
-        operands(parked + unit.heads * unit.queries * value_floats(cache)),
+        operands(parked + unit.heads * unit.queries * value_floats(call.cache)),
         half_floats(floats_of_half(unit.queries)),
-        head_floats(halves(cache) * half_floats) {}
+        head_floats(halves(call.cache) * half_floats),
+        integers(call, unit, operands + unit.heads * head_floats) {}
 
   void pack_queries(const Call& call, const Unit& unit) const {
     alignas(64) float row[kMaxDim];
@@ -40,13 +44,31 @@ struct NarrowScratch {
     for (i64 head = 0; head < unit.heads; ++head) {
       for (i64 query = 0; query < unit.queries; ++query) {
         const Query where(call.batch.options, unit.first_head + head, unit.seat(query).number);
-        Math::query(call.cache.key, call.dtype, call.q.at(where.token, where.head), row);
+        const char* const given = call.q.at(where.token, where.head);
+        IntegerQueries::serve(call) ? pack_integers_too(call, head, query, given, row)
+                                    : Math::query(call.cache.key, call.dtype, given, row);
         float* const own = operands + head * head_floats + query * kHalfFloats;
         for (i64 half = 0; half < count; ++half) {
           std::memcpy(own + half * half_floats, row + half * kHalfFloats, kHalfFloats * sizeof(float));
         }
       }
     }
+  }
+
+ private:
+  // Both products take the same bf16 query, so it is rotated only once.
+  void pack_integers_too(const Call& call, i64 head, i64 query, const char* given, float* row) const {
+    Side key = call.cache.key;
+    alignas(64) char rotated[kMaxDim * 2];
+    if (const Rotation* rotation = std::exchange(key.rotation, nullptr)) {
+      decode_float_row(call.dtype, given, key.dim, row);
+      rotation->apply(row);
+      for (int column = 0; column < key.dim; column += kLanes)
+        encode_floats(call.dtype, rotated, column, key.dim, load(row + column));
+      given = rotated;
+    }
+    integers.pack(head, query, given);
+    Math::query(key, call.dtype, given, row);
   }
 };
 

@@ -22,8 +22,6 @@ HAL_INLINE Vec dot_pairs(Vec a, Vec b, Vec sum) { return _mm512_dpbf16_ps(sum, (
 HAL_INLINE __m512i round_to_bf16(Vec low, Vec high) { return (__m512i)_mm512_cvtne2ps_pbh(high, low); }
 #endif
 
-HAL_INLINE Vec broadcast_half(const void* from) { return _mm512_maskz_broadcast_f32x8(0xFFFF, load<__m256>(from)); }
-
 template <class T, int N>
 struct alignas(64) Table {
   T entries[N] = {};
@@ -73,6 +71,8 @@ struct Bf16Math {
   static constexpr bool reads(Format f) { return f == Format::bfloat16 || is_quantised(f); }
   static float unit(Format) { return 1; }
 
+  using Sum = Vec;
+  static HAL_INLINE Vec as_float(Vec sum) { return sum; }
   static HAL_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return dot_pairs(a, b, sum); }
 
   static HAL_INLINE Vec query_operand(const float* half_slice) { return broadcast_half(half_slice); }
@@ -116,6 +116,7 @@ struct Bf16Math {
 template <Format F>
 struct Bf16Reader : Bf16Math {
   static constexpr Format kFormat = F;
+  static constexpr bool kDecodesByTable = is_quantised(F);
 
   template <class Slice>
   static HAL_INLINE void keys(Slice first, Slice second, Vec (&out)[2][kOperands]) {

@@ -24,6 +24,8 @@ struct FloatMath {
   // An operand times this is the stored number.
   static float unit(Format format) { return decoded_unit(format); }
 
+  using Sum = Vec;
+  static HAL_INLINE Vec as_float(Vec sum) { return sum; }
   static HAL_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return fma(a, b, sum); }
 
   // The operand that meets one half of a key's slice in the narrow kernel.
@@ -62,6 +64,7 @@ struct FloatMath {
 template <Format F>
 struct FloatReader : FloatMath {
   static constexpr Format kFormat = F;
+  static constexpr bool kDecodesByTable = false;  // tables would need registers
 
   template <class Slice>
   static HAL_INLINE void keys(Slice first, Slice second, Vec (&out)[2][kOperands]) {

@@ -12,9 +12,6 @@ constexpr float largest_of(Format f) {
   return kLargest[int(f)];
 }
 
-// Adding this rounds a small number to the nearest integer, which the sum's low bits then hold.
-constexpr float kRounder = 0x1.8p23f;
-
 // The codes of numbers within the format's range, rounded to nearest even. Each is in its lane's low byte.
 template <Format F>
 HAL_INLINE Words encode(Vec x) {
@@ -31,18 +28,6 @@ HAL_INLINE Words encode(Vec x) {
     if (F == Format::float8_e4m3fnuz) return x == x ? (code == 0 ? code : code | sign) : Words{} + 0x80;
     return (x == x ? code : Words{} + 0x7F) | sign;
   }
-}
-
-// NaN if the row holds one: as integers, a NaN's bits are the largest.
-HAL_INLINE float largest_magnitude(const float* row, int dim) {
-  Ints largest{};
-  for (int column = 0; column < dim; column += kLanes) {
-    const Ints bits = (Ints)abs(load(row + column));
-    largest = bits > largest ? bits : largest;
-  }
-  std::int32_t bits = 0;
-  for (int lane = 0; lane < kLanes; ++lane) bits = std::max(bits, largest[lane]);
-  return load<float>(&bits);
 }
 
 // A NaN stays one.

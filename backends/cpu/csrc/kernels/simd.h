@@ -92,6 +92,7 @@ HAL_INLINE HalfVec half_of(Halves h) {
 }
 
 HAL_INLINE bool any_lane(Ints i) { return _mm512_test_epi32_mask((__m512i)i, (__m512i)i); }
+HAL_INLINE Vec broadcast_half(const void* from) { return _mm512_maskz_broadcast_f32x8(0xFFFF, load<__m256>(from)); }
 HAL_INLINE bool any_above(Vec v, float bound) { return _mm512_cmp_ps_mask(v, splat(bound), _CMP_GT_OQ); }
 HAL_INLINE Ints widen(Bytes b) { return (Ints)_mm512_cvtepi8_epi32((__m128i)b); }
 HAL_INLINE Halves widen(BytePairs b) { return (Halves)_mm512_cvtepi8_epi16((__m256i)b); }
@@ -172,6 +173,9 @@ HAL_INLINE HalfVec low_halves(Words w) { return __builtin_convertvector(w, HalfV
 HAL_INLINE Bytes low_bytes(Words w) { return __builtin_convertvector(w, Bytes); }
 
 #endif
+
+// Adding this rounds a small number to the nearest integer, which the sum's low bits then hold.
+constexpr float kRounder = 0x1.8p23f;
 
 HAL_INLINE Vec to_float(Ints i) { return __builtin_convertvector(i, Vec); }
 HAL_INLINE Vec abs(Vec v) { return (Vec)((Words)v & 0x7FFFFFFF); }

@@ -122,6 +122,16 @@ inline void decode_float_row(Format dtype, const char* row, int dim, float* to) 
   decode_row<Format::float32>(row, dim, to);
 }
 
+// NaN if the row holds one: as integers, a NaN's bits are the largest.
+HAL_INLINE float largest_magnitude(const float* row, int dim) {
+  Ints largest{};
+  for (int column = 0; column < dim; column += kLanes) {
+    const Ints bits = (Ints)abs(load(row + column));
+    largest = bits > largest ? bits : largest;
+  }
+  return any_lane((Vec)largest != (Vec)largest) ? std::numeric_limits<float>::quiet_NaN() : max_of_lanes((Vec)largest);
+}
+
 // Stores the first `count` lanes, where that is a multiple of 8 or at least the vector's length.
 template <class V>
 HAL_INLINE void store_lanes(char* to, V v, int count) {
