@@ -24,6 +24,7 @@ class Agent:
     def __init__(self) -> None:
         self._agent: Any = None
         self._lock = threading.RLock()  # NIXL's agent serves one thread at a time
+        self._one_read = threading.Lock()  # held for a whole read, unlike `_lock`, which `close` must get sooner
         self._registered: dict[tuple[int, int], tuple[Any, torch.UntypedStorage]] = {}
         self._peers: dict[int, tuple[bytes, bytes]] = {}  # by rank, its metadata and the name of its agent
         self._reading: Any = None
@@ -67,19 +68,22 @@ class Agent:
             self._agent.get_new_notifs()
 
     def read(self, peer: int, theirs: np.ndarray, ours: np.ndarray, sizes: np.ndarray, timeout: float) -> None:
-        """Copies `sizes` bytes from each of the peer's addresses to each of ours."""
-        with self._using():
-            lists = (np.stack([starts, sizes, np.zeros_like(sizes)], 1).astype(np.uint64) for starts in (ours, theirs))
-            descriptors = [self._agent.get_xfer_descs(each, "DRAM") for each in lists]
-            self._reading = self._agent.initialize_xfer("READ", *descriptors, self._peers[peer][1])
-            state = self._agent.transfer(self._reading)
-        if state == "PROC":
-            state = self._wait(timeout)
-        if state != "DONE":
-            raise OSError("the read timed out" if state == "PROC" else "the read failed")
-        with self._using():
-            self._reading.release()
-            self._reading = None
+        """Copies `sizes` bytes from each of the peer's addresses to each of ours. Threads take turns."""
+        lists = [np.stack([starts, sizes, np.zeros_like(sizes)], 1).astype(np.uint64) for starts in (ours, theirs)]
+        with self._one_read:
+            with self._using():
+                if self._reading is not None:
+                    raise OSError("an earlier read failed")
+                descriptors = [self._agent.get_xfer_descs(each, "DRAM") for each in lists]
+                self._reading = self._agent.initialize_xfer("READ", *descriptors, self._peers[peer][1])
+                state = self._agent.transfer(self._reading)
+            if state == "PROC":
+                state = self._wait(timeout)
+            if state != "DONE":
+                raise OSError("the read timed out" if state == "PROC" else "the read failed")
+            with self._using():
+                self._reading.release()
+                self._reading = None
 
     def close(self) -> None:
         """No read goes on after this. It gives up the registered memory last, so NIXL never touches freed memory."""
@@ -110,6 +114,8 @@ class Agent:
                 raise OSError("the channel was closed")
             try:
                 yield
-            except Exception as error:  # NIXL's errors have no base class of their own
+            except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # or they would keep the agent alive past `close`
+                if not isinstance(error, Exception):  # NIXL's errors have no base class of their own
+                    raise
                 raise OSError(summarise(error)) from None

@@ -15,11 +15,12 @@ import torch
 
 from hal._backend.backend import Backend
 from hal._core import memory
+from hal._core.arithmetic import round_up
 from hal._core.errors import HalError
 from hal.transfer._agent import Agent
 from hal.transfer._distributed import DistributedTransport
 from hal.transfer._messages import BUFFERS
-from hal.transfer._rows import CPU, new_bytes
+from hal.transfer._rows import ALIGNMENT, CPU, new_bytes
 from hal.transfer._transport import DeviceRoute, Lender, Reads, TransferError, Wait, lost
 from hal.transfer._waiting import wait_for_any
 
@@ -47,7 +48,7 @@ class NixlTransport(Lender):
         self._worker = ThreadPoolExecutor(1, "hal-nixl")
         self._fault: TransferError | None = None
         try:
-            buffer_bytes = max(staging_bytes // BUFFERS, _LEAST_BUFFER_BYTES)
+            buffer_bytes = max(round_up(staging_bytes // BUFFERS, ALIGNMENT), _LEAST_BUFFER_BYTES)
             self._buffers: Sequence[torch.Tensor] = _staging_memory(BUFFERS * buffer_bytes).split(buffer_bytes)
             with self._closing_on_faults(self.rank):
                 self._register([])

@@ -105,4 +105,4 @@ class Lender(Transport):
 
     @abstractmethod
     def read(self, peer: int, reads: Reads, reader: int) -> None:
-        """Returns once the bytes have arrived. Threads that name different ones of the `READERS` read at once."""
+        """Returns once the bytes have arrived. Each of the `READERS` makes one read at a time, for any thread."""

@@ -62,6 +62,12 @@ def test_staging_is_bounded_whatever_the_length(tokens):
     assert all(0 < sum(x.nbytes for x in end.endpoint._wire.staging._buffers.values()) <= 40_000 for end in ends)
 
 
+def test_staging_bytes_may_be_any_number(transport):
+    ends, target = channels(transport=transport, staging_bytes=5_000_004), Rank(HeadShard(2))
+    assert transfer(ends, [Rank(HeadShard(2)).filled()], [target]) == [None, None]
+    target.check()
+
+
 def test_a_layer_arrives_while_later_ones_are_still_unwritten(transport):
     (sender, receiver), source, target = (
         channels(transport=transport),

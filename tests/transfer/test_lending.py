@@ -173,3 +173,16 @@ def test_memory_that_cannot_be_registered_is_packed(monkeypatch, copied):
     assert transfer(ends, [Rank(HeadShard(2)).filled()], [target]) == [None, None]
     target.check()
     assert copied() == (42, 0)
+
+
+@pytest.mark.parametrize("routes", ["sm,tcp,self", "tcp,self"])
+def test_packed_layers_arrive_while_lent_ones_are_read(monkeypatch, copied, routes):
+    """Every other layer must be converted, so two threads read through the receiver's first agent."""
+    monkeypatch.setenv("UCX_TLS", routes)
+    monkeypatch.setattr(_lending, "_TURN_BYTES", 1 << 15)
+    (sender, receiver), source = channels(transport="nixl"), Rank(HeadShard(2), 100, depth=12).filled()
+    target, narrow = (Rank(HeadShard(2), 100, dtype, depth=12) for dtype in ("float32", "bfloat16"))
+    target.layers[1::2] = narrow.layers[1::2]
+    assert transfer([sender, receiver], [source], [target]) == [None, None]
+    target.check()
+    assert copied() == (600, 0)
