@@ -1,6 +1,7 @@
 import shutil
 import socket
 import subprocess
+import tempfile
 import time
 from types import SimpleNamespace
 
@@ -17,6 +18,9 @@ def server(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = ["--bind", "127.0.0.1", "--port", str(port), "--save", "", "--requirepass", PASSWORD]
+    folder = tempfile.TemporaryDirectory()  # `tmp_path` may be too long for a socket's address
+    unix_socket = f"{folder.name}/socket"
+    options += ["--unixsocket", unix_socket]
     process = subprocess.Popen(["timeout", "-s9", "300", program, *options], cwd=tmp_path, stdout=subprocess.DEVNULL)
     url = f"redis://:{PASSWORD}@127.0.0.1:{port}/0"
     client = redis.Redis.from_url(url)
@@ -27,10 +31,11 @@ def server(tmp_path):
                     break
             time.sleep(0.02)
         pid = client.info()["process_id"]
-        yield SimpleNamespace(url=url, client=client, pid=pid, password=PASSWORD)
+        yield SimpleNamespace(url=url, client=client, pid=pid, password=PASSWORD, socket=unix_socket)
     finally:
         subprocess.run(["kill", "-9", "--", f"-{process.pid}"], stderr=subprocess.DEVNULL)
         process.wait()
+        folder.cleanup()
 
 
 @pytest.fixture(params=["folder", "redis"])

@@ -122,6 +122,15 @@ def test_a_server_in_trouble_gives_one_warning_without_its_password(server, trou
     assert server.password not in warning
 
 
+@pytest.mark.parametrize("form", ["unix://{path}", "unix://:{password}@{path}", "unix://{path}?password={password}"])
+def test_a_server_on_a_unix_socket(server, form):
+    url = form.format(path=server.socket, password=server.password)
+    if server.password not in url:
+        server.client.config_set("requirepass", "")
+    stored(LAYERS, url, range(21))
+    assert cache_of(LAYERS, url).add("a", range(21)) == 20
+
+
 def test_a_folder_keeps_within_its_limit_by_dropping_the_least_recently_used(tmp_path):
     (tmp_path / "notes.txt").write_text("not ours")
 
@@ -155,6 +164,9 @@ def test_a_prefix_that_does_not_fit_is_passed_over(tmp_path):
         ({"prefix_store": "http://user:hunter2@127.0.0.1"}, "scheme"),
         ({"prefix_store": "redis://:hunter2/x@127.0.0.1"}, "percent-encode"),
         ({"prefix_store": "redis://user:123#hunter2@127.0.0.1"}, "percent-encode"),
+        ({"prefix_store": "redis://:x@127.0.0.1/hunter2@127.0.0.1"}, "percent-encode"),
+        ({"prefix_store": "redis://:x@127.0.0.1?hunter2@127.0.0.1"}, "percent-encode"),
+        ({"prefix_store": "redis+sentinel://:hunter2@127.0.0.1"}, "scheme"),
         ({"prefix_store": "redis://:hunter2@127.0.0.1", "store_limit": "1g"}, "maxmemory"),
         ({"store_limit": "lots"}, "no size"),
         ({"store_timeout": 0}, "store_timeout"),

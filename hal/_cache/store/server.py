@@ -4,6 +4,7 @@ import contextlib
 import io
 from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class ServerVault:
             raise _bad_url() from None
         options = self._client.connection_pool.connection_kwargs
         # In a URL with "/", "?" or "#" in its password, the parser takes part of the password for the host.
-        if "@" in url and not (options.get("password") or options.get("username")):
+        if url.count("@") != urlsplit(url).netloc.count("@"):
             raise _bad_url()
         self._password = options.get("password")
         self.description = repr(options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}")

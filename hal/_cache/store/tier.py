@@ -39,13 +39,14 @@ def open_vault(place: object, limit: int | str | None, timeout: float) -> Vault:
     """It neither connects nor writes. Errors never quote `place`, which may hold a password."""
     if not isinstance(place, str | os.PathLike) or not (text := os.fsdecode(place)) or "\0" in text:
         raise HalError("prefix_store must be a folder's path or a redis:// URL.")
-    if url := re.match(r"\s*(\w+):/+(.*?)\s*\Z", text, re.DOTALL):  # a Path drops one of a URL's slashes
+    if url := re.match(r"\s*([\w+]+):/+(.*?)\s*\Z", text, re.DOTALL):  # a Path drops one of a URL's slashes
         scheme = f"{url[1].lower()}://"
         if scheme not in SCHEMES:
             raise HalError(f"prefix_store has the scheme {url[1]!r}. Use a folder, or one of {', '.join(SCHEMES)}.")
         if limit is not None:
             raise HalError("store_limit is for a folder. Drop it, and set the server's maxmemory instead.")
-        return ServerVault(f"{scheme}{'/' * (scheme == 'unix://')}{url[2]}", timeout)
+        bare_path = scheme == "unix://" and "@" not in url[2]
+        return ServerVault(f"{scheme}/{url[2]}" if bare_path else scheme + url[2], timeout)
     folder = Path(os.path.expanduser(text))
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise HalError(f"prefix_store is {text!r}, which is a file. Pass a folder.")
