@@ -123,17 +123,9 @@ class Format:
         spec, attention = self.geometry.specs[layer], self.geometry.attentions[layer]
         fields = [self._whole(field) for field in (*attention_fields(spec), *self.geometry.token_fields[layer])]
         heads, scales = self.side.shards[layer].total_kv_heads, list(self.side.scales[layer].values())
-        described: list[object] = [
-            heads,
-            spec.dtype,
-            spec.latent_dim,
-            fields,
-            scales,
-            attention.window,
-            attention.chunk,
-        ]
         # These two came later, and a layer that uses neither must keep its name.
-        return [*described, spec.value_dtype, spec.rotate] if spec.value_dtype or spec.rotate else described
+        later = [spec.value_dtype, spec.rotate] if spec.value_dtype or spec.rotate else []
+        return [heads, spec.dtype, spec.latent_dim, fields, scales, attention.window, attention.chunk, *later]
 
     def _whole(self, field: Field) -> list[object]:
         """A field as all ranks have it together."""

@@ -54,10 +54,8 @@ def unpack(
     device, places = form.side.backend.device, _Places(form, kind, slots)
     for own in _by_layer_and_count(pieces):
         index, theirs = own[0].layer, own[0].heads
-        layer, ours = (
-            form.side.layers[index],
-            form.side.shards[index].heads if own[0].field.per == "entry" else range(1),
-        )
+        layer = form.side.layers[index]
+        ours = form.side.shards[index].heads if own[0].field.per == "entry" else range(1)
         first, stop = max(theirs.start, ours.start), min(theirs.stop, ours.stop)
         if first >= stop:
             continue
