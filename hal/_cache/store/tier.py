@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from hal._cache.allocator import Keyed
-from hal._cache.copies import zero_pages
 from hal._cache.geometry import Kind
 from hal._cache.pool import Pool
 from hal._cache.sequence import Sequence
@@ -31,7 +30,6 @@ from hal.transfer._side import Shards
 _DEFAULT_LIMIT = "10GiB"
 _MOST_WRITERS = 64
 _TOUCHES_A_JOB = 1024
-_READY_BYTES = 256 << 20
 _NOTHING = Found(0, lambda _: 0)
 
 
@@ -67,10 +65,6 @@ class StoreTier:
         self._form: Format | None = None
         self._waiting: dict[bytes, None] = {}
         self._written = [0]  # shared with the jobs, which must not keep the pool's memory alive
-        if pool.storage.device.type == "cpu":
-            # The system maps memory when it is first written, which can take longer than loading a prefix into it.
-            first_pages = min(pool.allocator.num_pages, _READY_BYTES // pool.geometry.page_bytes)
-            zero_pages(pool.storage, np.arange(first_pages))
 
     @property
     def nbytes(self) -> int:
