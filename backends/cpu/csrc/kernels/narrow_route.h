@@ -108,7 +108,7 @@ class Route {
 
   // About 8 KiB of rows. On Zen 5, fetching into L1 from further ahead stalls on lines that have not come yet.
   int choose_stretch(i64 queries) const {
-    if (pass_heads > 1) return kKeyStretch;
+    if (pass_heads > 1) return kNarrowTile / 2;
     if (queries > kFewQueries || !cache.has_own_values()) return kNarrowTile;
     const i64 bytes = cache.value.row_bytes();
     return bytes > 2 * kShortRowBytes ? kKeyStretch : bytes > kShortRowBytes ? 32 : kNarrowTile;
