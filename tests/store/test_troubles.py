@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import threading
+import time
 import warnings
 
 import numpy as np
@@ -11,6 +12,8 @@ import pytest
 
 import hal
 from hal._cache.store.server import ServerVault
+from hal._cache.store.vault import Health
+from hal._cache.store.writing import WriteQueue
 from tests.pool import faults, toy
 from tests.store.test_hits import cache_of, stored
 
@@ -129,6 +132,23 @@ def test_a_server_on_a_unix_socket(server, form):
         server.client.config_set("requirepass", "")
     stored(LAYERS, url, range(21))
     assert cache_of(LAYERS, url).add("a", range(21)) == 20
+
+
+def test_a_drained_queue_has_freed_its_records():
+    """A thread that frees a tensor while Python exits aborts the process."""
+
+    class Job:
+        def __call__(self):
+            queued.wait(10)
+
+        def __del__(self):
+            time.sleep(0.05)
+            freed.append(True)
+
+    queue, queued, freed = WriteQueue(Health("a folder", 10)), threading.Event(), []
+    queue.put(Job(), 1)
+    queued.set()
+    assert queue.drain() and freed
 
 
 def test_a_folder_keeps_within_its_limit_by_dropping_the_least_recently_used(tmp_path):

@@ -59,14 +59,16 @@ class WriteQueue:
                 if not self._jobs:
                     self._thread = None
                     return
-                job, _ = self._jobs[0]
+                job, nbytes = self._jobs[0]
             try:
                 if not self._health.resting:
                     job()
             except Exception as error:
                 self._health.failed(error)
+            del job  # before `drain` returns, as a thread that frees a tensor while Python exits aborts the process
             with self._changed:
-                self._nbytes -= self._jobs.popleft()[1]
+                self._jobs.popleft()
+                self._nbytes -= nbytes
                 self._last_progress = time.monotonic()
                 self._changed.notify_all()
 
