@@ -1,6 +1,6 @@
 """Loads a transformers checkpoint, and reads what it says about prompts, stopping and sampling."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import transformers
 
 from hal._cli.output import progress_bars
 from hal._core.errors import HalError, summarise
+from hal.models._decoder import max_context
 
 # Keys of a generation config, each with the value at which it does nothing.
 _SAMPLING_KEYS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
@@ -77,6 +78,17 @@ def stop_tokens(model: Any, tokenizer: Any, chat: bool) -> list[int]:
     if chat:
         tokens += [tokenizer.eos_token_id, getattr(tokenizer, "eot_token_id", None)]
     return [token for token in tokens if token is not None]
+
+
+def overlong_prompts(config: Any, prompts: Sequence[Sequence[int]], new_tokens: int) -> Iterator[str]:
+    """A note if a sequence may outgrow the model's context. Most models then run on, and their text falls apart."""
+    most, longest = max_context(config.get_text_config(decoder=True).to_dict().get), max(map(len, prompts))
+    if most is not None and longest + new_tokens > most:
+        yield (
+            f"The model's config says that it handles at most {most:,} tokens, but a prompt has {longest:,} and its "
+            f"reply may add {new_tokens:,}. Text past the limit may be nonsense. "
+            "Shorten the prompt, or lower --max-new-tokens."
+        )
 
 
 def unused_settings(config: Any, flags: Mapping[str, float | None]) -> Iterator[str]:

@@ -4,7 +4,8 @@ import argparse
 import json
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from hal._cache.sizes import parse_bytes
 from hal._cli.progress import Progress, counted
@@ -28,13 +29,17 @@ def run(args: argparse.Namespace) -> None:
     import hal.hf  # before `checkpoint`, because it explains a missing transformers
     from hal._cli import checkpoint
 
+    sampling = {name: getattr(args, name) for name in _SAMPLING_OPTIONS}
+    _check_choices(sampling, (args.kv_dtype, args.value_dtype))
     device = hal.get_backend(args.backend, device=args.device).device
     progress.stage(f"loading {args.model}")
     model, tokenizer = checkpoint.load(args.model, args.dtype, device, args.quiet)
     prompts = [checkpoint.encode(tokenizer, text, chat, args.system) for text in texts]
     stop_tokens = checkpoint.stop_tokens(model, tokenizer, chat)
-    sampling = {name: getattr(args, name) for name in _SAMPLING_OPTIONS}
-    notes = list(checkpoint.unused_settings(model.generation_config, sampling))
+    notes = [
+        *checkpoint.unused_settings(model.generation_config, sampling),
+        *checkpoint.overlong_prompts(model.config, prompts, args.max_new_tokens),
+    ]
     for note in notes:
         warnings.warn(note, stacklevel=1)
 
@@ -42,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     engine = hal.hf.Engine(model, **{name: getattr(args, name) for name in _ENGINE_OPTIONS})
     replies = [Reply(tokenizer, prompt, stop_tokens) for prompt in prompts]
 
-    progress.stage(f"running {counted(len(prompts), 'prompt')} of {counted(sum(map(len, prompts)), 'token')}")
+    progress.stage(f"running {counted(len(prompts), 'prompt')} ({counted(sum(map(len, prompts)), 'token')} in all)")
     start = time.perf_counter()
     tokens = engine.stream(prompts, args.max_new_tokens, eos_token_id=stop_tokens, **sampling)
     if args.json:
@@ -72,9 +77,22 @@ def run(args: argparse.Namespace) -> None:
 def _check_sizes(args: argparse.Namespace) -> None:
     """The engine would refuse these too, but only once the model has loaded."""
     values.integer("--max-new-tokens", args.max_new_tokens, least=0)
-    values.integer("--block-size", args.block_size)
+    for name in ("block_size", "max_batch_tokens", "evict_to_tokens"):
+        if getattr(args, name) is not None:
+            values.integer(f"--{name.replace('_', '-')}", getattr(args, name))
     if args.memory is not None:
         parse_bytes("--memory", args.memory)
+
+
+def _check_choices(sampling: Mapping[str, Any], formats: Iterable[str | None]) -> None:
+    """Makes those of the engine's checks that need torch, but no model."""
+    from hal._core.dtypes import dtype_name
+    from hal.hf._sampling import Sampling
+
+    Sampling(**sampling)
+    for name in formats:
+        if name is not None:
+            dtype_name(name)
 
 
 def _collect(tokens: Iterable[tuple[int, int]], replies: list[Reply], most_tokens: int, progress: Progress) -> None:

@@ -114,13 +114,15 @@ def _conclusions(report: Report) -> Iterator[str]:
         yield f"{opening} cache for {sequences}{length} takes {_rounded_up(needed)}{verdict}."
     if not report["layers"]:
         return
+    if (fitting := report["sequences" + _FREED]) is not None:
+        yield f"{opening} memory holds {counted(fitting, 'sequence')} of {counted(context, 'token')}."
     if _is_wanted(report, "longest_context"):
         if longest == LONGEST_CONTEXT:
             yield f"{opening} memory holds {sequences} of any length."
         elif longest:
             yield f"{opening} longest context for {sequences} is {counted(longest, 'token')}."
         else:
-            yield f"The memory cannot hold {sequences} of any length."
+            yield f"The memory is too small for {sequences} of even 1 token."
     if most is not None and (context or longest or 0) > most:
         yield f"The config says that the model itself handles at most {most:,} tokens."
     if memory is None and context is None:

@@ -136,12 +136,12 @@ def own_dtype(data: dict[str, Any]) -> str | None:
     return None
 
 
-def max_context(config: View) -> int | None:
-    """The stated number of positions. A stretched RoPE may reach past it, and then the limit is not known."""
-    positions = config.get("max_position_embeddings")
+def max_context(get: Callable[[str], Any]) -> int | None:
+    """The positions that a config, read by `get`, states. It is None if a stretched RoPE may reach past them."""
+    positions = get("max_position_embeddings")
     if type(positions) is not int or positions < 1:
         return None
-    rope = config.get("rope_parameters") or config.get("rope_scaling")
+    rope = get("rope_parameters") or get("rope_scaling")
     if isinstance(rope, dict) and rope.get("factor") not in (None, 1):
         return positions if rope.get("original_max_position_embeddings") not in (None, positions) else None
     return positions

@@ -159,7 +159,7 @@ def read_model(
         layers=layers,
         notes=tuple(notes),
         states=states,
-        max_context=max_context(decoder.whole),
+        max_context=max_context(decoder.whole.get),
         _beyond_spec=beyond_spec,
     )
     if model.state_bytes_per_sequence > _MOST_STATE_BYTES:

@@ -130,6 +130,31 @@ def test_a_bad_prompt_is_refused_before_the_model_loads(run, monkeypatch, conten
     assert "loading" not in err
 
 
+@pytest.mark.parametrize(
+    ("flag", "value", "message"),
+    [
+        ("--top-p", 2, "top_p must be from 0 to 1"),
+        ("--temperature", "nan", "temperature must be"),
+        ("--kv-dtype", "int33", "Unknown dtype 'int33'"),
+        ("--value-dtype", "", "Unknown dtype ''"),
+        ("--max-batch-tokens", 0, "--max-batch-tokens must be"),
+        ("--evict-to-tokens", -1, "--evict-to-tokens must be"),
+    ],
+)
+def test_a_bad_value_is_refused_before_the_model_loads(run, flag, value, message):
+    _, err = run("w9", flag, value, status=2)
+    assert message in err
+    assert "loading" not in err
+
+
+def test_a_sequence_that_may_outgrow_the_models_context_is_reported(run):
+    assert run("w9 " * 509, "--json", "--temperature", 0)[0]["notes"] == []
+    report, err = run("w5", "w9 " * 510, "--json", "--quiet", "--temperature", 0)
+    [note] = report["notes"]
+    assert "at most 512 tokens, but a prompt has 510 and its reply may add 3." in note
+    assert err == f"hal: warning: {note}\n"
+
+
 def test_a_terminal_is_not_waited_on_for_a_prompt(run, monkeypatch):
     monkeypatch.setattr(sys, "stdin", Terminal())
     assert "There is no prompt" in run(status=2)[1]
@@ -188,5 +213,5 @@ def test_the_format_flags_reach_the_cache(run, monkeypatch):
         return stream(engine, *arguments, **options)
 
     monkeypatch.setattr(hal.hf.Engine, "stream", noting_the_spec)
-    run("w9", "--kv-dtype", "fp8", "--value-dtype", "int4", "--rotate", "--backend", "reference", "--memory", "1MiB")
+    run("w9", "--kv-dtype", "fp8", "--value-dtype", "int4", "--rotate", "--memory", "1MiB")
     assert [(spec.dtype, spec.value_dtype, spec.rotate) for spec in specs] == [("float8_e4m3fn", "int4", True)]
