@@ -20,6 +20,7 @@ PAGES = {
 }
 # Programs are handed instances of these classes, but never need to name them.
 UNEXPORTED_CLASSES = ("hal._cache.stats.CacheStats", "hal._cache.loading.LayerCounter")
+_OPENING = "[The overview](../reference.md) lists the packages, and explains the types in these signatures."
 _EXTENSIONS = [str(ROOT / "docs/site/overloads.py")]
 
 Item = griffe.Object | griffe.Alias
@@ -70,12 +71,13 @@ class Reference:
 
     def write(self, folder: Path) -> None:
         """Writes the pages. A name goes to the innermost package that holds it."""
-        blocks = {package: [f"# {package}"] for package in PAGES}
+        blocks = {package: [f"# {package}", _OPENING] for package in PAGES}
         for path, item in self.items.items():
             described = described_by(item)
             shown = [name for name, each in self.members(item).items() if each.docstring or name not in described]
             exported = path not in UNEXPORTED_CLASSES
             options = {"members": shown, "show_root_full_path": exported, "extensions": _EXTENSIONS}
+            options["inherited_members"] = bool(shown)  # with no members, it would show all inherited ones
             package = max((package for package in PAGES if path.startswith(f"{package}.")), key=len)
             blocks[package].append(f"::: {path}\n    options: {json.dumps(options)}")
         folder.mkdir(parents=True)

@@ -54,6 +54,7 @@ def test_the_site_shows_every_public_name_and_member_under_its_public_path(refer
     anchors = set(re.findall(r'<h\d id="([^"]+)"', html))
     for path, item in reference.items.items():
         assert {path, *(f"{path}.{name}" for name in reference.members(item).keys() - described_by(item))} <= anchors
+    assert [anchor for anchor in anchors if re.search(r"\._[a-z]\w*$", anchor)] == []
 
 
 @pytest.mark.full
