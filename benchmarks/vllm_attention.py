@@ -81,6 +81,8 @@ def main() -> None:
             turn = process.submit(generate, prompts, args.new_tokens).result()
             print(f"{name}: {turn.seconds:.2f} s, with {turn.decode_seconds:.2f} s of decode", flush=True)
             outcomes[name].append(turn)
+    for process in processes.values():
+        process.shutdown()
     for title, field in {"End to end": "seconds", "Decode": "decode_seconds"}.items():
         show({name: [getattr(turn, field) for turn in turns] for name, turns in outcomes.items()}, title, *SWITCH)
     theirs, ours = (turns[0].tokens for turns in outcomes.values())
