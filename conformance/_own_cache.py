@@ -110,7 +110,7 @@ class OwnCache(Cache):
         earlier = self._read(every)
 
         def check_rest(slots: torch.Tensor, clause: Clause) -> None:
-            others = ~torch.isin(every, slots)
+            others = ~torch.isin(every.contiguous(), slots.flatten())
             for name, now in self._read(every).items():
                 what = f"the {name} read from the slots that were not written,"
                 expect.same_bits(clause, what, earlier[name][others], now[others])

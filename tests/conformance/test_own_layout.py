@@ -157,3 +157,8 @@ def test_the_example_generates_smollm2s_tokens():
     prompt = transformers.AutoTokenizer.from_pretrained(name)("The capital of France is", return_tensors="pt")
     expected = model.generate(**prompt, max_new_tokens=14, do_sample=False)[0, prompt.input_ids.shape[1] :].tolist()
     assert hal.hf.generate(model, prompt.input_ids.tolist(), 14, backend=XPackedBackend()) == [expected]
+
+
+def test_a_per_head_cache_takes_slots_that_lie_head_by_head():
+    [result] = results(Mirrored(), "plan/generates-per_head")
+    assert result.status == "passed"
