@@ -62,26 +62,31 @@ def _saved(model: Any) -> _Scales:
         return {}
     try:
         found = {each: dict(_by_module(each.tensors(_SCALE.fullmatch))) for each in checkpoints_of(model.name_or_path)}
-        if not _agree(found.values()):
-            found = {each: scales for each, scales in found.items() if each.may_hold(model)} or found
+        has_scales = any(found.values())
+        matching = {each: scales for each, scales in found.items() if not has_scales or each.may_hold(model)}
     except HalError:
         raise
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise HalError(
             f"Cannot read the cache's scales from {model.name_or_path!r} ({summarise(error)}). Use kv_scales='token'."
         ) from None
-    if found and _agree(found.values()):
-        return next(iter(found.values()))
-    if found:
-        cause = f"it may have come from any of {', '.join(str(each.path) for each in found)}, whose scales differ"
+    candidates = matching or found
+    paths = ", ".join(str(each.path) for each in candidates)
+    if candidates and _agree(candidates.values()):
+        if not matching:
+            _warn(f"The cache's scales come from {paths}, whose weights are not the model's, so they may not suit it")
+        return next(iter(candidates.values()))
+    if candidates:
+        cause = f"it may have come from any of {paths}, whose scales differ"
     else:
         cause = f"no safetensors files of {model.name_or_path!r} were found, as happens with cache_dir="
-    warnings.warn(
-        f"The cache's scales are 1, even if this model's checkpoint has calibrated ones: {cause}. "
-        "Set model.name_or_path to the checkpoint's file, index or folder, or use kv_scales='token'.",
-        stacklevel=7,  # past the recipe, `prepare` and the constructor that called it
-    )
+    _warn(f"The cache's scales are 1, even if this model's checkpoint has calibrated ones: {cause}")
     return {}
+
+
+def _warn(problem: str) -> None:
+    fix = "Set model.name_or_path to the checkpoint's file, index or folder, or use kv_scales='token'."
+    warnings.warn(f"{problem}. {fix}", stacklevel=8)  # past the recipe, `prepare` and the constructor that called it
 
 
 def _agree(candidates: Iterable[_Scales]) -> bool:

@@ -103,6 +103,16 @@ def test_scales_are_found_in_the_hubs_cache_and_another_cache_dir_gives_a_warnin
 
 
 @pytest.mark.filterwarnings("ignore:With a cache in")
+def test_scales_from_a_checkpoint_with_other_weights_come_with_a_warning(tmp_path):
+    save_with_scale(tmp_path, 2.0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    model.model.embed_tokens.weight.data *= 2
+    with pytest.warns(UserWarning, match=r"model\.safetensors, whose weights are not the model's") as said:
+        assert found_scale(model) == 2
+    assert said[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("ignore:With a cache in")
 def test_only_a_quantised_side_takes_a_checkpoints_scale():
     model = with_large_values()
     model.model.layers[1].self_attn.register_buffer("kv_scale", torch.tensor(LARGE))
