@@ -31,7 +31,8 @@ def warn_of_large_error(hooked: HookedModel, recipe: Recipe) -> None:
     if (error := error_of(recipe.specs_in(recipe.options.format), **recipe.scales)) < _LARGE_ERROR:
         return
     spec = recipe.spec
-    given = "kv_dtype and value_dtype" if spec.value_dtype else "kv_dtype"
+    chosen = recipe.options.format._asdict()
+    given = " and ".join(name for name in ("kv_dtype", "value_dtype", "kv_scales") if chosen[name] is not None)
     remedy = f"Drop {given} to keep the cache in the model's own dtype"
     for other in _REMEDIES:
         specs = recipe.specs_in(other)

@@ -1,6 +1,7 @@
 """The specs, backend and scales from which a model's pool is made."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -111,13 +112,20 @@ class Recipe:
             return {}
         keywords = {}
         for name, rows, numbers in zip(("k_scale", "v_scale"), ("key", "value"), scales, strict=True):
-            # Checkpoints are calibrated for e4m3fn, and e4m3fnuz has about half of its range.
-            factor = 2.0 if row_formats(self.spec).get(rows) == "float8_e4m3fnuz" else 1.0
             keywords[f"{name}s"] = [
-                scale * factor if name in scale_names(spec) else None
+                scale * _headroom(spec, rows) if name in scale_names(spec) else None
                 for (spec, _), scale in zip(self.specs, numbers, strict=True)
             ]
         return keywords
+
+
+def _headroom(spec: CacheSpec, rows: str) -> float:
+    """The factor on a checkpoint's scale for "key" or "value" rows. It was calibrated for unrotated rows in e4m3fn."""
+    factor = 2.0 if row_formats(spec)[rows] == "float8_e4m3fnuz" else 1.0  # that format has about half of the range
+    if spec.rotate:
+        # A rotation can gather a row's whole length in one element.
+        factor *= math.sqrt(spec.head_dim if rows == "key" else spec.value_dim)
+    return factor
 
 
 def _require_known_scales(spec: CacheSpec) -> None:

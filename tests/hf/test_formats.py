@@ -112,6 +112,17 @@ def test_scales_from_a_checkpoint_with_other_weights_come_with_a_warning(tmp_pat
     assert said[0].filename == __file__
 
 
+def test_a_checkpoints_scales_leave_room_for_rotated_rows():
+    model = tiny_model("llama", initializer_range=0.05, attention_bias=True, head_dim=64)
+    for layer in model.model.layers:
+        layer.self_attn.v_proj.bias.data = 3 * torch.randn(128, generator=torch.Generator().manual_seed(0)).sign()
+    for layer, seen in zip(model.model.layers, model(torch.tensor([PROMPT])).past_key_values.layers, strict=True):
+        layer.self_attn.register_buffer("k_scale", seen.keys.detach().abs().max() / 448)
+        layer.self_attn.register_buffer("v_scale", seen.values.detach().abs().max() / 448)
+    ours, right = logits_with(model, kv_dtype="float8_e4m3fn", rotate=True), own_logits(model, PROMPT)
+    assert (ours - right).norm() < 0.03 * right.norm()
+
+
 @pytest.mark.filterwarnings("ignore:With a cache in")
 def test_only_a_quantised_side_takes_a_checkpoints_scale():
     model = with_large_values()
@@ -169,6 +180,11 @@ def test_a_large_error_is_reported_with_a_remedy_that_works():
     with warnings.catch_warnings(action="error"):
         ours, right = logits_with(model, kv_dtype="int8"), own_logits(model, PROMPT)
     assert (ours - right).norm() < 0.05 * right.norm()
+
+
+def test_the_remedy_names_only_the_options_that_were_given():
+    with pytest.warns(UserWarning, match=r"[Dd]rop value_dtype( to |\.)"):
+        hal.hf.Engine(with_large_values(), value_dtype="float8_e4m3fn")
 
 
 def test_one_large_key_channel_is_reported():
