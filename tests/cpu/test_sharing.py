@@ -79,3 +79,17 @@ def test_a_nan_stays_in_its_own_branch(cpu):
     out = batch.run(cpu)[0]
     assert out[1:3].isnan().all()
     assert torch.equal(out[[0, 3]], right[[0, 3]])
+
+
+def test_a_longer_neighbour_does_not_change_the_sign_of_a_zero(each_cpu):
+    spec = hal.CacheSpec(num_kv_heads=1, head_dim=32, dtype="float32")
+    keys, values, table = torch.zeros(768, 1, 32), torch.zeros(768, 1, 32), list(range(48))
+    values[0], keys[300, 0, 0] = -1e-12, 80  # the only value's share underflows to a negative zero
+    for isa, cpu in each_cpu.items():
+        layer, bits = cpu.allocate(spec, 48), []
+        cpu.write(layer, keys, values, range(768))
+        for lengths in [512], [512, 768]:
+            meta = hal.ForwardMeta([table] * len(lengths), lengths, [1] * len(lengths))
+            plan = cpu.plan(spec, hal.AttentionSpec(num_heads=1, scale=1.0), meta)
+            bits.append(plan.run(torch.ones(len(lengths), 1, 32), layer)[0].view(torch.int32))
+        assert torch.equal(*bits), isa

@@ -68,7 +68,8 @@ HAL_INLINE bool write_output(const Call& call, const Query& query, i64 kv_head, 
   alignas(64) float rotated[kMaxDim];
   Vec zero_if_finite{};
   for (int column = 0; column < value.dim; column += kSlice) {
-    Vec v[2] = {load(sums + column) * factor, load(sums + column + kLanes) * factor};
+    // Adding zero clears the sign of a zero sum, which depends on the empty splits that a shared prefix folds in.
+    Vec v[2] = {(load(sums + column) + 0.f) * factor, (load(sums + column + kLanes) + 0.f) * factor};
     if (sees_nothing) v[0] = v[1] = Vec{};
     zero_if_finite += (v[0] - v[0]) + (v[1] - v[1]);
     Math::put_in_order(value.format, v);
