@@ -24,6 +24,8 @@ def stored_tensors(
     if value is not None:
         tensors = {"key": key, "value": require_dense("value", value)}
     elif may_be_packed and len(widths) == 2 and key.shape[-1:] == (sum(widths),):
+        if fields["key"].dtype != fields["value"].dtype and not _is_raw_bytes(spec, key):
+            raise HalError("Keys and values of different dtypes cannot share a tensor. Pass the values as value=.")
         tensors = {"key": key[..., : widths[0]], "value": key[..., widths[0] :]}
     else:
         tensors = {"key": key}
@@ -31,6 +33,12 @@ def stored_tensors(
         if stored.startswith("float8") and name in tensors and tensors[name].dtype is torch.uint8:
             tensors[name] = tensors[name].view(fields[name].dtype)
     return tensors
+
+
+def _is_raw_bytes(spec: CacheSpec, packed: torch.Tensor) -> bool:
+    """Whether the tensor is uint8, and each side is fp8 or int4, for which that may stand."""
+    formats = row_formats(spec).values()
+    return packed.dtype is torch.uint8 and all(each.startswith("float8") or each == "int4" for each in formats)
 
 
 def fixed_scale(name: str, given: Scale, spec: CacheSpec, device: torch.device, live: bool) -> torch.Tensor:

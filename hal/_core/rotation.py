@@ -3,31 +3,34 @@
 Saved caches depend on it, so it must never change. Clause 5.6 of the contract defines it.
 """
 
-import functools
+import math
 
-import numpy as np
 import torch
 
 
 def rotate(rows: torch.Tensor) -> torch.Tensor:
     """Rows [..., width] as a rotated cache stores them, in float32."""
-    return _mix(rows.float() * _factors(rows.shape[-1]).to(rows.device))
+    return _mix(rows.float() * _factors(rows.shape[-1], rows.device))
 
 
 def unrotate(rows: torch.Tensor) -> torch.Tensor:
     """The inverse of `rotate`."""
-    factors = _factors(rows.shape[-1]).to(rows.device)
+    factors = _factors(rows.shape[-1], rows.device)
     return _mix(rows.float() * factors.abs()) * factors.sign()
 
 
-@functools.lru_cache(maxsize=64)
-def _factors(width: int) -> torch.Tensor:
-    """Each channel's sign over the root of `width`. The sign is the top bit of MurmurHash3's 32-bit finaliser."""
-    bits = np.arange(1, width + 1, dtype=np.uint32)
-    bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
-    with torch.inference_mode(False):
-        return torch.from_numpy(np.where(bits >> 31, -(width**-0.5), width**-0.5).astype(np.float32))
+def _factors(width: int, device: torch.device) -> torch.Tensor:
+    """Each channel's sign over the root of `width`. It is not cached, because a tracer would leave a fake tensor."""
+    signs = [_sign(channel) for channel in range(width)]
+    return torch.tensor(signs, dtype=torch.float32, device=device) * math.pow(width, -0.5)
+
+
+def _sign(channel: int) -> int:
+    """The sign comes from the top bit of MurmurHash3's 32-bit finaliser."""
+    bits = channel + 1
+    bits = (bits ^ bits >> 16) * 0x85EBCA6B % 2**32
+    bits = (bits ^ bits >> 13) * 0xC2B2AE35 % 2**32
+    return -1 if bits >> 31 else 1
 
 
 def _mix(rows: torch.Tensor) -> torch.Tensor:

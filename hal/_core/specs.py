@@ -114,7 +114,7 @@ class CacheSpec(_Spec):
             if not isinstance(self.scales, str) or self.scales not in ("layer", "head", "token"):
                 raise HalError(f"scales must be 'layer', 'head', 'token' or None, not {values.show(self.scales)}.")
             if self.scale_kind is None:
-                raise HalError(f"A {self.dtype} cache has no scales. Drop scales=, or use a quantised dtype.")
+                raise HalError(f"A {self.dtype} cache has no scales. Ask for none, or use a quantised dtype.")
         if (self.dtype == "int4" and self.head_dim % 2) or (self.value_format == "int4" and self.value_dim % 2):
             raise HalError(
                 f"int4 packs two elements a byte: head sizes must be even, not {self.head_dim} and {self.value_dim}."

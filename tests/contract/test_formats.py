@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import hal
 from hal_backends.reference import ReferenceBackend
@@ -80,6 +81,23 @@ def test_the_rotation_is_the_one_that_saved_caches_have():
         [0.0, -10.3923, -8.6603, 5.1962, 8.366, 5.0981, 5.8301, -8.366, -6.634, 0.0981, 2.8301, 6.634]
     )
     torch.testing.assert_close(rotating(12).rotated(torch.arange(12.0)), expected, atol=1e-4, rtol=0)
+
+
+def test_the_rotation_can_be_traced():
+    spec, rows = rotating(40), torch.randn(2, 40)
+    with FakeTensorMode():
+        assert spec.rotated(torch.ones(2, 40)).shape == (2, 40)
+    compiled = torch.compile(lambda given: spec.rotated(given), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(rows), rows @ _rotation.matrix(40).float())
+    torch.testing.assert_close(spec.rotated(rows), compiled(rows))
+
+
+def test_only_raw_bytes_can_pack_keys_and_values_of_different_dtypes():
+    backend, packed = ReferenceBackend(), torch.zeros(1, 4, 2, 64, dtype=torch.float16)
+    with pytest.raises(hal.HalError, match=r"cannot share a tensor\. Pass the values as value="):
+        backend.wrap(dataclasses.replace(SPEC, dtype="float16", value_dtype="bfloat16"), packed)
+    fp8 = dataclasses.replace(SPEC, dtype="float8_e4m3fn", value_dtype="float8_e5m2")
+    assert backend.wrap(fp8, packed.byte()).value.dtype is torch.float8_e5m2
 
 
 def test_mla_turns_the_latent_and_the_rest_apart():
