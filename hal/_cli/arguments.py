@@ -56,7 +56,8 @@ def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("device and cache").add_argument
     add("--backend", metavar="NAME", help="default: HAL_BACKEND, or else the best that is available")
     add("--device", help="such as cuda:1 (default: the backend's)")
-    add("--dtype", choices=_MODEL_DTYPES, help="the model's dtype (default: float32 on a CPU, else as saved)")
+    default = "float32 on a CPU, else as saved"
+    add("--dtype", type=_model_dtype, choices=_MODEL_DTYPES, help=f"the model's dtype (default: {default})")
     _add_format_flags(add, "--kv-dtype", _QUANTISED_FORMATS)
     add("--kv-scales", choices=("layer", "token"), help="default: layer for fp8, and token for integers")
     add("--block-size", type=int, default=16, metavar="N", help="tokens in a block (default: 16)")
@@ -95,3 +96,8 @@ def _add_format_flags(add: Callable[..., object], dtype_flag: str, formats: str)
 
 def _full_name(dtype: str) -> str | None:
     return _SHORT_NAMES.get(dtype.strip().lower(), dtype)
+
+
+def _model_dtype(dtype: str) -> str:
+    """Only a cache's format can be "auto"."""
+    return _full_name(dtype) or dtype

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
         return
     table = Table("backend", "status", "serves", box=box.SIMPLE_HEAD, show_lines=True, pad_edge=False)
     table.columns[0].no_wrap = True
-    for row in rows:
+    for row in sorted(rows, key=lambda row: not row["available"]):
         facts = "".join(f"\n{name}: {fact}" for name, fact in row["details"].items())
         status = f"available on {row['device']}{facts}" if row["available"] else f"unavailable: {row['reason']}"
         table.add_row(row["name"], status, _summary(row["capabilities"]))
@@ -56,9 +56,9 @@ def _summary(declared: dict[str, Any] | None) -> str:
     if declared is None:
         return ""
     blocks = ", ".join(map(str, declared["block_sizes"] or ["any"]))
-    heads = f"multiples of {declared['head_dim_multiple']}" if declared["head_dim_multiple"] > 1 else "any"
-    if declared["max_head_dim"]:
-        heads += f" up to {declared['max_head_dim']}"
+    multiples = f"multiples of {declared['head_dim_multiple']}" if declared["head_dim_multiple"] > 1 else ""
+    largest = f"up to {declared['max_head_dim']}" if declared["max_head_dim"] else ""
+    heads = f"{multiples} {largest}".strip() or "any"
     lines = (
         ", ".join(declared["dtypes"]),
         f"{', '.join(declared['layouts'])}; blocks: {blocks}; head size: {heads}",

@@ -47,7 +47,8 @@ def run(args: argparse.Namespace) -> None:
     engine = hal.hf.Engine(model, **{name: getattr(args, name) for name in _ENGINE_OPTIONS})
     replies = [Reply(tokenizer, prompt, stop_tokens) for prompt in prompts]
 
-    progress.stage(f"running {counted(len(prompts), 'prompt')} ({counted(sum(map(len, prompts)), 'token')} in all)")
+    prompt_tokens = sum(map(len, prompts))
+    progress.stage(f"running {counted(len(prompts), 'prompt')} ({counted(prompt_tokens, 'token')} in all)")
     start = time.perf_counter()
     tokens = engine.stream(prompts, args.max_new_tokens, eos_token_id=stop_tokens, **sampling)
     if args.json:
@@ -60,6 +61,8 @@ def run(args: argparse.Namespace) -> None:
         engine.cache.flush()
 
     count, backend = sum(len(reply.tokens) for reply in replies), engine.cache.backend.name
+    stats = engine.cache.stats()
+    from_store = stats.tiers["store"].hit_tokens if "store" in stats.tiers else 0
     if args.json:
         outputs = [
             {"prompt": text, "text": reply.text, "tokens": reply.tokens, "finish_reason": reply.finish_reason}
@@ -67,8 +70,10 @@ def run(args: argparse.Namespace) -> None:
         ]
         speed = {"new_tokens": count, "seconds": seconds, "tokens_per_second": count / seconds}
         report = {"model": args.model, "backend": backend, "outputs": outputs, **speed, "notes": notes}
-        print(json.dumps(report, indent=2))
+        print(json.dumps(report | {"tokens_from_store": from_store}, indent=2))
     else:
+        if args.prefix_store is not None:
+            progress.result(f"The store supplied {from_store:,} of the prompts' {counted(prompt_tokens, 'token')}.")
         for number, reply in enumerate(replies, 1):
             progress.result(_why_it_stopped(reply, "The reply" if len(replies) == 1 else f"Reply {number}"))
         progress.result(f"{count} tokens in {seconds:.2f} s on {backend}: {count / seconds:.1f} tokens/s")

@@ -126,7 +126,7 @@ def _conclusions(report: Report) -> Iterator[str]:
     if most is not None and (context or longest or 0) > most:
         yield f"The config says that the model itself handles at most {most:,} tokens."
     if memory is None and context is None:
-        yield "Pass two of --memory, --context and --sequences to find the third."
+        yield "Pass --memory to find what fits, or --context to find the memory that it takes."
 
 
 def _rounded_up(size: int) -> str:

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
+import hal
 from hal.vllm import _towers
 from hal.vllm._backends import HalBackend, LatentBackend, StandardBackend
 from hal.vllm._support import logger, refusal
@@ -31,6 +32,8 @@ class HalPlatform(_DevicePlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         """Runs before any worker starts."""
+        if cls.device_type == "cpu":
+            _require_cpu_build(cls)
         _claim_attention(vllm_config.attention_config)
         scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
         asked = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching
@@ -69,6 +72,16 @@ class HalPlatform(_DevicePlatform):
                 if not (issubclass(backend, HalBackend) or backend.is_ssm()):
                     raise refusal(name, f"The model ties that layer to vLLM's {backend.__name__}.")
         super().update_block_size_for_backend(vllm_config)
+
+
+def _require_cpu_build(platform: Any) -> None:
+    """Without it, the worker would fail later with an AttributeError that gives no hint."""
+    platform.import_kernels()
+    if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # noqa: SLF001 - the namespace of vLLM's operators
+        raise hal.UnsupportedError(
+            "vLLM has chosen the CPU, but its native code for CPUs is missing or did not load. The wheel that "
+            "`pip install vllm` gives is built for CUDA. Install a CPU build of vLLM."
+        )
 
 
 def _claim_attention(config: Any) -> None:

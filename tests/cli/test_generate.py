@@ -215,3 +215,9 @@ def test_the_format_flags_reach_the_cache(run, monkeypatch):
     monkeypatch.setattr(hal.hf.Engine, "stream", noting_the_spec)
     run("w9", "--kv-dtype", "fp8", "--value-dtype", "int4", "--rotate", "--memory", "1MiB")
     assert [(spec.dtype, spec.value_dtype, spec.rotate) for spec in specs] == [("float8_e4m3fn", "int4", True)]
+
+
+def test_a_hit_in_the_store_is_reported(run, tmp_path):
+    arguments = "w9 " * 40, "--prefix-store", tmp_path, "--dtype", "fp32"
+    assert "The store supplied 0 of the prompts' 40 tokens." in run(*arguments)[1]
+    assert run(*arguments, "--json")[0]["tokens_from_store"] == 32

@@ -154,7 +154,7 @@ ONLY_WINDOWS = SMALL | {"model_type": "mistral", "sliding_window": 32}
         (LLAMA, "--memory 1MiB", "The memory is too small for 1 sequence of even 1 token."),
         (LLAMA, "--memory 3GiB --context 8193", "The memory holds 2 sequences of 8,193 tokens."),
         (LLAMA | {"max_position_embeddings": 4096}, "--memory 1GiB", "handles at most 4,096 tokens."),
-        (LLAMA, "--sequences 4", "Pass two of --memory, --context and --sequences"),
+        (LLAMA, "--sequences 4", "Pass --memory to find what fits, or --context"),
         (ONLY_WINDOWS, "--memory 1MiB", "holds 1 sequence of any length."),
         ({"model_type": "mamba"}, "--sequences 2", "The cache for 2 sequences takes 6.75 MiB."),
     ],

@@ -1,9 +1,12 @@
 """What cannot be served stops vLLM as it starts."""
 
 import dataclasses
+import types
 
 import pytest
+import torch
 from vllm.model_executor.layers.attention import Attention
+from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 import hal
@@ -22,6 +25,14 @@ def test_with_the_reason(tmp_path, reason):
     config, options = REFUSED[reason]
     save_tiny(tmp_path, "llama", **config)
     with pytest.raises(hal.UnsupportedError, match=f"{reason}.*Unset HAL_VLLM"), started(tmp_path, **options):
+        pass
+
+
+def test_a_build_without_native_code_for_cpus(tmp_path, monkeypatch):
+    save_tiny(tmp_path, "llama")
+    load_general_plugins()  # before the stand-ins are taken away
+    monkeypatch.setattr(torch.ops, "_C", types.SimpleNamespace())
+    with pytest.raises(hal.UnsupportedError, match="Install a CPU build of vLLM"), started(tmp_path):
         pass
 
 
