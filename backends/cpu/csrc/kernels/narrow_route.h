@@ -106,23 +106,26 @@ class Route {
     return pass_heads == 1 && !packed && cache.has_own_values() && cache.key.row_bytes() == cache.value.row_bytes();
   }
 
+  // A column of several heads is so wide that L1 holds few of them.
+  bool streams_wide_rows_into_l1() const { return pass_heads > 1 && !packed && best_streaming() == Streaming::into_l1; }
+
   // About 8 KiB of rows. On Zen 5, fetching into L1 from further ahead stalls on lines that have not come yet.
   int choose_stretch(i64 queries) const {
-    if (pass_heads > 1) return kNarrowTile / 2;
+    if (pass_heads > 1) return streams_wide_rows_into_l1() ? kKeyStretch : kNarrowTile / 2;
     if (queries > kFewQueries || !cache.has_own_values()) return kNarrowTile;
     const i64 bytes = cache.value.row_bytes();
     return bytes > 2 * kShortRowBytes ? kKeyStretch : bytes > kShortRowBytes ? 32 : kNarrowTile;
   }
 
   bool is_bound_by_memory(i64 multiply_adds_a_slice) const {
-    constexpr i64 kLineBytes = 64, kMultiplyAddsWhileALineArrives = 8;
+    constexpr i64 kMultiplyAddsWhileALineArrives = 8;
     return multiply_adds_a_slice * kLineBytes <= kMultiplyAddsWhileALineArrives * slice_bytes(cache.key.format);
   }
 
   Fetch choose_fetch(i64 multiply_adds_a_slice) const {
     const Streaming best = best_streaming();
     const bool used_soon = reads_in_order() && stretch < kNarrowTile;
-    if (best == Streaming::into_l1) return used_soon ? Fetch::past_l2 : Fetch::into_l1;
+    if (best == Streaming::into_l1) return used_soon || streams_wide_rows_into_l1() ? Fetch::past_l2 : Fetch::into_l1;
     if (best == Streaming::either_way && is_quantised(cache.key.format)) return Fetch::into_l1;
     if (!used_soon) return Fetch::into_l2;
     if (is_bound_by_memory(multiply_adds_a_slice)) return Fetch::through_l2;
@@ -133,7 +136,7 @@ class Route {
     if (how >= Fetch::into_l2) return kNarrowTile;
     // A packed pass has used all its keys when it is half done, so its lead must be well over half a tile.
     if (packed && pass_heads == 1 && !has_short_rows()) return kNarrowTile * 3 / 4;
-    return reads_in_order() ? stretch : kNarrowTile;
+    return reads_in_order() || streams_wide_rows_into_l1() ? stretch : kNarrowTile;
   }
 
   i64 choose_pass_heads() const {
