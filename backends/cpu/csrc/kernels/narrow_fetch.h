@@ -18,14 +18,14 @@ enum class Fetch {
 
 // What a processor does best.
 enum class Streaming {
-  into_l1,     // Zen 5 keeps many misses in flight from L1
-  either_way,  // Zen 4 streams much faster into L2, but loading from there slows its arithmetic
-  into_l2,     // Intel's cores keep few misses in flight from L1
+  into_l1,        // Zen 5 keeps many misses in flight from L1
+  either_way,     // Zen 4 streams much faster into L2, but loading from there slows its arithmetic
+  never_past_l2,  // Intel's Skylake streams well into L1, but at half the speed if it skips L2
 };
 
 inline Streaming best_streaming() {
 #ifdef __x86_64__
-  if (__builtin_cpu_is("intel")) return Streaming::into_l2;
+  if (__builtin_cpu_is("intel")) return Streaming::never_past_l2;
   if (__builtin_cpu_is("amdfam19h")) return Streaming::either_way;  // Zen 3 shares this family
 #endif
   return Streaming::into_l1;

@@ -126,10 +126,10 @@ class Route {
     const Streaming best = best_streaming();
     const bool used_soon = reads_in_order() && stretch < kNarrowTile;
     if (best == Streaming::into_l1) return used_soon || streams_wide_rows_into_l1() ? Fetch::past_l2 : Fetch::into_l1;
-    if (best == Streaming::either_way && is_quantised(cache.key.format)) return Fetch::into_l1;
+    if (best == Streaming::never_past_l2) return pass_heads > 1 ? Fetch::into_l2 : Fetch::into_l1;
+    if (is_quantised(cache.key.format)) return Fetch::into_l1;
     if (!used_soon) return Fetch::into_l2;
-    if (is_bound_by_memory(multiply_adds_a_slice)) return Fetch::through_l2;
-    return best == Streaming::either_way ? Fetch::past_l2 : Fetch::into_l2;
+    return is_bound_by_memory(multiply_adds_a_slice) ? Fetch::through_l2 : Fetch::past_l2;
   }
 
   int choose_lead() const {
