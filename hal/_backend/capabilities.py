@@ -239,9 +239,8 @@ def pairing_reasons(name: str, declared: Capabilities, spec: CacheSpec, attentio
         yield f"num_heads ({attention.num_heads}) must be a multiple of num_kv_heads ({spec.num_kv_heads})."
     if spec.latent_dim is not None and attention.scale is None:
         yield "MLA has no default scale. Set AttentionSpec.scale to the model's own (qk_head_dim ** -0.5, with YaRN)."
-    if spec.dtype in declared.dtypes:  # or else the cache itself is refused
-        what = f"a {spec.dtype} cache with query dtype"
-        yield from _not_among(name, declared, what, attention.dtype, input_dtypes(declared, spec))
+    what = f"a {spec.dtype} cache with query dtype"
+    yield from _not_among(name, declared, what, attention.dtype, input_dtypes(declared, spec))
 
 
 def input_dtypes(declared: Capabilities, spec: CacheSpec) -> tuple[str, ...]:

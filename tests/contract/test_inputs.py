@@ -176,3 +176,14 @@ def test_a_plugin_that_hands_out_its_parents_capabilities_claims_no_new_rule():
     parent = type(hal.get_backend("reference"))
     plugin = type("Plugin", (parent,), {"capabilities": property(lambda _: parent.capabilities)})
     assert "mask" in plugin().unsupported(SPEC, hal.AttentionSpec(num_heads=2, mask=True))[0]
+
+
+def test_a_refused_cache_does_not_hide_a_refused_query_dtype():
+    class Halves(ReferenceBackend):
+        capabilities = dataclasses.replace(
+            ReferenceBackend.capabilities, dtypes=("float16",), query_dtypes=("float16",)
+        )
+
+    cache_reason, query_reason = Halves().unsupported(FP8, hal.AttentionSpec(num_heads=4, dtype="float32"))
+    assert "cache dtype float8_e4m3fn" in cache_reason
+    assert "query dtype float32" in query_reason
