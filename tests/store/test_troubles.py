@@ -134,6 +134,13 @@ def test_a_server_on_a_unix_socket(server, form):
     assert cache_of(LAYERS, url).add("a", range(21)) == 20
 
 
+def test_the_variable_gives_the_password_unless_the_url_has_one(server, monkeypatch):
+    monkeypatch.setenv("HAL_REDIS_PASSWORD", server.password)
+    stored(LAYERS, server.url.replace(f":{server.password}@", ""), range(21))
+    monkeypatch.setenv("HAL_REDIS_PASSWORD", "wrong")
+    assert cache_of(LAYERS, server.url).add("a", range(21)) == 20
+
+
 def test_a_drained_queue_has_freed_its_records():
     """A thread that frees a tensor while Python exits aborts the process."""
 

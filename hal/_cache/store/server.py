@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
@@ -26,8 +27,14 @@ class ServerVault:
         self._redis: Any = redis
         try:
             no_retry = self._redis.retry.Retry(self._redis.backoff.NoBackoff(), 0)
+            password = os.environ.get("HAL_REDIS_PASSWORD") or None  # one in the URL takes its place
             self._client = self._redis.Redis.from_url(
-                url, socket_timeout=timeout, socket_connect_timeout=timeout, retry=no_retry, protocol=2
+                url,
+                password=password,
+                socket_timeout=timeout,
+                socket_connect_timeout=timeout,
+                retry=no_retry,
+                protocol=2,
             )
         except ValueError:
             raise _bad_url() from None
