@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -20,3 +22,10 @@ def _clean_settings(monkeypatch):
     torch.manual_seed(0)
     yield
     hal.set_kv_cache_layout(None)
+
+
+@pytest.fixture(params=[0o000, 0o022, 0o077])
+def umask(request):
+    before = os.umask(request.param)
+    yield
+    os.umask(before)

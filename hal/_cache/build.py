@@ -69,7 +69,7 @@ def _vault(store: StoreOptions) -> Vault | None:
         raise HalError(f"store_timeout must be from 0.001 to 1e6 seconds, not {store.timeout}.")
     if store.place is None:
         if store.limit is not None:
-            raise HalError("store_limit was passed without a prefix_store. Pass a folder too, or drop it.")
+            raise HalError("store_limit was passed without a prefix_store. Pass one too, or drop it.")
         return None
     if store.model is None:
         raise HalError(

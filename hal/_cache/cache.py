@@ -59,7 +59,7 @@ class KVCache(CacheView):
         shard: This rank's heads, as one `HeadShard` or one for each layer. By default it has all heads.
         prefix_store: A folder or a `redis://` URL that keeps prefixes across restarts. It needs `model`, and under
             tensor parallelism also `shard`.
-        store_limit: The most bytes that a folder may hold. The default is 10 GiB.
+        store_limit: The most bytes that the store may hold. The default is 10 GiB.
         store_timeout: The most seconds that any one wait for the store may last.
 
     Raises:

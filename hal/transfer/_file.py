@@ -8,11 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from hal._core import values
+from hal._core import files, values
 from hal._core.errors import HalError, UnsupportedError, summarise
 from hal._core.memory import allocating
 from hal.transfer import _safetensors
-from hal.transfer._drafts import replacing
 from hal.transfer._manifest import Manifest
 from hal.transfer._rows import Rows, allocate
 
@@ -28,7 +27,7 @@ def save(path: str | os.PathLike[str], manifest: Manifest, rows: list[Rows]) -> 
             raise UnsupportedError(f"A file cannot hold {name}, which is {tensor.dtype}. Declare the field as uint8.")
     metadata = {"format": _FORMAT, "format_version": str(manifest.version), "manifest": text}
     try:
-        with replacing(Path(os.path.realpath(target))) as file:
+        with files.saving(os.path.realpath(target)) as file:
             _safetensors.write(file, tensors, metadata | {"checksum": _sum(text, tensors)})
     except (OSError, ValueError) as error:
         raise HalError(f"Cannot write {target} ({_cause(error)}). Check its folder and the free space.") from None

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import hal
-from hal._cache.store.server import ServerVault
 from hal._cache.store.vault import Health
 from hal._cache.store.writing import WriteQueue
+from hal._store.redis import RedisBackend
 from tests.pool import faults, toy
 from tests.store.test_hits import cache_of, stored
 
@@ -71,7 +71,7 @@ def test_a_damaged_record_on_a_server(server):
 
 @pytest.mark.parametrize("query", ["", "?protocol=3"])
 def test_a_servers_replies_stay_in_order_after_a_missing_record_and_an_error(server, query):
-    vault, rows = ServerVault(server.url + query, 10), np.zeros((3, 4), np.uint8)
+    vault, rows = RedisBackend(server.url + query, 1 << 20, True, 10), np.zeros((3, 4), np.uint8)
     server.client.mset({"kv-hal:a": "\r\n$1", "kv-hal:b": "far too long"})
     server.client.sadd("kv-hal:set", "x")
     with pytest.raises(OSError, match="WRONGTYPE"):
@@ -84,18 +84,18 @@ def test_a_servers_replies_stay_in_order_after_a_missing_record_and_an_error(ser
 def test_a_damaged_description_or_count_is_passed_over(tmp_path, text):
     stored([toy.layer(block=2)], tmp_path, range(21))
     [group] = tmp_path.glob("kv-hal-prefixes/groups/*")
-    (group / "other.json").write_bytes(text)
+    (group / f"{0:064}.json").write_bytes(text)
     (tmp_path / "kv-hal-prefixes/usage").write_bytes(text)
     assert stored(LAYERS, tmp_path, range(30)).stats().hit_tokens == 20
 
 
-def test_a_full_disk_fails_no_step_and_leaves_no_draft(tmp_path, monkeypatch):
+def test_a_full_disk_fails_no_step_and_leaves_no_temporary_file(tmp_path, monkeypatch):
     stored(LAYERS, tmp_path, range(9))
 
     def full(path):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("hal._cache.store.folder._mark_used", full)
+    monkeypatch.setattr("hal._store.folder._mark_used", full)
     assert serve_twice(cache_of(LAYERS, tmp_path), "No space left")[0] == 8
     assert len(records(tmp_path)) == 2
 
@@ -104,7 +104,7 @@ def test_a_full_disk_fails_no_step_and_leaves_no_draft(tmp_path, monkeypatch):
 def test_a_folder_that_hangs_is_given_up_on(tmp_path, monkeypatch, call):
     stored(LAYERS, tmp_path, range(9))
     released = threading.Event()
-    monkeypatch.setattr(f"hal._cache.store.folder.FolderVault.{call}", lambda *_: released.wait(60))
+    monkeypatch.setattr(f"hal._store.folder.FolderBackend.{call}", lambda *_: released.wait(60))
     try:
         assert serve_twice(cache_of(LAYERS, tmp_path, store_timeout=0.5), "within 0.5 s")[0] == 8 * (call == "write")
     finally:
@@ -194,7 +194,7 @@ def test_a_prefix_that_does_not_fit_is_passed_over(tmp_path):
         ({"prefix_store": "redis://:x@127.0.0.1/hunter2@127.0.0.1"}, "percent-encode"),
         ({"prefix_store": "redis://:x@127.0.0.1?hunter2@127.0.0.1"}, "percent-encode"),
         ({"prefix_store": "redis+sentinel://:hunter2@127.0.0.1"}, "scheme"),
-        ({"prefix_store": "redis://:hunter2@127.0.0.1", "store_limit": "1g"}, "maxmemory"),
+        ({"prefix_store": "redis://:hunter2@127.0.0.1", "store_limit": "lots"}, "no size"),
         ({"store_limit": "lots"}, "no size"),
         ({"store_timeout": 0}, "store_timeout"),
         ({"prefix_store": None, "store_limit": "1g"}, "without a prefix_store"),

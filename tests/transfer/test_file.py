@@ -179,3 +179,26 @@ def test_a_save_leaves_another_that_is_under_way_alone(saved, monkeypatch):
     monkeypatch.setattr(os, "fsync", save_another)
     snapshot.save(saved.with_name("outer"))
     assert sorted(os.listdir(saved.parent)) == ["inner", saved.name, "outer"]
+
+
+@pytest.mark.parametrize(("folder", "expected"), [(0o777, 0o600), (0o2755, 0o600), (0o2770, 0o660)])
+def test_a_snapshot_is_closed_to_other_users_even_while_it_is_written(saved, umask, monkeypatch, folder, expected):
+    saved.parent.chmod(folder)
+    saved.chmod(0o644)
+    seen = []
+    monkeypatch.setattr(os, "fsync", lambda _: seen.extend(x.stat().st_mode & 0o777 for x in saved.parent.glob(".*/*")))
+    Snapshot.load(saved).save(saved)
+    assert [*seen, saved.stat().st_mode & 0o777] == [expected, expected]
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_save_removes_only_its_own_temporary_files(saved, linked):
+    hidden = saved.with_name(f".kv-hal-{os.getuid()}.partial")
+    (folder := saved.with_name("elsewhere") if linked else hidden).mkdir()
+    if linked:
+        hidden.symlink_to(folder)
+    (folder / f"{'0' * 16 if linked else 'thesis'}.partial").write_text("mine")
+    (folder / f"{'1' * 16}.partial").symlink_to(saved)
+    (folder / f"{'2' * 16}.partial").mkdir()
+    Snapshot.load(saved).save(saved)
+    assert len(os.listdir(folder)) == 3

@@ -74,6 +74,8 @@ class StoredPrompt:
             self._sequence = dataclasses.replace(sequence, digests=[])
         self._ranks = [self._ranks_for(kind.layers) for kind in writer.kinds]
         self._present: dict[tuple[int, int], bool] = {}
+        self.read: list[tuple[int, str]] = []
+        """The first token and the name of each record that was loaded."""
 
     def longest(self, most: int) -> tuple[int, int]:
         """The longest hit, and the longest for the layers that keep every token."""
@@ -171,6 +173,8 @@ class StoredPrompt:
 
         def begin(batch: _Batch, buffer: torch.Tensor) -> tuple[_Batch, torch.Tensor, Future[torch.Tensor]]:
             names = self._names(batch.number, batch.rank, batch.columns)
+            span = self.writer.kinds[batch.number].span
+            self.read += [(column * span, name) for column, name in zip(batch.columns, names, strict=True)]
             return batch, buffer, start(partial(self._read, batch, names, buffer))
 
         waiting, device = iter(batches), self._form.side.backend.device

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from functools import partial
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -17,14 +16,14 @@ from hal._cache.pool import Pool
 from hal._cache.sequence import Sequence
 from hal._cache.sizes import parse_bytes
 from hal._cache.store import rows
-from hal._cache.store.folder import FolderVault
 from hal._cache.store.reading import Missing, StoredPrompt, batch_size, result_in_time, start
 from hal._cache.store.records import CHECKSUM_BYTES, Format, checksum
-from hal._cache.store.server import SCHEMES, ServerVault
 from hal._cache.store.vault import Health, Vault
 from hal._cache.store.writing import WriteQueue
 from hal._cache.tiers import Found, Wanted
 from hal._core.errors import HalError
+from hal._store.folder import FolderBackend
+from hal._store.redis import SCHEMES, RedisBackend
 from hal.transfer._side import Shards
 
 _DEFAULT_LIMIT = "10GiB"
@@ -37,18 +36,17 @@ def open_vault(place: object, limit: int | str | None, timeout: float) -> Vault:
     """It neither connects nor writes. Errors never quote `place`, which may hold a password."""
     if not isinstance(place, str | os.PathLike) or not (text := os.fsdecode(place)) or "\0" in text:
         raise HalError("prefix_store must be a folder's path or a redis:// URL.")
+    nbytes = parse_bytes("store_limit", _DEFAULT_LIMIT if limit is None else limit)
     if url := re.match(r"\s*([\w+]+):/+(.*?)\s*\Z", text, re.DOTALL):  # a Path drops one of a URL's slashes
         scheme = f"{url[1].lower()}://"
         if scheme not in SCHEMES:
             raise HalError(f"prefix_store has the scheme {url[1]!r}. Use a folder, or one of {', '.join(SCHEMES)}.")
-        if limit is not None:
-            raise HalError("store_limit is for a folder. Drop it, and set the server's maxmemory instead.")
         bare_path = scheme == "unix://" and "@" not in url[2]
-        return ServerVault(f"{scheme}/{url[2]}" if bare_path else scheme + url[2], timeout)
-    folder = Path(os.path.expanduser(text))
+        return RedisBackend(f"{scheme}/{url[2]}" if bare_path else scheme + url[2], nbytes, limit is not None, timeout)
+    folder = os.path.expanduser(text)
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise HalError(f"prefix_store is {text!r}, which is a file. Pass a folder.")
-    return FolderVault(folder, parse_bytes("store_limit", _DEFAULT_LIMIT if limit is None else limit))
+    return FolderBackend(folder, nbytes)
 
 
 class StoreTier:
@@ -103,6 +101,7 @@ class StoreTier:
                 if missing.damaged:
                     self._health.damaged()
                 return missing.token
+            self._touch([name for _, name in sorted(stored.read, reverse=True)])
             if stored.writer != self._form.writer:  # this pool's later records need a start under its own names
                 self._waiting.update((column.key, None) for column, _ in wanted if column.key)
             return None
@@ -129,10 +128,12 @@ class StoreTier:
         with self._only_a_help():
             needed = self._keys.needed(sequence, self._keys.resumable(sequence, sequence.length))
             needed.sort(key=lambda column: column.number * column.kind.span, reverse=True)
-            names = form.names(form.writer, form.shard.tp_rank, [column.key for column in needed if column.key])
-            for at in range(0, len(names) if self._queue.room > 0 else 0, _TOUCHES_A_JOB):
-                some = names[at : at + _TOUCHES_A_JOB]
-                self._queue.put(partial(self._vault.touch, some), sum(map(len, some)))
+            self._touch(form.names(form.writer, form.shard.tp_rank, [column.key for column in needed if column.key]))
+
+    def _touch(self, names: list[str]) -> None:
+        for at in range(0, len(names) if self._queue.room > 0 else 0, _TOUCHES_A_JOB):
+            some = names[at : at + _TOUCHES_A_JOB]
+            self._queue.put(partial(self._vault.touch, some), sum(map(len, some)))
 
     def enqueue_waiting(self) -> bool:
         """Copies waiting columns as far as the queue has room. Says whether any still wait."""
