@@ -162,10 +162,12 @@ class ForwardMeta(_MetaFields):
         cls,
         block_ids: Indices,
         table_offsets: Indices,
-        kv_lens: Indices,
-        q_lens: Indices,
+        kv_lens: "Indices | None" = None,
+        q_lens: "Indices | None" = None,
         *,
         key_ranges: "Indices | None" = None,
+        cu_seqlens_q: "Indices | None" = None,
+        cu_seqlens_k: "Indices | None" = None,
         block_size: int | None = None,
     ) -> Self:
         """Makes a batch from one flat list of block ids, so that a long sequence costs the short ones no padding.
@@ -176,9 +178,11 @@ class ForwardMeta(_MetaFields):
         Args:
             block_ids: All the lists' ids, back to back.
             table_offsets: `[lists + 1]` on the host. List i is `block_ids[table_offsets[i]:table_offsets[i + 1]]`.
-            kv_lens: The number of keys in each list, `[seqs]` or `[seqs, kv_heads]`, on the host.
+            kv_lens: The number of keys in each list, on the host, in any form that the constructor takes.
             q_lens: The number of queries of each sequence, `[seqs]`, on the host.
             key_ranges: The keys that each query sees, `[tokens, 2]`, as for the constructor.
+            cu_seqlens_q: Cumulative offsets from 0, `[seqs + 1]`, in place of `q_lens`.
+            cu_seqlens_k: Cumulative offsets from 0, `[lists + 1]`, in place of `kv_lens`.
             block_size: The cache's block size. If leading blocks are left out, `block_tables` needs it to put the
                 other ids in their columns.
 
@@ -187,10 +191,15 @@ class ForwardMeta(_MetaFields):
         """
         meta = cls.__new__(cls)
         tables = RaggedTables(index_tensor("block_ids", block_ids), _host_tensor("table_offsets", table_offsets))
+        queries = _lengths("q_lens", q_lens, "cu_seqlens_q", cu_seqlens_q, on_host=True)
+        keys = _lengths("kv_lens", kv_lens, "cu_seqlens_k", cu_seqlens_k, on_host=True)
+        seqs, lists = queries.numel(), tables.offsets.numel() - 1
+        if keys.ndim == 1 and lists > seqs > 0 and lists % seqs == 0:
+            keys = _unflatten(keys, seqs, lists // seqs)
         vars(meta).update(
             ragged_tables=tables,
-            kv_lens=_host_tensor("kv_lens", kv_lens),
-            q_lens=_host_tensor("q_lens", q_lens),
+            kv_lens=keys,
+            q_lens=queries,
             key_ranges=_ranges(key_ranges),
             _block_size=None if block_size is None else integer("block_size", block_size),
         )

@@ -83,3 +83,17 @@ def test_a_long_list_beside_short_ones_is_never_made_dense(backend, make):
     tracemalloc.stop()
     assert peak < 8 << 20
     assert "block_tables" not in {**vars(meta), **vars(plan.step)}
+
+
+@pytest.mark.parametrize(
+    ("lengths", "kv_lens", "q_lens"),
+    [
+        ({"cu_seqlens_k": [0, 3, 7], "cu_seqlens_q": [0, 2, 3]}, [3, 4], [2, 1]),
+        ({"cu_seqlens_k": [0, 3, 7], "q_lens": [2]}, [[3, 4]], [2]),
+        ({"kv_lens": [0, 3, 7], "cu_seqlens_q": [0, 2]}, [[3, 4]], [2]),
+        ({"kv_lens": [3, 4], "q_lens": [2]}, [[3, 4]], [2]),
+    ],
+)
+def test_lengths_come_in_every_form_that_dense_tables_take(lengths, kv_lens, q_lens):
+    meta = hal.ForwardMeta.ragged([5, 2], [0, 1, 2], **lengths)
+    assert (meta.kv_lens.tolist(), meta.q_lens.tolist()) == (kv_lens, q_lens)
