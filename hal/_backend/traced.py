@@ -6,10 +6,12 @@ are views of one buffer. Instead, every operator claims to change `ORDER`, which
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from hal._core.dtypes import dtype_name, storage_dtype
 from hal._core.layer import LayerCache, read_dtype
+from hal._core.tensors import index_tensor
 
 with torch.inference_mode(False):
     ORDER = torch.zeros(1, device="cpu")
@@ -64,4 +66,13 @@ def into(out: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
 
 
 def _slots(slot_mapping: Any) -> torch.Tensor:
-    return slot_mapping if isinstance(slot_mapping, torch.Tensor) else torch.tensor(slot_mapping, device="cpu")
+    if isinstance(slot_mapping, torch.Tensor):
+        return slot_mapping
+    if isinstance(slot_mapping, np.ndarray):
+        return torch.from_numpy(slot_mapping)
+    if isinstance(slot_mapping, range):
+        return torch.arange(slot_mapping.start, slot_mapping.stop, slot_mapping.step, device="cpu")
+    # A graph would be compiled again for each length of a list, so it is converted between graphs.
+    convert = torch.compiler.disable(index_tensor, reason="slot_mapping is a list. Pass an integer tensor instead.")
+    slots: torch.Tensor = convert("slot_mapping", slot_mapping)
+    return slots

@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -149,3 +150,23 @@ def test_a_dynamic_graph_serves_any_number_of_tokens_in_any_layer():
         got = compiled(backend, plan, backend.allocate(spec, tokens), *given)
         torch.testing.assert_close(got, step(backend, plan, backend.allocate(spec, 1), *given))
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(("kind", "fullgraph"), [(list, False), (np.array, True), (lambda slots: slots, True)])
+def test_slots_that_are_no_tensor(kind, fullgraph):
+    layer = CPU.allocate(SPEC, 2)
+
+    def round_trip(rows, slots):
+        CPU.write(layer, rows, rows, slots)
+        return CPU.read(layer, slots)[0]
+
+    compiled = torch.compile(round_trip, backend="eager", fullgraph=fullgraph)
+    for tokens in (2, 3, 5):
+        rows = torch.randn(tokens, 2, 8)
+        assert torch.equal(compiled(rows, kind(range(1, 1 + tokens))), rows)
+
+
+def test_a_full_graph_names_the_fix_for_a_list_of_slots():
+    layer = CPU.allocate(SPEC, 1)
+    with pytest.raises(Exception, match=r"is a list\. Pass an integer tensor"):
+        torch.compile(lambda slots: CPU.read(layer, slots), backend="eager", fullgraph=True)([0, 1])
