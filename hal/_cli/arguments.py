@@ -1,14 +1,15 @@
 """The flags of the `hal` command. This imports nothing slow, so that help and usage errors come at once."""
 
 import argparse
+import contextlib
 from collections.abc import Callable
 
 from hal import __version__
+from hal._core.errors import HalError
 
 _MODEL_DTYPES = ("float32", "float16", "bfloat16")
 _QUANTISED_FORMATS = "fp8 (float8_e4m3fn), float8_e5m2, float8_e4m3fnuz, int8 or int4"
 _SIZE_UNITS = "40GiB and 40g are powers of 1024, and '40 GB' of 1000"
-_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn", "auto": None}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -89,15 +90,19 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_format_flags(add: Callable[..., object], dtype_flag: str, formats: str) -> None:
-    add(dtype_flag, type=_full_name, metavar="DTYPE", help=f"the cache's format: {formats} (default: the model's)")
-    add("--value-dtype", type=_full_name, metavar="DTYPE", help="another format for the values (default: the keys')")
+    add(dtype_flag, type=_unless_auto, metavar="DTYPE", help=f"the cache's format: {formats} (default: the model's)")
+    add("--value-dtype", type=_unless_auto, metavar="DTYPE", help="another format for the values (default: the keys')")
     add("--rotate", action="store_true", help="store rows rotated, which makes int4 and int8 more accurate")
 
 
-def _full_name(dtype: str) -> str | None:
-    return _SHORT_NAMES.get(dtype.strip().lower(), dtype)
+def _unless_auto(dtype: str) -> str | None:
+    return None if dtype.strip().lower() == "auto" else dtype
 
 
 def _model_dtype(dtype: str) -> str:
-    """Only a cache's format can be "auto"."""
-    return _full_name(dtype) or dtype
+    if dtype not in _MODEL_DTYPES:
+        from hal._core.dtypes import dtype_name  # it imports torch, so only an alias or a mistake waits for it
+
+        with contextlib.suppress(HalError):  # argparse then lists the choices
+            return dtype_name(dtype)
+    return dtype

@@ -17,14 +17,23 @@ QUANTISED_MAX = {
 }
 
 _BY_NAME = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+_ALIASES = {
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp8": "float8_e4m3fn",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+}
 
 
 def dtype_name(dtype: object) -> str:
-    """The canonical name of a torch dtype, of one of its names, or of "int4"."""
+    """The canonical name of a torch dtype, of one of its names or aliases, or of "int4"."""
     if isinstance(dtype, torch.dtype):
         return str(dtype).removeprefix("torch.")
     if isinstance(dtype, str):
         name = dtype.strip().lower().removeprefix("torch.")
+        name = _ALIASES.get(name, name)
         if name == "int4":
             return name
         if name in _BY_NAME:

@@ -116,3 +116,13 @@ def test_the_layout_is_the_specs_then_the_processs_then_the_environments(monkeyp
     monkeypatch.setenv("HAL_KV_CACHE_LAYOUT", "rows")
     with pytest.raises(hal.HalError, match="HAL_KV_CACHE_LAYOUT is 'rows'"):
         layout()
+
+
+@pytest.mark.parametrize(
+    ("alias", "name"),
+    [("fp8", "float8_e4m3fn"), (" FP8_E4M3", "float8_e4m3fn"), ("fp8_e5m2", "float8_e5m2"), ("bf16", "bfloat16")],
+)
+def test_a_dtype_has_the_aliases_of_the_command_line(alias, name):
+    spec = hal.CacheSpec(num_kv_heads=2, head_dim=16, dtype=alias)
+    assert spec == hal.CacheSpec(num_kv_heads=2, head_dim=16, dtype=name)
+    assert hal.CacheSpec(num_kv_heads=2, head_dim=16, dtype="int8", value_dtype=alias).value_dtype == name
