@@ -50,6 +50,7 @@ def sweep(backend: Any, field: str) -> dict[Setting, float]:
     candidates = list(itertools.starmap(Setting, itertools.product(*sides, (1, 2) if torch.version.hip else (3, 5, 7))))
     if backend.emulated:
         seqs, length, queries, candidates = 1, 32, min(queries, 32), candidates[:1]
+    backend.proves_kernels = False  # a wrong setting is reported below
     layer, tables = gpu.random_layer(backend, spec, seqs, length)
     attention = hal.AttentionSpec(num_heads=heads, scale=spec.head_dim**-0.5)
     meta = hal.ForwardMeta(tables, [length] * seqs, [queries] * seqs)

@@ -39,6 +39,7 @@ class Session:
     def __init__(self, request: Request, backend: hal.Backend | None = None) -> None:
         hal.get_kv_cache_layout()  # a misspelt variable is the request's fault, not the backend's
         self.backend = backend or _open(request)
+        self.backend.proves_kernels = False  # or a wrong kernel would be passed over, and its fault not reported
         emulated = request.emulate or self.backend.emulated
         self.request = dataclasses.replace(request, backend=request.backend or self.backend.name)
         self.evidence = "shapes-only" if request.shapes_only else "emulated" if emulated else "device"

@@ -11,6 +11,7 @@ from hal_backends._gpu.arithmetic import cdiv
 from hal_backends._gpu.layouts import SCANNED_SLOTS, Flag
 from hal_backends._gpu.operands import LARGEST, by_token, cache_operands, format_of
 from hal_backends._gpu.plan import GpuPlan
+from hal_backends._gpu.proof import Proofs, cache_of, usual_dtype
 from hal_backends._gpu.runtime import Runtime, triton_kernels
 from hal_backends._gpu.tiled import TritonKernel
 from hal_backends._gpu.tiles import Chip, Tile, power_of_two
@@ -37,6 +38,7 @@ _FLAGGED = {
         "Correct kv_lens, or raise max_kv_len."
     ),
 }
+_UNCHECKED_STEPS = 8
 LATER_CAPABILITIES: Mapping[str, Any] = dict.fromkeys(
     ("chunk", "key_ranges", "mask", "top_k", "head_scales", "device_lengths"), True
 )
@@ -47,6 +49,7 @@ class TritonBackend(hal.Backend):
     """The base of the backends that run the Triton kernels."""
 
     priority = 80
+    proves_kernels = True
     plan_class = GpuPlan
     kernels: Sequence[hal.Kernel[GpuPlan, Any]] = (TritonKernel(),)
     capabilities = hal.Capabilities(
@@ -83,7 +86,12 @@ class TritonBackend(hal.Backend):
         self.capabilities = dataclasses.replace(self.capabilities, dtypes=dtypes, notes=notes)
         self.runtime = Runtime(self.device)
         """What launches kernels and uploads tables."""
+        self.proofs = Proofs.of(self)
+        """The verdicts on its kernels, which it shares with every backend of its class on its device."""
+        self._writer: str | None = None
         self._flags: torch.Tensor | None = None
+        self._host_flags: torch.Tensor | None = None
+        self._unchecked_steps = 0
         self._too_large: set[tuple[object, ...]] = set()
 
     # What a vendor supplies.
@@ -148,11 +156,27 @@ class TritonBackend(hal.Backend):
             return
         if self.runtime.capturing():
             raise hal.HalError("check_errors waits for the device, which a graph cannot do. Call it after a replay.")
-        self.runtime.synchronize()
+        self.runtime.synchronize()  # every stream's kernels, and any copy of `watch_flags`
+        self._host_flags, self._unchecked_steps = None, 0
         if raised := [_FLAGGED[flag] for flag, value in zip(Flag, self._flags.tolist(), strict=True) if value]:
             self._flags.zero_()
             self.runtime.synchronize()
             raise hal.HalError(" ".join(raised))
+
+    def watch_flags(self) -> None:
+        """Called for each step, so that a program which never calls `check_errors` still gets the error, later.
+
+        Every few steps it queues a copy of the flags to the host. It waits only once a copy has shown an error.
+        """
+        seen = self._host_flags
+        if seen is not None and seen.numpy().any():
+            self.check_errors()
+        self._unchecked_steps += 1
+        if self._unchecked_steps % _UNCHECKED_STEPS == 0 and self._flags is not None:
+            with torch.inference_mode(False):
+                if seen is None:
+                    seen = self._host_flags = self.runtime.staging(len(Flag), torch.int32).zero_()
+                seen.copy_(self._flags, non_blocking=True)
 
     def check_slots(self, layer: hal.LayerCache, slots: torch.Tensor) -> torch.Tensor:
         if slots.device == self.device:
@@ -165,6 +189,36 @@ class TritonBackend(hal.Backend):
                 f"slot_mapping holds slot {int(wild[0])}. Use slots 0 to {count - 1}, or -1 for padding."
             )
         return staged.to(self.device, non_blocking=True)
+
+    # Proofs.
+
+    def writers(self) -> tuple[str, ...]:
+        """Returns the names of the kernels that can write, in the order in which `write_rows` tries them."""
+        return (TritonKernel.name,)
+
+    def isolate(self, name: str) -> None:
+        """Makes this copy of a backend the one on which the kernel `name` runs its samples."""
+        self.proves_kernels, self._writer, self._flags, self._host_flags = False, name, None, None
+
+    def admit(self, layer: hal.LayerCache) -> None:
+        if not self.runtime.capturing():
+            self._require_writer(self.writers(), layer, usual_dtype(layer.spec), torch.int64)
+
+    def write_fault(self, name: str, layer: hal.LayerCache, dtype: torch.dtype, index: torch.dtype) -> str | None:
+        """Returns why the kernel `name` may not write rows of `dtype` to slots of dtype `index`, or None if it may."""
+        if self.proves_kernels:
+            return self.proofs.write(self, name, cache_of(layer), dtype, index)
+        return None if self._writer in (None, name) else f"{self._writer} is on trial."
+
+    def _require_writer(
+        self, names: Sequence[str], layer: hal.LayerCache, dtype: torch.dtype, index: torch.dtype
+    ) -> None:
+        if self.proves_kernels and all(self.write_fault(name, layer, dtype, index) for name in names):
+            raise self._no_kernel("write", {name: self.write_fault(name, layer, dtype, index) for name in names})
+
+    def _no_kernel(self, job: str, faults: Mapping[str, str | None]) -> hal.UnsupportedError:
+        reasons = " ".join(f"{name}: {fault}" for name, fault in faults.items())
+        return hal.UnsupportedError(f"No kernel of {self.name} can {job} this layer. {reasons}")
 
     # Kernels.
 
@@ -187,6 +241,7 @@ class TritonBackend(hal.Backend):
             slots: The slots as one flat tensor on the device.
             scanned: How many leading slots the kernel must search for repeats. The others must be distinct.
         """
+        self._require_writer((TritonKernel.name,), layer, key.dtype, slots.dtype)
         cache, size, (grid, rows, width) = format_of(layer), layer.spec.block_size, self._row_tiles(key)
         tensors = by_token(key), None if value is None else by_token(value), *cache_operands(layer)
         bounds = slots, slots.numel(), scanned, layer.num_blocks * size, size, self.flags
@@ -195,6 +250,8 @@ class TritonBackend(hal.Backend):
         )
 
     def load(self, layer: hal.LayerCache, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor | None) -> None:
+        if self.proves_kernels and (fault := self.proofs.read(self, TritonKernel.name, cache_of(layer), slots.dtype)):
+            raise self._no_kernel("read", {TritonKernel.name: fault})
         cache, size, (grid, rows, width) = format_of(layer), layer.spec.block_size, self._row_tiles(key)
         bounds = slots.contiguous(), slots.numel(), layer.num_blocks * size, size, self.flags
         self.runtime.launch(

@@ -9,6 +9,7 @@ import hal
 from hal_backends._gpu.arithmetic import cdiv
 from hal_backends._gpu.buffers import Buffers, Lists
 from hal_backends._gpu.layouts import Format, Options
+from hal_backends._gpu.proof import Proven
 from hal_backends._gpu.runtime import Runtime, triton_kernels
 from hal_backends._gpu.schedule import Scheduler, Sizes, Tiling
 from hal_backends._gpu.tiles import Chip, Tile, attention_tiles
@@ -25,6 +26,8 @@ class Gpu(Protocol):
 
     @property
     def flags(self) -> torch.Tensor: ...
+
+    def watch_flags(self) -> None: ...
 
     def launch_tiled(
         self, kernel: Any, grid: Callable[[Tile], tuple[int, ...]], args: tuple[object, ...], tile: Tile
@@ -47,6 +50,8 @@ class GpuPlan(hal.BasePlan):
     ) -> None:
         super().__init__(backend, spec, attention, capacity)
         self.gpu: Gpu = backend
+        if backend.proves_kernels:
+            self.kernels = [Proven(kernel, spec, attention) for kernel in self.kernels]
         self.format, self.options = Format.of(spec), Options.of(spec, attention)
         rules = attention.window or 0, attention.chunk or 0, attention.top_k or 0
         self.constants = (
@@ -82,6 +87,7 @@ class GpuPlan(hal.BasePlan):
             raise hal.HalError(
                 "A graph holds this plan's buffers, which an update would move. Plan with capacity= before capturing."
             )
+        self.gpu.watch_flags()
         super().update(meta)
         self._planning_stream = self.gpu.runtime.stream_handle()
 

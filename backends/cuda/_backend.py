@@ -107,12 +107,17 @@ class CudaBackend(TritonBackend):
         kernels = "CUDA C++ for decode and write, Triton for the rest"
         return super().describe() | {"kernels": kernels} | self.launcher.describe()
 
+    def writers(self) -> tuple[str, ...]:
+        """Returns the names of the kernels that can write, in the order in which `write_rows` tries them."""
+        return (CudaDecode.name, *super().writers()) if self.launcher else super().writers()
+
     def write_rows(
         self, layer: hal.LayerCache, key: torch.Tensor, value: torch.Tensor | None, slots: torch.Tensor, scanned: int
     ) -> None:
-        """Launches the CUDA C++ kernel that does the work of `store`, or the Triton one if the rows are not aligned."""
+        """Launches the CUDA C++ kernel that does the work of `store`, or the Triton one where that cannot serve."""
         launcher = self._launcher.found
-        if launcher and (launch := _launches.write(layer, key, value, slots, scanned, self.flags)):
+        usable = launcher and not self.write_fault(CudaDecode.name, layer, key.dtype, slots.dtype)
+        if launcher and usable and (launch := _launches.write(layer, key, value, slots, scanned, self.flags)):
             launcher.launch(launch)
         else:
             super().write_rows(layer, key, value, slots, scanned)

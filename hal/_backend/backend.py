@@ -60,6 +60,8 @@ class Backend(Storage):
     """The chips that `arch` may name."""
     emulated: bool = False
     """Whether its kernels run on the CPU in place of their device. Such a backend is chosen only if it is named."""
+    proves_kernels: bool = False
+    """Whether it compares each kernel with plain torch before first using it. The conformance suite turns this off."""
     kernels: Kernels = ()
     """Its attention kernels, in the order in which a plan tries them."""
     plan_class: type[BasePlan] = BasePlan

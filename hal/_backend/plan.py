@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Unpack, overload, runtime_checkable
+from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, Unpack, overload, runtime_checkable
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -80,16 +80,6 @@ class Plan(Protocol):
         """
 
 
-class _Account:
-    """A read-only property, except that a plugin's plan may still set an attribute of the same name."""
-
-    def __init__(self, ask: Any) -> None:
-        self._ask, self.__doc__ = ask, ask.__doc__
-
-    def __get__(self, plan: object, owner: type) -> Any:
-        return self if plan is None else self._ask(plan)
-
-
 class BasePlan(HasHandle):
     """A `Plan` that makes every check, and hands the work to the first of the backend's `kernels` that accepts it.
 
@@ -104,6 +94,7 @@ class BasePlan(HasHandle):
 
     Attributes:
         scale: The factor of the logits: `attention.scale`, or by default `head_dim ** -0.5`.
+        kernels: The kernels that it chooses among, which are the backend's.
         step: The plan's own checked copy of the current batch.
     """
 
@@ -119,6 +110,7 @@ class BasePlan(HasHandle):
         self.capacity = None if capacity is None else instance("capacity", capacity, Capacity)
         self.scale: float = spec.head_dim**-0.5 if attention.scale is None else attention.scale
         self.step: Step
+        self.kernels = kernels_of(backend)
         names = input_dtypes(backend.capabilities, spec) if attention.dtype is None else (str(attention.dtype),)
         self._query_checks = QueryChecks(spec, attention, tuple(map(storage_dtype, names)))
         self._needs_options = bool(attention.sinks or attention.alibi or attention.mask or attention.top_k)
@@ -135,15 +127,15 @@ class BasePlan(HasHandle):
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state | {"_turn": threading.RLock()})
 
-    @_Account
+    @property
     def kernel(self) -> str:
         """The name of the kernel that served this step's last run, or that is first in line for it."""
-        return choice.name if (choice := self._accountable_choice()) else type(self).__name__
+        return self._choice.name if self._choice else type(self).__name__
 
-    @_Account
+    @property
     def passed_over(self) -> Mapping[str, str]:
         """By name, the reason that each of the backend's other kernels is not `kernel`."""
-        return choice.passed_over if (choice := self._accountable_choice()) else {}
+        return self._choice.passed_over if self._choice else {}
 
     def schedule(self, step: Step) -> None:
         """Prepares what every layer of a step shares. A backend may override it.
@@ -153,8 +145,8 @@ class BasePlan(HasHandle):
         """
         if self._choice is not None and self.capacity is not None:
             self._choice = Choice(self, step, self._choice.kernels, self._choice.refused, settled=True)
-        elif kernels := kernels_of(self.backend):
-            self._eligible = self._eligible or eligible(kernels, self.spec, self.attention, self.capacity)
+        elif self.kernels:
+            self._eligible = self._eligible or eligible(self.kernels, self.spec, self.attention, self.capacity)
             self._choice = Choice(self, step, *self._eligible, settled=False)
 
     def attend(self, call: AttentionCall) -> None:
@@ -326,10 +318,3 @@ class BasePlan(HasHandle):
     def _require(self, feature: str) -> None:
         if not getattr(self.backend.capabilities, feature):
             raise UnsupportedError(missing_feature(self.backend.name, self.backend.capabilities, feature))
-
-    def _accountable_choice(self) -> Choice | None:
-        """None if a plugin has put its own `attend` in front of the kernels that it inherited from another package."""
-        if self._choice is None:
-            return None
-        attends, lists = (each.__module__.partition(".")[0] for each in (type(self).attend, self._choice.kernels[0]))
-        return self._choice if attends in ("hal", lists) else None

@@ -112,7 +112,9 @@ class Storage(HasHandle):
         tensors |= {
             each.name: memory.zeros(shapes[each.name], each.dtype, self.device) for each in attention_fields(spec)
         }
-        return LayerCache(spec, **tensors, own_layout=self._own_layout, read_only=False)
+        layer = LayerCache(spec, **tensors, own_layout=self._own_layout, read_only=False)
+        self.admit(layer)
+        return layer
 
     @untraced("a layer")
     def wrap(
@@ -150,6 +152,7 @@ class Storage(HasHandle):
         tensors |= self._settle_scales(spec, live=True, k_scale=k_scale, v_scale=v_scale)
         layer = LayerCache(spec, **tensors, own_layout=self._own_layout, read_only=False)
         self.check_layer(layer)
+        self.admit(layer)
         return layer
 
     def write(
@@ -264,6 +267,9 @@ class Storage(HasHandle):
         except (RuntimeError, AssertionError, ImportError):
             pass
         return f"This torch cannot use device {self.device}. Check the device's name, its driver and torch's build."
+
+    def admit(self, layer: LayerCache) -> None:
+        """The hook that is shown each layer that `allocate` or `wrap` has made. It may refuse it with a `HalError`."""
 
     def check_slots(self, layer: LayerCache, slots: torch.Tensor) -> torch.Tensor:
         """Checks that slots lie within a layer, and returns them on the device. Override it if your kernels check.

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import hal
-from hal_backends.cpu._backend import CpuBackend
 
 SPEC = hal.CacheSpec(num_kv_heads=1, head_dim=8, block_size=4, dtype="float32")
 ATTENTION = hal.AttentionSpec(num_heads=1)
@@ -90,31 +89,6 @@ def test_a_plan_with_a_capacity_keeps_its_choice():
     assert mark(plan) == 203
     with pytest.raises(hal.HalError, match="q_len=2"):
         Lists().plan(SPEC, ATTENTION, PREFILL, capacity=hal.Capacity(seqs=1, tokens=2, kv_len=4, q_len=1))
-
-
-def test_a_plugin_that_replaces_attend_is_named_as_the_kernel():
-    class OwnPlan(CpuBackend.plan_class):
-        def attend(self, call):
-            call.out.fill_(7)
-
-    class Plugin(CpuBackend):
-        plan_class = OwnPlan
-
-    plan = Plugin().plan(SPEC, ATTENTION, DECODE)
-    assert (plan.kernel, plan.passed_over, mark(plan)) == ("OwnPlan", {}, 7)
-
-
-def test_an_older_plugin_may_use_the_new_names_for_its_own_things():
-    class OldPlan(hal.BasePlan):
-        def attend(self, call):
-            self.kernel = self.backend.kernels["fill"]
-            self.kernel(call.out, 7)
-
-    class Old(hal.Backend):
-        name, plan_class, capabilities = "old", OldPlan, Lists.capabilities
-        kernels = {"fill": torch.Tensor.fill_}  # noqa: RUF012
-
-    assert mark(Old().plan(SPEC, ATTENTION, DECODE)) == 7
 
 
 def test_an_interrupted_update_leaves_the_last_step(monkeypatch):

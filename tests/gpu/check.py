@@ -20,7 +20,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCE_FOLDERS = "hal", "backends", "conformance", "benchmarks", "tests/gpu"
-PIECES = "short", "speed", "pool", "device", "conformance", "sweep", "flashinfer", "large", "full"
+PIECES = "proof", "short", "speed", "pool", "device", "conformance", "sweep", "flashinfer", "large", "full"
 SHORT_STRIDE = 5
 PASSED, FAILED, UNFINISHED = 0, 1, 3
 
@@ -44,6 +44,9 @@ class Pieces:
     @property
     def emulate(self):
         return ("--emulate",) if self.rehearse else ()
+
+    def proof(self):
+        return self._parts("benchmarks.gpu_proof")
 
     def short(self):
         return self._batches(self._default_cases()[::SHORT_STRIDE])

@@ -11,8 +11,11 @@ from hal_backends._gpu.arithmetic import cdiv
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
-def fresh_emulator(name, arch=None):
-    return type(hal.get_backend(name, require_device=False)).emulator(arch)
+def fresh_emulator(name, arch=None, proves=False):
+    """As in the conformance suite, a wrong kernel is by default not passed over."""
+    backend = type(hal.get_backend(name, require_device=False)).emulator(arch)
+    backend.proves_kernels = proves
+    return backend
 
 
 emulator = functools.cache(fresh_emulator)

@@ -20,6 +20,7 @@ BUSY_CYCLES = 2_000_000_000  # about a second
 def backend(request):
     backend = hal.get_backend("cuda")
     assert "cupy" in backend.describe(), backend.describe()["kernels"]
+    backend.proves_kernels = False  # or Triton would stand in for wrong CUDA C++
     if request.param == "triton":
         backend._launcher.why_missing = "The test asks for Triton alone."
     return backend

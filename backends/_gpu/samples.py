@@ -1,0 +1,318 @@
+"""Small problems on which a kernel is compared with plain torch, on the kernel's device."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+import hal
+from hal_backends._gpu.arithmetic import cdiv
+from hal_backends._gpu.operands import LARGEST
+
+_ROUNDING = {torch.float32: 1e-5, torch.float16: 2**-11, torch.bfloat16: 2**-8}  # as the contract has it
+_LOGIT_SPREAD = 2.0  # a few keys then decide each output, so that one wrong key shows
+_SHORT_REACH = 11
+
+
+class Variant(NamedTuple):
+    """What selects other compiled code for a run, beyond the specs."""
+
+    dtype: torch.dtype
+    layout: str | None
+    device_lengths: bool
+    mask: torch.dtype | None = None
+    lse: bool = False
+    scores: bool = False
+
+
+@functools.lru_cache(maxsize=256)
+def sample_cache(spec: hal.CacheSpec) -> hal.CacheSpec:
+    """The spec with a small block size of the same kind. A contiguous cache has a new size at every step."""
+    size = spec.block_size
+    size = min(size, 256) if size.bit_count() == 1 else 192 if size % 64 == 0 else 48 if size % 16 == 0 else 7
+    return dataclasses.replace(spec, block_size=size)
+
+
+def sample_attention(attention: hal.AttentionSpec, reach: int) -> hal.AttentionSpec:
+    """The same options, with numbers that bite within about `reach` keys. Kernels take those numbers at run time."""
+    scale = attention.scale
+    return dataclasses.replace(
+        attention,
+        scale=math.copysign(0.1, scale) if scale and not 1e-3 < abs(scale) < 10 else scale,  # queries stay in float16
+        softcap=attention.softcap and min(attention.softcap, 2 * _LOGIT_SPREAD),
+        window=attention.window and min(attention.window, reach),
+        chunk=attention.chunk and min(attention.chunk, reach * 3 // 2),
+        top_k=attention.top_k and min(attention.top_k, reach),
+    )
+
+
+class _Sample:
+    """A layer full of random rows in [-1, 1]. It draws from generators of its own."""
+
+    def __init__(self, device: torch.device, spec: hal.CacheSpec, dtype: torch.dtype, blocks: int) -> None:
+        self.device, self.spec, self.dtype = device, spec, dtype
+        self._rng, self._generator = np.random.default_rng(0), torch.Generator(device).manual_seed(0)
+        self.reference = hal.get_backend("reference", device=device)
+        scales = {}
+        if spec.scale_kind in ("layer", "head"):
+            unit = max(1 / LARGEST[str(spec.dtype)], 1 / 128)
+            count = spec.num_kv_heads if spec.scale_kind == "head" else 1
+            scales["k_scale"] = np.linspace(1.1 * unit, 1.7 * unit, count).tolist()
+            if not spec.latent_dim:
+                scales["v_scale"] = np.linspace(1.5 * unit, 0.9 * unit, count).tolist()
+        self.layer = self.reference.allocate(spec, blocks, **scales)
+        self.lists = spec.num_kv_heads if spec.per_head else 1
+        self.every_slot = self.slots(np.arange(blocks * spec.block_size).reshape(-1, self.lists))
+        self.reference.write(self.layer, *self.rows(len(self.every_slot)), self.every_slot)
+
+    def uniform(self, *shape: int) -> torch.Tensor:
+        return torch.rand(shape, generator=self._generator, dtype=torch.float32, device=self.device) * 2 - 1
+
+    def rows(self, tokens: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Keys and values [tokens, kv_heads, dim]. They differ in size, so that each needs its own token scale."""
+        spec, entries = self.spec, (tokens, self.spec.num_kv_heads)
+        key, value = (
+            (self.uniform(*entries, dim) * (0.8 + 0.2 * self.uniform(*entries, 1))).to(self.dtype)
+            for dim in (spec.head_dim, spec.value_dim)
+        )
+        return key, None if spec.latent_dim else value
+
+    def slots(self, slots: np.ndarray) -> torch.Tensor:
+        """A slot mapping from [tokens, lists]."""
+        return torch.from_numpy(np.ascontiguousarray(slots if self.spec.per_head else slots[:, 0])).to(self.device)
+
+
+class Rows(_Sample):
+    """Rows to write into shuffled slots, among them a padded token, a repeated slot, zeros, and numbers to saturate."""
+
+    _TOKENS = 21
+
+    def __init__(self, device: torch.device, spec: hal.CacheSpec, dtype: torch.dtype, index: torch.dtype) -> None:
+        lists = spec.num_kv_heads if spec.per_head else 1
+        super().__init__(device, spec, dtype, lists * (cdiv(self._TOKENS, spec.block_size) + 1))
+        slots = self._rng.permutation(self.every_slot.numel())[: self._TOKENS * lists].reshape(-1, lists)
+        slots[3], slots[5] = -1, slots[-2]
+        self.given, self.mapping = self.rows(self._TOKENS), self.slots(slots).to(index)
+        for rows in self.given[: 1 if spec.latent_dim else 2]:
+            assert rows is not None
+            rows[0] = 0
+            rows[1] *= 1000
+
+    def write_fault(self, backend: hal.Backend) -> str | None:
+        """Each number must be stored as near to the given one as torch stores it, and no other slot may change."""
+        exact = self._read(self.reference)
+        before = {name: tensor.clone() for name, tensor in self.layer.block_tensors().items()}
+        self.reference.write(self.layer, *self.given, self.mapping)
+        expected = self._read(self.reference)
+        for name, tensor in self.layer.block_tensors().items():
+            tensor.copy_(before[name])
+        backend.write(self.layer, *self.given, self.mapping)
+        given, kept = _joined(self.given), [token for token in range(self._TOKENS) if token not in (3, 5)]
+        exact[self.mapping[kept].long()] = given[kept]
+        room = (expected - exact).abs() + (1e-5 * exact.abs() if self.spec.scale_kind else 0)  # for a tie
+        return _difference("write", self._read(self.reference), exact, room)
+
+    def read_fault(self, backend: hal.Backend) -> str | None:
+        actual, expected = (_joined(each.read(self.layer, self.mapping)) for each in (backend, self.reference))
+        return _difference("read", actual, expected, 1e-5 * expected.abs())
+
+    def _read(self, backend: hal.Backend) -> torch.Tensor:
+        """By slot: [slots, kv_heads, key and value], or without the heads' axis if paging is per head."""
+        rows = _joined(backend.read(self.layer, self.every_slot))
+        return rows.flatten(0, 1) if self.spec.per_head else rows
+
+
+class Batch(_Sample):
+    """One step in shuffled blocks, with the results that torch gives for it. lengths: (keys, queries) pairs."""
+
+    def __init__(
+        self,
+        name: str,
+        device: torch.device,
+        spec: hal.CacheSpec,
+        attention: hal.AttentionSpec,
+        variant: Variant,
+        lengths: list[tuple[int, int]],
+        stale_nan: bool = False,
+    ) -> None:
+        longest, q_lens = np.array(lengths).T
+        shorter = np.arange(spec.num_kv_heads if spec.per_head else 1) % 3
+        kv_lens = np.maximum(longest[:, None] - shorter, q_lens[:, None])
+        counts = cdiv(kv_lens, spec.block_size)
+        super().__init__(device, spec, variant.dtype, int(counts.sum()) + len(shorter) - counts.sum() % len(shorter))
+        self.name, self.attention, self._variant = name, attention, variant
+        tables = np.zeros((*counts.shape, counts.max()), np.int32)
+        tables[np.arange(counts.max()) < counts[..., None]] = self._rng.permutation(counts.sum())
+        if stale_nan:
+            self._spoil_unused_slots(tables, kv_lens)
+        keys = np.repeat(longest, q_lens)
+        ranges = None
+        if attention.key_ranges:
+            ranges = self._ranges(keys, keys - np.concatenate([np.arange(count, 0, -1) for count in q_lens]))
+        lists = tables, kv_lens, q_lens
+        if not spec.per_head:
+            tables, kv_lens = tables[:, 0], kv_lens[:, 0]
+        self.meta = hal.ForwardMeta(tables, kv_lens, q_lens, key_ranges=ranges)
+        if variant.device_lengths:
+            on_device = torch.from_numpy(kv_lens).to(device)
+            self.meta = hal.ForwardMeta(tables, on_device, q_lens, key_ranges=ranges, max_kv_len=longest + 5)
+        # A product of two of our numbers has a spread of about a quarter.
+        size = 4 * _LOGIT_SPREAD / (math.sqrt(spec.head_dim) * abs(attention.scale or spec.head_dim**-0.5))
+        self._q = (self.uniform(len(keys), attention.num_heads, spec.head_dim) * size).to(self.dtype)
+        self._options = self._draw_options(keys)
+        self._scores = self.uniform(len(lengths), spec.num_kv_heads, int(longest.max()) + 5) / 100
+        self._scored = torch.arange(len(keys), device=device) % 3 != 1
+        with torch.autocast(device.type, enabled=False):
+            self._expected = self._by_torch(*lists)
+            self._rounding = max(_ROUNDING[self.dtype], self._matmul_rounding())
+
+    def fault(self, plan: hal.Plan) -> str | None:
+        """The room is for a kernel that rounds queries, keys, logits and probabilities to the queries' dtype."""
+        for part, actual in self._results(plan).items():
+            what, expected = f"{part} in {self.name}", self._expected[part]
+            size = expected.nan_to_num(neginf=0.0).abs()
+            if fault := _difference(what, actual, expected, self._rounding * (8 + (1 if part == "LSE" else 8) * size)):
+                return fault
+            # Rounding errors do not all lean one way, so a small bias shows in the whole.
+            if part != "LSE" and (error := (actual - expected).norm()) > 4 * self._rounding * size.norm():
+                return f"Its {what} differs from plain torch by {error / size.norm():.2%} overall."
+        return None
+
+    def _results(self, plan: hal.Plan) -> dict[str, torch.Tensor]:
+        options, results = dict(self._options), {}
+        if self._variant.scores:
+            results["score of keys"] = options["scores"] = self._scores.clone()
+            options["score_queries"] = self._scored
+        # A row that the kernel leaves out must not find a right answer in recycled memory.
+        out = options["out"] = self._q.new_full((*self._q.shape[:2], self.spec.value_dim), 9.0)
+        if self._variant.lse:
+            results["LSE"] = plan.run(self._q, self.layer, return_lse=True, **options)[1]
+        else:
+            plan.run(self._q, self.layer, **options)
+        return {"output": out.float()} | results
+
+    def _by_torch(self, tables: np.ndarray, kv_lens: np.ndarray, q_lens: np.ndarray) -> dict[str, torch.Tensor]:
+        """tables: [seqs, lists, blocks]. It takes all heads at once, where `reference` would launch work for each."""
+        spec, size, outs, lses, scores = self.spec, self.spec.block_size, [], [], self._scores.clone()
+        for seq, end in enumerate(np.cumsum(q_lens).tolist()):
+            tokens, places = slice(end - int(q_lens[seq]), end), np.arange(kv_lens[seq].max())
+            slots = np.where(places < kv_lens[seq, :, None], tables[seq][:, places // size] * size + places % size, -1)
+            rows = _joined(self.reference.read(self.layer, self.slots(slots.T)))
+            key, value = rows[..., : spec.head_dim], rows[..., 0 if spec.latent_dim else spec.head_dim :]
+            dots = torch.einsum("qhgd,khd->qhgk", self._q[tokens].float().unflatten(1, (spec.num_kv_heads, -1)), key)
+            lengths = torch.from_numpy(kv_lens[seq].repeat(self.attention.num_heads // self.lists)).to(self.device)
+            logits = self._logits(dots.flatten(1, 2), tokens, lengths[:, None])
+            lse = logits.logsumexp(-1)
+            lses.append(lse.logaddexp(self._options["sinks"]) if self.attention.sinks else lse)
+            weights = (logits - lses[-1].nan_to_num(neginf=0.0)[..., None]).exp().view(dots.shape)
+            outs.append(torch.einsum("qhgk,khd->qhgd", weights, value[..., : spec.value_dim]).flatten(1, 2))
+            scores[seq, :, : len(places)] += weights[self._scored[tokens]].square().sum((0, 2))
+        return {"output": torch.cat(outs), "LSE": torch.cat(lses), "score of keys": scores}
+
+    def _logits(self, dots: torch.Tensor, tokens: slice, lengths: torch.Tensor) -> torch.Tensor:
+        """dots: [queries, heads, keys]. lengths: [heads, 1]. A hidden key's logit is -inf."""
+        attention, options, place = self.attention, self._options, torch.arange(dots.shape[2], device=self.device)
+        position = lengths + torch.arange(-len(dots), 0, device=self.device)[:, None, None]
+        logits = dots * (self.spec.head_dim**-0.5 if attention.scale is None else attention.scale)
+        seen = place < (position + 1 if attention.causal else lengths.expand_as(position))
+        if attention.softcap:
+            logits = attention.softcap * torch.tanh(logits / attention.softcap)
+        if attention.alibi:
+            logits -= options["alibi_slopes"][:, None] * (position - place).abs()
+        if attention.window:
+            seen &= position - place < attention.window
+        if attention.chunk:
+            seen &= position // attention.chunk == place // attention.chunk
+        if self.meta.key_ranges is not None:
+            begin, end = self.meta.key_ranges[tokens, :, None, None].to(self.device).unbind(1)
+            seen &= (begin <= place) & (place < end)
+        if attention.top_k:
+            seen &= (options["indices"][tokens, :, None] == place).any(1, keepdim=True)
+        if attention.mask:
+            mask = options["mask"][tokens]
+            column = (place - lengths + mask.shape[2]).expand_as(dots)
+            bias = mask.gather(2, column.clamp(0, mask.shape[2] - 1))
+            logits += (bias if bias.is_floating_point() else bias.float().log()).where(column >= 0, 0.0)
+        return logits.where(seen, -math.inf)
+
+    def _ranges(self, keys: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """[tokens, 2]. Every other one cuts into both ends of what the other rules leave. The rest are whole."""
+        reach = np.minimum(positions + 1, self.attention.window or 2**31)
+        reach = np.minimum(reach, positions % (self.attention.chunk or 2**31) + 1)
+        first, last = positions + 1 - reach, positions + 1 if self.attention.causal else keys
+        cut = (last - first + 1) // 4
+        ranges = np.stack([first + cut, last - cut], 1)
+        ranges[::2, 0], ranges[::2, 1] = 0, keys[::2]
+        return ranges
+
+    def _draw_options(self, keys: np.ndarray) -> dict[str, Any]:
+        attention, heads, longest = self.attention, self.attention.num_heads, int(keys.max())
+        options, reach = {}, min(attention.window or longest, longest)
+        if attention.sinks:
+            options["sinks"] = self.uniform(heads) + math.log(reach) + 1  # about as heavy as all the keys
+        if attention.alibi:
+            options["alibi_slopes"] = (self.uniform(heads) + 2) / reach
+        if attention.mask:  # narrower than the longest sequence, and wider than the shortest
+            numbers = self.uniform(len(keys), heads, longest * 4 // 5)
+            seen = numbers > -0.4
+            options["mask"] = seen if self._variant.mask is torch.bool else numbers.where(seen, -math.inf) * 2
+        if top_k := attention.top_k:
+            # Most are among the last keys, which a window or a chunk leaves visible.
+            recent = top_k * 5 // 4 + 1
+            picks = keys[:, None] - 1 - np.stack([self._rng.permutation(recent)[:top_k] for _ in keys])
+            picks[(keys > recent) & (np.arange(len(keys)) % 4 == 0), 0] = 0
+            options["indices"] = torch.from_numpy(picks.clip(-1).astype(np.int32)).to(self.device)
+        return options
+
+    def _spoil_unused_slots(self, tables: np.ndarray, kv_lens: np.ndarray) -> None:
+        size = self.spec.block_size
+        unused = np.zeros((self.layer.num_blocks, size), bool)
+        last = np.take_along_axis(tables, (kv_lens[..., None] - 1) // size, -1)[..., 0]
+        unused[last] = np.arange(size) > (kv_lens[..., None] - 1) % size
+        where = torch.from_numpy(unused).to(self.device)
+        for tensor in self.layer.block_tensors().values():
+            if tensor.dtype in _ROUNDING:
+                (tensor if self.spec.per_head else self.layer.as_nhd(tensor))[where] = math.nan
+
+    def _matmul_rounding(self) -> float:
+        """A program may have let torch multiply float32 in TF32 or bfloat16, which makes its results less exact."""
+        numbers = self.uniform(128, 128)
+        product = numbers @ torch.eye(128, dtype=torch.float32, device=self.device)
+        return 2 * float((product - numbers).abs().max())
+
+
+def batches(
+    device: torch.device, spec: hal.CacheSpec, attention: hal.AttentionSpec, variant: Variant, split_keys: int
+) -> Iterator[Batch]:
+    """Short steps, in which the edge of each rule shows, and one whose keys are split among programs and merged.
+
+    split_keys: how many keys a decode program takes at least. A prefill program takes four times as many.
+    """
+    group, spec = attention.num_heads // spec.num_kv_heads, dataclasses.replace(spec, layout=variant.layout)
+    short, long = sample_attention(attention, _SHORT_REACH), sample_attention(attention, 4 * split_keys + 9)
+    few = 16 // group + 2  # more rows than a decode tile has
+    many = 128 // group + 2  # and than a prefill tile has
+    if attention.top_k:  # each query has a program of its own
+        few, many = 2, 6
+    yield Batch("decode", device, spec, short, variant, [(29, 1), (30, 1), (19, 1), (3, 1)])
+    yield Batch("prefill", device, spec, short, variant, [(many + 14, many), (30, 2)])
+    yield Batch("a long context", device, spec, long, variant, [(4 * split_keys + 50, few), (3 * split_keys, 1)])
+    yield Batch("a step with NaN in unused slots", device, spec, short, variant, [(few + 3, few), (5, 1)], True)
+
+
+def _joined(rows: tuple[torch.Tensor, torch.Tensor | None]) -> torch.Tensor:
+    return torch.cat([part.float() for part in rows if part is not None], -1)
+
+
+def _difference(what: str, actual: torch.Tensor, expected: torch.Tensor, room: torch.Tensor) -> str | None:
+    wrong = ~((actual == expected) | ((actual - expected).abs() <= room))
+    if not wrong.any():
+        return None
+    return (
+        f"Its {what} differs from plain torch in {int(wrong.sum())} of {wrong.numel()} numbers, "
+        f"such as {actual[wrong][0]:.5g} for {expected[wrong][0]:.5g}."
+    )
