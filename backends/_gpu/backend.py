@@ -39,10 +39,6 @@ _FLAGGED = {
     ),
 }
 _UNCHECKED_STEPS = 8
-LATER_CAPABILITIES: Mapping[str, Any] = dict.fromkeys(
-    ("chunk", "key_ranges", "mask", "top_k", "head_scales", "device_lengths"), True
-)
-"""Capabilities that the Triton kernels have but that subclasses do not inherit, so each vendor declares them."""
 
 
 class TritonBackend(hal.Backend):
@@ -65,6 +61,12 @@ class TritonBackend(hal.Backend):
         alibi=True,
         lse=True,
         scores=True,
+        chunk=True,
+        key_ranges=True,
+        mask=True,
+        top_k=True,
+        head_scales=True,
+        device_lengths=True,
     )
     chips: ClassVar[Mapping[str, Chip]]
     default_arch: ClassVar[str]
@@ -134,7 +136,7 @@ class TritonBackend(hal.Backend):
             raise hal.UnavailableError(f"{cls.name} cannot be emulated. {reason}")
         from hal_backends._gpu.interpreter import Interpreter
 
-        on_the_cpu = {"device_type": "cpu", "emulated": True, "capabilities": cls(arch=arch).capabilities}
+        on_the_cpu = {"device_type": "cpu", "emulated": True}
         backend: Self = type(cls.__name__, (cls,), on_the_cpu)(arch=arch)
         backend.runtime = Interpreter(backend.device)
         return backend

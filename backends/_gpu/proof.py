@@ -114,7 +114,7 @@ class Proven(hal.Kernel[Any, Any]):
     def __init__(self, kernel: hal.Kernel[Any, Any], spec: hal.CacheSpec, attention: hal.AttentionSpec) -> None:
         self._kernel, self._attention, self.cache = kernel, attention, _cache_for(spec)
         self.name, self.opt_in = kernel.name, kernel.opt_in
-        self.key: Hashable = type(kernel), kernel.name, self.cache.key, _key_of(attention)
+        self.key: tuple[object, ...] = type(kernel), kernel.name, self.cache.key, _key_of(attention)
 
     def unsupported(
         self, spec: hal.CacheSpec, attention: hal.AttentionSpec, capacity: hal.Capacity | None

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 import hal
-from hal_backends._gpu.backend import LATER_CAPABILITIES, TritonBackend
+from hal_backends._gpu.backend import TritonBackend
 from hal_backends._gpu.tiled import TritonKernel
 from hal_backends._gpu.tiles import Chip, Setting
 from hal_backends._gpu.vendors import Library
@@ -64,7 +64,7 @@ class CudaBackend(TritonBackend):
     archs = tuple(_CHIPS)
     default_arch = "sm_90"
     triton_fix = 'Install the extra: pip install ".[cuda]" in kv-hal\'s folder.'
-    capabilities = replace(TritonBackend.capabilities, sends_from_device=True, **LATER_CAPABILITIES)
+    capabilities = replace(TritonBackend.capabilities, sends_from_device=True)
 
     def __init__(self, device: str | torch.device | None = None, arch: str | None = None) -> None:
         super().__init__(device, arch)

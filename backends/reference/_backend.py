@@ -1,5 +1,7 @@
 """What the reference backend declares, and its write and read."""
 
+import dataclasses
+
 import torch
 
 import hal
@@ -8,7 +10,11 @@ from hal_backends.reference._rows import gather, scatter
 
 
 class ReferenceBackend(hal.Backend):
-    """A slow backend in plain torch that serves every feature. Subclass it, and override one method at a time."""
+    """A slow backend in plain torch. Subclass it, and override one method at a time.
+
+    What it declares never grows, so a plugin never inherits a claim that its kernel has not heard of. Its code serves
+    every other feature too, and `hal.get_backend("reference")` gives a subclass that declares them all.
+    """
 
     name = "reference"
     priority = 0
@@ -26,13 +32,6 @@ class ReferenceBackend(hal.Backend):
         alibi=True,
         lse=True,
         scores=True,
-        chunk=True,
-        key_ranges=True,
-        mask=True,
-        top_k=True,
-        head_scales=True,
-        value_dtype=True,
-        rotate=True,
     )
 
     def describe(self) -> dict[str, str]:
@@ -63,3 +62,18 @@ class ReferenceBackend(hal.Backend):
         by_head = slots.long().reshape(len(slots), -1).expand(-1, layer.spec.num_kv_heads)
         tokens, heads = (by_head >= 0).nonzero(as_tuple=True)
         return tokens, heads, by_head[tokens, heads]
+
+
+class FullReferenceBackend(ReferenceBackend):
+    """The backend that is registered as `reference`. Each new capability is declared here."""
+
+    capabilities = dataclasses.replace(
+        ReferenceBackend.capabilities,
+        chunk=True,
+        key_ranges=True,
+        mask=True,
+        top_k=True,
+        head_scales=True,
+        value_dtype=True,
+        rotate=True,
+    )

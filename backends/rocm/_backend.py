@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from hal_backends._gpu.backend import LATER_CAPABILITIES, TritonBackend
+from hal_backends._gpu.backend import TritonBackend
 from hal_backends._gpu.tiles import Chip, Setting
 
 _OCP_FP8 = "float8_e4m3fn", "float8_e5m2"
@@ -55,7 +55,7 @@ class RocmBackend(TritonBackend):
     archs = tuple(_CHIPS)
     default_arch = "gfx942"
     triton_fix = "Install torch 2.10 or newer for ROCm, which brings it."
-    capabilities = replace(TritonBackend.capabilities, sends_from_device=True, **LATER_CAPABILITIES)
+    capabilities = replace(TritonBackend.capabilities, sends_from_device=True)
 
     def missing_device(self) -> str | None:
         """Returns why `device` is not an AMD GPU and how to mend that, or None if it is one."""

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from hal_backends._gpu.backend import LATER_CAPABILITIES, TritonBackend
+from hal_backends._gpu.backend import TritonBackend
 from hal_backends._gpu.tiled import TritonKernel
 from hal_backends._gpu.tiles import Chip, Setting
 from hal_backends._gpu.vendors import Library
@@ -39,7 +39,7 @@ class XpuBackend(TritonBackend):
     triton_fix = (
         "Install torch 2.10 or newer for XPU, which brings its own. The stock triton package has no XPU target."
     )
-    capabilities = dataclasses.replace(TritonBackend.capabilities, layouts=("NHD",), **LATER_CAPABILITIES)
+    capabilities = dataclasses.replace(TritonBackend.capabilities, layouts=("NHD",))
 
     def __init__(self, device: str | torch.device | None = None, arch: str | None = None) -> None:
         super().__init__(device, arch)

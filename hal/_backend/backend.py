@@ -7,7 +7,7 @@ import torch
 from hal._backend import capabilities as declared
 from hal._backend import operators  # noqa: F401 (it registers what a compiled call needs)
 from hal._backend.capabilities import Capabilities
-from hal._backend.kernel import Kernels, eligible, kernels_of, no_kernel
+from hal._backend.kernel import Kernels, eligible, no_kernel
 from hal._backend.plan import BasePlan, Plan
 from hal._backend.storage import Storage
 from hal._backend.uncached import UncachedPlan
@@ -66,21 +66,9 @@ class Backend(Storage):
     """Its attention kernels, in the order in which a plan tries them."""
     plan_class: type[BasePlan] = BasePlan
     """The class of the plans that `plan` makes."""
-    _inherited: ClassVar[object] = None
-
-    def __init_subclass__(cls, **options: object) -> None:
-        super().__init_subclass__(**options)
-        # What is assigned here to a class that declared nothing must not hide a later base's declaration.
-        bodies = (vars(base) for base in cls.__mro__ if "capabilities" in vars(base))
-        found = next(body["capabilities"] for body in bodies if body["capabilities"] is not body.get("_inherited"))
-        held = declared.for_class(found) if isinstance(found, Capabilities) else found  # it may be a property
-        cls._inherited = None if "capabilities" in vars(cls) else held
-        cls.capabilities = held
 
     def __init__(self, device: str | torch.device | None = None, arch: str | None = None) -> None:
         super().__init__(parse_device((self.device_type or "cpu") if device is None else device))
-        if isinstance(type(self).capabilities, Capabilities) and "capabilities" not in vars(self):
-            self.capabilities = declared.for_instance(self.capabilities, getattr(self, "name", None))
         if self.device_type not in (None, self.device.type):
             raise UnavailableError(f"{self.name} runs on {self.device_type} devices, not on {self.device}.")
         if self.device.index is None and self.device.type not in ("cpu", "meta"):
@@ -110,7 +98,7 @@ class Backend(Storage):
             reasons += declared.attention_reasons(name, offer, values.instance("attention", attention, AttentionSpec))
             reasons += declared.pairing_reasons(name, offer, spec, attention)
             # The last kernel serves the most, and asking the others may load a vendor's library.
-            if not reasons and (kernels := kernels_of(self)) and not eligible(kernels[-1:], spec, attention, None)[0]:
+            if not reasons and (kernels := self.kernels) and not eligible(kernels[-1:], spec, attention, None)[0]:
                 accepted, refused = eligible(kernels, spec, attention, None)
                 reasons += [] if accepted else [no_kernel(f"this on {name}", refused)]
         return reasons

@@ -1,9 +1,7 @@
 """What a backend declares that it serves, and the reasons for refusal that follow from that."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
-from dataclasses import InitVar, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 from hal._core.dtypes import FLOATS, dtype_name
 from hal._core.errors import HalError
@@ -12,20 +10,11 @@ from hal._core.specs import AttentionSpec, CacheSpec
 from hal._core.values import integer
 
 
-class _ClassClaim(int):
-    """A flag that a backend's class has set to True. A new `Capabilities` turns it into False, so no copy keeps it."""
-
-    def __repr__(self) -> str:
-        return "True"
-
-
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
     """Declares what a backend serves. Its refusals and its conformance cases both follow from this.
 
-    Every flag is off until it is declared. The flags from `chunk` onwards, which version 0.1.0 did not have, hold only
-    for the class that names them. Neither a subclass nor `dataclasses.replace(Parent.capabilities)` inherits them,
-    because a plugin's own kernel may have been written before they existed.
+    Every flag is off until it is declared.
 
     Raises:
         HalError: If a dtype or layout is unknown, or if there is no layout.
@@ -80,8 +69,6 @@ class Capabilities:
     """
     reads_whole_blocks: bool = False
     """Its kernels read the unused slots of a block that is in use, so those must hold finite numbers."""
-
-    # Each flag from here on is held only by the class that names it.
     chunk: bool = False
     """It serves `AttentionSpec.chunk`."""
     key_ranges: bool = False
@@ -103,40 +90,14 @@ class Capabilities:
     """It serves `CacheSpec.value_dtype`, so keys and values may be stored in any two of `dtypes`."""
     rotate: bool = False
     """It serves `CacheSpec.rotate`."""
-    issued_to: InitVar[str | None] = None
-    """The name of the backend instance that holds these capabilities, which kv-hal sets.
 
-    It keeps a copy of an instance's capabilities from carrying `value_dtype` and `rotate` to another backend.
-    """
-
-    def __post_init__(self, issued_to: str | None) -> None:
-        vars(self)["issued_to"] = issued_to  # which `dataclasses.replace` then passes on
-        vars(self).update({name: False for name in _NAMED_ONLY if isinstance(getattr(self, name), _ClassClaim)})
+    def __post_init__(self) -> None:
         for name in ("dtypes", "query_dtypes"):
             object.__setattr__(self, name, tuple(map(dtype_name, getattr(self, name))))
         object.__setattr__(self, "layouts", tuple(map(parse_layout, self.layouts)))
         integer("head_dim_multiple", self.head_dim_multiple)
         if not self.layouts:
             raise HalError("Capabilities.layouts is empty. Declare 'NHD', 'HND' or both.")
-
-
-_FIELDS = [each.name for each in dataclasses.fields(Capabilities)]
-_NAMED_ONLY = _FIELDS[_FIELDS.index("chunk") :]
-_FORMAT_OPTIONS = "value_dtype", "rotate"
-
-
-def for_class(given: Capabilities) -> Capabilities:
-    """Returns what a backend's class holds: `given` without the flags of any other class, and with its own marked."""
-    dropped: dict[str, Any] = dict.fromkeys(_FORMAT_OPTIONS, False) if vars(given).get("issued_to") else {}
-    held = dataclasses.replace(given, issued_to=None, **dropped)
-    vars(held).update({name: _ClassClaim(True) for name in _NAMED_ONLY if getattr(held, name)})
-    return held
-
-
-def for_instance(held: Capabilities, backend_name: str | None) -> Capabilities:
-    """Returns the class's capabilities in plain bools, so that an instance can narrow them by `dataclasses.replace`."""
-    claims: dict[str, Any] = {name: bool(getattr(held, name)) for name in _NAMED_ONLY}
-    return dataclasses.replace(held, issued_to=backend_name, **claims)
 
 
 _FEATURE_NAMES = {
@@ -177,16 +138,8 @@ def _not_among(name: str, declared: Capabilities, what: str, value: object, offe
 
 
 def _missing_features(name: str, declared: Capabilities, **needed: bool) -> list[str]:
-    lacking = (feature for feature, need in needed.items() if need and not _claims(name, declared, feature))
+    lacking = (feature for feature, need in needed.items() if need and not getattr(declared, feature))
     return [missing_feature(name, declared, feature) for feature in lacking]
-
-
-def _claims(name: str, declared: Capabilities, feature: str) -> bool:
-    """Whether the backend has declared the feature itself, and has not merely been given another's capabilities."""
-    if feature in _FORMAT_OPTIONS and vars(declared).get("issued_to") not in (None, name):
-        return False
-    claim = getattr(declared, feature)
-    return bool(claim) and not isinstance(claim, _ClassClaim)
 
 
 def cache_reasons(name: str, declared: Capabilities, spec: CacheSpec) -> Iterator[str]:

@@ -69,12 +69,6 @@ class Kernel(Generic[_Plan, _State]):
 Kernels: TypeAlias = Sequence[Kernel[Any, Any]]
 
 
-def kernels_of(backend: object) -> Kernels:
-    """A plugin that is older than `Kernel` may keep something else under the name `kernels`."""
-    kernels = getattr(backend, "kernels", ())
-    return kernels if isinstance(kernels, tuple | list) and all(isinstance(k, Kernel) for k in kernels) else ()
-
-
 def eligible(
     kernels: Kernels, spec: CacheSpec, attention: AttentionSpec, capacity: Capacity | None
 ) -> tuple[Kernels, dict[str, str]]:

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, Unpack, overload, runtime_checkable
+from typing import ClassVar, Literal, Protocol, Unpack, overload, runtime_checkable
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -21,7 +21,7 @@ from hal._backend.call import (
     require_option,
 )
 from hal._backend.capabilities import input_dtypes, missing_feature
-from hal._backend.kernel import Choice, Kernels, eligible, kernels_of
+from hal._backend.kernel import Choice, Kernels, eligible
 from hal._backend.storage import Storage
 from hal._core import memory
 from hal._core.dtypes import storage_dtype
@@ -49,13 +49,11 @@ class Plan(Protocol):
         passed_over: By name, the reason that each of the backend's other kernels is not `kernel`.
     """
 
-    if TYPE_CHECKING:  # `isinstance` asks only for what a plan has always had
+    @property
+    def kernel(self) -> str: ...
 
-        @property
-        def kernel(self) -> str: ...
-
-        @property
-        def passed_over(self) -> Mapping[str, str]: ...
+    @property
+    def passed_over(self) -> Mapping[str, str]: ...
 
     @overload
     def run(
@@ -110,7 +108,7 @@ class BasePlan(HasHandle):
         self.capacity = None if capacity is None else instance("capacity", capacity, Capacity)
         self.scale: float = spec.head_dim**-0.5 if attention.scale is None else attention.scale
         self.step: Step
-        self.kernels = kernels_of(backend)
+        self.kernels: Kernels = getattr(backend, "kernels", ())
         names = input_dtypes(backend.capabilities, spec) if attention.dtype is None else (str(attention.dtype),)
         self._query_checks = QueryChecks(spec, attention, tuple(map(storage_dtype, names)))
         self._needs_options = bool(attention.sinks or attention.alibi or attention.mask or attention.top_k)

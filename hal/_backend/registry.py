@@ -119,7 +119,7 @@ def _named(name: str, origin: str) -> Offer:
 
 def _reasons(backend: Backend, spec: CacheSpec | None, attention: AttentionSpec | None) -> list[str]:
     if spec is not None:
-        return backend.unsupported(spec) if attention is None else backend.unsupported(spec, attention)
+        return backend.unsupported(spec, attention)
     if attention is None:
         return []
     offer = backend.capabilities

@@ -151,8 +151,8 @@ class UncachedPlan:
             key = self._checked("key", key, self._spec.head_dim).transpose(1, 2).flatten(0, 1)
             if value is not None:
                 value = self._checked("value", value, self._spec.value_dim).transpose(1, 2).flatten(0, 1)
-        tokens = {"tokens": len(self._slots)} if padded else {}  # a plugin's own `write` may not take it
-        self._backend.write(self._layer, require_dense("key", key), value, self._slots, **tokens)
+        tokens = len(self._slots) if padded else None
+        self._backend.write(self._layer, require_dense("key", key), value, self._slots, tokens=tokens)
         return self._layer
 
     def _checked(self, name: str, given: object, width: int) -> torch.Tensor:

@@ -50,9 +50,6 @@ def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     add("--min-p", type=float, metavar="P", help="drop tokens less than P times as likely as the best")
     add("--repetition-penalty", type=float, metavar="R", help="above 1, discourage tokens that have appeared")
     add("--seed", type=int, metavar="N", help="make sampling repeatable")
-    # Abbreviations that worked in release 0.1.0, and that later flags would make ambiguous.
-    add("--s", dest="seed", type=int, help=argparse.SUPPRESS)
-    add("--r", dest="repetition_penalty", type=float, help=argparse.SUPPRESS)
 
     add = parser.add_argument_group("device and cache").add_argument
     add("--backend", metavar="NAME", help="default: HAL_BACKEND, or else the best that is available")

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 
@@ -20,16 +20,9 @@ _LARGEST_SOFTCAP = 1e30
 
 @dataclass(frozen=True)
 class _Spec:
-    _added_fields: ClassVar[tuple[str, ...]] = ()
-    """The fields that version 0.1.0 does not have."""
-
     def to_json(self) -> str:
-        """Returns the spec as a JSON object.
-
-        Options that version 0.1.0 does not have appear only when they are on, so that it can read every other spec.
-        """
-        fields = dataclasses.asdict(self)
-        return json.dumps({name: value for name, value in fields.items() if value or name not in self._added_fields})
+        """Returns the spec as a JSON object."""
+        return json.dumps(dataclasses.asdict(self))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
@@ -85,8 +78,6 @@ class CacheSpec(_Spec):
 
     `write`, `read` and `run` still take and give rows that are not turned.
     """
-
-    _added_fields = "value_dtype", "rotate"
 
     def __post_init__(self) -> None:
         validate(self)
@@ -258,8 +249,6 @@ class AttentionSpec(_Spec):
     """Whether each run takes a bool or additive `mask`."""
     top_k: Count | None = None
     """If it is set, each run takes `indices` of shape `[tokens, top_k]`, and a query sees only those positions."""
-
-    _added_fields = "chunk", "key_ranges", "mask", "top_k"
 
     def __post_init__(self) -> None:
         validate(self)

@@ -1,14 +1,11 @@
-"""Help and usage errors import nothing slow, and what released scripts pass still means the same."""
+"""Help and usage errors import nothing slow."""
 
 import json
 import subprocess
 import sys
 
-import pytest
-
 from hal._cli import arguments, main
 from hal._core.dtypes import FLOATS
-from tests.released import surface
 
 ANSWER_AT_ONCE = """
 import sys
@@ -41,18 +38,6 @@ def test_help_and_usage_errors_import_no_torch():
 
 def test_the_model_dtypes_on_offer_are_the_librarys():
     assert arguments._MODEL_DTYPES == FLOATS
-
-
-@pytest.mark.parametrize("command", ["generate m p", "plan m", "backends"])
-def test_abbreviations_that_the_release_took_mean_the_same(command):
-    released, parser = surface.recorded("flags")[f"hal {command.split()[0]}"], arguments.build_parser()
-    flags = [flag for flag in released if flag.startswith("--")]
-    for flag in set(flags) - {"--help"}:
-        value = [] if released[flag]["nargs"] == 0 else (released[flag]["choices"] or ["3"])[:1]
-        whole = parser.parse_args([*command.split(), flag, *value])
-        for short in (flag[:end] for end in range(3, len(flag))):
-            if sum(other.startswith(short) for other in flags) == 1:
-                assert parser.parse_args([*command.split(), short, *value]) == whole, short
 
 
 def test_prompts_may_follow_flags():

@@ -12,7 +12,7 @@ from hal_conformance._clauses import Clause
 
 FAULTS = {}
 # All but the two format options, which the faults that are about them switch on.
-EVERYTHING = dataclasses.replace(ReferenceBackend().capabilities, issued_to=None, value_dtype=False, rotate=False)
+EVERYTHING = dataclasses.replace(hal.get_backend("reference").capabilities, value_dtype=False, rotate=False)
 ReferencePlan = ReferenceBackend.plan_class
 
 

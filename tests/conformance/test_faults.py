@@ -93,7 +93,7 @@ def test_undeclared_run_options_must_be_refused():
 
     class Lax(Modest):
         def plan(self, *args):
-            return ReferenceBackend().plan(*args)
+            return hal.get_backend("reference").plan(*args)
 
     for case in ("attend/lse-float32-decode", "attend/scores-float32-decode"):
         assert [result.status for result in results(Modest(), case)] == ["unsupported"]

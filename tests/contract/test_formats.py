@@ -1,7 +1,6 @@
 """`value_dtype` and `rotate`, as specs, layers and capabilities know them."""
 
 import dataclasses
-import json
 
 import pytest
 import torch
@@ -21,8 +20,7 @@ def rotating(width):
     return hal.CacheSpec(num_kv_heads=1, head_dim=width, dtype="float32", rotate=True)
 
 
-def test_json_names_the_options_only_when_they_are_on():
-    assert not {"value_dtype", "rotate"} & set(json.loads(SPEC.to_json()))
+def test_json_keeps_the_options():
     for spec in (MIXED, ROTATED):
         assert hal.CacheSpec.from_json(spec.to_json()) == spec and spec.geometry != SPEC.geometry
 
@@ -56,14 +54,14 @@ def test_a_wrong_format_is_refused(change, message):
     ],
 )
 def test_only_a_quantised_side_has_a_scale(dtype, value_dtype, tensors, nbytes):
-    layer = ReferenceBackend().allocate(dataclasses.replace(SPEC, dtype=dtype, value_dtype=value_dtype), 3)
+    layer = hal.get_backend("reference").allocate(dataclasses.replace(SPEC, dtype=dtype, value_dtype=value_dtype), 3)
     assert list(layer.block_tensors()) == tensors and layer.nbytes == nbytes
 
 
 def test_a_scale_for_float_rows_is_refused():
     spec = dataclasses.replace(SPEC, dtype="bfloat16", value_dtype="float8_e5m2")
     with pytest.raises(hal.HalError, match="keys are bfloat16, which has no scales"):
-        ReferenceBackend().allocate(spec, 1, k_scale=0.5)
+        hal.get_backend("reference").allocate(spec, 1, k_scale=0.5)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -93,7 +91,7 @@ def test_the_rotation_can_be_traced():
 
 
 def test_only_raw_bytes_can_pack_keys_and_values_of_different_dtypes():
-    backend, packed = ReferenceBackend(), torch.zeros(1, 4, 2, 64, dtype=torch.float16)
+    backend, packed = hal.get_backend("reference"), torch.zeros(1, 4, 2, 64, dtype=torch.float16)
     with pytest.raises(hal.HalError, match=r"cannot share a tensor\. Pass the values as value="):
         backend.wrap(dataclasses.replace(SPEC, dtype="float16", value_dtype="bfloat16"), packed)
     fp8 = dataclasses.replace(SPEC, dtype="float8_e4m3fn", value_dtype="float8_e5m2")
@@ -114,14 +112,6 @@ def test_no_plugin_comes_by_the_options_without_naming_them():
     class CopiesClass(Inherits):
         capabilities = dataclasses.replace(ReferenceBackend.capabilities, alibi=False)
 
-    class CopiesInstance(Inherits):
-        capabilities = dataclasses.replace(ReferenceBackend().capabilities, alibi=False)
-
-    class CopiesLate(Inherits):
-        def __init__(self):
-            super().__init__()
-            self.capabilities = dataclasses.replace(ReferenceBackend().capabilities, alibi=False)
-
     class Names(Inherits):
         capabilities = dataclasses.replace(ReferenceBackend.capabilities, value_dtype=True, rotate=True)
 
@@ -129,7 +119,7 @@ def test_no_plugin_comes_by_the_options_without_naming_them():
     narrowed.capabilities = dataclasses.replace(narrowed.capabilities, alibi=False)
     for spec, option in ((MIXED, "value_dtype"), (ROTATED, "rotate")):
         assert narrowed.unsupported(spec) == []
-        for plugin in (Inherits, CopiesClass, CopiesInstance, CopiesLate):
+        for plugin in (Inherits, CopiesClass):
             with pytest.raises(hal.UnsupportedError, match=option):
                 plugin().allocate(spec, 1)
 
@@ -138,11 +128,11 @@ def test_no_plugin_comes_by_the_options_without_naming_them():
 def test_attention_with_no_cache_has_no_format(change):
     spec, meta = dataclasses.replace(SPEC, dtype="float32", **change), hal.ForwardMeta.contiguous([3], [1])
     with pytest.raises(hal.HalError, match="Drop value_dtype and rotate"):
-        ReferenceBackend().plan_uncached(spec, hal.AttentionSpec(num_heads=2), meta)
+        hal.get_backend("reference").plan_uncached(spec, hal.AttentionSpec(num_heads=2), meta)
 
 
 def round_trip(spec, rows):
-    backend, slots = ReferenceBackend(), torch.arange(len(rows))
+    backend, slots = hal.get_backend("reference"), torch.arange(len(rows))
     layer = backend.allocate(spec, len(rows))
     backend.write(layer, rows, rows, slots)
     return backend.read(layer, slots)[0]

@@ -172,12 +172,6 @@ def test_attention_with_no_cache_refuses_block_tables():
         hal.get_backend("cpu").plan_uncached(SPEC, BOTH_WAYS, hal.ForwardMeta([[1], [0]], [7, 3], [1, 2]), length=7)
 
 
-def test_a_plugin_that_hands_out_its_parents_capabilities_claims_no_new_rule():
-    parent = type(hal.get_backend("reference"))
-    plugin = type("Plugin", (parent,), {"capabilities": property(lambda _: parent.capabilities)})
-    assert "mask" in plugin().unsupported(SPEC, hal.AttentionSpec(num_heads=2, mask=True))[0]
-
-
 def test_a_refused_cache_does_not_hide_a_refused_query_dtype():
     class Halves(ReferenceBackend):
         capabilities = dataclasses.replace(

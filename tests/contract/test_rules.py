@@ -116,37 +116,22 @@ def served(backend):
     return {r for r in RULES if not backend.unsupported(SPEC, hal.AttentionSpec(num_heads=2, **{r: RULES[r]}))}
 
 
-@pytest.mark.parametrize("parent", [ReferenceBackend, CpuBackend])
-def test_a_subclass_has_only_the_newer_capabilities_that_it_names(parent):
-    class Inherits(parent):
+def test_a_plugin_has_only_the_rules_that_it_names():
+    class Inherits(ReferenceBackend):
         pass
 
-    class Assigns(parent):
-        capabilities = parent.capabilities
+    class Declares(ReferenceBackend):
+        capabilities = dataclasses.replace(ReferenceBackend.capabilities, chunk=True)
 
-    class Narrows(parent):
-        capabilities = dataclasses.replace(parent.capabilities, alibi=False)
+    assert served(hal.get_backend("reference")) == set(RULES)
+    assert (served(Inherits()), served(Declares())) == (set(), {"chunk"})
 
-    class NarrowsLate(parent):
-        def __init__(self):
-            super().__init__()
-            self.capabilities = dataclasses.replace(parent.capabilities, alibi=False)
 
-    class Computes(parent):
-        capabilities = property(lambda self: dataclasses.replace(parent.capabilities, alibi=False))
+def test_what_the_base_of_plugins_declares_never_grows():
+    claims = {name for name, claim in vars(ReferenceBackend.capabilities).items() if claim is True}
+    layers = {"mla", "value_head_dim", "per_head", "strided"}
+    assert claims == layers | {"non_causal", "window", "softcap", "sinks", "alibi", "lse", "scores"}
 
-    class Declares(parent):
-        capabilities = dataclasses.replace(parent.capabilities, chunk=True)
 
-    class Grandchild(Declares):
-        pass
-
-    class Mixed(Inherits, Narrows):
-        pass
-
-    assert not Mixed().capabilities.alibi and not Inherits.capabilities.mask
-    assert served(parent()) == set(RULES) and parent.capabilities.mask and parent().capabilities.mask is True
-    assert served(Declares()) == {"chunk"}
-    for plugin in (Inherits(), Assigns(), Narrows(), NarrowsLate(), Computes(), Grandchild()):
-        assert served(plugin) == set()
-        assert plugin.capabilities.window and not plugin.capabilities.head_scales
+def test_capabilities_are_plain_data():
+    assert dataclasses.replace(CpuBackend.capabilities) == CpuBackend.capabilities == CpuBackend().capabilities

@@ -1,5 +1,4 @@
 import dataclasses
-import json
 
 import numpy as np
 import pytest
@@ -61,10 +60,11 @@ def test_other_json_is_refused(text):
         hal.AttentionSpec.from_json(text)
 
 
-def test_json_names_a_newer_option_only_when_it_is_on():
-    released = {"num_heads", "scale", "causal", "window", "softcap", "sinks", "alibi", "dtype"}
-    assert set(json.loads(hal.AttentionSpec(num_heads=4).to_json())) == released
-    assert set(json.loads(hal.AttentionSpec(num_heads=4, chunk=8).to_json())) == released | {"chunk"}
+def test_json_from_a_release_with_fewer_fields_opens():
+    cache = '{"num_kv_heads": 2, "head_dim": 32, "block_size": 4, "dtype": "bfloat16", "layout": null, "scales": null}'
+    attention = '{"num_heads": 8, "scale": 0.5, "causal": true, "window": 9, "softcap": null, "dtype": null}'
+    assert hal.CacheSpec.from_json(cache) == SPEC
+    assert hal.AttentionSpec.from_json(attention) == hal.AttentionSpec(num_heads=8, scale=0.5, window=9)
 
 
 def test_numpy_numbers_become_plain_ones():

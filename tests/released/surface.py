@@ -1,4 +1,4 @@
-"""Describes what programs can depend on, as plain data. record.py saves that, and the tests compare with it."""
+"""Describes what programs can depend on, as plain data. The JSON files hold the same for release 0.1.0."""
 
 import argparse
 import contextlib
@@ -90,60 +90,6 @@ def model_folder(path):
     return str(path)
 
 
-def live_objects(folder):
-    """An instance of each class that programs are handed, whether or not its name is exported."""
-    import transformers
-
-    import hal.hf
-    import hal.models
-    import hal_conformance
-
-    model = hal.models.read_model(folder, dtype="float32")
-    spec, attention = model.layers[0].cache, model.layers[0].attention
-    cache = hal.KVCache([(spec, attention)], "64KiB", "reference")
-    cache.add("a", [1, 2])
-    with cache.step({"a": 2}) as step:
-        step.attend(0, *(torch.ones(2, heads, 16) for heads in (2, 1, 1)))
-    snapshot = cache.export_sequence("a")
-    meta = hal.ForwardMeta([[0]], [2], [1])
-    plan = cache.backend.plan(spec, attention, meta)
-    cache.offload("a")
-    counter = cache.restore("a", background=True)
-    counter.wait()
-    return {
-        "AttentionCall": hal.AttentionCall(torch.ones(1, 2, 16), cache.layers[0], torch.ones(1, 2, 16)),
-        "AttentionSpec": attention,
-        "Backend": cache.backend,
-        "BasePlan": plan,
-        "CacheSpec": spec,
-        "CacheStats": cache.stats(),
-        "CacheStep": step,
-        "Capabilities": cache.backend.capabilities,
-        "Capacity": hal.Capacity(seqs=1, tokens=1, kv_len=1),
-        "Case": hal_conformance.cases("reference")[0],
-        "Engine": hal.hf.Engine(transformers.AutoModelForCausalLM.from_pretrained(folder), memory="64KiB"),
-        "Eviction": hal.Eviction(8),
-        "ForwardMeta": meta,
-        "HeadShard": hal.transfer.HeadShard(2),
-        "KVCache": cache,
-        "LayerCache": cache.layers[0],
-        "LayerCounter": counter,
-        "ModelLayer": model.layers[0],
-        "ModelSpecs": model,
-        "Snapshot": snapshot,
-        "SnapshotLayer": snapshot.layers[0],
-        "Step": plan.step,
-    }
-
-
-def describe_object(instance):
-    fields = dataclasses.fields(instance) if dataclasses.is_dataclass(instance) else ()
-    return {
-        "members": [name for name in dir(instance) if not name.startswith("_")],
-        "replaceable": [field.name for field in fields if field.init and not field.name.startswith("_")],
-    }
-
-
 def commands():
     """Each command's `main`, as its console script finds it."""
     from hal._cli import main as hal_main
@@ -191,11 +137,11 @@ COMMAND_LINES = {
 
 @contextlib.contextmanager
 def plugins_installed(site):
-    """Processes that start meanwhile find the backends of plugins.py by their entry point."""
+    """Processes that start meanwhile find a plugin that gives a conformance report a case of each status."""
     record = Path(site, "released-1.dist-info")
     record.mkdir()
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: released\nVersion: 1\n")
-    (record / "entry_points.txt").write_text("[hal]\nreleased = tests.released.plugins\n")
+    (record / "entry_points.txt").write_text("[hal]\nreleased = tests.released.plugin\n")
     with mock.patch.object(sys, "path", [*sys.path, str(site), str(HERE.parents[1])]):
         yield
 
