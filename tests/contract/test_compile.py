@@ -85,8 +85,8 @@ def test_the_operators_pass_opcheck():
     @torch.compile(backend=lambda graph, inputs: Checks(graph).run, fullgraph=True)
     def calls(step, x, scores):
         x = step.attend(0, x, x, x)
-        CPU.write(layer, x, x, [0])
-        return plan.run(x, layer, sinks=torch.zeros(2), scores=scores, return_lse=True), CPU.read(layer, [0])
+        CPU.write(layer, x, x, range(1))
+        return plan.run(x, layer, sinks=torch.zeros(2), scores=scores, return_lse=True), CPU.read(layer, range(1))
 
     with cache.step({"a": [0]}) as step:
         calls(step, torch.randn(1, 2, 8), torch.zeros(1, 2, 1))
@@ -111,7 +111,7 @@ def test_bad_input_is_still_a_hal_error_and_scores_are_still_added():
 def test_planning_runs_between_graphs():
     def step(x):
         layer = CPU.allocate(SPEC, 1)
-        CPU.write(layer, x, x, [0])
+        CPU.write(layer, x, x, range(1))
         cached = CPU.plan(SPEC, hal.AttentionSpec(num_heads=2), hal.ForwardMeta([[0]], [1], [1])).run(x, layer)
         plan = CPU.plan_uncached(SPEC, hal.AttentionSpec(num_heads=2), hal.ForwardMeta.contiguous([1], [1]))
         return cached + plan.run(x, x, x)
