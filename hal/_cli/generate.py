@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
         warnings.warn(note, stacklevel=1)
 
     progress.stage("checking that the paged cache gives the model's own results")
-    engine = hal.hf.Engine(model, **{name: getattr(args, name) for name in _ENGINE_OPTIONS})
+    engine = hal.hf.Engine(model, frozen=True, **{name: getattr(args, name) for name in _ENGINE_OPTIONS})
     replies = [Reply(tokenizer, prompt, stop_tokens) for prompt in prompts]
 
     prompt_tokens = sum(map(len, prompts))

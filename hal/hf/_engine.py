@@ -15,9 +15,9 @@ from hal._cache.tokens import require_few
 from hal._core import values
 from hal._core.errors import HalError
 from hal._core.meta import Capacity
-from hal.hf._fresh_cache import FreshCache
-from hal.hf._freshness import Freshness
+from hal.hf._engine_cache import EngineCache
 from hal.hf._hooks import HookedModel
+from hal.hf._identity import Identity
 from hal.hf._paged import Batch, paged_logits
 from hal.hf._proof import prepare
 from hal.hf._recipe import CacheOptions, Format
@@ -54,9 +54,11 @@ class Engine:
         host_memory: As for `hal.KVCache`.
         max_truncate: As for `hal.KVCache`.
         capacity: As for `hal.KVCache`. The steps of `generate` and `stream` keep within it.
-        prefix_store: As for `hal.KVCache`. The engine names the model by its weights and its config.
+        prefix_store: As for `hal.KVCache`. The engine names the model by all that it computes with.
         store_limit: As for `hal.KVCache`.
         store_timeout: As for `hal.KVCache`.
+        frozen: A promise that nothing changes the model while the engine lasts. The engine then does not check it,
+            which saves about one decode step in each step of `stream` and `forward`.
 
     Raises:
         UnsupportedError: If the model fails the check, or the backend cannot serve it with these options.
@@ -84,7 +86,9 @@ class Engine:
         prefix_store: str | os.PathLike[str] | None = None,
         store_limit: int | str | None = None,
         store_timeout: float = 2.0,
+        frozen: bool = False,
     ) -> None:
+        self._frozen = values.flag("frozen", frozen)
         self._hooked = HookedModel(model)
         self._budget = values.integer(
             "max_batch_tokens", _BATCH_TOKENS if max_batch_tokens is None else max_batch_tokens
@@ -104,7 +108,7 @@ class Engine:
             capacity=capacity,
         )
         self._recipe = prepare(self._hooked, options)
-        self._freshness = Freshness(self._hooked, self._recipe.found.stateful, has_store=prefix_store is not None)
+        self._identity = Identity(self._hooked)
         self._store = {"prefix_store": prefix_store, "store_limit": store_limit, "store_timeout": store_timeout}
         self._grows = memory is None
         self._cache = None if memory is None else self._new_pool(memory)
@@ -145,7 +149,7 @@ class Engine:
                 are not finite.
             UnsupportedError: If a request is longer than the engine can run on this model.
         """
-        stream = self.stream(prompts, max_new_tokens, adapter=adapter, salt=salt, **sampling)
+        stream = self._start(prompts, max_new_tokens, adapter, salt, sampling, pauses=False)
         new_tokens: list[list[int]] = [[] for _ in prompts]
         for index, token in stream:
             new_tokens[index].append(token)
@@ -165,6 +169,17 @@ class Engine:
         Returns:
             An iterator of pairs: the index of a prompt, and its next token id. Closing it frees the requests.
         """
+        return self._start(prompts, max_new_tokens, adapter, salt, sampling, pauses=True)
+
+    def _start(
+        self,
+        prompts: Prompts,
+        max_new_tokens: int,
+        adapter: Labels,
+        salt: Labels,
+        sampling: SamplingOptions,
+        pauses: bool,
+    ) -> Iterator[tuple[int, int]]:
         if unknown := sampling.keys() - SamplingOptions.__annotations__:
             known = ", ".join(SamplingOptions.__annotations__)
             raise HalError(f"There is no option {', '.join(sorted(unknown))}. The sampling options are: {known}.")
@@ -191,7 +206,7 @@ class Engine:
             Request(index, listed[index], len(listed[index]) + new, generator, adapters[index], salts[index])
             for index, generator in enumerate(sampler.generators(len(listed)))
         ]
-        return self._run(cache, requests, sampler, stops)
+        return self._run(cache, requests, sampler, stops, pauses)
 
     def forward(
         self,
@@ -228,37 +243,34 @@ class Engine:
         checked = {request: self._token_ids(f"Request {values.show(request)}", ids) for request, ids in batch.items()}
         cache, every_token = self._pool(), values.flag("every_token", every_token)
         self._require_length(max(cache.length(request) + len(ids) for request, ids in checked.items()))
-        cache.require_fresh({request: len(ids) for request, ids in checked.items()})
+        cache.require_fresh(checked)
         runs_under = {self._hooked.adapters.resolve(cache.adapter(request)) for request in checked}
         if len(runs_under) > 1:
             raise HalError("A step runs under one adapter, but these requests have several. Give each its own call.")
         if after_layer is not None:  # it may run the model itself, and must find it as the caller left it
             after_layer = _in_this_context(after_layer)
-        self._freshness.idle = True
         options = {"every_token": every_token, "after_layer": after_layer, "parents": parents, "accept": accept}
         return self._logits(cache, checked, runs_under.pop(), **options)
 
     def _run(
-        self, cache: FreshCache, requests: list[Request], sampler: Sampling, stops: set[int]
+        self, cache: EngineCache, requests: list[Request], sampler: Sampling, stops: set[int], pauses: bool
     ) -> Iterator[tuple[int, int]]:
-        adapters = list({request.adapter for request in requests})
-        self._freshness.doubt()
-        versions = self._freshness.versions(adapters)
+        """`pauses` says that the caller's code runs between two tokens, and so may change the model."""
+        adapters = {request.adapter for request in requests}
+        cache.check_model(adapters)
         with contextlib.closing(Scheduler(cache, self._recipe, requests, self._budget)) as scheduler:
             while scheduler:
-                # The caller has the model between two tokens, and may switch its adapter.
-                if (current := self._freshness.versions(adapters)) != versions:
-                    versions = current
-                    scheduler.restart()
-                for request, token in self._next_tokens(cache, scheduler.next_batch(), sampler):
+                picked, digest = self._next_tokens(cache, scheduler.next_batch(), sampler), cache.model_digest
+                for request, token in picked:
                     request.tokens.append(token)
                     if token in stops or len(request.tokens) == request.end:
                         scheduler.finish(request)
                     yield request.index, token
-        self._freshness.idle = True
+                if pauses and picked and scheduler and cache.check_model(adapters) != digest:
+                    scheduler.restart()
 
     def _next_tokens(
-        self, cache: KVCache, batch: dict[Request, list[int]], sampler: Sampling
+        self, cache: EngineCache, batch: dict[Request, list[int]], sampler: Sampling
     ) -> list[tuple[Request, int]]:
         """Runs a step for each adapter in the batch, and picks a token for each request that has none left to run."""
         by_adapter: dict[str | None, dict[Request, list[int]]] = {}
@@ -272,11 +284,18 @@ class Engine:
                 picked += zip(ready.values(), sampler.pick(logits[list(ready)], histories, generators), strict=True)
         return picked
 
-    def _logits(self, cache: KVCache, batch: Batch, adapter: str | None, **options: Any) -> torch.Tensor:
-        overrides = list(self._hooked.adapters.switched_to(adapter))
-        return paged_logits(self._hooked, self._recipe.found, cache, batch, overrides=overrides, **options)
+    def _logits(
+        self, cache: EngineCache, batch: Batch, adapter: str | None, accept: Any = None, **options: Any
+    ) -> torch.Tensor:
+        def before_commit(logits: torch.Tensor) -> Any:
+            cache.backend.check_errors()
+            cache.note_own_changes(read_all=options.get("after_layer") is not None)
+            return None if accept is None else accept(logits)
 
-    def _pool(self, lengths: Sequence[int] = ()) -> FreshCache:
+        options |= {"overrides": list(self._hooked.adapters.switched_to(adapter)), "accept": before_commit}
+        return paged_logits(self._hooked, self._recipe.found, cache, batch, **options)
+
+    def _pool(self, lengths: Sequence[int] = ()) -> EngineCache:
         """The pool, replaced by a larger one if it may grow, holds no request, and lacks room for the lengths."""
         if self._cache is not None and not (self._grows and lengths and not self._cache.requests):
             return self._cache
@@ -291,13 +310,9 @@ class Engine:
             self._cache = self._new_pool(size)
         return self._cache
 
-    def _new_pool(self, memory: int | str) -> FreshCache:
-        return FreshCache(
-            self._freshness,
-            [layer.writes for layer in self._recipe.found.layers],
-            **self._recipe.arguments(memory),
-            **self._store,
-        )
+    def _new_pool(self, memory: int | str) -> EngineCache:
+        arguments = self._recipe.arguments(memory) | self._store
+        return EngineCache(self._hooked, self._recipe, self._identity, self._frozen, **arguments)
 
     def _token_ids(self, name: str, tokens: object) -> list[int]:
         most = self._hooked.vocab_size - 1

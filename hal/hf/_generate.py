@@ -73,6 +73,7 @@ def generate(
         prefix_store=prefix_store,
         store_limit=store_limit,
         store_timeout=store_timeout,
+        frozen=prefix_store is None,  # no keys outlast the call
     )
     new_tokens = engine.generate(prompts, max_new_tokens, adapter=adapter, salt=salt, **sampling)
     if prefix_store is not None:

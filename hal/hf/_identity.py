@@ -1,60 +1,119 @@
-"""A name for what a model computes, which is the same in every process."""
+"""One identity for everything that a model computes with, and its name in stores and snapshots."""
 
 import hashlib
-import json
-from collections.abc import Iterable
-from typing import Any
+import itertools
+import re
+from collections.abc import Iterable, Iterator
 
 import torch
-from transformers import PreTrainedModel
 
-_PREFIX = "hal.hf:"
-# These depend on how the model was loaded or is used, and not on what it computes.
-_INCIDENTAL = {"architectures", "dtype", "transformers_version", "use_cache", "training", "gradient_checkpointing"}
-_INCIDENTAL |= {"pad_token_id", "bos_token_id", "eos_token_id", "padding_idx"}
-_ADAPTER_STATE = {"_active_adapter", "_disable_adapters"}
+from hal._core.dtypes import dtype_name
+from hal._core.errors import HalError
+from hal.hf._checksum import checksums
+from hal.hf._description import Description
+from hal.hf._hooks import HookedModel
 
-
-def identity(model: Any, behaviour: torch.Tensor | None, *, exact: bool) -> str:
-    """A hash of the config, the modules' plain attributes and all weights.
-
-    behaviour: a probe's numbers, if the model does something that those do not explain.
-    exact: otherwise weights are rounded to bfloat16, so that a checkpoint has one name in that dtype and in float32.
-    """
-    parts = [module for module in model.modules() if not isinstance(module, PreTrainedModel)]
-    settings = [_settings(model.config.to_dict()), *(_plain(_settings(vars(module))) for module in parts)]
-    digest = hashlib.sha256(json.dumps(settings, default=lambda _: None).encode())
-    for tensor in model.state_dict().values():
-        if isinstance(tensor, torch.Tensor):
-            tensor = tensor if exact or not tensor.is_floating_point() else tensor.bfloat16()
-            digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    if behaviour is not None:
-        digest.update(behaviour.numpy().data)
-    # Weights that have been rounded to float16 cannot be compared with any that have not.
-    return f"{_PREFIX}{'float16' if model.dtype == torch.float16 else 'any'}:{digest.hexdigest()}"
+_FAMILY = "hal.hf/2"
+_NARROW = torch.bfloat16, torch.float16
+_NAME = re.compile(
+    rf"{re.escape(_FAMILY)}:(?P<dtype>\w+):\w+:(?P<frequencies>\w+):(?P<bfloat16>\w+)/(?P<bfloat16_reach>\d{{1,10}})"
+    r"(:(?P<float16>\w+)/(?P<float16_reach>\d{1,10}))?"
+)
+_MOST_DRIFT = 0.1  # radians, between the angles by which two models rotate a key
 
 
-def switches(modules: Iterable[torch.nn.Module]) -> list[str]:
-    """The modules' flags and active adapters. Some act only on certain tokens, so a probe can miss them."""
-    return [
-        repr(value)
-        for module in modules
-        for name, value in vars(module).items()
-        if name in _ADAPTER_STATE or (type(value) is bool and not name.startswith("_") and name not in _INCIDENTAL)
-    ]
+class Identity:
+    """Reads a model's description and the checksums of its tensors. `digest` is from the latest reading."""
+
+    def __init__(self, hooked: HookedModel) -> None:
+        self._hooked, self._places = hooked, _places(hooked)
+        self._description: Description | None = None
+        self._writes: list[tuple[int, int]] = []
+        self._name: str | None = None
+        self.digest = ""
+
+    @property
+    def description(self) -> Description:
+        if self._description is None:
+            self.read()
+        assert self._description is not None
+        return self._description
+
+    def read(self) -> str:
+        """Reads every byte, which costs about as much as a decode step."""
+        description = self._current_description()
+        tensors = [tensor for _, tensor in description.tensors]
+        offloaded = (checksums([tensor])[0] for _, tensor in _offloaded(description))
+        digest = _digest(description.digest, description.precisions, [*checksums(tensors), *offloaded])
+        if digest != self.digest:
+            self._name = None
+        self._writes, self.digest = _writes(description), digest
+        return digest
+
+    def has_moved(self) -> bool:
+        """Whether a forward pass has changed the model, as far as that shows without reading the tensors."""
+        before, now = self.description, self._current_description()
+        return before.digest != now.digest or self._writes != _writes(now)
+
+    def name(self) -> str:
+        """The digest, and what is needed to compare the model with itself in another dtype."""
+        description, dtype = self.description, self._hooked.model.dtype
+        if self._name is None:
+            frequencies = _digest(b"", [], checksums([each.float() for each in _frequencies(description)]))
+            rounded = [_rounded(description, narrow) for narrow in _NARROW[: 1 if dtype == torch.bfloat16 else 2]]
+            self._name = ":".join([_FAMILY, dtype_name(dtype), self.digest, frequencies, *rounded])
+        return self._name
+
+    def is_named_by(self, name: str | None) -> bool:
+        parts = (name or "").split(":")
+        return not self.description.unreadable and parts[:1] + parts[2:3] == [_FAMILY, self.digest]
+
+    def is_rounding_of(self, name: str, tokens: int) -> bool:
+        """Whether one of the two models is just the other in a narrower dtype, as far as `tokens` tokens go."""
+        ours, theirs = _NAME.match(self.name()), _NAME.match(name)
+        if self.description.unreadable or not ours or not theirs or ours["dtype"] == theirs["dtype"]:
+            return False
+        narrow = "bfloat16" if "bfloat16" in (ours["dtype"], theirs["dtype"]) else "float16"
+        if not ours[narrow] or ours[narrow] != theirs[narrow]:
+            return False
+        reach = min(int(each[f"{narrow}_reach"]) for each in (ours, theirs))
+        return ours["frequencies"] == theirs["frequencies"] or tokens <= reach
+
+    def _current_description(self) -> Description:
+        if self._description is None or not self._description.is_current():
+            self._hooked.find_parts()
+            self._description = Description(self._hooked.model)
+        if _places(self._hooked) != self._places:
+            raise HalError("The model's weights have changed in number, dtype or device. Make a new Engine for it.")
+        return self._description
 
 
-def _settings(attributes: dict[Any, Any]) -> dict[str, Any]:
-    named = sorted(((str(name), value) for name, value in attributes.items()), key=lambda pair: pair[0])
-    return {
-        name: _settings(value) if isinstance(value, dict) else value
-        for name, value in named
-        if name in _ADAPTER_STATE or not (name.startswith("_") or name in _INCIDENTAL)
-    }
+def _places(hooked: HookedModel) -> list[tuple[torch.dtype, torch.device]]:
+    own = itertools.chain.from_iterable(vars(module)["_parameters"].values() for module in hooked.modules)
+    return [(each.dtype, each.device) for each in own if each is not None]
 
 
-def _plain(settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value for name, value in settings.items() if isinstance(value, int | float | str | list | tuple | dict)
-    }
+def _writes(description: Description) -> list[tuple[int, int]]:
+    # torch has no public counter of writes.
+    return [(id(each), 0 if each.is_inference() else each._version) for _, each in description.tensors]  # noqa: SLF001
+
+
+def _offloaded(description: Description) -> Iterator[tuple[str, torch.Tensor]]:
+    return ((name, weights[name]) for weights in description.offloaded for name in sorted(weights))
+
+
+def _frequencies(description: Description) -> list[torch.Tensor]:
+    """RoPE's. `from_pretrained(dtype=)` keeps them in float32, but `.to(dtype)` rounds them."""
+    return [each for name, each in description.tensors if "inv_freq" in name and each.numel()]
+
+
+def _rounded(description: Description, dtype: torch.dtype) -> str:
+    """The model's digest in a narrower dtype, and up to which position rounding its frequencies is harmless."""
+    tensors = (each for _, each in itertools.chain(description.tensors, _offloaded(description)))
+    sums = (checksums([x.detach().to(dtype) if x.is_floating_point() and x.itemsize > 1 else x])[0] for x in tensors)
+    errors = [float((each.float() - each.to(dtype).float()).abs().max()) for each in _frequencies(description)]
+    return f"{_digest(description.digest, [], sums)}/{int(_MOST_DRIFT / max([1e-10, *errors]))}"
+
+
+def _digest(structure: bytes, precisions: list[str], tensors: Iterable[bytes]) -> str:
+    return hashlib.sha256(structure + repr(precisions).encode() + b"".join(tensors)).hexdigest()[:32]

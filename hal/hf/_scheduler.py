@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from hal._cache.cache import KVCache
 from hal._cache.policy import Eviction
+from hal.hf._engine_cache import EngineCache
 from hal.hf._recipe import Recipe
 
 _SHORTEST_FIXED_CHUNK = 32
@@ -40,7 +40,7 @@ def fixed_chunk(eviction: Eviction | None, max_batch_tokens: int) -> int | None:
 class Scheduler:
     """Chooses each step's tokens. When memory runs out, it preempts the youngest request."""
 
-    def __init__(self, cache: KVCache, recipe: Recipe, requests: Iterable[Request], max_batch_tokens: int) -> None:
+    def __init__(self, cache: EngineCache, recipe: Recipe, requests: Iterable[Request], max_batch_tokens: int) -> None:
         self._cache, self._max_batch_tokens, self._eviction = cache, max_batch_tokens, recipe.eviction
         self._chunk = fixed_chunk(recipe.eviction, max_batch_tokens)
         self._block_size, self._shares = recipe.spec.block_size, recipe.options.prefix_caching
@@ -124,7 +124,7 @@ class Scheduler:
             self._running.append(request)
             if not request.offloaded:
                 labels = {"adapter": request.adapter, "salt": request.salt}
-                self._cache.add(request, request.tokens, eviction=self._eviction, **labels)
+                self._cache.add_unchecked(request, request.tokens, eviction=self._eviction, **labels)
             return True
         return False
 

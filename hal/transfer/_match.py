@@ -15,11 +15,16 @@ from hal.transfer._side import Side
 from hal.transfer._states import match_states
 
 
-class DefaultModel(str):
-    """The `model=` of an import whose caller gave none. It is compared only with names of its own family.
+class ModelRule(str):
+    """A `model=` of an import that judges the source's name itself. Its text is for messages."""
 
-    A name's family is all of it up to its last colon. A source with any other name, or none, is taken on trust.
-    """
+    def takes(self, source: Manifest) -> bool:
+        """Whether the source may be imported."""
+        return source.model == self
+
+    def shares(self, name: str | None) -> bool:
+        """Whether other requests may then hit the keys of a source with this name."""
+        return name == self
 
 
 class Piece(NamedTuple):
@@ -45,7 +50,7 @@ def match(side: Side, manifests: Sequence[Manifest], model: str | None) -> list[
     if model is not None:
         values.instance("model", model, str)
     for manifest in manifests:
-        if model is not None and _differs(model, manifest.model):
+        if model is not None and _differs(model, manifest):
             raise HalError(
                 f"model differs: the source has {manifest.model!r}, but this side has {model!r}. "
                 "Load the same model on both sides, and name it alike."
@@ -61,8 +66,10 @@ def match(side: Side, manifests: Sequence[Manifest], model: str | None) -> list[
     return [_match_layer(side, manifests, index) for index in range(len(side.layers))]
 
 
-def arrives_exact(side: Side, manifests: Sequence[Manifest]) -> bool:
-    """Whether `side` stores every row of the sources as it is, with no conversion."""
+def arrives_exact(side: Side, manifests: Sequence[Manifest], model: str | None) -> bool:
+    """Whether `side` stores what its own model would: every row as it is, and from a source that `model` shares."""
+    if isinstance(model, ModelRule) and not model.shares(manifests[0].model):
+        return False
     if not all(stores_exactly(side.backend, layer) for layer in side.layers):
         return False
     for manifest in manifests:
@@ -74,10 +81,8 @@ def arrives_exact(side: Side, manifests: Sequence[Manifest]) -> bool:
     return True
 
 
-def _differs(model: str, offered: str | None) -> bool:
-    if isinstance(model, DefaultModel) and (offered or "").rpartition(":")[0] != model.rpartition(":")[0]:
-        return False
-    return offered != model
+def _differs(model: str, source: Manifest) -> bool:
+    return not model.takes(source) if isinstance(model, ModelRule) else source.model != model
 
 
 def _require_alike(field: str, found: list[object]) -> None:

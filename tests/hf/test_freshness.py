@@ -167,7 +167,7 @@ def test_a_store_serves_a_hybrid_that_was_saved_and_loaded(tmp_path):
     assert stored_hits(type(model).from_pretrained(tmp_path / "model"), tmp_path / "store") == 32
 
 
-def test_a_change_that_only_the_probe_sees_renames_the_model(tmp_path):
+def test_a_change_in_a_closure_renames_the_model(tmp_path):
     model, sign = tiny_model("llama"), [1]
     projection = model.model.layers[0].self_attn.k_proj
     projection.forward = lambda states: sign[0] * states @ projection.weight.T
@@ -187,13 +187,16 @@ def test_snapshots_are_stamped_with_the_model():
     assert narrower.cache.import_sequence("a", sender.cache.export_sequence("a")) == 40
     with pytest.raises(hal.HalError, match="model differs"):
         wrong.cache.import_sequence("a", sender.cache.export_sequence("a"))
-    assert wrong.cache.import_sequence("a", sender.cache.export_sequence("a", model="the sender's own name")) == 40
+    named = sender.cache.export_sequence("a", model="the sender's own name")
+    with pytest.raises(hal.HalError, match="model differs"):
+        wrong.cache.import_sequence("a", named)
+    assert wrong.cache.import_sequence("a", named, model=named.model) == 40
     new_weights(model)
     with pytest.raises(hal.HalError, match="The model has changed"):
         sender.cache.export_sequence("a")
 
 
-def test_a_switch_that_the_probes_token_does_not_feel_drops_the_prefixes():
+def test_a_switch_that_only_some_tokens_feel_drops_the_prefixes():
     model = tiny_model("llama")
     projection = model.model.layers[0].self_attn.v_proj
     projection.on = False

@@ -62,7 +62,7 @@ class Arrival:
         pool.require_new(self._request)
         sequence = _described(pool, manifests[0], matches, policy)
         # Converted numbers are not what this pool would compute, so no other request may hit them.
-        sequence.barred |= not arrives_exact(side, manifests)
+        sequence.barred |= not arrives_exact(side, manifests, self._model)
         if policy is not None:
             layers = pool.geometry.score_lanes
             sequence.has_scores = all(each.layers[layer].scores for each in manifests for layer in layers)

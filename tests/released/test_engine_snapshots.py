@@ -1,0 +1,54 @@
+"""What a released engine saved imports into the same model, and into no other."""
+
+import pytest
+import torch
+
+import hal
+import hal.hf
+from hal.transfer import Snapshot
+from tests.hf.tiny import own_logits
+from tests.released.engines import PROMPT, WAYS, file_of, model_for
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_same_model_goes_on_from_it_and_shares_none_of_it(way):
+    model, ran = model_for(way), []
+    engine, snapshot = hal.hf.Engine(model, memory="1MiB"), Snapshot.load(file_of(way))
+    right = own_logits(model, [*PROMPT, 5])[-1].float()
+    model.model.embed_tokens.register_forward_pre_hook(lambda module, inputs: ran.append(inputs[0].numel()))
+    assert snapshot.model.startswith(("hal.hf:any:", "hal.hf:float16:"))
+    assert engine.cache.import_sequence("a", snapshot) == len(PROMPT)
+    error = (engine.forward({"a": [5]})[0] - right).norm() / right.norm()
+    assert error < {"int4": 0.3, "bfloat16": 0.05, "float16": 0.01}.get(way, 1e-4)
+    assert (ran, engine.cache.add("b", PROMPT)) == ([1], 0)
+
+
+@pytest.mark.parametrize(("saved", "opened"), [("plain", "bfloat16"), ("bfloat16", "plain"), ("float16", "plain")])
+def test_it_moves_between_dtypes(saved, opened):
+    engine = hal.hf.Engine(model_for(opened), memory="1MiB")
+    assert engine.cache.import_sequence("a", Snapshot.load(file_of(saved))) == len(PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("saved", "opened"),
+    [
+        ("plain", "steered"),
+        ("steered", "plain"),
+        ("plain", "stretched"),
+        ("stretched", "plain"),
+        ("bfloat16", "stretched"),
+    ],
+)
+def test_a_model_that_had_the_same_name_refuses_it(saved, opened):
+    engine = hal.hf.Engine(model_for(opened), memory="1MiB")
+    with pytest.raises(hal.HalError, match="model differs"):
+        engine.cache.import_sequence("a", Snapshot.load(file_of(saved)))
+
+
+@pytest.mark.parametrize("saved", ["plain", "float16"])
+def test_other_weights_refuse_it(saved):
+    model = model_for("float16")
+    with torch.no_grad():
+        model.lm_head.weight[3, 3] += 1
+    with pytest.raises(hal.HalError, match="model differs"):
+        hal.hf.Engine(model, memory="1MiB").cache.import_sequence("a", Snapshot.load(file_of(saved)))
