@@ -143,16 +143,6 @@ def cut_off(parts: Sequence[Stateful], tokens: int, device: torch.device) -> lis
     return [(part.module, "forward", functools.partial(forward, part)) for part in parts]
 
 
-def from_zero_state(parts: Sequence[Stateful], device: torch.device) -> list[Override]:
-    """Gives recurrent modules a state, so that one token takes their code for decoding, which is much the quicker."""
-
-    def forward(part: Stateful, /, *args: Any, **kwargs: Any) -> Any:
-        state = {field.name: torch.zeros(1, *field.shape, dtype=field.dtype, device=device) for field in part.state}
-        return part.call(part.call.named(args, kwargs), StateCache(part.depth, state))
-
-    return [(part.module, "forward", functools.partial(forward, part)) for part in parts if part.keys is None]
-
-
 def _select(arguments: Arguments, total: int, tokens: torch.Tensor, seen: int) -> Arguments:
     """A call's arguments for `tokens` [sequences, count] alone. Each sequence then has `seen` tokens."""
 
