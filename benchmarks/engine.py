@@ -5,6 +5,7 @@ python benchmarks/engine.py long [DTYPE]    # generate with attn_implementation=
 python benchmarks/engine.py chat [DTYPE]    # the same for one short chat request
 python benchmarks/engine.py steps [DTYPE]   # that request's forward passes, in turns, which shows smaller differences
 python benchmarks/engine.py prefix          # time to the first token, with and without a prefix hit
+python benchmarks/engine.py identity [DTYPE]  # checking the model, against a decode step
 python benchmarks/engine.py hybrid          # a random Qwen3.5: its second turn, and its bookkeeping at two lengths
 python benchmarks/engine.py eviction        # compression's cost, and its gain when memory is the limit
 """
@@ -131,6 +132,26 @@ def prefix() -> None:
     show(take_turns(calls, 3), "A prefix of 2,000 tokens", *calls)
 
 
+def identity(dtype: str = "bfloat16") -> None:
+    model, prompt = load(dtype), chat_prompt()
+    checking, frozen = (hal.hf.Engine(model, memory="256MiB", frozen=each) for each in (False, True))
+    frozen.cache.add("a", prompt)
+    frozen.forward({"a": prompt})
+
+    def check() -> None:
+        checking.cache.add("a", [1])
+        checking.cache.free("a")
+
+    calls = {"checking the model": check, "a decode step": lambda: frozen.forward({"a": [5]})}
+    show(take_turns(calls, 31), f"The model's identity, {dtype}", *calls)
+    for name, run in (("generate", hal.hf.Engine.generate), ("stream", hal.hf.Engine.stream)):
+        calls = {
+            "checked": lambda run=run: list(run(checking, [prompt], 32)),
+            "frozen": lambda run=run: list(run(frozen, [prompt], 32)),
+        }
+        show(take_turns(calls, 3), f"32 tokens from {name}, {dtype}", *calls)
+
+
 def hybrid() -> None:
     sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8, "num_key_value_heads": 2}
     recurrent = {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
@@ -182,6 +203,15 @@ def eviction(length: int = 1024, share: int = 8) -> None:
 
 if __name__ == "__main__":
     random.seed(0)
-    if len(sys.argv) < 2 or sys.argv[1] not in ("batch", "long", "chat", "steps", "prefix", "hybrid", "eviction"):
+    if len(sys.argv) < 2 or sys.argv[1] not in (
+        "batch",
+        "long",
+        "chat",
+        "steps",
+        "prefix",
+        "identity",
+        "hybrid",
+        "eviction",
+    ):
         sys.exit(__doc__)
     globals()[sys.argv[1]](*sys.argv[2:3])

@@ -15,7 +15,7 @@ from hal.hf._module_caches import position_overrides
 from hal.hf._overrides import Override
 from hal.hf._paged import paged_logits
 from hal.hf._quantised import warn_of_large_error
-from hal.hf._recipe import CacheOptions, Format, Recipe
+from hal.hf._recipe import CacheOptions, Format, Recipe, recipe_for
 from hal.hf._stateful import cut_off
 from hal.hf._survey import Survey, survey
 from hal.hf._wrappers import require_plain_adapters
@@ -31,7 +31,7 @@ def prepare(hooked: HookedModel, options: CacheOptions) -> Recipe:
     with _refusing(hooked.model):
         require_plain_adapters(hooked.given)
         found = survey(hooked)
-    recipe = Recipe(hooked, found, options)
+    recipe = recipe_for(hooked, found, options)
     with _refusing(hooked.model):
         _prove(hooked, recipe)
     if not recipe.spec.verbatim:

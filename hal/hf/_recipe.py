@@ -1,6 +1,7 @@
 """The specs, backend and scales from which a model's pool is made."""
 
 import dataclasses
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from hal._core.fields import Field, row_formats, scale_names
 from hal._core.meta import Capacity
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._hooks import HookedModel
-from hal.hf._scales import calibrated_scales
+from hal.hf._scales import UnknownScalesError, calibrated_scales
 from hal.hf._stateful import Stateful
 from hal.hf._survey import Survey
 
@@ -117,6 +118,17 @@ class Recipe:
                 for (spec, _), scale in zip(self.specs, numbers, strict=True)
             ]
         return keywords
+
+
+def recipe_for(hooked: HookedModel, found: Survey, options: CacheOptions) -> Recipe:
+    """Where a checkpoint's scales are the default but are unknown, each token gets a scale of its own."""
+    try:
+        return Recipe(hooked, found, options)
+    except UnknownScalesError as error:
+        if options.format.kv_scales is not None:
+            raise
+        logging.getLogger(__name__).info("The cache takes a scale for each token. %s", error)
+    return Recipe(hooked, found, dataclasses.replace(options, format=options.format._replace(kv_scales="token")))
 
 
 def _headroom(spec: CacheSpec, rows: str) -> float:

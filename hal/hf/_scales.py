@@ -1,24 +1,31 @@
 """Finds the calibrated scales of a checkpoint's fp8 cache. transformers drops them when it loads the weights."""
 
+import itertools
+import json
 import re
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
+from transformers.utils import cached_file
 
 from hal._core import values
 from hal._core.errors import HalError, summarise
-from hal.hf._checkpoints import checkpoints_of
 
 # The spellings of llm-compressor, ModelOpt, Quark and AutoFP8, after the name of the attention module.
 _SCALE = re.compile(
     r"(?P<module>.+?)\.(?:(?:attn\.|[kv]_proj\.)?(?P<of>k|v|kv)_scale|(?P<proj>[kv])_proj\.output_scale)"
 )
+_FEW_WEIGHTS = 8  # enough to recognise a checkpoint from which nothing is taken
 
 _Scales = dict[tuple[str, str], float]
 """By a module's name and "k" or "v"."""
+
+
+class UnknownScalesError(HalError):
+    """The model's own checkpoint was not found, and it may have scales."""
 
 
 def calibrated_scales(model: Any, modules: Sequence[Any]) -> tuple[list[float], list[float]] | None:
@@ -57,37 +64,54 @@ def _loaded(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _saved(model: Any) -> _Scales:
-    """The scales in the files that the model was loaded from. If those cannot be identified, it warns."""
-    if not model.name_or_path:
+    """The scales in the checkpoint that the model names, provided that it holds the model's weights."""
+    if not (name := str(model.name_or_path or "")):
         return {}
     try:
-        found = {each: dict(_by_module(each.tensors(_SCALE.fullmatch))) for each in checkpoints_of(model.name_or_path)}
-        has_scales = any(found.values())
-        matching = {each: scales for each, scales in found.items() if not has_scales or each.may_hold(model)}
+        files = _files(name)
+        scales = dict(_by_module(_tensors(files, _SCALE.fullmatch)))
+        if _holds_weights(files, model, None if scales else _FEW_WEIGHTS):
+            return scales
+        cause = "its safetensors files hold other weights" if files else "no safetensors files of it were found"
     except HalError:
         raise
     except (OSError, ValueError, KeyError, SafetensorError) as error:
-        raise HalError(
-            f"Cannot read the cache's scales from {model.name_or_path!r} ({summarise(error)}). Use kv_scales='token'."
-        ) from None
-    candidates = matching or found
-    paths = ", ".join(str(each.path) for each in candidates)
-    if candidates and _agree(candidates.values()):
-        if not matching:
-            _warn(f"The cache's scales come from {paths}, whose weights are not the model's, so they may not suit it")
-        return next(iter(candidates.values()))
-    if candidates:
-        cause = f"it may have come from any of {paths}, whose scales differ"
-    else:
-        cause = f"no safetensors files of {model.name_or_path!r} were found, as happens with cache_dir="
-    _warn(f"The cache's scales are 1, even if this model's checkpoint has calibrated ones: {cause}")
-    return {}
+        cause = f"reading it failed ({summarise(error)})"
+    raise UnknownScalesError(
+        f"Cannot tell which scales of an fp8 cache suit this model from {name!r}: {cause}. "
+        "Use kv_scales='token', or set model.name_or_path to the checkpoint's file, index or folder."
+    )
 
 
-def _warn(problem: str) -> None:
-    fix = "Set model.name_or_path to the checkpoint's file, index or folder, or use kv_scales='token'."
-    warnings.warn(f"{problem}. {fix}", stacklevel=8)  # past the recipe, `prepare` and the constructor that called it
+def _files(name: str) -> list[Path]:
+    """Those that the name alone gives. transformers forgets `subfolder=`, `variant=`, `revision=` and `cache_dir=`."""
+    found = (_local_file(name, file) for file in ("model.safetensors", "model.safetensors.index.json"))
+    path = Path(name) if Path(name).is_file() else next(filter(None, found), None)
+    if path is None or path.suffix != ".json":
+        return [path] if path else []
+    return [path.parent / file for file in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
 
 
-def _agree(candidates: Iterable[_Scales]) -> bool:
-    return len({frozenset(scales.items()) for scales in candidates}) <= 1
+def _local_file(name: str, file: str) -> Path | None:
+    try:
+        path = cached_file(name, file, local_files_only=True)
+    except OSError:  # it is absent
+        return None
+    return Path(path) if path else None
+
+
+def _tensors(files: list[Path], wanted: Callable[[str], object]) -> Iterator[tuple[str, torch.Tensor]]:
+    for path in files:
+        with safe_open(path, "pt") as file:
+            yield from ((name, file.get_tensor(name)) for name in filter(wanted, file.keys()))
+
+
+def _holds_weights(files: list[Path], model: Any, most: int | None) -> bool:
+    """Whether the files have weights under the model's names, and those equal the model's."""
+    weights = {name.replace(".base_layer.", "."): each for name, each in model.named_parameters() if not each.is_meta}
+    equal = [
+        saved.to(weights[name]).equal(weights[name])
+        for name, saved in itertools.islice(_tensors(files, weights.__contains__), most)
+        if saved.is_floating_point() and saved.itemsize > 1  # loading may have scaled a quantised weight
+    ]
+    return bool(equal) and all(equal)

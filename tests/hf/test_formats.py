@@ -67,49 +67,42 @@ def save_with_scale(folder, scale, weights=1.0, **options):
     model.save_pretrained(folder, **options)
 
 
-def found_scale(model):
-    return float(hal.hf.Engine(model, memory="1MiB", kv_dtype="float8_e4m3fn").cache.layers[1].v_scale)
+def found_scale(model, **options):
+    layer = hal.hf.Engine(model, memory="1MiB", kv_dtype="float8_e4m3fn", **options).cache.layers[1]
+    return float(layer.v_scale) if layer.spec.scale_kind == "layer" else layer.spec.scale_kind
 
 
 @pytest.mark.filterwarnings("ignore:With a cache in")
-def test_the_scales_are_those_of_the_subfolder_or_variant_that_was_loaded(tmp_path):
+def test_a_subfolder_or_variant_never_gets_the_scales_of_other_weights(tmp_path):
     save_with_scale(tmp_path, 2.0)
-    save_with_scale(tmp_path / "deep" / "down", 3.0, weights=1.5)
+    save_with_scale(tmp_path / "deep", 3.0, weights=1.5)
     save_with_scale(tmp_path, 4.0, weights=2.0, variant="big", max_shard_size="100KB")
-    save_with_scale(tmp_path, 5.0, weights=2.5, variant="v1.5")
-    ways = {}, {"subfolder": "deep/down"}, {"variant": "big"}, {"variant": "v1.5"}
+    ways = {}, {"subfolder": "deep"}, {"variant": "big"}
     models = [transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **way) for way in ways]
-    assert list(map(found_scale, models)) == [2, 3, 4, 5]
-    save_with_scale(tmp_path, 6.0, variant="twin")
-    with pytest.warns(UserWarning, match=r"scales are 1.*model\.safetensors, .*model\.twin\.safetensors, whose"):
-        assert found_scale(models[0]) == 1
-    models[0].name_or_path = str(tmp_path / "model.twin.safetensors")
-    assert found_scale(models[0]) == 6
+    assert list(map(found_scale, models)) == [2, "token", "token"]
+    models[1].name_or_path = str(tmp_path / "deep")
+    models[2].name_or_path = str(tmp_path / "model.safetensors.index.big.json")
+    assert list(map(found_scale, models)) == [2, 3, 4]
+    models[0].model.norm.weight.data[-1] += 1
+    assert found_scale(models[0]) == "token"
+    with pytest.raises(hal.HalError, match="hold other weights"):
+        found_scale(models[0], kv_scales="layer")
 
 
 @pytest.mark.filterwarnings("ignore:With a cache in")
-def test_scales_are_found_in_the_hubs_cache_and_another_cache_dir_gives_a_warning(tmp_path, monkeypatch):
-    revision = "a" * 40
-    save_with_scale(tmp_path / "models--some--model" / "snapshots" / revision, 2.0)
-    save_with_scale(tmp_path / "models--some--model" / "snapshots" / ("b" * 40), 3.0, weights=2.0)
+def test_scales_are_found_in_the_hubs_cache_and_are_not_guessed_elsewhere(tmp_path, monkeypatch):
+    repository, revision = tmp_path / "models--some--model", "a" * 40
+    save_with_scale(repository / "snapshots" / revision, 2.0)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(revision)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         "some/model", revision=revision, cache_dir=tmp_path, local_files_only=True
     )
-    with pytest.warns(UserWarning, match="scales are 1.*cache_dir") as said:
-        assert found_scale(model) == 1
-    assert said[0].filename == __file__
+    assert found_scale(model) == "token"
+    with pytest.raises(hal.HalError, match="no safetensors files"):
+        found_scale(model, kv_scales="layer")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     assert found_scale(model) == 2
-
-
-@pytest.mark.filterwarnings("ignore:With a cache in")
-def test_scales_from_a_checkpoint_with_other_weights_come_with_a_warning(tmp_path):
-    save_with_scale(tmp_path, 2.0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    model.model.embed_tokens.weight.data *= 2
-    with pytest.warns(UserWarning, match=r"model\.safetensors, whose weights are not the model's") as said:
-        assert found_scale(model) == 2
-    assert said[0].filename == __file__
 
 
 def test_a_checkpoints_scales_leave_room_for_rotated_rows():
