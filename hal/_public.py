@@ -5,18 +5,16 @@ from hal._backend.call import AttentionCall
 from hal._backend.capabilities import Capabilities
 from hal._backend.kernel import Kernel
 from hal._backend.plan import BasePlan, Plan
-from hal._backend.plugins import hookimpl
-from hal._backend.registry import get_backend
+from hal._backend.registry import get_backend, hookimpl
 from hal._cache.cache import KVCache
 from hal._cache.policy import Eviction
 from hal._cache.step import CacheStep
 from hal._core.errors import HalError, OutOfBlocksError, UnavailableError, UnsupportedError
 from hal._core.fields import Field
 from hal._core.layer import LayerCache
-from hal._core.layout import get_kv_cache_layout, set_kv_cache_layout
 from hal._core.merge import merge_states
 from hal._core.meta import Capacity, ForwardMeta, ForwardMode
-from hal._core.specs import AttentionSpec, CacheSpec
+from hal._core.specs import AttentionSpec, CacheSpec, get_kv_cache_layout, set_kv_cache_layout
 from hal._core.step import Step
 
 __all__ = [

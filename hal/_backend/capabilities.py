@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from hal._core.dtypes import FLOATS, dtype_name
 from hal._core.errors import HalError
-from hal._core.layout import parse_layout
-from hal._core.specs import AttentionSpec, CacheSpec
+from hal._core.specs import AttentionSpec, CacheSpec, parse_layout
 from hal._core.values import integer
 
 

@@ -7,8 +7,8 @@ import torch
 
 from hal._backend.plan import BasePlan
 from hal._backend.storage import Storage
-from hal._core.handles import owner_of
 from hal._core.tensors import require_tensor
+from hal._core.tracing import owner_of
 
 _LIBRARY = torch.library.Library("hal", "FRAGMENT")
 _Pair = tuple[torch.Tensor, torch.Tensor]

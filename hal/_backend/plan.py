@@ -26,13 +26,12 @@ from hal._backend.storage import Storage
 from hal._core import memory
 from hal._core.dtypes import storage_dtype
 from hal._core.errors import HalError, UnsupportedError
-from hal._core.handles import HasHandle
 from hal._core.layer import LayerCache, require_layer
 from hal._core.meta import Capacity, ForwardMeta
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal._core.step import Step, check_capacity, make_step
 from hal._core.tensors import leading, require_dense, require_made, require_tensor, require_writable
-from hal._core.tracing import untraced
+from hal._core.tracing import HasHandle, untraced
 from hal._core.values import flag, instance
 
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor | None]
@@ -112,7 +111,7 @@ class BasePlan(HasHandle):
         names = input_dtypes(backend.capabilities, spec) if attention.dtype is None else (str(attention.dtype),)
         self._query_checks = QueryChecks(spec, attention, tuple(map(storage_dtype, names)))
         self._needs_options = bool(attention.sinks or attention.alibi or attention.mask or attention.top_k)
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._half_updated = False
         self._form_served = ""
         self._eligible: tuple[Kernels, dict[str, str]] | None = None
@@ -120,10 +119,10 @@ class BasePlan(HasHandle):
         self.take_handle()
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_turn": None}  # a lock cannot be copied
+        return vars(self) | {"_lock": None}  # a lock cannot be copied
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__(state | {"_turn": threading.RLock()})
+        super().__setstate__(state | {"_lock": threading.RLock()})
 
     @property
     def kernel(self) -> str:
@@ -171,7 +170,7 @@ class BasePlan(HasHandle):
         step = make_step(self.spec, self.attention, meta, keep_on, self.backend.capabilities.device_lengths)
         if self.capacity is not None:
             check_capacity(step, self.capacity)
-        with self._turn:
+        with self._lock:
             self._move_to(step)
 
     def run(
@@ -220,7 +219,7 @@ class BasePlan(HasHandle):
         if is_dynamo_compiling():
             return traced.run(self, q, layer, return_lse, out, padded, options)
         try:
-            with self._turn:
+            with self._lock:
                 if self._half_updated:
                     self._move_to(self.step)
                 if padded is not False and flag("padded", padded):

@@ -22,9 +22,8 @@ from hal._backend.operands import (
 )
 from hal._core import memory, values
 from hal._core.dtypes import dtype_name, storage_dtype
-from hal._core.errors import HalError, UnavailableError, UnsupportedError
+from hal._core.errors import HalError, UnavailableError, UnsupportedError, summarise
 from hal._core.fields import attention_fields
-from hal._core.handles import HasHandle
 from hal._core.layer import (
     LayerCache,
     Shape,
@@ -35,16 +34,15 @@ from hal._core.layer import (
     read_dtype,
     require_layer,
 )
-from hal._core.layout import get_kv_cache_layout
-from hal._core.specs import CacheSpec
+from hal._core.specs import CacheSpec, get_kv_cache_layout
 from hal._core.tensors import Indices, index_tensor, require_dense, require_made
-from hal._core.tracing import untraced
+from hal._core.tracing import HasHandle, untraced
 
 Key: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
 """Keys, or for MLA also their latent and rotary parts."""
 
 _MOST_FORMS = 256
-_yielded: set[tuple[str, str]] = set()
+_warned_layouts: set[tuple[str, str]] = set()
 
 
 class Storage(HasHandle):
@@ -262,11 +260,13 @@ class Storage(HasHandle):
         if self.device.type == "meta":
             return "The meta device holds no data. Use a real device."
         try:
-            if torch.empty(0, device=self.device).device == self.device:
+            found = torch.empty(0, device=self.device).device
+            if found == self.device:
                 return None
-        except (RuntimeError, AssertionError, ImportError):
-            pass
-        return f"This torch cannot use device {self.device}. Check the device's name, its driver and torch's build."
+            cause = f"its tensors land on {found}"
+        except (RuntimeError, AssertionError, ImportError) as error:
+            cause = summarise(error)
+        return f"This torch cannot use device {self.device} ({cause}). Check its name, its driver and torch's build."
 
     def admit(self, layer: LayerCache) -> None:
         """The hook that is shown each layer that `allocate` or `wrap` has made. It may refuse it with a `HalError`."""
@@ -366,8 +366,8 @@ class Storage(HasHandle):
         preferred = spec.layout or get_kv_cache_layout() or layouts[0]
         if preferred in layouts or spec.per_head:
             return preferred
-        if (self.name, preferred) not in _yielded:
-            _yielded.add((self.name, preferred))
+        if (self.name, preferred) not in _warned_layouts:
+            _warned_layouts.add((self.name, preferred))
             message = f"{self.name} has only the {layouts[0]} layout, so the preference for {preferred} is set aside."
             warnings.warn(message, stacklevel=5)
         return layouts[0]

@@ -46,7 +46,7 @@ class UncachedPlan:
         kv_lens = checked_lengths("kv_lens", meta.kv_lens.cpu())
         if meta.ragged_tables is not None or meta.block_tables.tolist() != [[seq] for seq in range(len(kv_lens))]:
             raise HalError("Attention with no cache follows no block table. Use ForwardMeta.contiguous.")
-        self._backend, self._turn = backend, threading.Lock()
+        self._backend, self._lock = backend, threading.Lock()
         self._layer: LayerCache | None = None
         self._forms: tuple[TensorForm, TensorForm] | None = None
         """Those of the last key and value, if `_layer` lies over them just as they were given."""
@@ -123,7 +123,7 @@ class UncachedPlan:
         Raises:
             HalError: If a tensor does not fit the plan.
         """
-        with self._turn:
+        with self._lock:
             layer = self._view(key, value) if self.in_place else self._copy(key, value, options.get("padded", False))
             return self._plan.run(q, layer, return_lse=return_lse, **options)  # type: ignore[call-overload,no-any-return]
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from hal._backend import operators, traced
-from hal._core.handles import HasHandle, owner_of
 from hal._core.specs import CacheSpec
+from hal._core.tracing import HasHandle, owner_of
 
 _OPTIONS = "sinks", "alibi_slopes", "mask", "indices"
 

@@ -9,8 +9,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from hal._backend.plugins import CONTRACT_VERSION, Offer, discover
-from hal._backend.registry import construct, get_backend, why_unavailable
+from hal._backend.registry import CONTRACT_VERSION, Offer, construct, discover, get_backend, why_unavailable
 from hal._cli.tables import print_table
 from hal._core.errors import HalError, summarise
 

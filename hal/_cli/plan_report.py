@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from hal._cli.budget import Budget
 from hal._core.errors import HalError
 from hal._core.layer import cache_shapes
-from hal._core.layout import get_kv_cache_layout
-from hal._core.specs import CacheSpec
+from hal._core.specs import CacheSpec, get_kv_cache_layout
 from hal.models import ModelSpecs
 from hal.models._model import token_bytes
 

@@ -9,9 +9,9 @@ import torch
 from hal._core.dtypes import storage_dtype
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.fields import attention_fields, scale_names
-from hal._core.handles import HasHandle
 from hal._core.specs import CacheSpec
 from hal._core.tensors import extent, overlap, require_dense, require_tensor, require_writable
+from hal._core.tracing import HasHandle
 from hal._core.values import instance
 
 Shape = tuple[int, ...]

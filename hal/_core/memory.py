@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import errno
+import logging
 import math
 import mmap
 import weakref
@@ -13,6 +14,7 @@ import torch
 
 from hal._core.errors import HalError, summarise
 
+_logger = logging.getLogger(__name__)
 _HUGE_PAGE = 2 << 20
 _spare_pages: collections.deque[mmap.mmap] = collections.deque(maxlen=1)
 
@@ -80,8 +82,7 @@ def _is_mapped(nbytes: int) -> bool:
 def _new_pages(nbytes: int) -> mmap.mmap:
     """Maps pages that cost nothing until they are touched. They are huge if possible, to spare the TLB."""
     pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    _advise(pages, "MADV_HUGEPAGE")
     return pages
 
 
@@ -101,6 +102,14 @@ def _take_spare(nbytes: int) -> mmap.mmap | None:
 
 def _keep(pages: mmap.mmap) -> None:
     """Keeps freed pages for reuse, but only if the system can still take them back when it runs short."""
-    with contextlib.suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_FREE)
+    if _advise(pages, "MADV_FREE"):
         _spare_pages.append(pages)
+
+
+def _advise(pages: mmap.mmap, advice: str) -> bool:
+    try:
+        pages.madvise(getattr(mmap, advice))
+    except (AttributeError, OSError) as error:
+        _logger.debug("The system does not take %s: %s", advice, error)
+        return False
+    return True

@@ -1,7 +1,8 @@
-"""The specs, which describe one layer's cache and the attention over it."""
+"""The specs, which describe one layer's cache and the attention over it, and the layout that a spec gets by default."""
 
 import dataclasses
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,10 +13,13 @@ import torch
 from hal._core import rotation, values
 from hal._core.dtypes import QUANTISED_MAX, dtype_name, storage_dtype
 from hal._core.errors import HalError, UnsupportedError, summarise
-from hal._core.layout import parse_layout
-from hal._core.validation import Count, Flag, Positive, Real, validate
+from hal._core.tracing import untraced
+from hal._core.values import Count, Flag, Positive, Real
 
 _LARGEST_SOFTCAP = 1e30
+_LAYOUT_VARIABLE = "HAL_KV_CACHE_LAYOUT"
+_preferred_layout: str | None = None
+_validate = untraced("a spec")(values.validate)
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ class CacheSpec(_Spec):
     """
 
     def __post_init__(self) -> None:
-        validate(self)
+        _validate(self)
         self._settle("dtype", dtype_name(self.dtype))
         if self.value_dtype is not None:
             name = dtype_name(self.value_dtype)
@@ -251,7 +255,7 @@ class AttentionSpec(_Spec):
     """If it is set, each run takes `indices` of shape `[tokens, top_k]`, and a query sees only those positions."""
 
     def __post_init__(self) -> None:
-        validate(self)
+        _validate(self)
         if self.softcap is not None and self.softcap > _LARGEST_SOFTCAP:
             raise HalError(
                 f"softcap is {self.softcap:g}, and dividing logits by it would underflow. For no cap, pass None."
@@ -261,3 +265,38 @@ class AttentionSpec(_Spec):
         for rule in ("window", "chunk"):
             if getattr(self, rule) is not None and not self.causal:
                 raise HalError(f"A {rule} needs causal=True. Drop {rule}=, or make the attention causal.")
+
+
+def parse_layout(layout: object, source: str = "layout") -> str:
+    name = "".join(layout.split()).upper() if isinstance(layout, str) else None
+    if name not in ("NHD", "HND"):
+        raise HalError(f"{source} is {values.show(layout)}, which is no layout. Use 'NHD' or 'HND'.")
+    return str(name)
+
+
+def set_kv_cache_layout(layout: str | None) -> None:
+    """Sets the layout that this process prefers for new layers whose spec names none.
+
+    Args:
+        layout: `"NHD"` or `"HND"`. None clears the preference.
+
+    Raises:
+        HalError: If `layout` is anything else.
+    """
+    global _preferred_layout
+    _preferred_layout = None if layout is None else parse_layout(layout)
+
+
+def get_kv_cache_layout() -> str | None:
+    """Returns the preferred layout: that of `set_kv_cache_layout`, or else that of `HAL_KV_CACHE_LAYOUT`.
+
+    Returns:
+        `"NHD"` or `"HND"`, or None if neither is set, in which case each backend uses its own default.
+
+    Raises:
+        HalError: If the variable is used and names no layout.
+    """
+    if _preferred_layout is not None:
+        return _preferred_layout
+    text = os.environ.get(_LAYOUT_VARIABLE, "")
+    return parse_layout(text, _LAYOUT_VARIABLE) if text.strip() else None

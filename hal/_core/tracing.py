@@ -1,16 +1,27 @@
-"""Keeps torch.compile out of the calls that check and plan on the host."""
+"""What torch.compile needs: calls that stay out of its graphs, and handles that stand for Python objects in them.
 
+A handle is a tensor. A graph is not specialised on a tensor's value, so one graph serves every plan and layer.
+"""
+
+import contextlib
 import functools
+import itertools
+import weakref
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from hal._core.errors import HalError
 from hal._core.memory import OUT_OF_MEMORY_TYPES, raise_if_out_of_memory
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_AS_IT_IS = contextlib.nullcontext()
+_numbers = itertools.count()
+_owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def untraced(what: str) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
@@ -31,3 +42,29 @@ def untraced(what: str) -> Callable[[Callable[_Arguments, _Result]], Callable[_A
         return call
 
     return decorate
+
+
+class HasHandle:
+    """An object that a compiled graph's operators can find by its handle. A copy of it gets a new handle."""
+
+    compile_handle: torch.Tensor
+    """The tensor that stands for this object in a graph of `torch.compile`."""
+
+    def take_handle(self) -> None:
+        """Gives the object its handle. The base classes' constructors call this."""
+        number = next(_numbers)
+        _owners[number] = self
+        # A graph would be compiled again for an inference tensor.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
+            object.__setattr__(self, "compile_handle", torch.from_numpy(np.array([number])))
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.take_handle()
+
+
+def owner_of(handle: torch.Tensor) -> Any:
+    try:
+        return _owners[int(handle)]
+    except KeyError:
+        raise HalError("A compiled graph was given a plan or layer that no longer exists. Keep it alive.") from None

@@ -1,9 +1,13 @@
-"""Checks of plain arguments. Each returns the value in its canonical type."""
+"""Checks of plain arguments and of dataclasses' fields. Each returns the value in its canonical type."""
 
+import dataclasses
+import functools
 import math
 import numbers
 import reprlib
-from typing import TypeVar
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 from hal._core.errors import HalError
 
@@ -61,3 +65,27 @@ def instance(name: str, value: object, kind: type[_T]) -> _T:
     if not isinstance(value, kind):
         raise HalError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}.")
     return value
+
+
+Count = Annotated[int, integer]
+Flag = Annotated[bool, flag]
+Real = Annotated[float, real]
+Positive = Annotated[float, positive]
+
+
+def validate(record: Any) -> None:
+    """Checks each field of a dataclass that has one of the four types above, or None besides, and makes it plain."""
+    held = vars(record)
+    for name, check, optional in _checks(record.__class__):
+        if not (optional and held[name] is None):
+            held[name] = check(name, held[name])
+
+
+@functools.cache
+def _checks(kind: Any) -> list[tuple[str, Callable[[str, object], object], bool]]:
+    return [
+        (field.name, typing.get_args(hint)[1], hint is not field.type)
+        for field in dataclasses.fields(kind)
+        for hint in (field.type, *typing.get_args(field.type))
+        if hint in (Count, Flag, Real, Positive)
+    ]

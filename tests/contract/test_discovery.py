@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import hal
-from hal._backend.plugins import discover
+from hal._backend.registry import discover
 from hal._cli import main
 
 SPEC = hal.CacheSpec(num_kv_heads=1, head_dim=8, dtype="float32")

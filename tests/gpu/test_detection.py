@@ -131,7 +131,7 @@ def test_cuda_says_when_it_runs_without_cupy(machine, monkeypatch):
 
 @pytest.mark.parametrize(("name", "own", "other"), [("xpu", "NHD", "HND"), ("iluvatar", "HND", "NHD")])
 def test_a_single_layout_is_forced(monkeypatch, name, own, other):
-    monkeypatch.setattr("hal._backend.storage._yielded", set())
+    monkeypatch.setattr("hal._backend.storage._warned_layouts", set())
     backend = hal.get_backend(name, require_device=False)
     hal.set_kv_cache_layout(other)
     with pytest.warns(UserWarning, match=f"only the {own} layout"):
