@@ -7,13 +7,13 @@ from hal._cache.allocator import Allocator
 from hal._cache.geometry import Geometry
 from hal._cache.host import HostPages
 from hal._cache.pool import Pool
-from hal._cache.sizes import parse_bytes
 from hal._cache.storage import PoolStorage, Scales
-from hal._cache.store.tier import StoreTier, open_vault
-from hal._cache.store.vault import Vault
+from hal._cache.store_tier import StoreTier
 from hal._cache.tiers import HostTier
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError
+from hal._core.sizes import parse_bytes
+from hal._store.records import Records, checked_timeout
 from hal.transfer._side import Shards
 
 _MOST_BLOCKS = 2**29
@@ -42,7 +42,7 @@ def build_pool(
     elif host_memory or store.place is not None:
         name = "host_memory" if host_memory else "prefix_store"
         raise HalError(f"{name} holds prefixes, but prefix_caching is off. Drop one of them.")
-    vault = _vault(store)
+    records = _records(store)
     pages = _pages(geometry, "memory", memory, geometry.fixed_bytes)
     host_pages = _pages(geometry, "host_memory", host_memory, 0) if host_memory else 0
     storage, allocator = PoolStorage(backend, geometry, pages, *scales), Allocator(pages)
@@ -51,8 +51,8 @@ def build_pool(
         pool.prefixes.tiers.append(
             HostTier(geometry, pool.prefixes.keys, allocator.index, HostPages(storage, host_pages))
         )
-    if vault is not None and store.model is not None:
-        store_tier = StoreTier(pool, vault, store.timeout, store.shard)
+    if records is not None and store.model is not None:
+        store_tier = StoreTier(pool, records, store.shard)
         store_tier.use_for(store.model)
         pool.prefixes.tiers.append(store_tier)
     return pool, store_tier
@@ -64,9 +64,8 @@ def checked_model(model: str | None) -> str | None:
     return model
 
 
-def _vault(store: StoreOptions) -> Vault | None:
-    if not 0.001 <= values.real("store_timeout", store.timeout) <= 1e6:
-        raise HalError(f"store_timeout must be from 0.001 to 1e6 seconds, not {store.timeout}.")
+def _records(store: StoreOptions) -> Records | None:
+    checked_timeout(store.timeout)
     if store.place is None:
         if store.limit is not None:
             raise HalError("store_limit was passed without a prefix_store. Pass one too, or drop it.")
@@ -76,7 +75,7 @@ def _vault(store: StoreOptions) -> Vault | None:
             "A prefix_store needs model=, or another model could hit this one's keys. "
             "Pass a text that identifies the weights, such as their name and revision."
         )
-    return open_vault(store.place, store.limit, store.timeout)
+    return Records(store.place, store.limit, store.timeout)
 
 
 def _require_keys_follow_from_tokens(geometry: Geometry) -> None:

@@ -1,14 +1,13 @@
-"""A prefix's key is a chained hash of all the tokens up to its end."""
+"""The keys under which a pool's pages become prefixes."""
 
-import json
 from collections.abc import Callable, Iterator
-from hashlib import sha256
 from typing import NamedTuple
 
 from hal._cache.geometry import Geometry, Kind
 from hal._cache.retention import Recurrent
 from hal._cache.sequence import Sequence
 from hal._core.arithmetic import cdiv
+from hal._core.prefix_keys import digest, longest_without_gap
 
 
 class Column(NamedTuple):
@@ -18,28 +17,6 @@ class Column(NamedTuple):
     number: int
     key: bytes | None
     """None if the column is only partly filled."""
-
-
-def digest(sequence: Sequence, unit: int, length: int) -> bytes:
-    """The hash of its adapter, its salt and its first `length` tokens, which are hashed `unit` at a time."""
-    digests, units = sequence.digests, length // unit
-    while (known := len(digests)) <= units:
-        if known:
-            digests.append(sha256(digests[-1] + sequence.tokens[(known - 1) * unit : known * unit]).digest())
-        else:
-            digests.append(sha256(json.dumps([sequence.adapter, sequence.salt]).encode()).digest())
-    return digests[units]
-
-
-def longest_without_gap(most: int, unit: int, gaps: Callable[[int], Iterator[int]]) -> int:
-    """Finds the longest hit, which is a multiple of `unit` and at most `most`.
-
-    `gaps(length)` yields the positions of the tokens that a hit of that length needs, but that are not stored.
-    """
-    length = most // unit * unit
-    while (gap := next(gaps(length), None)) is not None:
-        length = gap // unit * unit
-    return length
 
 
 class Keys:

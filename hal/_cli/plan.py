@@ -3,8 +3,8 @@
 import argparse
 import json
 
-from hal._cache.sizes import parse_bytes
 from hal._core import values
+from hal._core.sizes import parse_bytes
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,7 +1,6 @@
 """The storage backend on a Redis or Valkey server."""
 
 import contextlib
-import io
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,7 @@ from hal._core.errors import HalError, UnavailableError
 
 SCHEMES = ("redis://", "rediss://", "unix://")
 _PREFIX = "kv-hal:"
-_LONGEST_HEADER = 200
+_READ_BYTES = 256 << 10
 _LIFETIME_SECONDS = 7 * 24 * 3600
 _Command = tuple[object, ...]
 logger = logging.getLogger(__name__)
@@ -85,6 +84,7 @@ class RedisBackend:
                 socket_connect_timeout=timeout,
                 retry=no_retry,
                 protocol=2,
+                socket_read_size=_READ_BYTES,
             )
         except ValueError:
             raise _bad_url() from None
@@ -99,14 +99,13 @@ class RedisBackend:
         return [bool(count) for count in self._ask(*(("EXISTS", _PREFIX + name) for name in names))]
 
     def read(self, names: Sequence[str], into: np.ndarray) -> list[int | None]:
-        """The replies go from the socket straight into the rows, as redis-py would copy each one several times."""
+        """It takes one reply at a time. A pipeline would hold them all, in fresh pages, which are slow."""
         pool = self._client.connection_pool
         with self._plain_errors():
             connection = pool.get_connection()
             try:
                 connection.send_packed_command(connection.pack_commands([("GET", _PREFIX + name) for name in names]))
-                with connection._sock.makefile("rb") as replies:  # noqa: SLF001
-                    return [_read_reply(replies, row) for row in into]
+                return [_fill(row, connection.read_response()) for row in into]
             except BaseException:
                 connection.disconnect()
                 raise
@@ -159,18 +158,10 @@ class RedisBackend:
             raise OSError(text[:200]) from None
 
 
-def _read_reply(replies: io.BufferedReader, row: np.ndarray) -> int | None:
-    """Fills `row` from the reply to one GET if it has the same size. Returns that size, or None if there is no key."""
-    header = replies.readline(_LONGEST_HEADER).rstrip()
-    if header in (b"$-1", b"_"):  # the second is from a URL that asks for protocol 3
-        return None
-    if not header.startswith(b"$"):
-        raise OSError(header.decode(errors="replace") or "the server closed the connection")
-    size = int(header[1:])
-    parts = (min(len(row), size - start) for start in range(0, size, len(row)))  # one, unless the record is too long
-    if any(replies.readinto(row.data[:part]) != part for part in parts) or replies.read(2) != b"\r\n":
-        raise OSError("the server closed the connection")
-    return size
+def _fill(row: np.ndarray, reply: bytes | None) -> int | None:
+    if reply is not None and len(reply) == len(row):
+        row[:] = np.frombuffer(reply, np.uint8)
+    return None if reply is None else len(reply)
 
 
 def _bad_url() -> HalError:

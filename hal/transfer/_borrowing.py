@@ -17,15 +17,15 @@ import torch
 from hal._core.arithmetic import cdiv
 from hal._core.fields import Field, attention_fields
 from hal._core.layer import LayerCache
+from hal._core.waiting import in_background, wait_for_any
 from hal.transfer import _lending
 from hal.transfer._convert import Format
 from hal.transfer._lending import LentLayer, Loan, Turn, has_plain_blocks, turns_of
 from hal.transfer._messages import Message
 from hal.transfer._notes import Conversation
-from hal.transfer._rows import ALIGNMENT, Rows, carve, padding_bytes
+from hal.transfer._rows import ALIGNMENT, Chunks, Places, Rows, as_bytes, carve, padding_bytes
 from hal.transfer._target import Target
 from hal.transfer._transport import READERS, Lender, Reads
-from hal.transfer._waiting import in_background, wait_for_any
 
 _BUFFERED_BYTES = 4 << 20  # few enough to be still in the processor's cache when they are stored
 _DIRECT_BYTES = 8 << 20
@@ -34,13 +34,13 @@ _DIRECT_BYTES = 8 << 20
 class _Batch(NamedTuple):
     """Blocks that are read together. The addresses in `reads` count from the start of each one's field, on each side.
 
-    slots: None if the blocks go straight into their places, and otherwise the slot of each of their `as_tokens`.
+    slots: None if the blocks go straight into their places, and otherwise where their tokens go.
     """
 
     fields: np.ndarray
     reads: Reads
     blocks: int
-    slots: torch.Tensor | None
+    slots: Places | None
 
 
 class _Blocks(NamedTuple):
@@ -64,29 +64,14 @@ class _Blocks(NamedTuple):
         """The entries from one slot to the next, and from one head to the next."""
         return (self.heads, 1) if self.layout == "NHD" else (1, self.size)
 
-    def as_tokens(self, rows: Rows) -> Rows:
-        """Whole blocks, one after another, as views [tokens, heads, ...].
+    def chunks(self, rows: Rows) -> Chunks:
+        """Views of whole blocks that lie one after another."""
+        by_slot = self.layout == "NHD"
+        axes = (self.size, self.heads) if by_slot else (self.heads, self.size)
+        views = {x: as_bytes(rows[x.name]).numpy().reshape(-1, *axes, x.nbytes) for x in self.fields}
+        return {field: view.swapaxes(1, 2) if by_slot else view for field, view in views.items()}
 
-        In HND no one stride leads from each token to the next. So every entry counts as the start of a token, and
-        those that lie within a later head get no slot.
-        """
-        by_slot, by_head = self.entry_strides
-
-        def view(entries: torch.Tensor) -> torch.Tensor:
-            entry, *inner = entries.stride()
-            tokens = (len(entries) - 1 - (self.heads - 1) * by_head) // by_slot + 1
-            shape = tokens, self.heads, *entries.shape[1:]
-            return entries.as_strided(shape, (by_slot * entry, by_head * entry, *inner))
-
-        return {name: view(entries) for name, entries in rows.items()}
-
-    def token_slots(self, grid: np.ndarray) -> torch.Tensor:
-        """The slot of each of `as_tokens`, for blocks whose tokens go to `grid` [blocks, block_size]."""
-        gap = self.heads * self.size // self.entry_strides[0] - self.size
-        spread = np.pad(grid, ((0, 0), (0, gap)), constant_values=-1).ravel()
-        return torch.from_numpy(spread[: len(spread) - gap])
-
-    def batch(self, numbers: np.ndarray, places: Sequence[np.ndarray], slots: torch.Tensor | None) -> _Batch:
+    def batch(self, numbers: np.ndarray, places: Sequence[np.ndarray], slots: Places | None) -> _Batch:
         """Joins the blocks that are neighbours on both sides. `places` has their offsets in each of our fields."""
         parts = []
         for field, (size, stride, ours) in enumerate(zip(self.field_bytes, self.strides, places, strict=True)):
@@ -176,7 +161,8 @@ class Borrower:
         for start in range(0, len(numbers), count):
             some = numbers[start : start + count]
             places = [np.arange(len(some)) * size for size in blocks.field_bytes]
-            batches.append(blocks.batch(some, places, blocks.token_slots(grid[start : start + count])))
+            slots = grid[start : start + count].reshape(1, -1)
+            batches.append(blocks.batch(some, places, Places(slots, (slots.size,) * blocks.heads, 0)))
         return batches
 
     def _exposed(self) -> bool:
@@ -223,7 +209,7 @@ class Borrower:
         self._transport.read(peer, Reads(theirs, ours, batch.reads.sizes), reader)
         if batch.slots is not None:
             with talk.catching():
-                side.scatter_tokens(index, blocks.as_tokens(tensors), batch.slots)
+                side.scatter_chunks(index, range(blocks.heads), batch.slots, blocks.chunks(tensors))
 
 
 def _fit_in_place(layer: LayerCache, blocks: _Blocks, grid: np.ndarray) -> np.ndarray:

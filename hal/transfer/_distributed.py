@@ -15,9 +15,9 @@ import torch
 from hal._backend.backend import Backend
 from hal._core import values
 from hal._core.errors import HalError, UnavailableError
+from hal._core.waiting import in_background, wait_for_any
 from hal.transfer._rows import new_bytes
 from hal.transfer._transport import DeviceRoute, TransferError, Transport, Wait, lost
-from hal.transfer._waiting import in_background, wait_for_any
 
 dist: Any = torch.distributed  # which names it has depends on how torch was built
 _T = TypeVar("_T")

@@ -10,6 +10,7 @@ from typing import NoReturn
 import torch
 
 from hal._core.errors import HalError, summarise
+from hal._core.waiting import in_background, wait_for_any
 from hal.transfer import _protocol
 from hal.transfer._messages import BUFFERS, Staging
 from hal.transfer._notes import Conversation
@@ -17,7 +18,6 @@ from hal.transfer._protocol import OpenTarget, Wire
 from hal.transfer._source import Source
 from hal.transfer._stream import Progress
 from hal.transfer._transport import Transport
-from hal.transfer._waiting import in_background, wait_for_any
 
 OpenSource = Callable[[], AbstractContextManager[Source]]
 

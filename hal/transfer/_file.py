@@ -4,33 +4,79 @@ import hashlib
 import json
 import os
 import stat
+import tempfile
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import msgspec
+import safetensors
+import torch
 
 from hal._core import files, values
 from hal._core.errors import HalError, UnsupportedError, summarise
 from hal._core.memory import allocating
-from hal.transfer import _safetensors
 from hal.transfer._manifest import Manifest
-from hal.transfer._rows import Rows, allocate
+from hal.transfer._rows import Rows, allocate, as_bytes
 
 _FORMAT = "kv-hal-snapshot"
 _NEWEST_VERSION = 3
+_LONGEST_HEADER = 100_000_000  # safetensors' own limit
+_DTYPE_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
 
 
 def save(path: str | os.PathLike[str], manifest: Manifest, rows: list[Rows]) -> None:
     target = _path(path)
     text, tensors = json.dumps(manifest.to_object(), separators=(",", ":")), _named(manifest, rows)
     for name, tensor in tensors.items():
-        if tensor.dtype not in _safetensors.DTYPE_CODES:
+        if tensor.dtype not in _DTYPE_CODES:
             raise UnsupportedError(f"A file cannot hold {name}, which is {tensor.dtype}. Declare the field as uint8.")
     metadata = {"format": _FORMAT, "format_version": str(manifest.version), "manifest": text}
     try:
         with files.saving(os.path.realpath(target)) as file:
-            _safetensors.write(file, tensors, metadata | {"checksum": _sum(text, tensors)})
+            _write(file, tensors, metadata | {"checksum": _sum(text, tensors)})
     except (OSError, ValueError) as error:
         raise HalError(f"Cannot write {target} ({_cause(error)}). Check its folder and the free space.") from None
+
+
+def _write(file: BinaryIO, tensors: Rows, metadata: dict[str, str]) -> None:
+    """The library would either copy all the tensors, or save through temporary files of its own."""
+    widest_first = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # which keeps each aligned
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, tensor in widest_first:
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": _DTYPE_CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": (start, end)}
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
+    if len(text) > _LONGEST_HEADER:
+        raise ValueError(f"its description takes {len(text):,} bytes, and the format allows {_LONGEST_HEADER:,}")
+    file.write(len(text).to_bytes(8, "little") + text)
+    file.writelines(as_bytes(tensor).numpy().data for _, tensor in widest_first)
+
+
+def _read_header(file: BinaryIO) -> Any:
+    """The library's reader over a sparse copy that has only the header, which it checks against the file's size.
+
+    Even with "pread" it maps a file to parse the header, and a file that shrank meanwhile would kill the process.
+    """
+    with tempfile.NamedTemporaryFile() as copy:
+        copy.write(length := file.read(8))
+        copy.write(file.read(min(int.from_bytes(length, "little"), _LONGEST_HEADER)))
+        copy.truncate(os.fstat(file.fileno()).st_size)
+        return safetensors.safe_open(copy.name, "pt", backend="pread")
 
 
 def load(path: str | os.PathLike[str]) -> tuple[Manifest, list[Rows]]:
@@ -42,11 +88,13 @@ def load(path: str | os.PathLike[str]) -> tuple[Manifest, list[Rows]]:
     except (OSError, ValueError) as error:
         raise HalError(f"Cannot read {source} ({_cause(error)}). Pass the path of a saved snapshot.") from None
     try:
-        with file, allocating("loading a snapshot"):
-            reader = _safetensors.Reader(file)
-            _check_format(source, reader.metadata)
-            return _read(source, reader)
-    except (OSError, ValueError, RuntimeError, msgspec.ValidationError) as error:
+        with file, allocating("loading a snapshot"), _read_header(file) as header:
+            metadata = header.metadata() or {}
+            _check_format(source, metadata)
+            return _read(source, file, header, metadata)
+    except OSError as error:
+        raise HalError(f"Cannot read {source} ({error}). Check its disk, and that of the folder TMPDIR.") from None
+    except (ValueError, RuntimeError, safetensors.SafetensorError) as error:
         raise HalError(
             f"{source} is truncated, damaged or no snapshot ({_cause(error)}). Copy or export it again."
         ) from None
@@ -63,8 +111,8 @@ def _check_format(source: Path, metadata: dict[str, str]) -> None:
         )
 
 
-def _read(source: Path, reader: _safetensors.Reader) -> tuple[Manifest, list[Rows]]:
-    text, version = reader.metadata.get("manifest", ""), reader.metadata.get("format_version")
+def _read(source: Path, file: BinaryIO, header: Any, metadata: dict[str, str]) -> tuple[Manifest, list[Rows]]:
+    text, version = metadata.get("manifest", ""), metadata.get("format_version")
     try:
         manifest = Manifest.from_object(json.loads(text))
     except HalError as error:
@@ -74,19 +122,21 @@ def _read(source: Path, reader: _safetensors.Reader) -> tuple[Manifest, list[Row
     # The table has been held to the file's size, so a manifest that agrees with it is safe to allocate.
     groups = manifest.tensor_counts()
     claimed = {
-        f"{prefix}.{x.name}": (_safetensors.DTYPE_CODES.get(x.dtype), [count, *x.shape], count * x.nbytes)
+        f"{prefix}.{x.name}": (_DTYPE_CODES.get(x.dtype), [count, *x.shape])
         for prefix, counts in zip(_prefixes(manifest), groups, strict=True)
         for x, count in counts.items()
     }
-    found = {name: (x.dtype, x.shape, x.data_offsets[1] - x.data_offsets[0]) for name, x in reader.table.items()}
+    table = {name: header.get_slice(name) for name in header.offset_keys()}
+    found = {name: (stored.get_dtype(), stored.get_shape()) for name, stored in table.items()}
     for name in claimed | found:
         if claimed.get(name) != found.get(name):
             raise _damaged(source, f"Its manifest gives {name!r} as {claimed.get(name)}, but it is {found.get(name)}.")
     rows = allocate(groups)
     tensors = _named(manifest, rows)
-    for name, tensor in tensors.items():
-        reader.read_into(name, tensor)
-    if _sum(text, tensors) != reader.metadata.get("checksum"):
+    for name in table:  # they follow the header and one another without a gap
+        if file.readinto(as_bytes(tensors[name]).numpy().data) != tensors[name].nbytes:  # type: ignore[attr-defined]
+            raise ValueError("it shrank while it was being read")
+    if _sum(text, tensors) != metadata.get("checksum"):
         raise _damaged(source, "Its checksum does not match its contents.")
     return manifest, rows
 
@@ -104,7 +154,7 @@ def _named(manifest: Manifest, rows: list[Rows]) -> Rows:
 def _sum(manifest: str, tensors: Rows) -> str:
     digest = hashlib.sha256(manifest.encode())
     for tensor in tensors.values():
-        digest.update(_safetensors.raw_bytes(tensor))
+        digest.update(as_bytes(tensor).numpy().data)
     return f"sha256:{digest.hexdigest()}"
 
 

@@ -17,12 +17,12 @@ from hal._backend.backend import Backend
 from hal._core import memory
 from hal._core.arithmetic import round_up
 from hal._core.errors import HalError
+from hal._core.waiting import wait_for_any
 from hal.transfer._agent import Agent
 from hal.transfer._distributed import DistributedTransport
 from hal.transfer._messages import BUFFERS
 from hal.transfer._rows import ALIGNMENT, CPU, new_bytes
 from hal.transfer._transport import DeviceRoute, Lender, Reads, TransferError, Wait, lost
-from hal.transfer._waiting import wait_for_any
 
 _LEAST_BUFFER_BYTES = 1 << 20  # a message holds at least one token, however small staging_bytes is
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.0001, 0.002

@@ -6,6 +6,7 @@ Rows move as opaque words, so every bit is kept, and any layout or strides reduc
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from types import EllipsisType
 
 import numpy as np
 import torch
@@ -16,12 +17,19 @@ from hal._core.fields import Field
 
 Rows = dict[str, torch.Tensor]
 """By field name, contiguous tensors [entries, ...]."""
+Chunks = Mapping[Field, np.ndarray]
+"""By field, uint8 views [chunks, heads, tokens, bytes] of a host buffer: a store's records, or a peer's blocks."""
 Counts = Mapping[Field, int]
 """How many entries, tokens or sequences of each field lie together."""
 
 _WORDS = {16: torch.complex128, 8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 ALIGNMENT = 64
 CPU = torch.device("cpu")
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's memory as uint8 [bytes]."""
+    return tensor.view(-1).view(torch.uint8) if tensor.numel() else tensor.new_empty(0, dtype=torch.uint8)
 
 
 def packed_bytes(counts: Counts) -> int:
@@ -73,12 +81,19 @@ class Places:
         self.slots, self.lengths, self._first_head = slots, lengths, first_head
         self._indices: dict[object, tuple[torch.Tensor, torch.Tensor | None]] = {}
         self._whole_blocks: dict[object, tuple[range, torch.Tensor]] = {}
+        self._known_runs: dict[object, tuple[int, np.ndarray, np.ndarray, np.ndarray | EllipsisType]] = {}
         self.entries = sum(lengths)
 
     @cached_property
     def shared_slots(self) -> torch.Tensor:
         """[entries of one head], where the heads share their slots."""
         return torch.from_numpy(np.ascontiguousarray(self.slots[0]))
+
+    def spread(self, span: int, gap: int) -> torch.Tensor:
+        """`shared_slots`, with `gap` slots of -1 between each `span` and the next."""
+        spread = np.full((self.slots.shape[1] // span, span + gap), -1)
+        spread[:, :span] = self.slots.reshape(-1, span)
+        return torch.from_numpy(spread.ravel()[: spread.size - gap])
 
     def held(self) -> torch.Tensor:
         """bool [heads, entries]: which entries each head has."""
@@ -109,8 +124,35 @@ class Places:
             rows, index, chosen = self._flatten(words, span)
             _put_rows(rows, index, packed if chosen is None else packed.index_select(0, chosen))
 
+    def copy_runs(self, cache: np.ndarray, chunks: np.ndarray, to_cache: bool) -> None:
+        """Copies between a cache's `host_bytes` and one field's `Chunks`, where the heads share their slots.
+
+        numpy moves whole runs of tokens, on one thread. A team of torch's would wait for those that read the chunks.
+        """
+        run, blocks, within, wanted = self._runs(cache.shape[1], chunks.shape[2])
+        held = cache[:, :, self._first_head : self._first_head + len(self.lengths)]
+        held = held.reshape(len(held), -1, run, *held.shape[2:]).swapaxes(2, 3)
+        chunks = chunks.reshape(*chunks.shape[:2], -1, run, chunks.shape[3]).swapaxes(1, 2)
+        if to_cache:
+            held[blocks, within] = chunks[wanted]
+        else:
+            chunks[wanted] = held[blocks, within]
+
+    def _runs(self, block_size: int, span: int) -> tuple[int, np.ndarray, np.ndarray, np.ndarray | EllipsisType]:
+        """How many tokens are neighbours on both sides, each run's block and its place there, and which have slots."""
+        if (block_size, span) not in self._known_runs:
+            slots = self.slots[0]
+            goes_on = np.where(slots[:-1] < 0, slots[1:] < 0, slots[1:] == slots[:-1] + 1)
+            starts = np.flatnonzero(np.append(True, ~goes_on))
+            run = math.gcd(block_size, span, *starts.tolist(), *slots[starts].clip(0).tolist())
+            firsts = slots[::run].reshape(-1, span // run)
+            wanted = ... if firsts.min() >= 0 else firsts >= 0
+            blocks, within = np.divmod(firsts[wanted] // run, block_size // run)
+            self._known_runs[block_size, span] = run, blocks, within, wanted
+        return self._known_runs[block_size, span]
+
     def _packed(self, rows: torch.Tensor, words: torch.Tensor) -> torch.Tensor:
-        return rows.view(-1).view(torch.uint8).view(words.dtype).view(self.entries, words.shape[3])
+        return as_bytes(rows).view(words.dtype).view(self.entries, words.shape[3])
 
     def _blocks(self, words: torch.Tensor) -> tuple[range, torch.Tensor]:
         """The entries that fill whole blocks in order, for all heads alike, and those blocks."""
@@ -144,6 +186,11 @@ class Places:
             )
         count = sum((extent - 1) * stride for extent, stride in zip(words.shape, strides, strict=False)) // unit + 1
         return words.as_strided((count, words.shape[3]), (unit, 1)), *self._indices[key]
+
+
+def host_bytes(cache: torch.Tensor) -> np.ndarray:
+    """The same memory as uint8 [blocks, block_size, kv_heads, bytes]."""
+    return _as_words(cache).numpy().view(np.uint8)
 
 
 def _as_words(cache: torch.Tensor) -> torch.Tensor:

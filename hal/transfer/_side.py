@@ -16,7 +16,7 @@ from hal._core.specs import CacheSpec
 from hal._core.tensors import Indices, index_tensor
 from hal.transfer import _own_layout
 from hal.transfer._convert import Format, layer_scales
-from hal.transfer._rows import Places, Rows
+from hal.transfer._rows import ALIGNMENT, Chunks, Places, Rows, as_bytes, host_bytes
 from hal.transfer._shard import HeadShard
 
 Layers: TypeAlias = LayerCache | Sequence[LayerCache]
@@ -90,6 +90,7 @@ class Side:
         self.states = states
         self.scales = [layer_scales(layer) for layer in self.layers]
         self._narrowed: dict[tuple[int, range], LayerCache] = {}
+        self._host_views: dict[object, dict[str, np.ndarray]] = {}
 
     def each(self, name: str, given: Any, is_list: bool) -> Sequence[Any]:
         """An argument that may be one for all layers, as one a layer."""
@@ -114,7 +115,7 @@ class Side:
             elif self.kernels_copy(index) and _are_on(layer.device, rows):
                 self.backend.load(self._narrow(index, heads), places.shared_slots, *_by_token(layer, heads, rows))
             else:
-                views |= {name: layer.as_nhd(tensor) for name, tensor in layer.block_tensors().items()}
+                views |= _block_views(layer)
         for name, view in views.items():
             places.gather(view, rows[name])
 
@@ -127,18 +128,44 @@ class Side:
             elif self.kernels_copy(index) and _are_on(layer.device, rows):
                 self.backend.store(self._narrow(index, heads), *_by_token(layer, heads, rows), places.shared_slots)
             else:
-                views |= {name: layer.as_nhd(tensor) for name, tensor in layer.block_tensors().items()}
+                views |= _block_views(layer)
         for name, view in views.items():
             places.scatter(view, rows[name])
 
-    def scatter_tokens(self, index: int, tokens: Rows, slots: torch.Tensor) -> None:
-        """Stores attention's fields of every head, given as views [tokens, heads, ...]. Slot -1 skips a token."""
-        if self.kernels_copy(index):
-            self.backend.store(self.layers[index], tokens["key"], tokens.get("value"), slots)
-            return
-        wanted, heads = slots >= 0, range(self.layers[index].spec.num_kv_heads)
-        rows = {name: view[wanted].transpose(0, 1).contiguous().flatten(0, 1) for name, view in tokens.items()}
-        self.scatter(index, heads, Places(slots[wanted].numpy()[None], (int(wanted.sum()),) * len(heads), 0), rows)
+    def gather_chunks(self, index: int, heads: range, places: Places, chunks: Chunks) -> None:
+        """`gather`, for rows that lie in chunks."""
+        if not self._copy_runs(index, places, chunks, to_cache=False):
+            rows = self._new_rows(chunks, places)
+            self.gather(index, heads, places, rows)
+            for field, chunk in chunks.items():
+                _by_head(chunk).copy_(as_bytes(rows[field.name]).view(_by_head(chunk).shape))
+
+    def scatter_chunks(self, index: int, heads: range, places: Places, chunks: Chunks) -> None:
+        """`scatter`, for rows that lie in chunks."""
+        if self.kernels_copy(index) and (tokens := _as_tokens(chunks, places)):
+            self.backend.store(self._narrow(index, heads), *tokens)
+        elif not self._copy_runs(index, places, chunks, to_cache=True):
+            rows = self._new_rows(chunks, places)
+            for field, chunk in chunks.items():
+                as_bytes(rows[field.name]).view(_by_head(chunk).shape).copy_(_by_head(chunk))
+            self.scatter(index, heads, places, rows)
+
+    def _copy_runs(self, index: int, places: Places, chunks: Chunks, to_cache: bool) -> bool:
+        """Copies without packing if it can, and says whether it did."""
+        layer = self.layers[index]
+        if layer.device.type != "cpu" or layer.own_layout is not None or len(places.slots) > 1:
+            return False
+        if (key := (index, layer.spans())) not in self._host_views:  # `share` moves a layer's memory
+            self._host_views[key] = {name: host_bytes(view) for name, view in _block_views(layer).items()}
+        for field, chunk in chunks.items():
+            if (view := self._host_views[key].get(field.name)) is None:
+                view = host_bytes(self._extra_views(index, [field.name])[field.name])
+            places.copy_runs(view, chunk, to_cache)
+        return True
+
+    def _new_rows(self, chunks: Chunks, places: Places) -> Rows:
+        device = self.backend.device
+        return {x.name: torch.empty((places.entries, *x.shape), dtype=x.dtype, device=device) for x in chunks}
 
     def kernels_copy(self, index: int) -> bool:
         """Whether the backend's own kernels copy the layer's rows bit for bit, and faster than torch's indexing."""
@@ -192,6 +219,32 @@ def _by_token(layer: LayerCache, heads: range, rows: Rows) -> tuple[torch.Tensor
     """The packed key and value as views [entries, heads, dim], which is how `store` and `load` take them."""
     key, *value = (rows[name].unflatten(0, (len(heads), -1)).transpose(0, 1) for name in layer.block_tensors())
     return key, value[0] if value else None
+
+
+def _block_views(layer: LayerCache) -> dict[str, torch.Tensor]:
+    return {name: layer.as_nhd(tensor) for name, tensor in layer.block_tensors().items()}
+
+
+def _by_head(chunk: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(chunk).transpose(0, 1)
+
+
+def _as_tokens(chunks: Chunks, places: Places) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor] | None:
+    """The key, the value and the slots as `store` takes them, if the chunks are whole blocks, one after another.
+
+    In HND no one stride leads from each token to the next. So every row counts as the start of a token, and those that
+    lie within a later head get no slot.
+    """
+    views = []
+    for field, chunk in chunks.items():
+        count, heads, span, _ = chunk.shape
+        if field.per != "entry" or chunk.strides[0] != chunk[0].nbytes or chunk.ctypes.data % ALIGNMENT:
+            return None
+        gap = heads * span - span if chunk.flags.c_contiguous else 0
+        strides = field.nbytes * (1 if gap else heads), field.nbytes * (span if gap else 1), 1
+        tokens = np.lib.stride_tricks.as_strided(chunk, (count * (span + gap) - gap, heads, field.nbytes), strides)
+        views.append(torch.from_numpy(tokens).view(field.dtype))
+    return views[0], views[1] if views[1:] else None, places.spread(span, gap)
 
 
 def layer_list(layers: Layers) -> list[LayerCache]:

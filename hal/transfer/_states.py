@@ -9,7 +9,7 @@ from hal._core.dtypes import dtype_name
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.fields import Field
 from hal.transfer._manifest import Manifest
-from hal.transfer._rows import Rows
+from hal.transfer._rows import Rows, as_bytes
 from hal.transfer._shard import HeadShard
 
 
@@ -23,7 +23,7 @@ class StateBytes(NamedTuple):
 
     def of(self, states: Sequence[Rows]) -> torch.Tensor:
         """Those bytes of contiguous states, as a view."""
-        return states[self.layer][self.name].view(-1).view(torch.uint8)[self.start : self.stop]
+        return as_bytes(states[self.layer][self.name])[self.start : self.stop]
 
     def cut(self, most_bytes: int) -> Iterator["StateBytes"]:
         for start in range(self.start, self.stop, most_bytes):

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from hal._store import records
+
 PASSWORD = "s3cret-word"
 
 
@@ -32,6 +34,7 @@ def server(tmp_path):
             time.sleep(0.02)
         pid = client.info()["process_id"]
         yield SimpleNamespace(url=url, client=client, pid=pid, password=PASSWORD, socket=unix_socket)
+        records._drain_all()  # or a job would fail, and warn, in the next test
     finally:
         subprocess.run(["kill", "-9", "--", f"-{process.pid}"], stderr=subprocess.DEVNULL)
         process.wait()

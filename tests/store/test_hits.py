@@ -160,8 +160,8 @@ def test_after_a_reset_the_store_waits_for_the_new_models_name(tmp_path):
 
 
 def test_flush_writes_what_a_full_queue_left_in_the_pool(tmp_path, monkeypatch):
-    monkeypatch.setattr("hal._cache.store.writing.QUEUE_BYTES", 1000)
-    monkeypatch.setattr("hal._cache.store.reading._BATCH_BYTES", 1000)
+    monkeypatch.setattr("hal._store.records.QUEUE_BYTES", 1000)
+    monkeypatch.setattr("hal._store.prefixes._BATCH_BYTES", 1000)
     cache = cache_of(specs := [toy.layer()], tmp_path)
     toy.run(cache, specs, "a", range(200))
     cache.flush()

@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 import hal
-from hal._cache.store.vault import Health
-from hal._cache.store.writing import WriteQueue
+from hal._store.records import Records
 from hal._store.redis import RedisBackend
 from tests.pool import faults, toy
 from tests.store.test_hits import cache_of, stored
@@ -71,12 +70,12 @@ def test_a_damaged_record_on_a_server(server):
 
 @pytest.mark.parametrize("query", ["", "?protocol=3"])
 def test_a_servers_replies_stay_in_order_after_a_missing_record_and_an_error(server, query):
-    vault, rows = RedisBackend(server.url + query, 1 << 20, True, 10), np.zeros((3, 4), np.uint8)
+    backend, rows = RedisBackend(server.url + query, 1 << 20, True, 10), np.zeros((3, 4), np.uint8)
     server.client.mset({"kv-hal:a": "\r\n$1", "kv-hal:b": "far too long"})
     server.client.sadd("kv-hal:set", "x")
     with pytest.raises(OSError, match="WRONGTYPE"):
-        vault.read(["set", "b", "b"], rows)
-    assert vault.read(["gone", "b", "a"], rows) == [None, 12, 4]
+        backend.read(["set", "b", "b"], rows)
+    assert backend.read(["gone", "b", "a"], rows) == [None, 12, 4]
     assert rows[2].tobytes() == b"\r\n$1"
 
 
@@ -152,8 +151,8 @@ def test_a_drained_queue_has_freed_its_records():
             time.sleep(0.05)
             freed.append(True)
 
-    queue, queued, freed = WriteQueue(Health("a folder", 10)), threading.Event(), []
-    queue.put(Job(), 1)
+    queue, queued, freed = Records("unused", None, 10), threading.Event(), []
+    queue._put(Job(), 1)
     queued.set()
     assert queue.drain() and freed
 

@@ -41,7 +41,7 @@ def survive(rank, victim, fate, transport, lent):
         cache, channel = pool(), Channel([0], [1], timeout=2 if fate == signal.SIGSTOP else 600, transport=transport)
         free, start = cache.free_blocks, time.monotonic()
         if rank == victim == 1:
-            setattr(*((Side, "scatter_tokens") if lent else (Target, "write")), lambda *_: os.kill(os.getpid(), fate))
+            setattr(*((Side, "scatter_chunks") if lent else (Target, "write")), lambda *_: os.kill(os.getpid(), fate))
         try:
             if rank == 1:
                 cache.receive_sequence("a", channel)

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 import hal
-from hal.transfer import HeadShard, Snapshot, _safetensors, export_kv, import_kv
+from hal.transfer import HeadShard, Snapshot, export_kv, import_kv
 from tests.transfer.support import Rank
 
 VERSION_1 = Path(__file__).parent / "version-1.safetensors"
@@ -140,15 +140,16 @@ def test_a_key_that_this_release_does_not_know_is_not_dropped(saved):
 
 @pytest.mark.parametrize("kept", [0.5, 1])
 def test_a_file_that_is_overwritten_while_it_loads_is_refused(tmp_path, monkeypatch, kept):
-    path, read_into = tmp_path / "kv", _safetensors.Reader.read_into
+    path, safe_open = tmp_path / "kv", safetensors.safe_open
     export_kv(*Rank(HeadShard(2), tokens=200).filled().cache).save(path)
     size = path.stat().st_size
 
-    def overwrite(*arguments):
+    def overwrite(mapped, *arguments, **options):
+        assert not path.samefile(mapped)  # or shrinking it would end the process with SIGBUS
         path.write_bytes(bytes(int(size * kept)))
-        read_into(*arguments)
+        return safe_open(mapped, *arguments, **options)
 
-    monkeypatch.setattr(_safetensors.Reader, "read_into", overwrite)
+    monkeypatch.setattr(safetensors, "safe_open", overwrite)
     with pytest.raises(hal.HalError, match="shrank" if kept < 1 else "checksum"):
         Snapshot.load(path)
 

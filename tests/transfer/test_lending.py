@@ -29,19 +29,19 @@ def _any_run(monkeypatch):
 @pytest.fixture
 def copied(monkeypatch):
     """How many tokens were "packed" at a sender, and how many were "stored" from a receiver's buffer."""
-    counts, read, scatter = collections.Counter(), Source.read, Side.scatter_tokens
+    counts, read, scatter = collections.Counter(), Source.read, Side.scatter_chunks
 
     def pack(self, index, heads, entries, out):
         counts["packed"] += self.slots[index].places(heads, entries).slots.shape[1]
         read(self, index, heads, entries, out)
 
-    def store(self, index, tokens, slots):
-        stored.append(int((slots >= 0).sum()))
-        scatter(self, index, tokens, slots)
+    def store(self, index, heads, places, chunks):
+        stored.append(int((places.slots >= 0).sum()))
+        scatter(self, index, heads, places, chunks)
 
     stored = []
     monkeypatch.setattr(Source, "read", pack)
-    monkeypatch.setattr(Side, "scatter_tokens", store)
+    monkeypatch.setattr(Side, "scatter_chunks", store)
 
     def take():
         found = counts.pop("packed", 0), sum(stored)

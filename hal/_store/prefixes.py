@@ -1,0 +1,230 @@
+"""Saves, finds and loads the prefixes of one rank of one model. It is given plain layers and slots."""
+
+import functools
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+
+from hal._core.arithmetic import cdiv
+from hal._core.prefix_keys import Prompt, digest, longest_without_gap
+from hal._store.records import Records
+from hal._store.schema import LayerSlots, Piece, RecordKind, Schema, Writer
+from hal.transfer._rows import Rows, as_bytes
+
+_BATCH_BYTES = 16 << 20
+_BATCH_RECORDS = 128  # each may be a file, which takes time however small it is
+_NAMES_A_QUESTION = 256
+_READS_IN_FLIGHT = 3
+_MOST_WRITERS = 64
+
+
+class LayerGroup(NamedTuple):
+    """Layers that a client saves together, in records of `span` tokens. Recurrent state has none, and a span of 1.
+
+    first_needed: for a hit's length, the first token that it needs. It is None if every hit needs every token.
+    """
+
+    layers: tuple[int, ...]
+    span: int
+    first_needed: Callable[[int], int] | None = None
+
+
+@dataclass
+class PlainPrompt:
+    tokens: "array[int]"
+    adapter: str | None
+    salt: str | None
+    digests: list[bytes] = field(default_factory=list)
+
+
+class Missing(Exception):
+    """A record is gone or damaged, so no hit can reach past `token`."""
+
+    def __init__(self, token: int) -> None:
+        self.token = token
+
+
+class StoredPrefixes:
+    """Its calls raise if the store fails, so make them within `records.reporting()`.
+
+    hash_unit: that of the client's digests. It divides the span of each group that has layers.
+    """
+
+    def __init__(self, records: Records, schema: Schema, groups: Sequence[LayerGroup], hash_unit: int) -> None:
+        self.records, self.schema, self.groups, shard = records, schema, groups, schema.shard
+        self.writer = Writer(hash_unit, shard.tp_size, tuple(RecordKind(x.layers, x.span) for x in groups))
+        self._pieces = [schema.pieces(kind, shard.tp_size, shard.tp_rank) for kind in self.writer.kinds]
+
+    def find(self, prompt: Prompt, most: int, unit: int) -> "tuple[StoredPrompt, int, int]":
+        """Finds the longest hit of up to `most` tokens. It ends at a multiple of `unit`, or where a state was saved.
+
+        Returns its records, its length, and the longest hit that the layers which keep every token would allow.
+        """
+        others = self.schema.writers(self.records.members(self.schema.group, _MOST_WRITERS))
+        candidates = (StoredPrompt(self, writer, prompt) for writer in dict.fromkeys([self.writer, *others]))
+        found = [(stored, *stored.longest(most, unit)) for stored in candidates]
+        stored, length, _ = max(found, key=lambda each: each[1])
+        return stored, length, max(lasting for _, _, lasting in found)
+
+    def names(self, group: int, digests: list[bytes]) -> list[str]:
+        """The names of this client's records of a group, from the chain at each one's end."""
+        return self.schema.names(self.writer, group, self.schema.shard.tp_rank, digests)
+
+    def batch_size(self, group: int) -> int:
+        """The most records that one save should take."""
+        return _batch_size(self._pieces[group])
+
+    @torch.inference_mode()
+    def save(self, group: int, names: list[str], slots: LayerSlots) -> None:
+        """Copies records to the write queue. `slots` has a span of tokens for each."""
+        records = self.schema.new_records(len(names), self._pieces[group][-1].stop)
+        for part in self.schema.parts(self._pieces[group], records, slots):
+            self.schema.side.gather_chunks(*part)
+        self.records.write(self.schema.group, msgspec.json.encode(self.writer), names, records)
+
+    @torch.inference_mode()
+    def save_states(self, group: int, names: list[str], states: Iterable[Sequence[Rows]]) -> None:
+        """`states` has, for each record, each recurrent layer's contiguous tensors."""
+        records = self.schema.new_records(len(names), self._pieces[group][-1].stop)
+        for record, state in zip(torch.from_numpy(records), states, strict=True):
+            for piece in self._pieces[group]:
+                record[piece.start : piece.stop].copy_(as_bytes(state[piece.layer][piece.field.name]))
+        self.records.write(self.schema.group, msgspec.json.encode(self.writer), names, records)
+
+
+class Batch(NamedTuple):
+    """Neighbouring records of one of the writer's kinds and ranks, and the `tokens` that they cover."""
+
+    tokens: range
+    rank: int
+    names: list[str]
+    pieces: list[Piece]
+
+
+class StoredPrompt:
+    """The records that one writer has made of one prompt. Reading them may raise `Missing`."""
+
+    def __init__(self, client: StoredPrefixes, writer: Writer, prompt: Prompt) -> None:
+        self._records, self._schema, self._groups, self.writer = client.records, client.schema, client.groups, writer
+        same_chain = writer.hash_unit == client.writer.hash_unit
+        self._prompt = prompt if same_chain else PlainPrompt(prompt.tokens, prompt.adapter, prompt.salt)
+        self._ranks = [self._schema.ranks(kind, writer.tp_size) for kind in writer.kinds]
+        self._present: dict[tuple[int, int], bool] = {}
+        self._read: list[tuple[int, str]] = []
+
+    def longest(self, most: int, unit: int) -> tuple[int, int]:
+        """The longest hit, and the longest for the layers that keep every token."""
+        # A state is saved only where one of the writer's blocks ends, which may be within one of the reader's.
+        unit, numbers = self.writer.hash_unit if self._schema.side.states else unit, range(len(self.writer.kinds))
+        lasting = [number for number in numbers if not any(x.first_needed for x in self._served(number))]
+        bound = longest_without_gap(most, unit, functools.partial(self._gaps, lasting))
+        expiring = [number for number in reversed(numbers) if number not in lasting]
+        return longest_without_gap(bound, unit, functools.partial(self._gaps, expiring)), bound
+
+    @torch.inference_mode()
+    def load(self, group: int, tokens: range, slots: LayerSlots) -> None:
+        """Writes some tokens of one of the client's groups to their `slots`."""
+        layers = self._groups[group].layers
+        for batch, records in self.read(group, tokens):
+            pieces = [piece for piece in batch.pieces if piece.layer in layers]
+            for part in self._schema.parts(pieces, records, _reframed(slots, tokens, batch.tokens)):
+                self._schema.side.scatter_chunks(*part)
+
+    def load_state(self, group: int, length: int, into: Sequence[Rows]) -> None:
+        """Fills each recurrent layer's contiguous tensors with the state after `length` tokens."""
+        records = {batch.rank: read[0].copy() for batch, read in self.read(group, range(length - 1, length))}
+        self._schema.unpack_state(self.writer.tp_size, records, into)
+
+    def touch(self) -> None:
+        """Marks the records that were read as used."""
+        self._records.touch([name for _, name in sorted(self._read)])
+
+    def read(self, group: int, tokens: range) -> Iterator[tuple[Batch, np.ndarray]]:
+        """Each batch's checked records, which last until the next are asked for. Later ones are read meanwhile."""
+
+        def begin(batch: Batch, buffer: np.ndarray) -> None:
+            records = buffer[: len(batch.names) * batch.pieces[-1].stop].reshape(len(batch.names), -1)
+            flying.append((batch, buffer, records, self._records.start_read(batch.names, records)))
+
+        waiting = deque(sorted(self._batches(self._groups[group], tokens), key=lambda batch: batch.tokens.start))
+        nbytes = max(len(batch.names) * batch.pieces[-1].stop for batch in waiting)
+        flying: deque[tuple[Batch, np.ndarray, np.ndarray, Callable[[], list[bool | None]]]] = deque()
+        while waiting and len(flying) < _READS_IN_FLIGHT:
+            begin(waiting.popleft(), self._schema.new_records(1, nbytes)[0])
+        while flying:
+            batch, buffer, records, wait = flying.popleft()
+            starts = batch.tokens[:: len(batch.tokens) // len(batch.names)]
+            for token, whole in zip(starts, wait(), strict=True):
+                if whole is False:
+                    self._records.report_damage()
+                if not whole:
+                    raise Missing(token)
+            self._read += zip(starts, batch.names, strict=True)
+            yield batch, records
+            if waiting:
+                begin(waiting.popleft(), buffer)  # fresh pages are slow
+
+    def _batches(self, group: LayerGroup, tokens: range) -> Iterator[Batch]:
+        for number, kind in enumerate(self.writer.kinds):
+            for rank in self._ranks[number] if group in self._served(number) else ():
+                pieces = self._schema.pieces(kind, self.writer.tp_size, rank)
+                columns, count = range(tokens.start // kind.span, cdiv(tokens.stop, kind.span)), _batch_size(pieces)
+                for some in (columns[at : at + count] for at in range(0, len(columns), count)):
+                    covered = range(some.start * kind.span, some.stop * kind.span)
+                    yield Batch(covered, rank, self._names(number, rank, some), pieces)
+
+    def _served(self, number: int) -> list[LayerGroup]:
+        """The client's groups that have layers of one of the writer's kinds."""
+        layers = {*self.writer.kinds[number].layers}
+        return [group for group in self._groups if layers & {*group.layers} or not (layers or group.layers)]
+
+    def _names(self, number: int, rank: int, columns: range) -> list[str]:
+        span, unit = self.writer.kinds[number].span, self.writer.hash_unit
+        digests = [digest(self._prompt, unit, (column + 1) * span) for column in columns]
+        return self._schema.names(self.writer, number, rank, digests)
+
+    def _gaps(self, numbers: list[int], length: int) -> Iterator[int]:
+        for number in numbers:
+            span = self.writer.kinds[number].span
+            first = min(x.first_needed(length) if x.first_needed else 0 for x in self._served(number))
+            for column in range(first // span, cdiv(length, span)) if first < length else ():
+                if not self._has(number, column):
+                    yield column * span
+
+    def _has(self, number: int, column: int) -> bool:
+        """Asks for many neighbouring records at once, as each question is a round trip."""
+        if (number, column) not in self._present:
+            span = self.writer.kinds[number].span
+            stride = max(1, self.writer.hash_unit // span)  # a state's columns are tokens, of which few have a record
+            first = column - column % (_NAMES_A_QUESTION * stride)
+            stop = min(first + _NAMES_A_QUESTION * stride, len(self._prompt.tokens) // span)
+            columns = range(first + stride - 1, stop, stride)
+            present = self._records.has([x for rank in self._ranks[number] for x in self._names(number, rank, columns)])
+            for place, each in enumerate(columns):
+                self._present[number, each] = all(present[place :: len(columns)])  # on every rank
+        return self._present.get((number, column), False)
+
+
+def _batch_size(pieces: list[Piece]) -> int:
+    """How many such records are read or written within one time-out."""
+    return max(1, min(_BATCH_RECORDS, _BATCH_BYTES // pieces[-1].stop))
+
+
+def _reframed(slots: LayerSlots, given: range, wanted: range) -> LayerSlots:
+    """The slots of the `wanted` tokens, from those of the `given` ones. Any other token has slot -1."""
+    known: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+
+    def reframed(layer: int) -> np.ndarray:
+        if id(table := slots(layer)) not in known:
+            before, after = max(0, given.start - wanted.start), max(0, wanted.stop - given.stop)
+            within = table[:, wanted.start + before - given.start : wanted.stop - after - given.start]
+            known[id(table)] = table, np.pad(within, ((0, 0), (before, after)), constant_values=-1)
+        return known[id(table)][1]
+
+    return reframed

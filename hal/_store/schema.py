@@ -1,0 +1,183 @@
+"""How one model's records are named, and what lies in them. docs/prefix-store.md defines both."""
+
+import dataclasses
+import itertools
+import json
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from hashlib import sha256
+from typing import Annotated, NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+
+from hal._core.dtypes import dtype_name
+from hal._core.errors import HalError
+from hal._core.fields import Field, attention_fields
+from hal._store.records import CHECKSUM_BYTES
+from hal.transfer._rows import Chunks, Places, Rows, as_bytes, new_bytes
+from hal.transfer._shard import HeadShard
+from hal.transfer._side import Side
+from hal.transfer._states import state_runs
+
+VERSION = 1
+LayerSlots = Callable[[int], np.ndarray]
+"""For a layer, the slots [1, tokens] of some tokens, or [kv_heads, tokens] with per-head paging."""
+
+_Size = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
+logger = logging.getLogger(__name__)
+
+
+class RecordKind(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Some layers, and how many tokens of them a record holds. Recurrent state has no layers, and a span of 1."""
+
+    layers: tuple[int, ...]
+    span: _Size
+
+
+class Writer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How a client cuts a sequence into records. It adds this to the store, so that any other can find them."""
+
+    hash_unit: _Size
+    tp_size: _Size
+    kinds: tuple[RecordKind, ...]
+
+
+class Piece(NamedTuple):
+    """One field of one layer in a record, as `heads` runs of a span of entries."""
+
+    layer: int
+    field: Field
+    heads: range
+    """Their global numbers. A field for each token or sequence counts as head 0."""
+    start: int
+    stop: int
+
+
+class Schema:
+    """What one rank of one model stores.
+
+    side: its layers, with no extra fields but those for each token.
+    reaches: each layer's window and chunk.
+    """
+
+    def __init__(self, model: str, side: Side, reaches: Sequence[tuple[int | None, int | None]]) -> None:
+        self.side, self.shard = side, side.shards[0]
+        if any((each.tp_size, each.tp_rank) != (self.shard.tp_size, self.shard.tp_rank) for each in side.shards):
+            raise HalError("The layers' shards differ in tp_size or tp_rank. Give them all this rank's.")
+        self._fields = [(*attention_fields(x.spec), *own) for x, own in zip(side.layers, side.extras, strict=True)]
+        layers = [self._describe(layer, reach) for layer, reach in enumerate(reaches)]
+        states = [[self._whole(field) for field in fields] for fields in side.states]
+        self.group = sha256(json.dumps([VERSION, model, layers, states]).encode()).hexdigest()
+        """Names everything but the tokens that a record's numbers depend on."""
+
+    # Names.
+
+    def names(self, writer: Writer, number: int, rank: int, digests: list[bytes]) -> list[str]:
+        """The names of a rank's records of the writer's kind `number`, from the chain at each one's end."""
+        stem = b"%s %s %d " % (self.group.encode(), msgspec.json.encode(writer), rank)
+        return [sha256(stem + digest + number.to_bytes(4, "little")).hexdigest() for digest in digests]
+
+    def writers(self, texts: list[bytes]) -> Iterator[Writer]:
+        """Those whose records this rank can read."""
+        for text in texts:
+            try:
+                writer = msgspec.json.decode(text, type=Writer)
+                self._check(writer)
+            except (msgspec.DecodeError, HalError) as error:
+                logger.debug("One of the prefix store's writers is passed over: %s", error)
+            else:
+                yield writer
+
+    def ranks(self, kind: RecordKind, tp_size: int) -> list[int]:
+        """The writer's ranks that have this rank's part. Of a head's replicas, the nearest rank is taken."""
+        if not kind.layers:
+            return sorted({rank for _, _, runs in self._state_runs(tp_size) for rank, *_ in runs})
+        nearest, ranks = self.shard.tp_rank * tp_size // self.shard.tp_size, set()
+        for own in {self.side.shards[layer] for layer in kind.layers}:
+            for head in own.heads:
+                first = head * tp_size // own.total_kv_heads
+                ranks.add(min(max(nearest, first), first + max(1, tp_size // own.total_kv_heads) - 1))
+        return sorted(ranks)
+
+    def _check(self, writer: Writer) -> None:
+        layers = sorted(layer for kind in writer.kinds for layer in kind.layers)
+        states = sum(not kind.layers for kind in writer.kinds)
+        if layers != list(range(len(self._fields))) or states != bool(self.side.states):
+            raise HalError("It has other layers.")
+        if any(kind.layers and kind.span % writer.hash_unit for kind in writer.kinds):
+            raise HalError("Its records end where it has no hash.")
+        for kind in writer.kinds:
+            self.pieces(kind, writer.tp_size, 0)
+
+    def _describe(self, layer: int, reach: tuple[int | None, int | None]) -> list[object]:
+        spec, fields = self.side.layers[layer].spec, [self._whole(field) for field in self._fields[layer]]
+        heads, scales = self.side.shards[layer].total_kv_heads, list(self.side.scales[layer].values())
+        # These two came later, and a layer that uses neither must keep its name.
+        later = [spec.value_dtype, spec.rotate] if spec.value_dtype or spec.rotate else []
+        return [heads, spec.dtype, spec.latent_dim, fields, scales, *reach, *later]
+
+    def _whole(self, field: Field) -> list[object]:
+        """A field as all ranks have it together."""
+        if field.shards is None:
+            return [field.name, dtype_name(field.dtype), field.shape]
+        runs = [run * self.shard.tp_size for run in field.shards]
+        return [field.name, dtype_name(field.dtype), (runs, *field.shape[1:])]
+
+    # Contents. Records are uint8 [records, bytes] on the host.
+
+    def pieces(self, kind: RecordKind, tp_size: int, rank: int) -> list[Piece]:
+        """What lies in a record of that rank. In a state's record, `layer` counts the recurrent layers."""
+        pieces, start = [], CHECKSUM_BYTES
+        for layer in kind.layers or range(len(self.side.states)):
+            for field in self._fields[layer] if kind.layers else self.side.states[layer]:
+                heads = range(1)
+                if field.per == "entry":
+                    heads = HeadShard(self.side.shards[layer].total_kv_heads, tp_size, rank).heads
+                elif field.per == "sequence" and tp_size != self.shard.tp_size:
+                    field = _resharded(field, self.shard.tp_size, tp_size)
+                pieces.append(Piece(layer, field, heads, start, start + len(heads) * kind.span * field.nbytes))
+                start = pieces[-1].stop
+        return pieces
+
+    def new_records(self, count: int, nbytes: int) -> np.ndarray:
+        return new_bytes(count * nbytes, self.side.backend.device).view(count, nbytes).numpy()
+
+    def parts(
+        self, pieces: list[Piece], records: np.ndarray, slots: LayerSlots
+    ) -> Iterator[tuple[int, range, Places, Chunks]]:
+        """The arguments by which `side` copies this rank's heads to or from the records, a layer at a time."""
+        known: dict[object, tuple[np.ndarray, Places]] = {}  # layers that share their slots share the indices too
+        for (layer, per, theirs), own in itertools.groupby(pieces, lambda x: (x.layer, x.field.per, x.heads)):
+            ours = self.side.shards[layer].heads if per == "entry" else range(1)
+            first, stop = max(theirs.start, ours.start), min(theirs.stop, ours.stop)
+            if first >= stop:
+                continue
+            heads, table = range(first - ours.start, stop - ours.start), slots(layer)
+            if (key := (id(table), heads)) not in known:
+                chosen = table if len(table) == 1 else table[heads.start : heads.stop]
+                known[key] = table, Places(chosen, (table.shape[1],) * len(heads), heads.start)
+            given, chunks = slice(first - theirs.start, stop - theirs.start), {}
+            for _, field, _, start, end in own:
+                chunks[field] = records[:, start:end].reshape(len(records), len(theirs), -1, field.nbytes)[:, given]
+            yield layer, heads, known[key][1], chunks
+
+    def unpack_state(self, tp_size: int, records: dict[int, np.ndarray], into: Sequence[Rows]) -> None:
+        """Fills each recurrent layer's contiguous tensors from the record of each of `ranks`."""
+        for theirs, field, runs in self._state_runs(tp_size):
+            target = as_bytes(into[theirs.layer][field.name])
+            for rank, read, write, size in runs:
+                target[write : write + size].copy_(torch.from_numpy(records[rank][theirs.start + read :][:size]))
+
+    def _state_runs(self, tp_size: int) -> Iterator[tuple[Piece, Field, Iterator[tuple[int, int, int, int]]]]:
+        pieces = self.pieces(RecordKind((), 1), tp_size, 0)
+        for theirs, ours in zip(pieces, itertools.chain(*self.side.states), strict=True):
+            yield theirs, ours, state_runs(theirs.layer, theirs.field, tp_size, ours, self.shard)
+
+
+def _resharded(field: Field, our_ranks: int, their_ranks: int) -> Field:
+    if field.shards is None or any(run * our_ranks % their_ranks for run in field.shards):
+        raise HalError(f"State {field.name!r} cannot move between these TP degrees.")
+    shards = tuple(run * our_ranks // their_ranks for run in field.shards)
+    return dataclasses.replace(field, shape=(sum(shards), *field.shape[1:]), shards=shards)
