@@ -20,13 +20,13 @@ PROMPT = random.Random(0).choices(range(3, 256), k=700)
 NEW_TOKENS = 16
 
 
-def connector(role: str, store: str, model: str) -> KVTransferConfig:
+def connector(role: str, store: str) -> KVTransferConfig:
     return KVTransferConfig(
         kv_connector="PrefixStoreConnector",
         kv_connector_module_path="hal.vllm.connector",
         kv_role=role,
         kv_load_failure_policy="recompute",
-        kv_connector_extra_config={"prefix_store": store, "model": model, "staging_memory": "128MiB"},
+        kv_connector_extra_config={"prefix_store": store, "staging_memory": "128MiB"},
     )
 
 
@@ -52,13 +52,13 @@ def main() -> None:
     arguments = parser.parse_args()
 
     if arguments.prefill_into:
-        producer = connector("kv_producer", arguments.prefill_into, arguments.model)
+        producer = connector("kv_producer", arguments.prefill_into)
         generate(arguments, 1, block_size=16, kv_transfer_config=producer)
         return
 
     with tempfile.TemporaryDirectory() as store:
         subprocess.run([sys.executable, __file__, *sys.argv[1:], "--prefill-into", store], check=True)
-        consumer = connector("kv_consumer", store, arguments.model)
+        consumer = connector("kv_consumer", store)
         decoded = generate(arguments, NEW_TOKENS, block_size=32, kv_transfer_config=consumer)
     alone = generate(arguments, NEW_TOKENS, block_size=16)
 

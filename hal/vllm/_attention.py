@@ -135,5 +135,5 @@ class Attention(AttentionImpl):
             causal = causal.cpu()
         elif not spans and (causal or window is None):
             return self._causal if causal else self._two_sided, None
-        kv_lens = batch.q_lens() if self._is_encoder else common.seq_lens.cpu()
+        kv_lens = batch.q_lens() if self._is_encoder else batch.kv_lens
         return self._ranged, key_ranges(batch.q_lens(), kv_lens, causal, window, spans, self._window_cuts_spans)

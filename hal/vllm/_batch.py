@@ -26,17 +26,18 @@ class Batch:
     """It is apart from `common` because vLLM replaces it for cross-attention."""
     tokens: int
     """How many queries the step has, without padding."""
+    kv_lens: torch.Tensor
+    """[seqs], on the host."""
     plans: dict[str, Any] = field(default_factory=dict)
 
     def paged(self, seqs: int | None = None, key_ranges: torch.Tensor | None = None) -> hal.ForwardMeta:
         """The first `seqs` sequences, or all of them, over the cache."""
         common = self.common
-        kv_lens = common.seq_lens[:seqs]
+        kv_lens = self.kv_lens[:seqs]
         return hal.ForwardMeta(
             common.block_table_tensor[: len(kv_lens)],
             kv_lens,
             cu_seqlens_q=common.query_start_loc_cpu[: len(kv_lens) + 1],
-            max_kv_len=None if kv_lens.is_cpu else self.kv_len_bounds()[:seqs],
             key_ranges=key_ranges,
         )
 
@@ -44,16 +45,11 @@ class Batch:
         q_lens: torch.Tensor = self.common.query_start_loc_cpu.diff()
         return q_lens
 
-    def kv_len_bounds(self) -> torch.Tensor:
-        """[seqs], on the host. On a GPU, only the device knows how many drafts the last step accepted."""
-        bounds: torch.Tensor | None = self.common.seq_lens_cpu_upper_bound
-        return self.common.seq_lens.cpu() if bounds is None or self.common.seq_lens.is_cpu else bounds
-
     def open_spans(self) -> Spans:
         """The images that hold a query of this step. The others change no mask, so decoding stays causal."""
         if not self.common.mm_req_doc_ranges:
             return {}
-        first_queries = (self.kv_len_bounds() - self.q_lens()).tolist()  # exact within a prompt, where images are
+        first_queries = (self.kv_lens - self.q_lens()).tolist()
         return {
             sequence: reached
             for sequence, images in self.common.mm_req_doc_ranges.items()
@@ -74,4 +70,5 @@ class Builder(AttentionMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Batch:
         common = common_attn_metadata
-        return Batch(common, common.slot_mapping, int(common.query_start_loc_cpu[-1]))
+        # The lengths are fetched because vLLM's bounds on the host are too low for a drafter's passes.
+        return Batch(common, common.slot_mapping, int(common.query_start_loc_cpu[-1]), common.seq_lens.cpu())

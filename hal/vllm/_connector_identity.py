@@ -1,64 +1,141 @@
-"""What a request's keys depend on, besides its tokens and its salt."""
+"""What a request's keys depend on, besides its tokens and its salt. Only a worker knows, as it holds the weights."""
 
-import hashlib
-import json
+import dataclasses
+import inspect
 from pathlib import Path
 from typing import Any
 
+import torch
+import vllm
 from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 
+from hal.vllm._connector_jobs import Job, Jobs
+from hal.vllm._connector_settings import engine_settings, flattened
+from hal.vllm._connector_weights import Weights, digest
 from hal.vllm._support import logger
 
-_NOT_OF_THE_MODEL = ("_name_or_path", "transformers_version")
-_Stamps = tuple[tuple[Path, int, int], ...]  # files, with their sizes and times of modification
+# Layers work these out from max_model_len and the generation config, which are otherwise harmless.
+_WORKED_OUT = ("attn_temperature_tuning", "use_long_rope")
 
 
-def model_identity(weights: str, config: VllmConfig, layers: dict[str, Any]) -> str:
-    """The user's name for the weights, with the settings that change the keys. The store adds the cache's format."""
-    model = config.model_config
-    settings = {name: value for name, value in model.hf_text_config.to_dict().items() if name not in _NOT_OF_THE_MODEL}
-    if "longrope" in str(settings.get("rope_parameters")):  # vLLM chooses its frequencies by the longest sequence
-        settings["max_model_len"] = model.max_model_len
-    if model.using_transformers_backend():  # another implementation may order a key's columns differently
-        settings["model_impl"] = "transformers"
-    scales = {name: [layer._k_scale.tolist(), layer._v_scale.tolist()] for name, layer in layers.items()}  # noqa: SLF001
-    return json.dumps(["vllm", weights, settings, model.dtype, model.quantization, scales], sort_keys=True, default=str)
+class Identity:
+    """Names the model and its adapters. All the ranks of an engine must make the same calls."""
+
+    def __init__(self, config: VllmConfig, runner: Any, label: str | None) -> None:
+        """`label` is the user's `model`, which can only keep further engines apart."""
+        model, parallel = runner.get_model(), config.parallel_config
+        self._weights = Weights(model, get_tp_group().rank_in_group)
+        self._adapters = Adapters(runner.lora_manager, config.lora_config) if config.lora_config else None
+        # Such an engine computes with experts that other engines hold, so its own share does not name them.
+        self._borrows_experts = config.model_config.is_moe and parallel.data_parallel_size > 1
+        read_whole = self._weights.from_checkpoint and not parallel.enable_ep_weight_filter
+
+        [weights] = _agreed([self._weights.name if read_whole or not self._borrows_experts else None])
+        settings = engine_settings(config) | _built(model)
+        self.model = digest(["vllm", vllm.__version__.partition("+")[0], label, weights, settings])
+        logger.debug("The connector names the weights %s, and the settings %s.", weights, settings)
+        self._known = weights is not None
+        if not self._known:
+            logger.warning("This engine does not use the prefix store, as it cannot read all its weights to name them.")
+        self._borrows_experts &= parallel.enable_expert_parallel  # only then is an adapter read in part
+
+    def named(self, jobs: Jobs) -> Jobs:
+        """The jobs with their adapters' names. One whose keys cannot be named is left without segments."""
+        every = [*jobs.lookups, *jobs.loads, *jobs.saves]
+        if not every:
+            return jobs
+        adapters: list[str | None] = [None] * len(every)
+        if self._known:
+            own = [self._adapter(job, first=index < len(jobs.lookups)) for index, job in enumerate(every)]
+            unchanged, *adapters = _agreed([None if self._weights.changed() else "", *own])
+            if unchanged is None:  # for good, since vLLM's own cache may now hold keys of either weights
+                logger.warning("The weights have changed, so this engine no longer uses the prefix store.")
+                self._known = False
+
+        def name(job: Job, adapter: str | None) -> Job:
+            segments = job.segments if self._known and adapter is not None else []
+            named = [dataclasses.replace(segment, adapter=job.lora and adapter) for segment in segments]
+            return dataclasses.replace(job, segments=named)
+
+        names = iter(adapters)
+        return Jobs(*([name(job, next(names)) for job in kind] for kind in (jobs.lookups, jobs.loads, jobs.saves)))
+
+    def _adapter(self, job: Job, first: bool) -> str | None:
+        if job.lora is None:
+            return ""
+        name = self._adapters.name(job.lora, first) if self._adapters and not self._borrows_experts else None
+        if name is None:
+            logger.warning_once(
+                "The adapter %r does not use the prefix store, as its weights have changed or cannot be named.",
+                job.lora.lora_name,
+            )
+        return name
 
 
 class Adapters:
-    """Knows LoRA adapters by their files, since a name or a number may mean other weights in another process."""
+    """Knows LoRA adapters by the tensors that vLLM's manager has read for them.
 
-    def __init__(self) -> None:
-        self._first_seen: dict[int | str, _Stamps] = {}
-        self._digests: dict[_Stamps, str] = {}
+    vLLM keeps weights by number, and prefixes by name and path. Once either has stood for two sets of weights, a
+    request's blocks may hold keys of both, so it never names anything again.
+    """
 
-    def identity(self, lora: Any) -> str | None:
-        """None if the weights that vLLM uses for the adapter are unknown."""
-        try:
-            stamps = _stamps(Path(lora.lora_path).expanduser())
-            if stamps not in self._digests:
-                self._digests[stamps] = " ".join(_digest(file) for file, _, _ in stamps)
-        except OSError:
-            stamps = ()
-        # vLLM keeps weights by number and prefixes by path, so after a change it may hold old ones or new ones.
-        handles = lora.lora_int_id, lora.lora_path
-        for handle in handles:
-            if self._first_seen.setdefault(handle, stamps) != stamps:
-                self._first_seen[handle] = ()
-        if all(self._first_seen[handle] for handle in handles):
-            return self._digests[stamps]
-        logger.warning_once(
-            "The adapter %r does not use the prefix store, as it is not in a local folder or its files have changed.",
-            lora.lora_name,
-        )
-        return None
+    def __init__(self, manager: Any, settings: Any) -> None:
+        self._manager, self._settings = manager, settings
+        self._names: dict[int | tuple[str, str], str | None] = {}
+        self._read, self._add = manager._load_adapter, manager.add_adapter  # noqa: SLF001
+        manager._load_adapter, manager.add_adapter = self._read_and_name, self._add_and_name  # noqa: SLF001
+
+    def name(self, request: Any, before_it_runs: bool = False) -> str | None:
+        """Of the weights with which a `LoRARequest` runs, or None if they are in doubt."""
+        if before_it_runs and (request.load_inplace or request.lora_int_id not in self._manager.list_adapters()):
+            try:  # adding it now could evict an adapter that the present step still needs
+                self._read_and_name(request)
+            except Exception as error:  # vLLM meets the same error when the request runs, and deals with it
+                logger.warning("The connector could not read the adapter %r: %s", request.lora_name, error)
+                return None
+        return self._note((request.lora_name, request.lora_path), self._names.get(request.lora_int_id))
+
+    def _read_and_name(self, request: Any) -> Any:
+        adapter = self._read(request)
+        for layer in (*adapter.loras.values(), *adapter.modules_to_save.values()):
+            for name, value in vars(layer).items():
+                if isinstance(value, torch.Tensor) and not value.is_pinned():  # it may map a file that is overwritten
+                    vars(layer)[name] = value.clone()
+        contents = {name: value for name, value in vars(adapter).items() if name != "id"}
+        self._note(request.lora_int_id, digest(flattened(contents | {"lora_config": self._settings})))
+        return adapter
+
+    def _add_and_name(self, request: Any) -> Any:
+        added = self._add(request)
+        self.name(request)  # a request that has no job still leaves its keys in vLLM's cache
+        return added
+
+    def _note(self, handle: int | tuple[str, str], name: str | None) -> str | None:
+        if self._names.setdefault(handle, name) != name:
+            self._names[handle] = None
+        return self._names[handle]
 
 
-def _stamps(folder: Path) -> _Stamps:
-    files = sorted(file for file in folder.glob("adapter_*") if file.is_file())
-    return tuple((file, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+def _built(model: torch.nn.Module) -> dict[str, Any]:
+    """What the built model shows, and neither its weights nor its settings do."""
+    modules = list(model.modules())
+    foreign = {type(each) for each in modules if type(each).__module__.split(".")[0] not in ("torch", "vllm")}
+    files = {getattr(inspect.getmodule(kind), "__file__", None) for kind in foreign}
+    scaled = [each for each in modules if isinstance(each, Attention | MLAAttention)]
+    return {
+        "class": type(model).__qualname__,
+        "code": sorted(digest(Path(file).read_bytes().hex()) for file in files if file),  # a checkpoint can bring some
+        "scales": [[each._k_scale.tolist(), each._v_scale.tolist()] for each in scaled],  # noqa: SLF001
+        **{name: [bool(vars(each)[name]) for each in modules if name in vars(each)] for name in _WORKED_OUT},
+    }
 
 
-def _digest(file: Path) -> str:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()
+def _agreed(names: list[str | None]) -> list[str | None]:
+    """For each name, one that covers every rank's, or None if any rank has none. Keys depend on all ranks' weights."""
+    group = get_tp_group()
+    by_rank = [names] * group.world_size
+    if group.world_size > 1:
+        torch.distributed.all_gather_object(by_rank, names, group=group.cpu_group)
+    return [None if None in each else digest(sorted(set(each))) for each in zip(*by_rank, strict=True)]

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Self
+from typing import Any, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
@@ -16,15 +16,16 @@ class Segment:
 
     start: int
     tokens: list[int]
-    adapter: str | None
     salt: str
+    adapter: str | None = None
+    """Its name in the store, which the workers fill in."""
 
 
-def segments_of(prompt: list[int], adapter: str | None, salt: str | None) -> list[Segment]:
+def segments_of(prompt: list[int], salt: str | None) -> list[Segment]:
     segments, before = [], sha256(json.dumps(salt).encode())
     for start in range(0, len(prompt), SEGMENT_TOKENS):
         tokens = prompt[start : start + SEGMENT_TOKENS]
-        segments.append(Segment(start, tokens, adapter, before.hexdigest()))
+        segments.append(Segment(start, tokens, before.hexdigest()))
         before.update(json.dumps(tokens).encode())
     return segments
 
@@ -38,6 +39,8 @@ class Job:
     stop: int
     segments: list[Segment]
     blocks: list[int]
+    lora: Any = None
+    """The request's `LoRARequest`."""
 
 
 @dataclass

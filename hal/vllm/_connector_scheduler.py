@@ -9,7 +9,6 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
-from hal.vllm._connector_identity import Adapters
 from hal.vllm._connector_jobs import SEGMENT_TOKENS, Hits, Job, Jobs, Segment, segments_of
 
 _TRUSTED_SECONDS = 60.0
@@ -26,7 +25,7 @@ class _Prompt:
 
     def job(self, start: int, stop: int, blocks: list[int]) -> Job:
         segments = self.segments[start // SEGMENT_TOKENS : (stop - 1) // SEGMENT_TOKENS + 1]
-        return Job(self.request.request_id, start, stop, segments, blocks)
+        return Job(self.request.request_id, start, stop, segments, blocks, self.request.lora_request)
 
 
 class _Saved:
@@ -45,7 +44,7 @@ class _Saved:
         while self._times and next(iter(self._times.values())) <= now - _TRUSTED_SECONDS:
             self._times.popitem(last=False)
         for segment in job.segments:
-            name = hash((segment.adapter, segment.salt, *segment.tokens))
+            name = hash((job.lora and job.lora.lora_int_id, segment.salt, *segment.tokens))
             if name not in self._times:
                 rest.append(segment)
                 if segment.start + SEGMENT_TOKENS <= job.stop:
@@ -59,17 +58,15 @@ class SchedulerSide:
     def __init__(self, config: VllmConfig, block_size: int) -> None:
         self._block_size, self._most_lookups = block_size, config.scheduler_config.max_num_seqs
         self._loads, self._saves = config.kv_transfer_config.is_kv_consumer, config.kv_transfer_config.is_kv_producer
-        self._adapters, self._jobs, self._saved = Adapters(), Jobs(), _Saved()
+        self._loads &= config.model_config.is_prefix_caching_supported  # MEAN pooling, say, needs every token to run
+        self._jobs, self._saved = Jobs(), _Saved()
         self._prompts: dict[str, _Prompt] = {}
         self._hits: dict[str, int | None] = {}  # of requests that wait for blocks; None until the workers answer
 
     def enter(self, request: Request) -> None:
         """Only a request whose keys follow from its token ids, adapter and salt is ever looked up or saved."""
-        adapter = None
-        if (lora := request.lora_request) is not None and (adapter := self._adapters.identity(lora)) is None:
-            self._forget_adapter(lora.lora_int_id)
-        elif not (request.mm_features or request.prompt_embeds is not None or request.resumable):
-            segments = segments_of(request.prompt_token_ids, adapter, request.cache_salt)
+        if not (request.mm_features or request.prompt_embeds is not None or request.resumable):
+            segments = segments_of(request.prompt_token_ids, request.cache_salt)
             self._prompts[request.request_id] = _Prompt(request, segments)
 
     def forget(self, request_id: str) -> None:
@@ -121,12 +118,6 @@ class SchedulerSide:
                 jobs.saves.append(self._saved.rest_of(prompt.job(prompt.stored, stop, blocks)))
                 prompt.stored = stop
         return jobs
-
-    def _forget_adapter(self, number: int) -> None:
-        """Its weights may be replaced under the requests that are still running."""
-        for request_id, prompt in list(self._prompts.items()):
-            if (lora := prompt.request.lora_request) is not None and lora.lora_int_id == number:
-                self.forget(request_id)
 
     def _whole_blocks(self, tokens: int) -> int:
         return tokens // self._block_size * self._block_size

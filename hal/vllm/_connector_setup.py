@@ -22,7 +22,7 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     """`kv_connector_extra_config`. `KVCache` checks the values."""
 
     prefix_store: str
-    model: str
+    model: str | None = None
     store_limit: int | str | None = None
     store_timeout: float = 2.0
     staging_memory: int | str = "1GiB"
@@ -35,8 +35,8 @@ def read_options(config: VllmConfig) -> Options:
         return msgspec.convert(plain, Options)
     except msgspec.ValidationError as error:
         raise hal.HalError(
-            f"kv_connector_extra_config is wrong: {error}. It needs prefix_store, a folder or a redis:// URL, and "
-            "model, a text that identifies the weights. It may have store_limit, store_timeout and staging_memory."
+            f"kv_connector_extra_config is wrong: {error}. It needs prefix_store, a folder or a redis:// URL. "
+            "It may have model, store_limit, store_timeout and staging_memory."
         ) from None
 
 
@@ -86,5 +86,6 @@ def require_known_order(name: str, layer: Any) -> None:
     if not issubclass(backend, HalBackend):
         raise refusal(
             f"the attention backend {backend.get_name()} of {name}",
-            "It does not know the order of the bytes in that backend's cache. Set HAL_VLLM=1.",
+            "It does not know the order of the bytes in that backend's cache. Set HAL_VLLM=1, and if you set "
+            "VLLM_PLUGINS, add kv_hal to it.",
         )

@@ -11,9 +11,8 @@ from vllm.v1.kv_cache_interface import MLAAttentionSpec
 import hal
 from hal.transfer import HeadShard
 from hal.vllm._cache import cache_dtype
-from hal.vllm._connector_identity import model_identity
 from hal.vllm._connector_jobs import SEGMENT_TOKENS, Job, Segment
-from hal.vllm._connector_setup import Options, require_known_order
+from hal.vllm._connector_setup import Options
 
 _STAGED = "segment"  # the staging cache's only request
 _BLOCK_SIZE = 16
@@ -27,8 +26,6 @@ class WorkerSide:
     ) -> None:
         """caches: by layer, [blocks, kv_heads, block_size, key and then value]. MLA's may lack the heads."""
         layers = {name: config.compilation_config.static_forward_context[name] for name in sorted(specs)}
-        for name, layer in layers.items():
-            require_known_order(name, layer)
         layers = {name: layer for name, layer in layers.items() if not _borrows_its_cache(layer)}
         self._caches = [caches[name] if caches[name].dim() == 4 else caches[name].unsqueeze(1) for name in layers]
         self._block_size: int = next(iter(specs.values())).block_size
@@ -40,7 +37,7 @@ class WorkerSide:
             pairs,
             options.staging_memory,
             backend,
-            model=model_identity(options.model, config, layers),
+            model=options.model,
             shard=[_shard(spec, len(set(staged)) == 1, config, rank) for spec in staged],
             prefix_store=options.prefix_store,
             store_limit=options.store_limit,

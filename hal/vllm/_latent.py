@@ -37,7 +37,7 @@ class LatentBuilder(Builder):
         starts = common.query_start_loc_cpu.tolist()
         over_cache = common.num_reqs
         if all(layer.impl.can_expand for layer in self.layers):
-            resumed = (batch.kv_len_bounds() > batch.q_lens()).nonzero()
+            resumed = (batch.kv_lens > batch.q_lens()).nonzero()
             over_cache = int(resumed[-1]) + 1 if len(resumed) else 0
         return LatentMetadata(
             batch=batch,

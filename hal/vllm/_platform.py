@@ -5,19 +5,25 @@ declines a layer. Either way it would run its own kernel. A platform plugin is n
 vendor may need, and none where VLLM_TARGET_DEVICE is cpu.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.model_loader import BaseModelLoader
 from vllm.platforms import current_platform
+from vllm.ray import ray_env
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import hal
 from hal.vllm import _towers
 from hal.vllm._backends import HalBackend, LatentBackend, StandardBackend
-from hal.vllm._support import logger, refusal
+from hal.vllm._connector_weights import Checkpoint
+from hal.vllm._support import RUNNERS, chosen_backend, logger, refusal
 
 _DevicePlatform: Any = type(current_platform)
 
@@ -26,6 +32,43 @@ def take_over() -> None:
     register_backend(AttentionBackendEnum.CUSTOM, ".".join(StandardBackend.full_cls_name()))
     current_platform.__class__ = HalPlatform  # in place, because many of vLLM's modules hold the object already
     MMEncoderAttention.forward = _towers.forward
+    ray_env.DEFAULT_ENV_VAR_PREFIXES.add("HAL_")  # Ray's workers inherit only the variables that vLLM copies
+    _follow(WorkerWrapperBase, "init_device", _adopt_runner)
+    _follow(BaseModelLoader, "create_model", _watch_checkpoint)
+
+
+@functools.cache
+def _follow(owner: type, name: str, then: Callable[..., None]) -> None:
+    """Makes a method, once, go on to call `then` with its result and its arguments."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def followed(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        then(result, *args, **kwargs)
+        return result
+
+    setattr(owner, name, followed)
+
+
+def _adopt_runner(_result: None, wrapper: Any) -> None:
+    runner = RUNNERS[wrapper.vllm_config.instance_id] = wrapper.worker.model_runner
+    kind: type = type(runner)
+    for name in ("execute_model", "sample_tokens", "pool"):
+        if hasattr(kind, name):
+            _follow(kind, name, _check_step)
+
+
+def _check_step(output: Any, *_args: Any, **_kwargs: Any) -> None:
+    """Only the last of a step's calls has an output. It comes after any drafter, and outside any graph."""
+    if output is not None:
+        chosen_backend().check_errors()
+
+
+def _watch_checkpoint(model: Any, loader: Any, vllm_config: VllmConfig, *_args: Any, **_kwargs: Any) -> None:
+    """Hashing takes time, so it is only for our connector. A plugin's loader may load more than it hands over."""
+    if "PrefixStoreConnector" in repr(vllm_config.kv_transfer_config) and type(loader).__module__.startswith("vllm."):
+        Checkpoint(model)
 
 
 class HalPlatform(_DevicePlatform):

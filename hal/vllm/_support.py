@@ -2,6 +2,8 @@
 
 import functools
 import os
+import weakref
+from typing import Any
 
 import torch
 from vllm.logger import init_logger
@@ -10,6 +12,9 @@ from vllm.platforms import current_platform
 import hal
 
 logger = init_logger("vllm.kv_hal")  # vLLM shows only the loggers under its own name
+
+RUNNERS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+"""The model runners of this process, by their engine's `instance_id`. vLLM does not show them to a connector."""
 
 ANOTHER_BACKEND = "HAL_BACKEND can name another of the backends that `hal backends` lists."
 

@@ -1,7 +1,9 @@
 """A KV connector that keeps vLLM's prompts in a prefix store. docs/vllm-connector.md says how to name it to vLLM."""
 
+import sys
 from typing import Any
 
+import msgspec
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
@@ -9,11 +11,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
-from hal.vllm._connector_jobs import Hits, Jobs
+from hal.vllm._connector_identity import Identity
+from hal.vllm._connector_jobs import Hits, Job, Jobs
 from hal.vllm._connector_scheduler import SchedulerSide
-from hal.vllm._connector_setup import layer_specs, read_options, require_engine
+from hal.vllm._connector_setup import layer_specs, read_options, require_engine, require_known_order
 from hal.vllm._connector_worker import WorkerSide
-from hal.vllm._support import logger
+from hal.vllm._support import RUNNERS, chosen_backend, logger
 
 __all__ = ["PrefixStoreConnector"]
 
@@ -45,6 +48,7 @@ class PrefixStoreConnector(KVConnectorBase_V1):
         if role is KVConnectorRole.SCHEDULER:
             self._scheduler = SchedulerSide(vllm_config, kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size)
         self._worker: WorkerSide | None = None
+        self._saves: list[Job] = []
         self._hits: dict[str, int] = {}
         self._loaded: set[str] = set()
         self._unfilled: set[int] = set()
@@ -84,7 +88,7 @@ class PrefixStoreConnector(KVConnectorBase_V1):
         return False, None
 
     def reset_cache(self) -> bool:
-        """Stops using the store, as the weights may have changed and `model` may no longer identify them."""
+        """Stops using the store, as vLLM asks for when the model may have changed."""
         logger.warning("The connector was reset, so this engine no longer uses the prefix store.")
         self._scheduler.stop()
         return True
@@ -93,18 +97,23 @@ class PrefixStoreConnector(KVConnectorBase_V1):
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         """Takes vLLM's cache tensors, and refuses an attention backend whose byte order is unknown."""
-        rank = get_tensor_model_parallel_rank()
-        self._worker = WorkerSide(self._vllm_config, self._options, self._specs, kv_caches, rank)
+        config = self._vllm_config
+        for name in self._specs:
+            require_known_order(name, config.compilation_config.static_forward_context[name])
+        self._identity = Identity(config, RUNNERS[config.instance_id], self._options.model)
+        options = msgspec.structs.replace(self._options, model=self._identity.model)
+        self._worker = WorkerSide(config, options, self._specs, kv_caches, get_tensor_model_parallel_rank())
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """Carries out this step's loads and lookups."""
         assert self._worker is not None
-        jobs: Jobs = self._get_connector_metadata()
+        jobs = self._identity.named(self._get_connector_metadata())
+        self._saves = jobs.saves
         for job in jobs.loads:  # before further lookups take their room in the staging cache
             self._unfilled.update(self._worker.load(job))
             self._loaded.add(job.request)
         for job in jobs.lookups:
-            self._hits[job.request] = self._worker.look_up(job)
+            self._hits[job.request] = self._worker.look_up(job) if job.segments else job.start
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Does nothing, because a request runs only after its whole load."""
@@ -115,7 +124,11 @@ class PrefixStoreConnector(KVConnectorBase_V1):
     def wait_for_save(self) -> None:
         """Copies the step's new prompt tokens out of vLLM's cache. A pure producer also waits for the store."""
         assert self._worker is not None
-        for job in self._get_connector_metadata().saves:
+        saves, self._saves = self._saves, []
+        if not saves or sys.exception() is not None:  # vLLM calls this even while a failed forward pass unwinds
+            return
+        chosen_backend().check_errors()
+        for job in saves:
             # A decoder asks for the prompt as soon as a pure producer has replied.
             self._worker.save(job, wait=not self._kv_transfer_config.is_kv_consumer)
 

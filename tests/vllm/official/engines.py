@@ -6,6 +6,7 @@ import torch
 import transformers
 import vllm
 from tokenizers import Tokenizer, models, pre_tokenizers
+from vllm.config import KVTransferConfig
 
 SIZES = {
     "vocab_size": 256,
@@ -41,6 +42,7 @@ OPTIONS = {
     "max_num_seqs": 4,
 }
 NEW_TOKENS = 8
+ONE_SEGMENT = 512 * 2 * 2 * 64 * 4  # bytes of the tiny Llama
 
 
 def save_tiny(folder, family, kind=transformers.AutoModelForCausalLM, **config):
@@ -69,9 +71,9 @@ def started(model, **options):
         llm.llm_engine.engine_core.shutdown()
 
 
-def generate(llm, prompts):
+def generate(llm, prompts, **options):
     sampling = vllm.SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=0, ignore_eos=True)
-    return llm.generate(prompts, sampling, use_tqdm=False)
+    return llm.generate(prompts, sampling, use_tqdm=False, **options)
 
 
 @torch.no_grad()
@@ -84,3 +86,28 @@ def assert_follows(model, result, tolerance=2e-4, **inputs):
     assert list(reply.token_ids) == expected.indices.tolist()
     found = [step[token].logprob for step, token in zip(reply.logprobs, reply.token_ids, strict=True)]
     torch.testing.assert_close(torch.tensor(found), expected.values, atol=tolerance, rtol=0)
+
+
+def connected(folder, role="kv_both", extra=None, **options):
+    extra = {"prefix_store": folder / "store", "staging_memory": ONE_SEGMENT} | (extra or {})
+    transfer = KVTransferConfig(
+        kv_connector="PrefixStoreConnector",
+        kv_connector_module_path="hal.vllm.connector",
+        kv_role=role,
+        kv_load_failure_policy="recompute",
+        kv_connector_extra_config=extra,
+    )
+    return started(folder, kv_transfer_config=transfer, **options)
+
+
+def hits(llm, model, *prompts, **options):
+    """How many tokens of each prompt came from the connector, after checking the replies."""
+    llm.reset_prefix_cache()
+    results = generate(llm, list(prompts), **options)
+    for result in results:
+        assert_follows(model, result, tolerance=1e-3)
+    return [result.num_cached_tokens for result in results]
+
+
+def records(folder):
+    return set(folder.glob("store/*/records/*/*"))

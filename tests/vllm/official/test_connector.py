@@ -1,6 +1,7 @@
 """The connector on the prefix store. Only the example starts another process."""
 
 import copy
+import dataclasses
 import json
 import os
 import runpy
@@ -12,11 +13,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.attention import Attention
+from vllm.ray.ray_env import get_env_vars_to_copy
 from vllm.sampling_params import SamplingParams
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.kv_cache_interface import SlidingWindowSpec
@@ -29,38 +29,24 @@ from hal.vllm._connector_setup import Options, layer_specs
 from hal.vllm._connector_worker import WorkerSide
 from hal.vllm.connector import PrefixStoreConnector
 from tests.store.conftest import server  # noqa: F401
-from tests.vllm.official.engines import MLA, OPTIONS, assert_follows, generate, random_prompts, save_tiny, started
+from tests.vllm.official.engines import (
+    MLA,
+    ONE_SEGMENT,
+    OPTIONS,
+    assert_follows,
+    connected,
+    generate,
+    hits,
+    random_prompts,
+    records,
+    save_tiny,
+)
+from tests.vllm.official.test_fp8 import add_scales
 
 EXAMPLE = Path(__file__).parents[3] / "examples/vllm_disaggregated.py"
 LONG = 1280
-ONE_SEGMENT = 512 * 2 * 2 * 64 * 4  # bytes of the tiny Llama
 
 pytestmark = pytest.mark.usefixtures("calls")
-
-
-def connected(folder, role="kv_both", extra=None, **options):
-    extra = {"prefix_store": folder / "store", "model": "tiny", "staging_memory": ONE_SEGMENT} | (extra or {})
-    transfer = KVTransferConfig(
-        kv_connector="PrefixStoreConnector",
-        kv_connector_module_path="hal.vllm.connector",
-        kv_role=role,
-        kv_load_failure_policy="recompute",
-        kv_connector_extra_config=extra,
-    )
-    return started(folder, kv_transfer_config=transfer, **options)
-
-
-def hits(llm, model, *prompts):
-    """How many tokens of each prompt came from the connector, after checking the replies."""
-    llm.reset_prefix_cache()
-    results = generate(llm, list(prompts))
-    for result in results:
-        assert_follows(model, result, tolerance=1e-3)
-    return [result.num_cached_tokens for result in results]
-
-
-def records(folder):
-    return set(folder.glob("store/*/records/*/*"))
 
 
 def test_the_example(tmp_path, monkeypatch, capsys):
@@ -110,11 +96,14 @@ def test_prompts_longer_than_the_staging_cache_and_a_store_in_trouble(tmp_path, 
         assert unfilled
 
 
-def test_a_redis_server_that_serves_and_then_stalls(tmp_path, server):  # noqa: F811
+def test_a_redis_server_that_serves_and_then_stalls(tmp_path, server, monkeypatch):  # noqa: F811
     model = save_tiny(tmp_path, "llama", max_position_embeddings=LONG)
     long, other = random_prompts(1100, 600)
-    extra = {"prefix_store": server.url, "store_timeout": 1.0}
+    monkeypatch.setenv("HAL_REDIS_PASSWORD", server.password)
+    extra = {"prefix_store": server.url.replace(f":{server.password}@", ""), "store_timeout": 1.0}
     with connected(tmp_path, extra=extra, max_model_len=LONG) as llm:
+        assert server.password not in repr(llm.llm_engine.vllm_config)
+        assert "HAL_REDIS_PASSWORD" in get_env_vars_to_copy()  # to Ray's workers; others inherit it
         assert hits(llm, model, long, other) == [0, 0]
         get_kv_transfer_group()._worker.flush()
         assert hits(llm, model, long) == [1088]  # more than the staging cache holds
@@ -134,6 +123,8 @@ def test_a_redis_server_that_serves_and_then_stalls(tmp_path, server):  # noqa: 
 )
 def test_other_caches(tmp_path, family, config, options):
     save_tiny(tmp_path, family, **config)
+    if "kv_cache_dtype" in options:
+        add_scales(tmp_path, "attn_head", [0.3, 1.7], [0.7, 0.1])
     replies = []
     for block_size, expected in ((32, 0), (16, 64)):
         with connected(tmp_path, block_size=block_size, **options) as llm:
@@ -163,7 +154,7 @@ def new_worker(engine, rows, rank=0, **options):
 
 
 def test_ranks_and_what_the_key_covers(engine, monkeypatch):
-    job, rows = Job("a", 0, 32, segments_of(list(range(32)), None, None), [1, 0]), torch.randn(2, 2, 16, 64)
+    job, rows = Job("a", 0, 32, segments_of(list(range(32)), None), [1, 0]), torch.randn(2, 2, 16, 64)
     parallel = engine.config.parallel_config
     monkeypatch.setattr(parallel, "tensor_parallel_size", 2)
     new_worker(engine, rows[:, :1], rank=0).save(job, wait=True)
@@ -177,19 +168,13 @@ def test_ranks_and_what_the_key_covers(engine, monkeypatch):
         assert torch.equal(loaded, rows[:, heads])
 
     assert new_worker(engine, rows, model="other weights").look_up(job) == 0
-    assert new_worker(engine, rows).look_up(Job("a", 0, 32, segments_of(list(range(32)), "lora", None), [])) == 0
+    adapted = [dataclasses.replace(segment, adapter="lora") for segment in job.segments]
+    assert new_worker(engine, rows).look_up(Job("a", 0, 32, adapted, [])) == 0
     layer = next(iter(engine.config.compilation_config.static_forward_context.values()))
-    for owner, name, value in (
-        (engine.config.model_config.hf_text_config, "rope_parameters", {"rope_theta": 5.0}),
-        (layer, "kv_cache_dtype", "fp8"),
-        (type(engine.config.model_config), "using_transformers_backend", lambda _: True),
-    ):
-        with monkeypatch.context() as patch:
-            patch.setattr(owner, name, value)
-            assert new_worker(engine, rows).look_up(job) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(layer, "kv_cache_dtype", "fp8")
+        assert new_worker(engine, rows).look_up(job) == 0
     assert new_worker(engine, rows).look_up(job) == 32
-    layer._k_scale = torch.tensor(0.5)
-    assert new_worker(engine, rows).look_up(job) == 0
 
     with pytest.warns(RuntimeWarning, match="prefix store"):
         new_worker(engine, rows, prefix_store=str(engine.folder / "config.json/store")).save(job, wait=True)
@@ -209,25 +194,10 @@ def test_which_requests_use_the_store(engine, monkeypatch):
         assert len(jobs.lookups) == len(jobs.saves) == (matched is None)
         return jobs.saves[0].segments[0] if jobs.saves else None
 
-    def lora(number, folder, weights=None):
-        if weights is not None:
-            (engine.folder / folder).mkdir(exist_ok=True)
-            (engine.folder / folder / "adapter_model.safetensors").write_text(weights)
-        return segment(lora_request=LoRARequest("one name", number, str(engine.folder / folder)))
-
-    assert segment().adapter is None
+    assert segment().tokens == list(range(40))
     assert segment(mm_features=[object()]) is None
     assert segment(prompt_embeds=torch.zeros(40, 64)) is None
     assert segment(resumable=True) is None
-    first = lora(1, "a", "weights")
-    assert first.adapter is not None
-    assert lora(2, "b", "weights") == first == lora(1, "a")
-    assert lora(3, "c", "other weights").adapter not in (None, first.adapter)
-    assert lora(4, "on a hub") is None
-    assert lora(1, "a", "new weights") is None
-    assert lora(5, "a") is None  # vLLM's own prefixes of that path may be of the old weights
-    assert lora(2, "c") is None
-    assert lora(2, "b") is None  # vLLM may hold either under that number
 
     def saved_starts(prompt):
         scheduler.enter(Request("b", prompt, SamplingParams(), None))
@@ -252,7 +222,7 @@ def test_refusals(engine, monkeypatch):
     window = SlidingWindowSpec(block_size=16, num_kv_heads=2, head_size=32, dtype=torch.float32, sliding_window=8)
     extra = transfer.kv_connector_extra_config
     for owner, name, value, reason in (
-        (transfer, "kv_connector_extra_config", {"prefix_store": "folder"}, "missing required field `model`"),
+        (transfer, "kv_connector_extra_config", {"model": "tiny"}, "missing required field `prefix_store`"),
         (transfer, "kv_connector_extra_config", extra | {"limit": 1}, "unknown field `limit`"),
         (transfer, "kv_load_failure_policy", "fail", "Set it to 'recompute'"),
         (config.parallel_config, "pipeline_parallel_size", 2, "pipeline_parallel_size"),
@@ -269,5 +239,5 @@ def test_refusals(engine, monkeypatch):
     with pytest.raises(hal.HalError, match=f"staging_memory.*{ONE_SEGMENT:,} bytes"):
         new_worker(engine, rows, staging_memory=ONE_SEGMENT - 1)
     monkeypatch.setattr(Attention, "get_attn_backend", lambda self: CPUAttentionBackend)
-    with pytest.raises(hal.UnsupportedError, match=r"CPU_ATTN.*order of the bytes.*HAL_VLLM=1"):
-        new_worker(engine, rows)
+    with pytest.raises(hal.UnsupportedError, match=r"CPU_ATTN.*order of the bytes.*HAL_VLLM=1.*VLLM_PLUGINS"):
+        PrefixStoreConnector(config, KVConnectorRole.WORKER, engine.caches).register_kv_caches({})

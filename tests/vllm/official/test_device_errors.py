@@ -1,0 +1,93 @@
+"""What only a device knows: the lengths, and whether a kernel met a bad index."""
+
+import dataclasses
+
+import pytest
+import torch
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.spec_decode.utils import extend_all_queries_by_N
+
+import hal
+from hal.vllm._batch import Builder
+from hal_backends.cpu import CpuBackend
+from hal_backends.reference import ReferenceBackend
+from tests.vllm.official.engines import NEW_TOKENS, connected, generate, random_prompts, records, save_tiny, started
+
+pytestmark = pytest.mark.usefixtures("calls")
+
+
+class Device:
+    """Makes the cpu backend behave as a GPU's: a write can set a flag, of which only `check_errors` tells."""
+
+    def __init__(self, monkeypatch):
+        self.checks, self.writes_until_bad, self.flag = 0, -1, False
+        store = CpuBackend.store
+
+        def flagging_store(*arguments):
+            self.writes_until_bad -= 1
+            self.flag |= self.writes_until_bad == 0
+            store(*arguments)
+
+        def check_errors(_backend):
+            self.checks += 1
+            flag, self.flag = self.flag, False
+            if flag:
+                raise hal.HalError("A slot is out of range.")
+
+        monkeypatch.setattr(CpuBackend, "store", flagging_store)
+        monkeypatch.setattr(CpuBackend, "check_errors", check_errors)
+
+
+def test_a_flag_stops_the_very_step_that_set_it(tmp_path, monkeypatch):
+    save_tiny(tmp_path, "llama")
+    with started(tmp_path) as llm:
+        device = Device(monkeypatch)
+        generate(llm, random_prompts(20))
+        assert NEW_TOKENS <= device.checks <= NEW_TOKENS + 1
+        device.writes_until_bad = 2 * NEW_TOKENS  # in the last layer of the last step
+        with pytest.raises(hal.HalError, match="slot is out of range"):
+            generate(llm, random_prompts(21))
+
+
+@pytest.mark.parametrize("reported", ["by a flag", "at once"])
+def test_a_failed_step_is_not_saved(tmp_path, monkeypatch, reported):
+    def refuse(*_):
+        raise hal.HalError("A slot is out of range.")
+
+    save_tiny(tmp_path, "llama")
+    with connected(tmp_path, "kv_producer") as llm:
+        Device(monkeypatch).writes_until_bad = 1
+        if reported == "at once":
+            monkeypatch.setattr(CpuBackend, "store", refuse)
+        with pytest.raises(hal.HalError, match="slot is out of range"):
+            generate(llm, random_prompts(40))
+    assert not records(tmp_path)
+
+
+class OnDevice(torch.Tensor):
+    is_cpu = False
+
+
+class DeviceLengths(ReferenceBackend):
+    capabilities = dataclasses.replace(ReferenceBackend.capabilities, device_lengths=True)
+
+
+def test_a_drafter_is_planned_for_all_its_keys():
+    starts, lengths = torch.tensor([0, 1, 2], dtype=torch.int32), torch.tensor([16, 31], dtype=torch.int32)
+    target = CommonAttentionMetadata(
+        query_start_loc=starts,
+        query_start_loc_cpu=starts,
+        seq_lens=lengths.as_subclass(OnDevice),
+        seq_lens_cpu_upper_bound=lengths,
+        num_reqs=2,
+        num_actual_tokens=2,
+        max_query_len=1,
+        max_seq_len=31,
+        block_table_tensor=torch.arange(8, dtype=torch.int32).view(2, 4),
+        slot_mapping=torch.zeros(2),
+    )
+    draft = extend_all_queries_by_N(target, 3, torch.arange(3), torch.zeros(8))
+    assert draft.seq_lens_cpu_upper_bound.tolist() == [16, 31]
+    spec = hal.CacheSpec(num_kv_heads=1, head_dim=16, block_size=16, dtype=torch.float32)
+    plan = DeviceLengths().plan(spec, hal.AttentionSpec(num_heads=1), Builder.build(None, 0, draft).paged())
+    assert plan.step.kv_lens.flatten().tolist() == [19, 34]
