@@ -1,26 +1,31 @@
 """One call of transformers' attention function, and the attention that its arguments ask for."""
 
 import functools
+import operator
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from hal._core.errors import UnsupportedError
 from hal._core.specs import AttentionSpec, CacheSpec
+from hal.hf._lazy_mask import Formula, LazyMask
 
 IMPLEMENTATION = "kv_hal"
 
-_HONOURED = {"scaling", "softcap", "s_aux", "is_causal"}
+_HONOURED = {"scaling", "softcap", "s_aux", "is_causal", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "position_ids"}
 # These say nothing about the result, or only what the mask says too.
-_HARMLESS = {"sliding_window", "position_ids", "cache_position", "position_embeddings", "deterministic", "use_cache"}
+_HARMLESS = {"sliding_window", "cache_position", "position_embeddings", "deterministic", "use_cache"}
 _HARMLESS |= {"return_dict", "output_hidden_states", "output_router_logits", "output_attentions", "logits_to_keep"}
-_HARMLESS |= {"num_items_in_batch", "labels", "shift_labels", "token_type_ids", "mm_token_type_ids", "seq_idx"}
-_HARMLESS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
+_HARMLESS |= {"num_items_in_batch", "labels", "shift_labels", "token_type_ids", "mm_token_type_ids"}
+_HARMLESS |= {"max_length_q", "max_length_k"}
 _UNDERSTOOD = frozenset(_HONOURED | _HARMLESS)
 USUAL_OPTIONS = _UNDERSTOOD | {"dropout"}
 """A call with no other options, and with no dropout, has no unknown option."""
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(slots=True)
@@ -34,6 +39,36 @@ class Call:
     value: torch.Tensor
     mask: Any
     options: dict[str, Any]
+    past: int = 0
+    """How many keys the mask covers before those in `key`. They are in a pool."""
+
+    @property
+    def keys(self) -> int:
+        return self.past + self.key.shape[2]
+
+    @property
+    def formula(self) -> Formula | None:
+        """What the mask was made from, if transformers made it for a call of this size."""
+        mask, shape = self.mask, self.q.shape
+        return mask.formula if type(mask) is LazyMask and mask.sizes == (shape[0], shape[2], self.keys) else None
+
+    @property
+    def is_causal(self) -> bool:
+        stated = self.options.get("is_causal")
+        return bool(getattr(self.module, "is_causal", False) if stated is None else stated)
+
+    def packing(self) -> tuple[Any, ...]:
+        """The options that may say where packed documents begin."""
+        get = self.options.get
+        return get("cu_seq_lens_q"), get("cu_seq_lens_k"), get("seq_idx"), get("position_ids")
+
+    def once(self, formula: Formula, key: object, work_out: Callable[..., _Result], argument: object) -> _Result:
+        """`work_out(self, formula, argument)`, shared by the layers that have the same mask, packing and `key`."""
+        packing, known = self.packing(), formula.memo.get(key)
+        if known is None or not all(map(operator.is_, packing, known[0])):
+            known = formula.memo[key] = packing, work_out(self, formula, argument)
+        result: _Result = known[1]
+        return result
 
     def unknown_option(self, *honoured: str) -> str | None:
         """An option that is switched on, and that neither `attention_spec` nor the caller honours."""

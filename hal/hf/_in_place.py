@@ -14,56 +14,75 @@ from hal._core.errors import UnsupportedError
 from hal._core.meta import ForwardMeta
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._call import Call, by_token
-from hal.hf._lazy_mask import LazyMask, Visibility, formula_of
+from hal.hf._lazy_mask import Formula, LazyMask
+from hal.hf._packing import document_ranges
 
 HONOURED = "position_bias", "indices"
 """Options that only this kind of attention takes."""
 
-Planned = tuple[UncachedPlan, dict[str, Any]]
-"""A plan, and the tensors that its `run` needs."""
+Planned = tuple[Backend, UncachedPlan, dict[str, Any]]
+"""A backend, its plan, and the tensors that the plan's `run` needs."""
 
 
-def attend_in_place(call: Call) -> torch.Tensor:
-    """[batch, queries, heads, value_dim]."""
-    q, key, value, options = call.q, call.key, call.value, call.options
+def attend_in_place(call: Call, backend: Backend | None = None) -> tuple[torch.Tensor, Backend]:
+    """[batch, queries, heads, value_dim], and the backend that computed it. By default that is the best one."""
+    if not call.q.dtype is call.key.dtype is call.value.dtype:  # under autocast, RoPE leaves the first two in float32
+        call.q, call.key = call.q.to(call.value.dtype), call.key.to(call.value.dtype)
+    q, key, value, options, formula = call.q, call.key, call.value, call.options, call.formula
     batch, heads, queries, _ = shape = q.shape
     _, kv_heads, _, value_dim = value.shape
-    sinks = options.get("s_aux")
-    visibility = formula_of(call.mask, batch, queries, key.shape[2])
-    if visibility is None or options.get("position_bias") is not None or options.get("indices") is not None:
-        plan, tensors = _plan_for_tensor(call)
+    sinks, has_more = options.get("s_aux"), not (options.get("position_bias") is options.get("indices") is None)
+    if formula is None or not formula.unread or has_more:
+        planned = _plan_for_tensor(call, backend)
     else:  # layers that are alike share a plan
         softmax = options.get("scaling"), options.get("softcap"), sinks is None
         kind = shape, kv_heads, value_dim, q.dtype, q.device, softmax
-        if (planned := visibility.memo.get(kind)) is None:
-            planned = visibility.memo[kind] = _plan_for_formula(call, visibility.of_last(queries))
-        plan, tensors = planned
+        planned = call.once(formula, kind, _plan_for_formula, backend)
+    backend, plan, tensors = planned
     out: torch.Tensor = plan.run(by_token(q), key, value, sinks=sinks, **tensors)
-    return out.view(batch, queries, heads, value_dim)
+    return out.view(batch, queries, heads, value_dim), backend
 
 
-def _plan_for_formula(call: Call, visibility: Visibility) -> Planned:
+def _plan_for_formula(call: Call, formula: Formula, backend: Backend | None) -> Planned:
     """Takes the cheapest rule that says what the mask does."""
-    if visibility.kept is None and (visibility.is_causal or visibility.is_full):
-        return _plan(call, None, causal=visibility.is_causal), {}
-    if (ranges := visibility.key_ranges()) is not None:
-        return _plan(call, ranges.cpu(), causal=False, key_ranges=True), {}
-    seen = torch.cat([part for _, part in visibility.in_parts()], 1)[:, None]
-    return _plan(call, None, causal=False, mask=True), {"mask": _mask_by_token(seen, call)}
+    formula = formula.of_last(call.q.shape[2])
+    if (documents := document_ranges(call)) is not None:
+        formula = formula.without_chunks()
+    elif formula.kept is None and (formula.is_causal or formula.is_full):
+        return _plan(call, backend, causal=formula.is_causal)
+    if (ranges := formula.key_ranges()) is None:
+        return _plan(call, backend, mask=dense_mask(call))
+    if documents is not None:
+        begins = ranges[..., 0].maximum(documents[..., 0])
+        ranges = torch.stack([begins, ranges[..., 1].minimum(documents[..., 1]).maximum(begins)], -1)
+    return _plan(call, backend, ranges=ranges)
 
 
-def _plan_for_tensor(call: Call) -> Planned:
-    if (dense := _dense_mask(call)) is None:
-        return _plan(call, None, causal=_implies_causal(call)), {}
-    return _plan(call, None, causal=False, mask=True), {"mask": _mask_by_token(dense, call)}
+def _plan_for_tensor(call: Call, backend: Backend | None) -> Planned:
+    causal = call.is_causal and call.q.shape[2] > 1  # what no mask at all means, as for SDPA
+    is_bare = all(each is None for each in (call.mask, *map(call.options.get, HONOURED)))
+    if not is_bare or (causal and call.q.shape[2] != call.keys):
+        return _plan(call, backend, mask=dense_mask(call))
+    return _plan(call, backend, causal=causal, ranges=document_ranges(call))
 
 
-def _plan(call: Call, ranges: torch.Tensor | None, **rules: bool) -> UncachedPlan:
-    batch, queries, keys = len(call.q), call.q.shape[2], call.key.shape[2]
-    spec, attention = call.cache_spec(), call.attention_spec(**rules)
-    backend = _backend(spec, attention, call.q.device, os.environ.get("HAL_BACKEND"))
+def _plan(
+    call: Call,
+    backend: Backend | None,
+    *,
+    causal: bool = False,
+    ranges: torch.Tensor | None = None,
+    mask: torch.Tensor | None = None,
+) -> Planned:
+    """`ranges` is [batch, queries, 2], and `mask` is [batch or 1, heads or 1, queries or 1, keys]."""
+    batch, queries, keys = len(call.q), call.q.shape[2], call.keys
+    spec = call.cache_spec()
+    attention = call.attention_spec(causal=causal, key_ranges=ranges is not None, mask=mask is not None)
+    backend = backend or _backend(spec, attention, call.q.device, os.environ.get("HAL_BACKEND"))
+    ranges = None if ranges is None else ranges.flatten(0, 1).cpu()
     meta = ForwardMeta.contiguous(np.full(batch, keys), np.full(batch, queries), key_ranges=ranges)
-    return backend.plan_uncached(spec, attention, meta, length=keys)
+    tensors = {} if mask is None else {"mask": mask.expand(batch, -1, queries, -1).transpose(1, 2).flatten(0, 1)}
+    return backend, backend.plan_uncached(spec, attention, meta, length=keys), tensors
 
 
 @functools.lru_cache(maxsize=256)
@@ -71,28 +90,28 @@ def _backend(spec: CacheSpec, attention: AttentionSpec, device: torch.device, na
     return backend_for([(spec, attention)], named or None, device)
 
 
-def _implies_causal(call: Call) -> bool:
-    """What no mask at all means, as for SDPA."""
-    stated = call.options.get("is_causal")
-    return bool(getattr(call.module, "is_causal", False) if stated is None else stated) and call.q.shape[2] > 1
-
-
-def _dense_mask(call: Call) -> torch.Tensor | None:
-    """The mask, bias and chosen keys as one [batch or 1, heads or 1, queries or 1, keys], if any is needed."""
-    queries, keys = call.q.shape[2], call.key.shape[2]
-    mask = call.mask.numbers() if isinstance(call.mask, LazyMask) else call.mask
-    bias, indices = (call.options.get(name) for name in HONOURED)
-    if mask is None:
-        if bias is None and indices is None and (queries == keys or not _implies_causal(call)):
-            return None
+def dense_mask(call: Call) -> torch.Tensor:
+    """The mask, documents, chosen keys and bias as one bool or float [batch or 1, heads or 1, queries or 1, keys]."""
+    queries, keys, formula, documents = call.q.shape[2], call.keys, call.formula, document_ranges(call)
+    if formula is not None and formula.unread:
+        formula = (formula if documents is None else formula.without_chunks()).of_last(queries)
+        mask = torch.cat([part for _, part in formula.in_parts()], 1)[:, None]
+    elif call.mask is None:
         mask = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=call.q.device)
-        mask = mask.tril() if _implies_causal(call) else mask
-    mask = _checked(mask, call)
+        mask = mask.tril(call.past) if call.is_causal and queries > 1 else mask
+    else:
+        mask = _checked(call.mask.numbers() if isinstance(call.mask, LazyMask) else call.mask, call)
+    allowed = []
+    if documents is not None:
+        columns = torch.arange(keys, device=documents.device)
+        allowed.append((documents[:, None, :, :1] <= columns) & (columns < documents[:, None, :, 1:]))
+    bias, indices = map(call.options.get, HONOURED)
     if indices is not None:
         chosen = torch.zeros(*indices.shape[:-1], keys + 1, dtype=torch.bool, device=indices.device)
         chosen = chosen.scatter_(-1, torch.where(indices < 0, keys, indices).long(), True)[..., :keys]
-        chosen = _checked(chosen[:, None] if chosen.ndim == 3 else chosen, call)
-        mask = mask & chosen if mask.dtype == torch.bool else torch.where(chosen, mask, -torch.inf)
+        allowed.append(_checked(chosen[:, None] if chosen.ndim == 3 else chosen, call))
+    for each in allowed:
+        mask = mask & each if mask.dtype == torch.bool else torch.where(each, mask, -torch.inf)
     if bias is not None:
         bias = _checked(bias, call).float()
         mask = torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
@@ -100,7 +119,7 @@ def _dense_mask(call: Call) -> torch.Tensor | None:
 
 
 def _checked(mask: object, call: Call) -> torch.Tensor:
-    whole = (*call.q.shape[:3], call.key.shape[2])
+    whole = (*call.q.shape[:3], call.keys)
     found = f"a {type(mask).__name__}"
     if isinstance(mask, torch.Tensor):
         fits = mask.ndim == 4 and all(size in (1, full) for size, full in zip(mask.shape, whole, strict=True))
@@ -111,8 +130,3 @@ def _checked(mask: object, call: Call) -> torch.Tensor:
         f"kv_hal takes a bool or float mask that broadcasts to {list(whole)}, not {found}. "
         "Pass such a mask, or use another attn_implementation."
     )
-
-
-def _mask_by_token(mask: torch.Tensor, call: Call) -> torch.Tensor:
-    """From [batch or 1, heads or 1, queries or 1, keys] to [batch * queries, heads or 1, keys]."""
-    return mask.expand(len(call.q), -1, call.q.shape[2], -1).transpose(1, 2).flatten(0, 1)

@@ -1,20 +1,49 @@
 """What transformers calls for attn_implementation="kv_hal"."""
 
+import threading
 import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from hal._backend.backend import Backend
 from hal._core.errors import UnsupportedError
 from hal._core.tracing import untraced
 from hal.hf._call import IMPLEMENTATION, USUAL_OPTIONS, Call, check_formula
 from hal.hf._in_place import HONOURED, attend_in_place
-from hal.hf._lazy_mask import LazyMask, Visibility
-from hal.hf._paged_batch import forget_running, running
+from hal.hf._lazy_mask import Formula, LazyMask
 
-_checked_modules: set[int] = set()
-"""The ids of the living modules whose own attention function is known to match its arguments."""
+
+@dataclass(eq=False)
+class Route:
+    """Where the attention of one forward pass goes, instead of over the keys that it is given."""
+
+    serves: Callable[[torch.nn.Module], bool]
+    attend: Callable[[Call], torch.Tensor]
+    abandon: Callable[[], None]
+    ended: bool = False
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.route: Callable[[], Route | None] = type(None)
+        """transformers does not pass its cache to attention, so a cache's `update` leaves a weak reference here."""
+        self.previous = 0, 0
+        """The ids of the module that last attended in this forward pass, and of its config."""
+        self.backends: set[Backend] = set()
+        """Those that have attended in place since their last check."""
+
+
+running = _Thread()
+
+_ends_pass: dict[int, bool] = {}
+"""By id, the living modules whose own attention function matches its arguments, and whether each is its model's last.
+
+transformers does not say when a forward pass ends, so a module counts as the last until a new one follows it.
+"""
 
 
 def register() -> None:
@@ -22,10 +51,17 @@ def register() -> None:
     AttentionMaskInterface.register(IMPLEMENTATION, _mask)
 
 
+def forget_running() -> None:
+    """Ends the step of a forward pass that failed."""
+    if (route := running.route()) is not None and not route.ended:
+        route.abandon()
+
+
 @untraced("a mask")
 def _mask(dtype: torch.dtype = torch.float32, **arguments: Any) -> torch.Tensor:
     forget_running()  # a forward pass makes its masks first, so any earlier one is over
-    return LazyMask(Visibility({"dtype": dtype, **arguments}), arguments["q_length"], dtype)
+    running.previous = 0, 0
+    return LazyMask(Formula({"dtype": dtype, **arguments}), arguments["q_length"], dtype)
 
 
 @untraced("attention")
@@ -38,18 +74,27 @@ def _attention(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     call = Call(0, module, query, key, value, attention_mask, options)
-    if not query.dtype is key.dtype is value.dtype:  # under autocast, RoPE leaves the first two in float32
-        call.q, call.key = query.to(value.dtype), key.to(value.dtype)
     is_usual = USUAL_OPTIONS.issuperset(options) and not (options.get("dropout") or options.get("output_attentions"))
-    if not is_usual or id(module) not in _checked_modules:
+    if not is_usual or id(module) not in _ends_pass:
         _require_honoured(call)
-    batch = None if running.batch is None else running.batch()
-    attend = batch.attend if batch is not None and batch.serves(module) else attend_in_place
+    running.previous = id(module), id(vars(module).get("config"))
+    route = running.route()
+    attend = route.attend if route is not None and not route.ended and route.serves(module) else _attend_and_check
     if not torch.is_grad_enabled():
         return attend(call), None
     with torch.no_grad():
         out = attend(call)
     return _NoGradient.apply(out, query, key, value), None  # type: ignore[no-untyped-call]
+
+
+def _attend_and_check(call: Call) -> torch.Tensor:
+    out, used = attend_in_place(call)
+    running.backends.add(used)
+    if _ends_pass[id(call.module)]:
+        capturing = getattr(torch.get_device_module(out.device), "is_current_stream_capturing", bool)
+        while running.backends and not capturing():
+            running.backends.pop().check_errors()
+    return out
 
 
 def _require_honoured(call: Call) -> None:
@@ -61,11 +106,14 @@ def _require_honoured(call: Call) -> None:
             raise UnsupportedError("it does not give attention weights")
         if unknown := call.unknown_option(*HONOURED):
             raise UnsupportedError(f"{name} passes {unknown}= to attention, which the contract does not have")
-        if id(call.module) not in _checked_modules:
+        if id(call.module) not in _ends_pass:
             with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
                 check_formula(call, name)
-            weakref.finalize(call.module, _checked_modules.discard, id(call.module))
-            _checked_modules.add(id(call.module))
+            weakref.finalize(call.module, _ends_pass.pop, id(call.module), None)
+            previous, its_config = running.previous
+            if previous in _ends_pass and its_config == id(vars(call.module).get("config")):
+                _ends_pass[previous] = False
+            _ends_pass[id(call.module)] = True
     except UnsupportedError as error:
         raise UnsupportedError(f"kv_hal cannot run this call: {error}. Use another attn_implementation.") from None
 

@@ -10,7 +10,7 @@ from transformers import masking_utils
 _MOST_CELLS_AT_ONCE = 1 << 22
 
 
-class Visibility:
+class Formula:
     """Which keys each query sees, as the arguments of transformers' mask functions state it."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
@@ -18,14 +18,17 @@ class Visibility:
         self.shape: tuple[int, int, int] = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
         self.device = torch.device(arguments.get("device", "cpu"))
         # A static cache counts in tensors, which it goes on to change in place.
-        self._first_query, self._first_key = int(arguments.get("q_offset", 0)), int(arguments.get("kv_offset", 0))
-        self._arguments |= {"q_offset": self._first_query, "kv_offset": self._first_key}
+        self.first_query, self.first_key = int(arguments.get("q_offset", 0)), int(arguments.get("kv_offset", 0))
+        self._arguments |= {"q_offset": self.first_query, "kv_offset": self.first_key}
         rule = arguments.get("mask_function", masking_utils.causal_mask_function)
-        ends_together = self._first_query + self.shape[1] == self._first_key + self.shape[2]
+        ends_together = self.first_query + self.shape[1] == self.first_key + self.shape[2]
         self.is_causal = rule is masking_utils.causal_mask_function and ends_together
         """Padding apart, the queries are the last keys, and each sees itself and all before it."""
         self.is_full = rule is masking_utils.bidirectional_mask_function
         """Padding apart, every query sees every key."""
+        size = getattr(arguments.get("config"), "attention_chunk_size", None)
+        self.chunk: int | None = size if size == arguments.get("local_size") else None
+        self.has_attention_mask = arguments.get("attention_mask") is not None
         self.kept = self._kept(arguments.get("attention_mask"))
         """bool [batch, keys]: the keys that are not padding. It is None if there is no padding."""
         self.memo: dict[object, Any] = {}
@@ -34,21 +37,24 @@ class Visibility:
         """Until the mask's numbers are read they cannot have been changed, so the formula is all that it says."""
         self._numbers: torch.Tensor | None = None
 
-    def of_last(self, queries: int) -> "Visibility":
+    def of_last(self, queries: int) -> "Formula":
         if queries == self.shape[1]:
             return self
         if queries not in self.memo:
-            first = self._first_query + self.shape[1] - queries
-            self.memo[queries] = Visibility(self._arguments | {"q_offset": first, "q_length": queries})
-        last: Visibility = self.memo[queries]
+            first = self.first_query + self.shape[1] - queries
+            self.memo[queries] = Formula(self._arguments | {"q_offset": first, "q_length": queries})
+        last: Formula = self.memo[queries]
         return last
+
+    def without_chunks(self) -> "Formula":
+        return Formula(self._arguments | {"mask_function": masking_utils.causal_mask_function}) if self.chunk else self
 
     def _kept(self, attention_mask: torch.Tensor | None) -> torch.Tensor | None:
         keys = self.shape[2]
-        padded = masking_utils.prepare_padding_mask(attention_mask, keys, self._first_key)
+        padded = masking_utils.prepare_padding_mask(attention_mask, keys, self.first_key)
         if padded is None:
             return None
-        kept: torch.Tensor = padded[:, self._first_key : self._first_key + keys].bool()
+        kept: torch.Tensor = padded[:, self.first_key : self.first_key + keys].bool()
         return None if kept.all() else kept
 
     def numbers(self) -> torch.Tensor:
@@ -62,25 +68,43 @@ class Visibility:
         batch, queries, keys = self.shape
         count = max(1, _MOST_CELLS_AT_ONCE // (batch * keys))
         for start in range(0, queries, count):
-            part = {"q_offset": self._first_query + start, "q_length": min(count, queries - start)}
+            part = {"q_offset": self.first_query + start, "q_length": min(count, queries - start)}
             yield slice(start, start + count), masking_utils.sdpa_mask(**self._arguments | part)[:, 0]
 
     def key_ranges(self) -> torch.Tensor | None:
-        """[batch * queries, 2], or None if some query's keys are not one unbroken run."""
+        """[batch, queries, 2], or None if some query's keys are not one unbroken run."""
         _, queries, keys = self.shape
-        if self.kept is not None and (self.is_causal or self.is_full):
-            if (unpadded := _runs(self.kept[:, None])) is None:
+        if self.is_causal or self.is_full:
+            if (unpadded := _runs(self._real_keys()[:, None])) is None:
                 return None
             ranges = unpadded.expand(-1, queries, -1)
             if self.is_causal:
                 ranges = ranges.minimum(torch.arange(keys - queries + 1, keys + 1, device=self.device)[:, None])
-            return ranges.flatten(0, 1)
+            return ranges
         parts = []
         for _, seen in self.in_parts():
             if (part := _runs(seen)) is None:
                 return None
             parts.append(part)
-        return torch.cat(parts, 1).flatten(0, 1)
+        return torch.cat(parts, 1)
+
+    def is_causal_within(self, window: int | None, chunk: int | None) -> bool:
+        """Whether, with the padding taken out, this is causal attention with that window or chunk."""
+        if self.is_causal and not (window or chunk):
+            return True
+        kept, queries = self._real_keys(), self.shape[1]
+        positions = kept.cumsum(1) - 1
+        for part, seen in self.in_parts():
+            last = positions[:, -queries:][:, part, None]
+            first = last - window + 1 if window else torch.zeros_like(last)
+            first = first.maximum(last - last % chunk) if chunk else first
+            causal = kept[:, None] & (first <= positions[:, None]) & (positions[:, None] <= last)
+            if ((causal != seen) & kept[:, -queries:][:, part, None]).any():
+                return False
+        return True
+
+    def _real_keys(self) -> torch.Tensor:
+        return torch.ones(self.shape[::2], dtype=torch.bool, device=self.device) if self.kept is None else self.kept
 
 
 def _runs(seen: torch.Tensor) -> torch.Tensor | None:
@@ -91,27 +115,27 @@ def _runs(seen: torch.Tensor) -> torch.Tensor | None:
 
 
 class LazyMask(torch.Tensor):
-    """The last `queries` of a Visibility. To the model it is eager attention's mask, which it may read or change."""
+    """The last `queries` of a Formula. To the model it is eager attention's mask, which it may read or change."""
 
-    visibility: Visibility
+    formula: Formula
     sizes: tuple[int, int, int]
     """Its batch, queries and keys. Every layer asks, and a subclass's `shape` is slow."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
 
-    def __new__(cls, visibility: Visibility, queries: int, dtype: torch.dtype) -> Self:
-        batch, _, keys = visibility.shape
-        mask = cls._make_wrapper_subclass(cls, (batch, 1, queries, keys), dtype=dtype, device=visibility.device)
-        mask.visibility, mask.sizes = visibility, (batch, queries, keys)
+    def __new__(cls, formula: Formula, queries: int, dtype: torch.dtype) -> Self:
+        batch, _, keys = formula.shape
+        mask = cls._make_wrapper_subclass(cls, (batch, 1, queries, keys), dtype=dtype, device=formula.device)
+        mask.formula, mask.sizes = formula, (batch, queries, keys)
         return mask
 
     def numbers(self) -> torch.Tensor:
-        return self.visibility.numbers()[:, :, self.visibility.shape[1] - self.shape[2] :]
+        return self.formula.numbers()[:, :, self.formula.shape[1] - self.shape[2] :]
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if not kwargs and (queries := _last_queries(function, *args)):
-            return cls(args[0].visibility, queries, args[0].dtype)
+            return cls(args[0].formula, queries, args[0].dtype)
         args, kwargs = tree_map_only(cls, cls.numbers, (args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -126,10 +150,3 @@ def _last_queries(function: Any, mask: Any, *args: Any) -> int | None:
     if len(kept) == mask.shape[axis]:
         return int(mask.shape[2])
     return len(kept) if axis == 2 and kept.stop == mask.shape[2] else None
-
-
-def formula_of(mask: object, batch: int, queries: int, keys: int) -> Visibility | None:
-    """The mask's formula, if it is a LazyMask of this size whose numbers nothing has read. Otherwise None."""
-    if type(mask) is LazyMask and mask.visibility.unread and mask.sizes == (batch, queries, keys):
-        return mask.visibility
-    return None

@@ -13,10 +13,15 @@ from hal._cache.cache import KVCache
 from hal._cache.policy import Eviction
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.meta import Capacity
+from hal._core.tracing import untraced
+from hal.hf import _saving
+from hal.hf._call import IMPLEMENTATION
 from hal.hf._hooks import HookedModel
 from hal.hf._paged_batch import PagedBatch
 from hal.hf._proof import prepare
 from hal.hf._recipe import CacheOptions, Format, Recipe
+from hal.hf._shared_pool import SharedPool
+from hal.hf._survey import survey
 
 _recipes: weakref.WeakKeyDictionary[torch.nn.Module, tuple[object, Recipe]] = weakref.WeakKeyDictionary()
 """Each model's last recipe and what it was made from, so that a new cache need not check the model again."""
@@ -26,7 +31,7 @@ class PagedCache(Cache):  # type: ignore[misc]
     """A transformers `Cache` in a kv-hal pool, for a causal model with `attn_implementation="kv_hal"`.
 
     Pass it to `model.generate`. Padding is not stored, and beams share their common blocks. `copy.deepcopy(cache)`
-    gives a cache in the same pool that shares the blocks so far.
+    gives a cache in the same pool that shares the blocks so far. It can be saved with `torch.save` or pickle.
 
     Args:
         model: A transformers causal model, which may be wrapped by peft or `torch.compile`.
@@ -49,6 +54,9 @@ class PagedCache(Cache):  # type: ignore[misc]
         UnsupportedError: If `Engine` would refuse the model or the options, or the model's attention is sparse.
         HalError: If an option has a wrong value.
     """
+
+    __module__ = "hal.hf"  # pickles name the class, and must outlive this file's path
+    layers: list[Any]
 
     def __init__(
         self,
@@ -96,15 +104,21 @@ class PagedCache(Cache):  # type: ignore[misc]
         )
         if _recipes.get(hooked.model, (None,))[0] != made_from:
             _recipes[hooked.model] = made_from, prepare(hooked, options)
-        recipe, self._config = _recipes[hooked.model][1], hooked.config
+        recipe = _recipes[hooked.model][1]
         if any(attention.top_k for _, attention in recipe.specs):
             raise UnsupportedError(
                 "PagedCache does not hold a sparse indexer's keys. Leave the cache out, or use hal.hf.Engine."
             )
         if recipe.eviction is not None and recipe.eviction.when == "manual":
             raise HalError("With when='manual' nothing would evict here. Use 'prompt' or 'continual'.")
-        super().__init__(layers=DynamicCache(config=self._config).layers)
-        self._batch = PagedBatch(recipe, self._config, memory)
+        super().__init__(layers=DynamicCache(config=hooked.config).layers)
+        arguments = recipe.arguments(memory) | {"states": None}  # state stays in transformers' own layers
+        context = max(getattr(hooked.config, "max_position_embeddings", None) or 1, 1)
+        self._batch = PagedBatch(SharedPool(arguments, context), recipe.eviction)
+        self._batch.found, self._backend_name = recipe.found, backend if isinstance(backend, str) else None
+        self._model: Any = hooked.model
+        """A cache that was loaded has only the model's name, until the model calls it."""
+        self._config, self._empty_layers = hooked.config, copy.deepcopy(self.layers)
 
     @property
     def pool(self) -> KVCache:
@@ -128,21 +142,39 @@ class PagedCache(Cache):  # type: ignore[misc]
         """Returns how many keys the next step's mask covers, and the position of the first, which is always 0."""
         return self._batch.length + query_length, 0
 
-    def update(self, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    @untraced("a cache's update")
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Takes a layer's new tokens, which the call of attention that follows will store. The model calls this.
 
         Args:
-            key: `[batch, kv_heads, new_tokens, head_dim]`.
-            value: `[batch, kv_heads, new_tokens, value_dim]`.
+            key_states: `[batch, kv_heads, new_tokens, head_dim]`.
+            value_states: `[batch, kv_heads, new_tokens, value_dim]`.
+            layer_idx: The layer's index.
 
         Returns:
             The same two tensors. The earlier tokens stay in the pool.
 
         Raises:
-            HalError: If the model does not use kv-hal's attention.
+            HalError: If the model does not use kv-hal's attention, or is not the one that the cache was made for.
         """
-        self._batch.update(key, value)
-        return key, value
+        if isinstance(self._model, tuple):
+            hooked = HookedModel(_saving.calling_model(self._model))
+            self._batch.found = survey(hooked)
+            if not any(attention.chunk for _, attention in self._batch.shared.arguments["layers"]):
+                self._batch.found.keep_to_first_chunk()
+            self._model, self._config = hooked.model, hooked.config
+        # Reading a config is slow, so only a step's first layer does.
+        if not self._batch.update(key_states, value_states) or not (
+            self._batch.in_pass or getattr(self._config, "_attn_implementation", None) == IMPLEMENTATION
+        ):
+            self._batch.abandon()
+            raise HalError(
+                "PagedCache needs kv-hal's attention, and the model that it was made for. "
+                f"Call model.set_attn_implementation({IMPLEMENTATION!r})."
+            )
+        return key_states, value_states
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         """Replaces the batch with some of its sequences. Those that are named several times share their blocks.
@@ -165,10 +197,14 @@ class PagedCache(Cache):  # type: ignore[misc]
         """Replaces each sequence with `repeats` copies, which share its blocks."""
         self.reorder_cache(torch.arange(len(self._batch.requests)).repeat_interleave(repeats))
 
-    def activate_past_recording(self, **options: Any) -> None:
-        """Prepares for draft tokens, which `crop` may take back. transformers calls this before it drafts."""
-        super().activate_past_recording(**options)
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        """Prepares for draft tokens, which `crop` may take back. transformers calls this before it drafts.
+
+        Raises:
+            UnsupportedError: If the model has windows, no `max_truncate` was given, and a copy shares the pool.
+        """
         self._batch.expect_drafts()
+        super().activate_past_recording(**kwargs)
 
     def crop(self, tokens_to_remove: int) -> None:
         """Drops each sequence's last tokens.
@@ -178,7 +214,7 @@ class PagedCache(Cache):  # type: ignore[misc]
                 of transformers.
 
         Raises:
-            HalError: If a window or a chunk has already dropped keys that the shorter sequence needs.
+            HalError: If a window, a chunk or an eviction has already dropped keys that the shorter sequence needs.
         """
         self._batch.abandon()
         count, before = int(tokens_to_remove), self._batch.length
@@ -187,17 +223,37 @@ class PagedCache(Cache):  # type: ignore[misc]
             self._batch.truncate(length, lambda: self._crop_state(length - before))
         elif self._batch.requests:
             self._crop_state(0)
+        if self._batch.drafts:
+            self._batch.evict_if_due(self._batch.requests)
 
     def reset(self) -> None:
         """Empties the cache, and keeps its pool for the next batch."""
         self._batch.clear()
-        self.layers = DynamicCache(config=self._config).layers
+        self.layers = copy.deepcopy(self._empty_layers)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Returns a cache in the same pool that shares the blocks so far. Run the copies one at a time."""
+        """Returns a cache in the same pool that shares the blocks so far."""
         twin = object.__new__(type(self))
         twin.__dict__.update(vars(self), layers=copy.deepcopy(self.layers, memo), _batch=self._batch.forked())
         return twin
+
+    def __copy__(self) -> Self:
+        """Returns another name for the same sequences, as a shallow copy of any `Cache` is."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Returns the sequences, the options and the model's name. The rest of the pool is not saved."""
+        model = self._model if isinstance(self._model, tuple) else _saving.name_of(self._model)
+        own = {"model": model, "backend": self._backend_name, "states": self.layers, "empty": self._empty_layers}
+        return _saving.state_of(self._batch) | own
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Puts the saved sequences into a pool of their own."""
+        self._batch = _saving.batch_from(state)
+        super().__init__(layers=state["states"])
+        self._model, self._backend_name, self._empty_layers = state["model"], state["backend"], state["empty"]
 
     def _recurrent_layers(self) -> list[Any]:
         """A hybrid's state stays in transformers' own layers. The others hold nothing."""

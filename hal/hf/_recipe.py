@@ -74,7 +74,7 @@ class Recipe:
         changes |= {"per_head": per_head} | ({} if stored.kv_dtype is None else {"dtype": stored.kv_dtype})
         return [(dataclasses.replace(layer.cache, **changes), layer.attention) for layer in self.found.stored]
 
-    def arguments(self, memory: int | str) -> dict[str, Any]:
+    def arguments(self, memory: int | str | None) -> dict[str, Any]:
         """The keywords that make the `KVCache`."""
         passed_on = ("prefix_caching", "host_memory", "max_truncate", "capacity")
         options = {name: getattr(self.options, name) for name in passed_on}
@@ -94,13 +94,7 @@ class Recipe:
         )
 
     def spare_memory(self, wanted: int) -> int:
-        """Limits `wanted` to the share of the device's memory that a pool may take by default."""
-        device = self.backend.device
-        if device.type == "cpu":
-            most = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-        else:
-            most = int(torch.get_device_module(device).mem_get_info(device)[0] * 0.8)
-        return min(wanted, most)
+        return spare_memory(self.backend.device, wanted)
 
     def trial_pool(self, specs: Specs, tokens: int, **scales: Any) -> KVCache:
         """A pool with room for two sequences of `tokens` tokens."""
@@ -129,6 +123,13 @@ def recipe_for(hooked: HookedModel, found: Survey, options: CacheOptions) -> Rec
             raise
         logging.getLogger(__name__).info("The cache takes a scale for each token. %s", error)
     return Recipe(hooked, found, dataclasses.replace(options, format=options.format._replace(kv_scales="token")))
+
+
+def spare_memory(device: torch.device, wanted: int) -> int:
+    """Limits `wanted` to the share of the device's memory that a pool may take by default."""
+    if device.type == "cpu":
+        return min(wanted, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
+    return min(wanted, int(torch.get_device_module(device).mem_get_info(device)[0] * 0.8))
 
 
 def _headroom(spec: CacheSpec, rows: str) -> float:
