@@ -124,7 +124,7 @@ def _times(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 def _softmax(logits: torch.Tensor, sink: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The probabilities, in place, and the LSE. Both hold for a query that sees nothing."""
-    top = logits.amax(-1, keepdim=True) if logits.shape[-1] else logits.new_zeros(*logits.shape[:-1], 1)
+    top = logits.amax(-1, keepdim=True) if logits.shape[-1] else logits.new_full((*logits.shape[:-1], 1), -math.inf)
     top = torch.maximum(top, sink).nan_to_num_(neginf=0.0)
     p = logits.sub_(top).exp_()
     total = p.sum(-1, keepdim=True) + (sink - top).exp()

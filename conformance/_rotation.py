@@ -23,7 +23,8 @@ def matrix(width: int) -> torch.Tensor:
     power = width & -width
     odd = width // power
     angles = 2 * math.pi / odd * torch.outer(*[torch.arange(odd, dtype=torch.float64)] * 2)
-    hadamard = torch.tensor([[(-1.0) ** (a & b).bit_count() for b in range(power)] for a in range(power)])
+    by_parity, columns = torch.tensor([(-1.0) ** bits.bit_count() for bits in range(power)]), torch.arange(power)
+    hadamard = by_parity[columns[:, None] & columns]
     signs = torch.tensor([_sign(channel) for channel in range(width)])
     return signs[:, None] * torch.kron(angles.cos() + angles.sin(), hadamard.double()) / math.sqrt(width)
 

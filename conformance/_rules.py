@@ -12,6 +12,9 @@ RANGE_KINDS = ("any", "around", "most")
 MASK_KINDS = ("bool", "float")
 MASK_WIDTHS = ("tree", "whole", "wider", "one")
 _RECENT = 40  # keys; no window or chunk that is drawn holds more
+# Between 2e5 and 1e9, one rounding of float32 is as large as a logit, and the tolerances are linear in it.
+_FAR = (41.3, 300.7, 1500.3, 12_000.6, 70_000.4, 200_000.7, 1.1e9, 1.3e20, 1.7e31)
+_FAR_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,36 @@ def draw_mask(trial: Trial, setup: Setup, queries: Queries) -> torch.Tensor:
     chance, cut = trial.rand(2, *shape[:2], 1)
     cut = first_key + cut * queries.kv_lens[:, None, None]
     hidden |= (chance < 0.05) | ((chance < 0.25) & (columns < cut)) | ((chance > 0.9) & (columns > cut))
-    if trial.option("mask_kind", *MASK_KINDS) == "bool":
+    kind = trial.option("mask_kind", *MASK_KINDS)
+    if kind == "bool":
         return ~hidden
-    bias = (1.5 * trial.randn(*shape)).masked_fill(hidden, -math.inf).masked_fill(columns < first_key, math.nan)
-    return bias.to(trial.option("bias_dtype", torch.float32, setup.q_dtype))
+    bias = 1.5 * trial.randn(*shape)
+    dtype = trial.option("bias_dtype", torch.float32, setup.q_dtype)
+    if kind == "float":
+        bias = bias.masked_fill(hidden, -math.inf)
+    else:
+        bias = _far_rows(bias.masked_fill(columns < first_key, math.inf), dtype, 3e4 if kind == "offset" else math.inf)
+    return bias.masked_fill(columns < first_key, math.nan).to(dtype)
+
+
+def far_numbers(dtype: torch.dtype, limit: float = math.inf) -> torch.Tensor:
+    """float32 numbers of both signs, from tens up to the largest that both the dtype and float32 hold."""
+    largest = min(limit, torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+    sizes = [size for size in _FAR if size < largest] + [largest]
+    return torch.tensor([sign * size for size in sizes for sign in (-1, 1)])
+
+
+def _far_rows(noise: torch.Tensor, dtype: torch.dtype, limit: float) -> torch.Tensor:
+    """A mask whose rows each start at one of `far_numbers` and fall in small steps, in the order of the noise.
+
+    No two keys tie, and a step is many roundings of float32, which therefore never decide between two huge logits.
+    """
+    numbers, (tokens, heads, width) = far_numbers(dtype, limit), noise.shape
+    tops = numbers[(torch.arange(tokens)[:, None] + 7 * torch.arange(heads) + 7) % len(numbers)][..., None].double()
+    steps = (tops.abs() * max(2.0**-17, 2 * torch.finfo(dtype).eps)).clamp(min=0.23)
+    columns = noise.topk(min(width, _FAR_STEPS), largest=False).indices
+    rows = (tops - steps * torch.arange(columns.shape[2])).float()
+    return torch.full_like(noise, -math.inf).scatter_(2, columns, rows)
 
 
 def draw_indices(trial: Trial, top_k: int, queries: Queries) -> torch.Tensor:

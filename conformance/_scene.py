@@ -57,16 +57,23 @@ def draw_operands(trial: Trial, setup: Setup, batch: Batch) -> Operands:
 
 
 class Scene:
-    """The inputs of one run. It draws a `batch` and fills a new `cache` if it is given none."""
+    """The inputs of one run. It draws whichever of the `batch`, the `cache` and the operands it is not given."""
 
-    def __init__(self, trial: Trial, setup: Setup, batch: Batch | None = None, cache: Cache | None = None) -> None:
+    def __init__(
+        self,
+        trial: Trial,
+        setup: Setup,
+        batch: Batch | None = None,
+        cache: Cache | None = None,
+        given: Operands | None = None,
+    ) -> None:
         self.trial, self.setup = trial, setup
         self.batch = batch or Batch(trial, setup, wanted_lengths(trial, setup))
         self.cache = cache or new_cache(trial, setup.spec, self.batch.blocks)
         if cache is None:
             self.cache.poison(trial.option("poison", "nan", "nan", "nan", "inf", "large"))
             self.fill()
-        self.given = draw_operands(trial, setup, self.batch)
+        self.given = given or draw_operands(trial, setup, self.batch)
         self.check_cache = True
         """Off for a cache too large to copy."""
         self.spoilt: Sequence[int] = ()
@@ -79,6 +86,10 @@ class Scene:
         arguments = self.batch.arguments()
         with expect.unchanged(Clause.INPUTS, **arguments):
             return self.trial.backend.plan(self.setup.spec, self.setup.attention, meta_of(arguments), **options)
+
+    def draw_scored(self) -> torch.Tensor:
+        """bool [tokens], for `score_queries`."""
+        return self.trial.rand(self.batch.tokens) < 0.6
 
     def expected(self, scored: torch.Tensor | None = None) -> oracle.Expected:
         return expected(self.batch, self.cache, self.given, scored)
@@ -140,7 +151,7 @@ class Scene:
             options["scores"] = trial.place("scores", scores.copy_(trial.rand(*extent) * self._score_size()))
             scored = torch.ones(len(q), dtype=torch.bool)
             if trial.option("chosen_queries", False, True):
-                scored = trial.rand(len(q)) < 0.6
+                scored = self.draw_scored()
                 options["score_queries"] = trial.place("score_queries", scored.to(q.device, copy=True))
         return guards, scored
 

@@ -94,6 +94,15 @@ class Trial:
         except Declined:
             return self.pick()
 
+    def prefer_each(self, **more: Any) -> Setup:
+        """Does what `pick` does, but gives up the last of `more`, one at a time, before it declines."""
+        try:
+            return self.pick(**more)
+        except Declined:
+            if not more:
+                raise
+            return self.prefer_each(**dict([*more.items()][:-1]))
+
     def lean(self, **more: Any) -> Setup:
         """Prefers few and narrow heads, for a case that is large or makes many calls. A `slim` case gets the fewest."""
         sizes = draw.SLIM if self.want.get("slim") else {} if self.small else draw.LEAN

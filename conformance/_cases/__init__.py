@@ -5,6 +5,7 @@ import functools
 from hal_conformance._cases import (
     attention,
     bad_input,
+    biases,
     formats,
     inputs,
     isolation,
@@ -12,6 +13,7 @@ from hal_conformance._cases import (
     layers,
     limits,
     plans,
+    prefixes,
     probes,
     remembered,
     rows,
@@ -25,7 +27,7 @@ from hal_conformance._trial import Recipe, Tier
 
 _ONE_CALL = shapes, layers, probes, rows, attention, large, limits, rules, inputs, isolation, formats
 _MANY_CALLS = plans, remembered, steps
-_MODULES = *_ONE_CALL, *_MANY_CALLS, bad_input, sweeps, speed
+_MODULES = *_ONE_CALL, *_MANY_CALLS, bad_input, biases, prefixes, sweeps, speed
 _TIERS: tuple[Tier, ...] = "shapes", "small", "default", "full", "speed"
 
 

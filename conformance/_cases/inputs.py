@@ -52,7 +52,11 @@ def padded_write(trial: Trial) -> None:
 
 def padded_run(trial: Trial) -> None:
     scene = Scene(trial, trial.pick())
-    plan = scene.plan()
+    check_padded(scene, scene.plan())
+
+
+def check_padded(scene: Scene, plan: hal.Plan) -> None:
+    trial = scene.trial
     trial.require_keyword(plan.run, "padded")
 
     def run(q: torch.Tensor, **options: Any) -> Any:

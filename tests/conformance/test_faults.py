@@ -9,10 +9,12 @@ import hal
 from hal_backends.reference import ReferenceBackend
 from hal_conformance._clauses import Clause
 from tests.conformance import (  # noqa: F401 (they add to FAULTS)
+    broken_biases,
     broken_formats,
     broken_inputs,
     broken_limits,
     broken_memory,
+    broken_prefixes,
     broken_range,
     broken_rules,
     broken_state,
@@ -139,3 +141,22 @@ def test_weights_rounded_as_flash_attention_rounds_them_pass():
 
     failure = first_failure(Rounding(), "attend/*float16*")
     assert failure is None, failure.explain()
+
+
+@pytest.mark.parametrize("case", ["one-prefix", "sinks-usual", "alibi-usual", "sharp-usual", "mask-far-wider"])
+def test_a_cascade_that_rounds_both_parts_before_it_merges_them_passes(case):
+    merged = []
+
+    class CascadePlan(ReferenceBackend.plan_class):
+        def attend(self, call):
+            end = broken_prefixes.prefix(self) * self.spec.block_size
+            merged.append(end)
+            broken_prefixes.in_two_parts(self, super().attend, call, end)
+
+    class Cascade(ReferenceBackend):
+        capabilities = EVERYTHING
+        plan_class = CascadePlan
+
+    failure = first_failure(Cascade(), f"prefix/{case}")
+    assert failure is None, failure.explain()
+    assert any(merged)
