@@ -24,6 +24,8 @@ from hal_backends._gpu.kernels.records import (
 )
 from hal_backends._gpu.kernels.rows import token_rows
 
+_LARGEST = tl.constexpr(3.4e38)
+
 
 @triton.jit
 def finish(
@@ -43,7 +45,9 @@ def finish(
     """Each row has a weighted sum of values, a top logit, and a total weight. Weights are relative to the top."""
     keep = 1.0
     if sinks is not None:
-        sink = from_natural(tl.load(sinks + head), A)
+        given = tl.load(sinks + head)
+        sink = from_natural(given, A)
+        sink = tl.where(sink > _LARGEST, _LARGEST, sink)  # the largest sinks overflow in base 2
         new_top = tl.maximum(top, sink)
         keep = weight_of(top - offset_of(new_top), A)
         total = total * keep + weight_of(sink - offset_of(new_top), A)
@@ -54,6 +58,8 @@ def finish(
     if lse is not None:
         place = token.to(tl.int64) * (F.heads * A.group) + head
         natural = top + tl.log2(total) * (1 / LOG2E) if A.mask else (top + tl.log2(total)) * (1 / LOG2E)
+        if sinks is not None:
+            natural = tl.where(natural < given, given, natural)
         tl.store(lse + place, natural, mask=live & (tl.program_id(2) == 0))
 
 

@@ -34,6 +34,7 @@ constexpr int kPerChunk = kScaled ? 16 : 8;  // elements in 16 bytes of the cach
 constexpr int kKeyChunks = WIDTH / (4 * kPerChunk), kValueChunks = (WIDTH + 8 * kPerChunk - 1) / (8 * kPerChunk);
 constexpr int kKeySteps = WIDTH / 16, kValueSteps = kValueChunks * kPerChunk;
 constexpr float kLog2e = 1.4426950408889634f;
+constexpr float kLargestLogit = 2.358e38f;  // beyond it, a logit overflows in base 2
 
 // The online softmax of a lane's two rows, g and g + 8. `total` is the lane's share, and `top` is in base 2.
 struct Softmax {
@@ -259,7 +260,8 @@ __device__ __forceinline__ void join(const Args& args, const Item& item, int lis
   const i64 token = item.token + (item.member + row) / group;
   const int head = (item.head + list_head) * group + (item.member + row) % group;
   const i64 partial = static_cast<i64>(item.partial + row) * args.list_heads + list_head;
-  const float sink = item.partial < 0 && args.sinks ? to_base_2(args.sinks[head]) : minus_infinity();
+  const float given = item.partial < 0 && args.sinks ? args.sinks[head] : minus_infinity();
+  const float sink = to_base_2(given > kLargestLogit ? kLargestLogit : given);
   float top = sink, share[kWarps];
 #pragma unroll
   for (int warp = 0; warp < kWarps; ++warp) top = fmaxf(top, shared.top[warp][row]);
@@ -284,7 +286,8 @@ __device__ __forceinline__ void join(const Args& args, const Item& item, int lis
     args.partial_stats[2 * partial] = top;
     args.partial_stats[2 * partial + 1] = total;
   } else if (args.lse) {
-    args.lse[token * args.heads + head] = (top + log2f(total)) / kLog2e;
+    const float lse = (top + log2f(total)) / kLog2e;
+    args.lse[token * args.heads + head] = lse < given ? given : lse;
   }
 }
 
