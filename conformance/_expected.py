@@ -28,13 +28,14 @@ class Operands:
 
 @torch.inference_mode()
 def expected(batch: Batch, cache: Cache, given: Operands, scored: torch.Tensor | None = None) -> oracle.Expected:
-    """Computes a batch's right results. out and lse are by token, and scores are [seqs, kv_heads, longest]."""
+    """Computes a batch's right results. out and lse are by token, and any scores are [seqs, kv_heads, longest]."""
     spec, (seqs, lists), (tokens, heads, _) = batch.spec, batch.kv_lens.shape, given.q.shape
+    longest = 0 if scored is None else batch.longest
     # Each list's own heads come after the list's axis.
     shapes = (
         (tokens, lists, heads // lists, spec.value_dim),
         (tokens, lists, heads // lists),
-        (seqs * lists, batch.longest, spec.num_kv_heads // lists),
+        (seqs * lists, longest, spec.num_kv_heads // lists),
     )
     whole = oracle.Expected(*(torch.zeros(shape, dtype=torch.float64) for shape in shapes for _ in range(2)))
     kv_lens, first, q_lens = batch.kv_lens.flatten(), batch.first.flatten(), batch.q_lens.repeat_interleave(lists)
@@ -56,7 +57,7 @@ def expected(batch: Batch, cache: Cache, given: Operands, scored: torch.Tensor |
             values,
             sinks,
             slopes,
-            asked if scored is None else asked & scored[token],
+            None if scored is None else asked & scored[token],
             oracle.Rules(positions, held, ranges, mask, indices),
             spec,
         )
@@ -68,7 +69,7 @@ def expected(batch: Batch, cache: Cache, given: Operands, scored: torch.Tensor |
             elif scored is not None:
                 getattr(whole, name)[by_key] = found.mT[held]
     by_token = (x.flatten(1, 2) for x in (whole.out, whole.out_tolerance, whole.lse, whole.lse_tolerance))
-    by_sequence = (x.mT.reshape(seqs, spec.num_kv_heads, batch.longest) for x in (whole.scores, whole.scores_tolerance))
+    by_sequence = (x.mT.reshape(seqs, spec.num_kv_heads, longest) for x in (whole.scores, whole.scores_tolerance))
     return oracle.Expected(*by_token, *by_sequence)
 
 
@@ -84,8 +85,9 @@ def _gathered(cache: Cache, slots: torch.Tensor, held: torch.Tensor, index: torc
     slots, heads = slots.where(held, 0).flatten(), None
     if cache.spec.per_head:
         slots, heads = slots[:, None], index.expand_as(held).reshape(-1, 1)
-    found = [cache.get(name, slots, heads) for name in cache.widths]
-    found = [rows.view(*held.shape, *rows.shape[1:]).masked_fill_(~held[..., None, None], 0) for rows in found]
+    padding = (~held).flatten().nonzero()[:, 0]
+    found = [cache.get(name, slots, heads).index_fill_(0, padding, 0) for name in cache.widths]
+    found = [rows.view(*held.shape, *rows.shape[1:]) for rows in found]
     return [found[0], found[-1][..., : cache.spec.value_dim]]  # MLA's value is within its key
 
 

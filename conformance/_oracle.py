@@ -57,7 +57,8 @@ def attend(
 
     The last query and the last key are the same token.
     q: [queries, heads, dim], in the dtype that sets the tolerances. keys, values: float64 [keys, kv_heads, dim].
-    sinks, slopes: [heads]. scored: bool [queries]. spec: the cache's, whose rotation moves rounding errors about.
+    sinks, slopes: [heads]. scored: bool [queries], or None for no scores.
+    spec: the cache's, whose rotation moves rounding errors about.
     """
     (count, heads, dim), (length, kv_heads, _) = q.shape[-3:], keys.shape[-3:]
     rules = rules or Rules(torch.arange(length), torch.ones(length, dtype=torch.bool))
@@ -76,7 +77,7 @@ def attend(
         spread = spread.maximum(_spread(rotation.turned(spec, queries), rotation.turned(spec, k.mT).mT, held))
     floor = rounding / 32 * v.abs().sum(-2)[..., None, None, :] / held + 1e-7
 
-    scores, parts = v.new_zeros(*v.shape[:-2], 2, length), []
+    scores, parts = v.new_zeros(*v.shape[:-2], 2, 0 if scored is None else length), []
     at_once = max(_FEWEST_QUERIES_AT_ONCE, _LOGITS_AT_ONCE // max(1, math.prod(q.shape[:-3]) * heads * length))
     for start in range(0, count, at_once):
         chosen = slice(start, min(count, start + at_once))
@@ -85,7 +86,7 @@ def attend(
         behind = torch.arange(length - count + start, length - count + chosen.stop)[:, None] - torch.arange(reach)
         logits = _biased(attention, logits, behind, slopes, rules, chosen)
         logits.masked_fill_(~_seen(attention, behind, rules, chosen)[..., None, :, None, :], -math.inf)
-        p, lse = _softmax(logits, sink)
+        p, lse, sees = _softmax(logits, sink)
         out = _times(p, v[..., :reach, :])
         p.square_()
         # Independent roundings add in quadrature: those of the weights, and those of the logits.
@@ -96,11 +97,11 @@ def attend(
         out_tolerance = rounding * (2.5 * out.abs() + 4 * moment.sqrt()) + logit_error * deviation + floor
         if spec is not None and spec.rotate:  # turning the output back shares its errors among the columns
             out_tolerance = out_tolerance.maximum(out_tolerance.square().mean(-1, keepdim=True).sqrt())
-        parts.append((out, out_tolerance * (weight > 0), lse, 2 * rounding + logit_error * weight.sqrt() + slack))
-        shares = torch.cat([torch.ones_like(lse), 6 * rounding + 2 * logit_error], -1)
+        parts.append((out, out_tolerance * sees, lse, 2 * rounding + logit_error * weight.sqrt() + slack))
         if scored is not None:
+            shares = torch.cat([torch.ones_like(lse), 6 * rounding + 2 * logit_error], -1)
             shares *= scored[..., None, chosen, None, None]
-        scores[..., :reach] += shares.flatten(-3, -2).mT @ p.flatten(-3, -2)
+            scores[..., :reach] += shares.flatten(-3, -2).mT @ p.flatten(-3, -2)
     out, out_tolerance, lse, lse_tolerance = (
         torch.cat([part.transpose(-4, -3) for part in each], -4).flatten(-3, -2) for each in zip(*parts, strict=True)
     )
@@ -122,13 +123,14 @@ def _times(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return torch.unflatten(left.flatten(-3, -2) @ right, -2, left.shape[-3:-1])
 
 
-def _softmax(logits: torch.Tensor, sink: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The probabilities, in place, and the LSE. Both hold for a query that sees nothing."""
+def _softmax(logits: torch.Tensor, sink: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The probabilities, in place, the LSE, and whether each query sees any key."""
     top = logits.amax(-1, keepdim=True) if logits.shape[-1] else logits.new_full((*logits.shape[:-1], 1), -math.inf)
+    sees = top != -math.inf
     top = torch.maximum(top, sink).nan_to_num_(neginf=0.0)
     p = logits.sub_(top).exp_()
     total = p.sum(-1, keepdim=True) + (sink - top).exp()
-    return p.div_(total.clamp(min=1e-300)), top + total.log()
+    return p.div_(total.clamp(min=1e-300)), top + total.log(), sees
 
 
 def _biased(

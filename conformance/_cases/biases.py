@@ -100,6 +100,7 @@ def _masks(mode: str, queries: int) -> Iterator[Recipe]:
     for dtype, bias_dtype in itertools.product(FLOATS, _BIAS_DTYPES):
         tier: Tier = "small" if (dtype, bias_dtype) == ("float16", "float32") else "default"
         yield far(f"{bias_dtype}-over-{dtype}", tier=tier, dtype=dtype, bias_dtype=torch_dtype(bias_dtype))
+    want: dict[str, Any]
     for dtype in FLOATS:
         yield far(f"offset-{dtype}", dtype=dtype, mask_kind="offset")
         yield far(f"quantised-{dtype}", dtype=[*QUANTISED], q_dtype=dtype)
@@ -107,7 +108,8 @@ def _masks(mode: str, queries: int) -> Iterator[Recipe]:
         want = {"lengths": ((2100, queries), (600, 1)), "mask_by_head": True, "group": 8, "kv_heads": 1}
         yield far(f"long-{dtype}", dtype=dtype, **want)
     for feature in [name for name in FEATURES if name != "mask"]:
-        yield far(feature, **{feature: (64, 32) if feature == "mla" else True, "dtype": ["float16"]})
+        want = {feature: (64, 32) if feature == "mla" else True, "dtype": "float16"}
+        yield far(feature, **want)
 
 
 def recipes() -> Iterator[Recipe]:
@@ -124,4 +126,5 @@ def recipes() -> Iterator[Recipe]:
             for feature, name, check in (("sinks", "far-sinks", far_sinks), ("alibi", "far-slopes", far_slopes)):
                 more = {feature: True, "lengths": ((40 if feature == "sinks" else 701, queries), (0, 1))}
                 name = f"bias/{name}-{bias_dtype}-over-{dtype}-{mode}"
-                yield Recipe(name, feature, FEATURES[feature], check, "default", want | more)
+                small = (feature, dtype, bias_dtype) == ("sinks", "float16", "float32")
+                yield Recipe(name, feature, FEATURES[feature], check, "small" if small else "default", want | more)

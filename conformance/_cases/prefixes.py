@@ -357,13 +357,18 @@ def _details() -> Iterator[tuple[str, Clause, dict[str, Any]]]:
         yield f"mask-{kind}-{width}", Clause.MASK, {"mask": True, "mask_kind": kind, "mask_width": width}
     yield "top_k-few", Clause.TOP_K, {"top_k": 3}
     yield "scores-some", Clause.SCORES, {"scores": True, "chosen_queries": True}
+    several = {"softcap": 3.0, "sinks": True, "scores": True}
+    yield "quantised-options", Clause.ATTENTION, {"dtype": [*QUANTISED], **several}
+    yield "quantised-mla", Clause.MLA, {"dtype": [*QUANTISED], **_on("mla")}
+    yield "mla-512", Clause.MLA, {"mla": (512, 64), "dtypes": FLOATS[2:], "batches": ((one_prefix, "decode"),)}
     for dtype in QUANTISED:
         yield dtype, Clause.DEQUANTISE, {"dtype": dtype}
     for size in (1, 5, 64):
         yield f"block_size-{size}", Clause.ATTENTION, {"block_size": size}
 
 
-def _case(name: str, clause: Clause, check: Callable[[Trial], None], tier: Tier = "default", **want: Any) -> Recipe:
+def _case(name: str, clause: Clause, check: Callable[[Trial], None], **want: Any) -> Recipe:
+    tier: Tier = "full" if want.get("full") else "default"
     return Recipe(f"prefix/{name}", "shared prefixes", clause, check, tier, _USUAL | {"heavy": True} | want)
 
 
@@ -394,14 +399,14 @@ def _one_run() -> Iterator[Recipe]:
             yield _case("-".join(pair), FEATURES[pair[1]], attend, **want)
     simple = {"softcap": 3.0, "sinks": True, "with_lse": True}
     batches = (one_prefix, "decode"), (one_block_differs_in_one, "decode")
-    for count, prefix in ((260, 4200), (1030, 300), (34, 16_500)):
+    for count, prefix in ((9, 256), (64, 1024), (260, 4200), (1030, 300), (34, 16_500)):
         want = _LARGE | {"crowd": (count, prefix), "batches": batches}
         yield _case(f"{count}-share-{prefix}", Clause.ATTENTION, attend, **want)
         yield _case(
             f"{count}-share-{prefix}-options", Clause.ATTENTION, attend, **want | simple | {"batches": batches[:1]}
         )
     for index in range(200):
-        yield _case(f"sweep-{index}", Clause.ATTENTION, anything, "default" if index < 12 else "full")
+        yield _case(f"sweep-{index}", Clause.ATTENTION, anything, full=index >= 12)
     for queries in ("decode", "mixed"):
         yield _case(f"isolation-{queries}", Clause.ATTENTION, isolated, queries=queries)
     yield _case("invariance", Clause.INVARIANCE, invariant, with_lse=True)

@@ -17,7 +17,8 @@ def closed_form(values, keys=None, queries=1, **options):
     extras = {name: torch.tensor([options.pop(name)]) for name in ("sink", "slope") if name in options}
     k, v = (torch.tensor(x, dtype=torch.float64).view(-1, 1, 1) for x in (keys or [0] * len(values), values))
     attention = hal.AttentionSpec(num_heads=1, **options)
-    return attend(attention, torch.ones(queries, 1, 1), k, v, extras.get("sink"), extras.get("slope"))
+    scored = torch.ones(queries, dtype=torch.bool)
+    return attend(attention, torch.ones(queries, 1, 1), k, v, extras.get("sink"), extras.get("slope"), scored)
 
 
 @pytest.mark.parametrize(
@@ -33,12 +34,18 @@ def closed_form(values, keys=None, queries=1, **options):
         ({"values": [5], "queries": 2}, [0, 5], 0),
         ({"values": []}, [0], -math.inf),
         ({"values": [], "sink": 2.0}, [0], 2),
+        ({"values": [], "sink": -2000.0}, [0], -2000),
     ],
 )
 def test_closed_forms(options, out, lse):
     result = closed_form(**options)
     assert result.out.flatten().tolist() == pytest.approx(out, abs=1e-4)
     assert result.lse[-1].item() == pytest.approx(lse, abs=1e-3)
+
+
+def test_only_a_query_that_sees_no_key_must_give_exactly_zero():
+    tolerance = closed_form([5], queries=2, sink=400.0).out_tolerance.flatten()
+    assert tolerance[0] == 0 and 1e-7 < tolerance[1] < 1e-5
 
 
 def test_scores_are_squared_probabilities_summed_over_queries():
