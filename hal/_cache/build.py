@@ -14,7 +14,7 @@ from hal._core import values
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.sizes import parse_bytes
 from hal._store.records import Records, checked_timeout
-from hal.transfer._side import Shards
+from hal.transfer._rows.side import Shards
 
 _MOST_BLOCKS = 2**29
 

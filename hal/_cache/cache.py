@@ -29,8 +29,8 @@ from hal._core import values
 from hal._core.meta import Capacity
 from hal._core.tensors import Indices
 from hal.transfer._channel import Channel, endpoint_of
-from hal.transfer._manifest import Manifest
-from hal.transfer._side import Shards
+from hal.transfer._rows.manifest import Manifest
+from hal.transfer._rows.side import Shards
 from hal.transfer._snapshot import Snapshot, fill, snapshot_list
 
 

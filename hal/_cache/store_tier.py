@@ -15,7 +15,7 @@ from hal._cache.tiers import Found, Wanted
 from hal._store.prefixes import LayerGroup, Missing, StoredPrefixes, StoredPrompt
 from hal._store.records import Records
 from hal._store.schema import LayerSlots, Schema
-from hal.transfer._side import Shards, Side
+from hal.transfer._rows.side import Shards, Side
 
 _NOTHING = Found(0, lambda _: 0)
 

@@ -17,9 +17,8 @@ from hal._core.errors import HalError
 from hal._core.fields import Field, attention_fields
 from hal._store.records import CHECKSUM_BYTES
 from hal.transfer._rows import Chunks, Places, Rows, as_bytes, new_bytes
-from hal.transfer._shard import HeadShard
-from hal.transfer._side import Side
-from hal.transfer._states import state_runs
+from hal.transfer._rows.shards import HeadShard, state_runs
+from hal.transfer._rows.side import Side
 
 VERSION = 1
 LayerSlots = Callable[[int], np.ndarray]

@@ -14,8 +14,8 @@ from hal.hf._hooks import HookedModel
 from hal.hf._identity import Identity
 from hal.hf._recipe import Recipe
 from hal.transfer import Snapshot
-from hal.transfer._manifest import Manifest
-from hal.transfer._match import ModelRule
+from hal.transfer._rows.manifest import Manifest
+from hal.transfer._rows.match import ModelRule
 from hal.transfer._snapshot import snapshot_list
 
 _ON_TRUST = ":on trust"

@@ -1,12 +1,11 @@
 """Moves a sequence's KV cache between any two backends, layouts, block sizes, dtypes and TP degrees."""
 
-from hal.transfer._channel import Channel
-from hal.transfer._manifest import SnapshotLayer
-from hal.transfer._shard import HeadShard
+from hal.transfer._channel import Channel, LayerStream
+from hal.transfer._rows.manifest import SnapshotLayer
+from hal.transfer._rows.shards import HeadShard
 from hal.transfer._shared import attach, share
 from hal.transfer._snapshot import Snapshot, export_kv, import_kv
-from hal.transfer._stream import LayerStream
-from hal.transfer._transport import TransferError
+from hal.transfer._transports import TransferError
 
 __all__ = [
     "Channel",

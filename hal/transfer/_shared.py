@@ -11,8 +11,8 @@ from hal._core.dtypes import dtype_name, storage_dtype
 from hal._core.errors import HalError, UnsupportedError, summarise
 from hal._core.layer import LayerCache
 from hal._core.specs import CacheSpec
-from hal.transfer._convert import layer_scales
-from hal.transfer._side import Layers, layer_list
+from hal.transfer._rows.convert import layer_scales
+from hal.transfer._rows.side import Layers, layer_list
 
 _FORMAT = "kv-hal-shared-1"
 # By device type: the storage methods behind torch.multiprocessing, which itself would need pickle.

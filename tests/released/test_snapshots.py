@@ -1,4 +1,4 @@
-"""What a pool of release 0.1.0 exported opens whole. tests/transfer/test_file.py opens a file of `export_kv`."""
+"""What a pool of release 0.1.0 exported opens whole. tests/transfer/snapshot opens a file of `export_kv`."""
 
 import hashlib
 

@@ -19,10 +19,10 @@ from hal._cache.sequence import Sequence
 from hal._core import values
 from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
-from hal.transfer._manifest import Manifest
-from hal.transfer._match import LayerMatch, arrives_exact, match
-from hal.transfer._side import Shards
-from hal.transfer._target import Target
+from hal.transfer._rows.manifest import Manifest
+from hal.transfer._rows.match import LayerMatch, arrives_exact, match
+from hal.transfer._rows.side import Shards
+from hal.transfer._rows.target import Target
 
 
 class Arrival:

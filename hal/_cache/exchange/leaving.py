@@ -13,11 +13,11 @@ from hal._cache.stepper import Stepper
 from hal._cache.steps.opened import OpenStep
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError
-from hal.transfer._endpoint import Endpoint
-from hal.transfer._side import Shards
+from hal.transfer._channel.endpoint import Endpoint
+from hal.transfer._channel.protocol import Progress
+from hal.transfer._rows.side import Shards
+from hal.transfer._rows.source import Source
 from hal.transfer._snapshot import Snapshot, take
-from hal.transfer._source import Source
-from hal.transfer._stream import Progress
 
 
 class _PoolSource(Source):

@@ -6,7 +6,7 @@ import torch
 from hal._cache.pool import Pool
 from hal._cache.sequence import Sequence
 from hal._core.fields import SCORE_FIELDS
-from hal.transfer._side import Shards, Side
+from hal.transfer._rows.side import Shards, Side
 
 
 def side_of(pool: Pool, shard: Shards, with_scores: bool) -> Side:

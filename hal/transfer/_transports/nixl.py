@@ -1,0 +1,177 @@
+"""The transport over NIXL: a receiver reads from the sender's staging buffers, or from the sender's own blocks.
+
+NIXL leaves it to its users to exchange addresses. Those and the control messages go over torch.distributed, which also
+notices a lost peer.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from hal._backend.backend import Backend
+from hal._core import memory
+from hal._core.arithmetic import round_up
+from hal._core.errors import HalError
+from hal._core.waiting import wait_for_any
+from hal.transfer._rows import ALIGNMENT, CPU, new_bytes
+from hal.transfer._transports import BUFFERS, READERS, DeviceRoute, OneSidedTransport, Reads, TransferError, Wait, lost
+from hal.transfer._transports.distributed import DistributedTransport
+from hal.transfer._transports.nixl_agent import Agent
+
+_LEAST_BUFFER_BYTES = 1 << 20  # a message holds at least one token, however small staging_bytes is
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.0001, 0.002
+_IDLE_POLL_SECONDS = 0.00005  # a poll that takes longer has served a read
+_HELD_UP_SECONDS = 0.2
+
+
+class NixlTransport(OneSidedTransport):
+    """All data goes through host memory. A sender has one agent, and a receiver has one for each of its readers."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        control: DistributedTransport,
+        senders: Sequence[int],
+        receivers: Sequence[int],
+        staging_bytes: int,
+        timeout: float,
+    ) -> None:
+        self.rank, self._agents, self._control, self._timeout = control.rank, [agent], control, timeout
+        self._worker = ThreadPoolExecutor(1, "hal-nixl")
+        self._fault: TransferError | None = None
+        try:
+            self._agents += [Agent() for _ in range(1, 1 if self.rank in senders else READERS)]
+            buffer_bytes = max(round_up(staging_bytes // BUFFERS, ALIGNMENT), _LEAST_BUFFER_BYTES)
+            self._buffers: Sequence[torch.Tensor] = _staging_memory(BUFFERS * buffer_bytes).split(buffer_bytes)
+            with self._closing_on_faults(self.rank):
+                self._register([])
+            for peer in receivers if self.rank in senders else senders:
+                self._introduce(peer)
+        except BaseException:
+            self.close()
+            raise
+
+    def tell(self, peer: int, text: bytes) -> None:
+        self._control.tell(peer, text)
+
+    def hear(self, peer: int) -> bytes:
+        return self._control.hear(peer)
+
+    def buffer(self, number: int, nbytes: int, device: torch.device, direct: bool) -> torch.Tensor:
+        if nbytes > len(self._buffers[number]):
+            raise HalError(f"One token of one layer takes {nbytes:,} bytes. Set staging_bytes to {BUFFERS} times that.")
+        return self._buffers[number]
+
+    def send(self, peer: int, data: torch.Tensor, direct: bool) -> Wait:
+        """Its wait does not see Ctrl-C, which is safe because a sender has a thread of its own."""
+        told = self._control.signal("send", peer, torch.tensor([data.data_ptr()], device=CPU))
+        answered = self._control.signal("recv", peer, torch.zeros(1, dtype=torch.uint8, device=CPU))
+
+        def wait() -> None:
+            told()
+            answered()
+
+        return wait
+
+    def receive(self, peer: int, data: torch.Tensor, direct: bool) -> Wait:
+        address = torch.zeros(1, dtype=torch.int64, device=CPU)
+        told = self._control.signal("recv", peer, address)
+
+        def fetch() -> None:
+            told()
+            if len(data):
+                self.read(peer, Reads(address.numpy(), np.array([data.data_ptr()]), np.array([len(data)])), 0)
+            self._control.signal("send", peer, torch.ones(1, dtype=torch.uint8, device=CPU))()
+
+        done = self._worker.submit(fetch)  # one thread takes the messages in order, while the caller unpacks others
+
+        def wait() -> None:
+            wait_for_any(done)
+            done.result()
+
+        return wait
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        over = threading.Event()
+        try:
+            self._worker.submit(self._serve, over)
+            yield
+        finally:
+            over.set()
+
+    def expose(self, tensors: Sequence[torch.Tensor]) -> bytes | None:
+        try:
+            self._register(tensors)
+        except OSError:  # as when the system limits how much memory may be locked
+            with self._closing_on_faults(self.rank):
+                self._register([])
+            return None
+        return self._agents[0].metadata
+
+    def add_remote(self, peer: int, key: bytes) -> None:
+        with self._closing_on_faults(peer):
+            for agent in self._agents:
+                agent.meet(peer, key)
+
+    def read(self, peer: int, reads: Reads, reader: int) -> None:
+        with self._closing_on_faults(peer):
+            self._agents[reader].read(peer, *reads, self._timeout)
+
+    def device_route(self, backend: Backend) -> DeviceRoute | None:
+        return None
+
+    def close(self) -> None:
+        for agent in self._agents:
+            agent.close()
+        self._control.close()
+
+    def _register(self, tensors: Sequence[torch.Tensor]) -> None:
+        for agent in self._agents:
+            agent.register([*self._buffers, *tensors])
+
+    def _introduce(self, peer: int) -> None:
+        """The lower rank speaks first. Every rank takes its peers in ascending order, so none waits in a circle."""
+        if self.rank < peer:
+            self.tell(peer, self._agents[0].metadata)
+        theirs = self.hear(peer)
+        if self.rank > peer:
+            self.tell(peer, self._agents[0].metadata)
+        self.add_remote(peer, theirs)
+
+    def _serve(self, over: threading.Event) -> None:
+        """Polls the agent, and less often where the peers' reads turn out not to need that."""
+        pause, last_awake = _SHORTEST_PAUSE_SECONDS, time.monotonic()
+        while not over.wait(pause):
+            # Over TCP, UCX aborts the process if it answers a reader that has gone. A reader may have given up while
+            # this process was held up, so torch.distributed first gets time to notice that.
+            if time.monotonic() - last_awake > _HELD_UP_SECONDS and over.wait(_HELD_UP_SECONDS):
+                return
+            start, last_awake = time.thread_time(), time.monotonic()
+            with self._closing_on_faults(self.rank):
+                self._agents[0].poll()
+            served = time.thread_time() - start > _IDLE_POLL_SECONDS
+            pause = _SHORTEST_PAUSE_SECONDS if served else min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    @contextlib.contextmanager
+    def _closing_on_faults(self, peer: int) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._fault = self._fault or lost(f"rank {peer}", self._timeout, error)  # closing fails the other threads
+            self.close()
+            raise self._fault from None
+
+
+def _staging_memory(nbytes: int) -> torch.Tensor:
+    """Pinned if this process has started an accelerator, and otherwise in huge pages, which NIXL reads faster."""
+    accelerator = torch.accelerator.current_accelerator()
+    started = getattr(torch.get_device_module(accelerator or CPU), "is_initialized", bool)
+    if accelerator is not None and started():
+        return new_bytes(nbytes, accelerator).zero_()
+    return memory.zeros((nbytes,), torch.uint8, CPU)
