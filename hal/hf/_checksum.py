@@ -23,7 +23,12 @@ _WEIGHTS = np.frombuffer(hashlib.shake_128(b"kv-hal").digest(_ROW_BYTES), "<i8")
 
 def checksums(tensors: Sequence[torch.Tensor]) -> list[bytes]:
     """A digest of each tensor's dtype, shape and values. It does not depend on strides."""
-    tensors = [_dense(each) for each in tensors]
+    distinct = {id(each): each for each in tensors}  # tied weights are read once
+    digests = dict(zip(distinct, _checksums([_dense(each) for each in distinct.values()]), strict=True))
+    return [digests[id(each)] for each in tensors]
+
+
+def _checksums(tensors: list[torch.Tensor]) -> list[bytes]:
     flat = [_bytes_of(each) if each.is_cpu and each.is_contiguous() else None for each in tensors]
     size = _ROW_BYTES * _BLOCK_ROWS
     # `Tensor.numpy` would forbid resizing the tensor ever after.

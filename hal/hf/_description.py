@@ -7,7 +7,6 @@ import enum
 import functools
 import gc
 import hashlib
-import io
 import itertools
 import logging
 import operator
@@ -49,8 +48,9 @@ _NOT_OF_A_CONFIG |= {"pad_token_id", "bos_token_id", "eos_token_id", "_attn_impl
 _NOT_OF_AN_OBJECT = {"explicit_per_layer_attributes"}
 _NOT_OF_A_CLASS = {"__init__", "_abc_impl", "_init_weights", "_auto_class"}
 _TEXTUAL = (int, float, complex, str, bytes, range, slice, enum.Enum, pathlib.PurePath, re.Pattern, np.generic)
+_TYPE_HINTS = types.UnionType, types.GenericAlias
 _PLAIN = {type(None), bool, int, float, str}
-_INERT = (torch.device, logging.Logger, io.TextIOBase, type(threading.Lock()), type(threading.RLock()))
+_INERT = (torch.device, logging.Logger, type(threading.Lock()), type(threading.RLock()))
 _REACH_OUTSIDE = {"open", "input", "eval", "exec", "globals", "__import__"}
 
 
@@ -114,13 +114,13 @@ class Description:
         kind, say = type(value), self.text.append
         if len(self.text) > _MOST_ITEMS:
             raise RecursionError
-        if kind in _PLAIN or isinstance(value, _TEXTUAL):
+        if kind in _PLAIN or kind in _TYPE_HINTS or isinstance(value, _TEXTUAL):
             say(repr(value))
         elif isinstance(value, torch.Tensor):
             self._add_tensor(value)
         elif isinstance(value, torch.dtype):
             self.precisions.append(str(value))
-        elif isinstance(value, _INERT):
+        elif isinstance(value, _INERT) or (str(kind.__module__).startswith("hal.") and not callable(value)):
             say("inert")
         elif kind in (tuple, list, set, frozenset, dict, collections.OrderedDict):
             self._add_container(value)
@@ -275,7 +275,7 @@ class Description:
         if not self._is_followed(home):
             self.text.append(f"{home}.{function.__code__.co_qualname}")
             self._add_patches(function.__globals__, _read_code(function.__code__)[1])
-            return self._add([each for each in cells if _is_code(each) or isinstance(each, _DATA_OF_A_DECORATOR)])
+            return self._add([each for each in cells if _is_code(each) or isinstance(each, _DATA)])
         digest, loaded, names, imported = _read_code(function.__code__)
         self.text.append(digest)
         self._add((function.__defaults__, function.__kwdefaults__))
@@ -304,7 +304,7 @@ class Description:
                 self._open.add(id(value))
                 self._add_module_members(value, names, is_own)
                 self._open.remove(id(value))
-        elif is_own or _is_code(value) or isinstance(value, _DATA_OF_A_DECORATOR) or type(value) in (dict, list, set):
+        elif is_own or _is_code(value) or isinstance(value, _DATA) or type(value) in (dict, list, set):
             self._add(value)
         elif isinstance(value, GeneralInterface) and not isinstance(value, AttentionInterface):  # of experts, say
             for entries in (value._global_mapping, value._local_mapping):  # noqa: SLF001
@@ -321,7 +321,7 @@ class Description:
             self._lookups.append((members, name))
             if isinstance(value, types.ModuleType) and value.__name__.startswith(module.__name__):
                 self._add_used(value, names, is_own)
-            elif _is_patch(value) or (is_own and name == "environ"):
+            elif _is_patch(value) or (is_own and (name == "environ" or isinstance(value, _DATA))):
                 self._add((name, value))
             elif isinstance(value, types.FunctionType | types.BuiltinFunctionType) and value.__name__ != name:
                 self.text.append(f"{name} is {value.__name__}")
@@ -338,7 +338,7 @@ class Description:
 
 
 _HEAP_TYPE = 1 << 9
-_DATA_OF_A_DECORATOR = (*_TEXTUAL, tuple, torch.Tensor, torch.nn.Module)
+_DATA = (*_TEXTUAL, tuple, torch.Tensor, torch.nn.Module)
 
 
 def _is_library(module_name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 import re
 from collections.abc import Iterable, Iterator
 
@@ -82,7 +83,11 @@ class Identity:
     def _current_description(self) -> Description:
         if self._description is None or not self._description.is_current():
             self._hooked.find_parts()
-            self._description = Description(self._hooked.model)
+            before, self._description = self._description, Description(self._hooked.model)
+            if (cause := self._description.unreadable) and not (before and before.unreadable):
+                logging.getLogger(__name__).warning(
+                    "The model uses %s, so its keys are not reused between calls.", cause
+                )
         if _places(self._hooked) != self._places:
             raise HalError("The model's weights have changed in number, dtype or device. Make a new Engine for it.")
         return self._description

@@ -15,7 +15,7 @@ _READS = {
     *("shape", "size", "numel", "nelement", "ndim", "dim", "dtype", "device", "item", "tolist", "get"),
     *("detach", "clone", "cpu", "float", "flatten", "reshape", "view", "squeeze", "sum", "mean", "norm", "abs", "max"),
 }
-_RECORDS = {"append", "extend", "add", "update"}  # of a container, on which they return None
+_RECORDS = {"append", "extend", "add", "update", "__setitem__"}  # of a container, on which they return None
 _DATA = (int, float, bool, str, list, set, dict, collections.deque, collections.Counter, collections.defaultdict)
 _IDLE = {"RESUME", "NOP", "COPY_FREE_VARS", "KW_NAMES", "PRECALL", "EXTENDED_ARG", "NOT_TAKEN", "TO_BOOL"}
 _COMPUTES = ("BINARY_", "BUILD_", "COMPARE_OP", "IS_OP", "CONTAINS_OP", "UNARY_", "FORMAT_", "UNPACK_SEQUENCE")
@@ -62,7 +62,7 @@ def _is_own(value: object) -> bool:
 
 
 class _Run:
-    """Follows the instructions in order. They may branch only between statements, where the stack is empty."""
+    """Follows the instructions in order. Where two branches may meet, nothing is known of the stack's values."""
 
     def __init__(self, function: types.FunctionType, bound: list[object]) -> None:
         self._function, code = function, function.__code__
@@ -75,6 +75,8 @@ class _Run:
     def check(self) -> None:
         for instruction in dis.get_instructions(self._function):
             name = instruction.opname
+            if instruction.is_jump_target:
+                self._stack = [_GIVEN] * len(self._stack)
             if name not in _IDLE:
                 self._follow(name, instruction)
 
@@ -111,11 +113,12 @@ class _Run:
             stack[-1], stack[-argument] = stack[-argument], stack[-1]
         elif name == "POP_TOP" or name.startswith("POP_JUMP"):
             stack.pop()
-            _require(not stack)
+        elif name == "JUMP_FORWARD":
+            del stack[-1:]  # the value of a conditional expression, which its other branch pushes again
         elif name in ("RETURN_VALUE", "RETURN_CONST"):
             _require((stack.pop() if name == "RETURN_VALUE" else argument) is None)
         else:
-            _require(name == "PUSH_NULL" or (name == "JUMP_FORWARD" and not stack))
+            _require(name == "PUSH_NULL")
 
     def _attribute(self, owner: Any, name: str) -> object:
         if (type(owner) in _DATA and name in _RECORDS) or (owner is _HELD and name in ("append", "extend")):

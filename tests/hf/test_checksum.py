@@ -50,7 +50,7 @@ def test_it_is_the_same_in_numpy_in_threads_and_in_the_code_for_devices(shape, m
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     alone = checksums([tensor, strided])
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    assert len({*alone, *checksums([tensor, tensor])}) == 1
+    assert len({*alone, *checksums([tensor, tensor.clone()])}) == 1
 
 
 def test_every_kind_of_tensor_is_read_and_left_as_it_was():

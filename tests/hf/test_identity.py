@@ -237,7 +237,7 @@ def test_hooks_that_only_watch_are_told_from_those_that_may_act():
 
     def counting(module, inputs, output):
         nonlocal total
-        tokens = int(inputs[0].shape[-1])
+        tokens = int(inputs[0].shape[-1]) if inputs else len(output)
         total += tokens
         if tokens > 1:
             counts["prompt"] += tokens
@@ -262,6 +262,7 @@ def test_hooks_that_only_watch_are_told_from_those_that_may_act():
     acting = [in_place, through_an_index, through_an_alias, sometimes, print, lambda m, i, o: vectors[0].add(o)]
     acting += [lambda m, i, o: seen.append(o.zero_()), lambda m, i, o: seen.append(torch.relu_(o))]
     acting += [lambda m, i, o: seen.append(1) or o * 2, lambda m, i, kwargs: kwargs.update(scale=2)]
+    acting += [lambda m, i, o: o * 2 if seen else None, lambda m, i, o: (o if seen else seen).add(1)]
     assert all(map(only_watches, watching))
     assert not any(map(only_watches, acting))
 
@@ -276,6 +277,13 @@ def test_a_hook_that_counts_tokens_costs_no_hit(tmp_path):
         ran.clear()
         list(each.stream([PROMPT], 3))
         assert ran == [8, 1, 1]
+
+
+def test_a_model_may_hold_its_own_engine():
+    model = tiny_model("llama")
+    model.engine = engine_of(model)
+    model.engine.generate([PROMPT], 2)
+    assert model.engine.cache.add("a", PROMPT) == 32
 
 
 def test_a_model_that_cannot_be_named_shares_nothing_and_says_so(tmp_path):
