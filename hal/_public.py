@@ -16,6 +16,7 @@ from hal._core.merge import merge_states
 from hal._core.meta import Capacity, ForwardMeta, ForwardMode
 from hal._core.specs import AttentionSpec, CacheSpec, get_kv_cache_layout, set_kv_cache_layout
 from hal._core.step import Step
+from hal._store.store import PrefixStore
 
 __all__ = [
     "AttentionCall",
@@ -36,6 +37,7 @@ __all__ = [
     "LayerCache",
     "OutOfBlocksError",
     "Plan",
+    "PrefixStore",
     "Step",
     "UnavailableError",
     "UnsupportedError",

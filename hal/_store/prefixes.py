@@ -13,13 +13,12 @@ import torch
 
 from hal._core.arithmetic import cdiv
 from hal._core.prefix_keys import Prompt, digest, longest_without_gap
-from hal._store.records import Records
+from hal._store.records import NAMES_A_QUESTION, Records
 from hal._store.schema import LayerSlots, Piece, RecordKind, Schema, Writer
 from hal.transfer._rows import Rows, as_bytes
 
 _BATCH_BYTES = 16 << 20
 _BATCH_RECORDS = 128  # each may be a file, which takes time however small it is
-_NAMES_A_QUESTION = 256
 _READS_IN_FLIGHT = 3
 _MOST_WRITERS = 64
 
@@ -98,7 +97,7 @@ class StoredPrefixes:
         self.records.write(self.schema.group, msgspec.json.encode(self.writer), names, records)
 
 
-class Batch(NamedTuple):
+class _Batch(NamedTuple):
     """Neighbouring records of one of the writer's kinds and ranks, and the `tokens` that they cover."""
 
     tokens: range
@@ -128,33 +127,35 @@ class StoredPrompt:
         return longest_without_gap(bound, unit, functools.partial(self._gaps, expiring)), bound
 
     @torch.inference_mode()
-    def load(self, group: int, tokens: range, slots: LayerSlots) -> None:
-        """Writes some tokens of one of the client's groups to their `slots`."""
-        layers = self._groups[group].layers
-        for batch, records in self.read(group, tokens):
-            pieces = [piece for piece in batch.pieces if piece.layer in layers]
-            for part in self._schema.parts(pieces, records, _reframed(slots, tokens, batch.tokens)):
-                self._schema.side.scatter_chunks(*part)
+    def load(self, group: int, tokens: range, slots: LayerSlots | None) -> None:
+        """Writes some tokens of one of the client's groups to their `slots`. Without those, it only reads them."""
+        for batch, records in self._read_all(group, tokens):
+            if slots is not None:
+                positions = np.arange(batch.tokens.start, batch.tokens.stop)
+                own = slots_at(slots, np.where(positions < tokens.stop, positions - tokens.start, -1))
+                pieces = [piece for piece in batch.pieces if piece.layer in self._groups[group].layers]
+                for part in self._schema.parts(pieces, records, own):
+                    self._schema.side.scatter_chunks(*part)
 
     def load_state(self, group: int, length: int, into: Sequence[Rows]) -> None:
         """Fills each recurrent layer's contiguous tensors with the state after `length` tokens."""
-        records = {batch.rank: read[0].copy() for batch, read in self.read(group, range(length - 1, length))}
+        records = {batch.rank: read[0].copy() for batch, read in self._read_all(group, range(length - 1, length))}
         self._schema.unpack_state(self.writer.tp_size, records, into)
 
     def touch(self) -> None:
         """Marks the records that were read as used."""
         self._records.touch([name for _, name in sorted(self._read)])
 
-    def read(self, group: int, tokens: range) -> Iterator[tuple[Batch, np.ndarray]]:
+    def _read_all(self, group: int, tokens: range) -> Iterator[tuple[_Batch, np.ndarray]]:
         """Each batch's checked records, which last until the next are asked for. Later ones are read meanwhile."""
 
-        def begin(batch: Batch, buffer: np.ndarray) -> None:
+        def begin(batch: _Batch, buffer: np.ndarray) -> None:
             records = buffer[: len(batch.names) * batch.pieces[-1].stop].reshape(len(batch.names), -1)
             flying.append((batch, buffer, records, self._records.start_read(batch.names, records)))
 
         waiting = deque(sorted(self._batches(self._groups[group], tokens), key=lambda batch: batch.tokens.start))
         nbytes = max(len(batch.names) * batch.pieces[-1].stop for batch in waiting)
-        flying: deque[tuple[Batch, np.ndarray, np.ndarray, Callable[[], list[bool | None]]]] = deque()
+        flying: deque[tuple[_Batch, np.ndarray, np.ndarray, Callable[[], list[bool | None]]]] = deque()
         while waiting and len(flying) < _READS_IN_FLIGHT:
             begin(waiting.popleft(), self._schema.new_records(1, nbytes)[0])
         while flying:
@@ -170,14 +171,14 @@ class StoredPrompt:
             if waiting:
                 begin(waiting.popleft(), buffer)  # fresh pages are slow
 
-    def _batches(self, group: LayerGroup, tokens: range) -> Iterator[Batch]:
+    def _batches(self, group: LayerGroup, tokens: range) -> Iterator[_Batch]:
         for number, kind in enumerate(self.writer.kinds):
             for rank in self._ranks[number] if group in self._served(number) else ():
                 pieces = self._schema.pieces(kind, self.writer.tp_size, rank)
                 columns, count = range(tokens.start // kind.span, cdiv(tokens.stop, kind.span)), _batch_size(pieces)
                 for some in (columns[at : at + count] for at in range(0, len(columns), count)):
                     covered = range(some.start * kind.span, some.stop * kind.span)
-                    yield Batch(covered, rank, self._names(number, rank, some), pieces)
+                    yield _Batch(covered, rank, self._names(number, rank, some), pieces)
 
     def _served(self, number: int) -> list[LayerGroup]:
         """The client's groups that have layers of one of the writer's kinds."""
@@ -202,8 +203,8 @@ class StoredPrompt:
         if (number, column) not in self._present:
             span = self.writer.kinds[number].span
             stride = max(1, self.writer.hash_unit // span)  # a state's columns are tokens, of which few have a record
-            first = column - column % (_NAMES_A_QUESTION * stride)
-            stop = min(first + _NAMES_A_QUESTION * stride, len(self._prompt.tokens) // span)
+            first = column - column % (NAMES_A_QUESTION * stride)
+            stop = min(first + NAMES_A_QUESTION * stride, len(self._prompt.tokens) // span)
             columns = range(first + stride - 1, stop, stride)
             present = self._records.has([x for rank in self._ranks[number] for x in self._names(number, rank, columns)])
             for place, each in enumerate(columns):
@@ -216,15 +217,14 @@ def _batch_size(pieces: list[Piece]) -> int:
     return max(1, min(_BATCH_RECORDS, _BATCH_BYTES // pieces[-1].stop))
 
 
-def _reframed(slots: LayerSlots, given: range, wanted: range) -> LayerSlots:
-    """The slots of the `wanted` tokens, from those of the `given` ones. Any other token has slot -1."""
+def slots_at(slots: LayerSlots, positions: np.ndarray) -> LayerSlots:
+    """The slots of some tokens, with -1 for a position outside them. Layers that shared their table still do."""
     known: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
-    def reframed(layer: int) -> np.ndarray:
+    def chosen(layer: int) -> np.ndarray:
         if id(table := slots(layer)) not in known:
-            before, after = max(0, given.start - wanted.start), max(0, wanted.stop - given.stop)
-            within = table[:, wanted.start + before - given.start : wanted.stop - after - given.start]
-            known[id(table)] = table, np.pad(within, ((0, 0), (before, after)), constant_values=-1)
+            within = positions.clip(0, table.shape[1] - 1)
+            known[id(table)] = table, np.where(within == positions, table[:, within], -1)
         return known[id(table)][1]
 
-    return reframed
+    return chosen

@@ -7,7 +7,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
@@ -22,6 +22,7 @@ from hal._core.waiting import in_background, wait_for_any
 from hal._store.backend import open_backend
 
 CHECKSUM_BYTES = 32
+NAMES_A_QUESTION = 256
 QUEUE_BYTES = 256 << 20
 _PAUSE_SECONDS = 10.0
 _TOUCHES_A_JOB = 1024
@@ -47,16 +48,18 @@ class Records:
     """Every call of the backend goes through here. After a time-out it rests, so that each call does not wait again.
 
     One thread runs the queued jobs in order, for as long as there are any. A job that fails is dropped.
+    staging_bytes: further memory for the queue. While the queue leaves it, it keeps the records that were read last.
     """
 
-    def __init__(self, place: object, limit: int | str | None, timeout: float) -> None:
+    def __init__(self, place: object, limit: int | str | None, timeout: float, staging_bytes: int = 0) -> None:
         self._backend, self._timeout = open_backend(place, limit, checked_timeout(timeout)), timeout
         self._jobs: deque[tuple[Callable[[], None], int]] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._warned: set[str] = set()
         self._last_progress = self._rests_until = 0.0
-        self._queue_bytes, self._queued, self.bytes_written = QUEUE_BYTES, 0, 0
+        self._staged: OrderedDict[str, np.ndarray] = OrderedDict()
+        self._staging_bytes, self._staged_bytes, self._queued, self.bytes_written = staging_bytes, 0, 0, 0
         _all.add(self)
 
     # Trouble.
@@ -93,7 +96,8 @@ class Records:
         return self._start(partial(self._backend.members, group, most))()
 
     def has(self, names: list[str]) -> list[bool]:
-        return self._start(partial(self._backend.has, names))() if names else []
+        questions = (names[at : at + NAMES_A_QUESTION] for at in range(0, len(names), NAMES_A_QUESTION))
+        return [present for some in questions for present in self._start(partial(self._backend.has, some))()]
 
     def start_read(self, names: list[str], into: np.ndarray) -> Callable[[], list[bool | None]]:
         """Starts to fill uint8 [names, bytes]. The wait that it returns says which are whole, or None if gone."""
@@ -105,7 +109,24 @@ class Records:
                 for name, size, row in zip(names, sizes, into, strict=True)
             ]
 
-        return self._start(read)
+        def wait_and_stage() -> list[bool | None]:
+            for name, row, whole in zip(names, into, found := wait(), strict=True):
+                if whole and self._staging_bytes and name not in self._staged:
+                    self._staged[name], self._staged_bytes = row.copy(), self._staged_bytes + len(row)
+                    self._trim_staged()
+            return found
+
+        if all(name in self._staged for name in names):
+            for name, row in zip(names, into, strict=True):
+                row[:] = self._staged[name]
+                self._staged.move_to_end(name)
+            return lambda: [True] * len(names)
+        wait = self._start(read)
+        return wait_and_stage
+
+    def _trim_staged(self) -> None:
+        while self._staged and self._staged_bytes + max(0, self._queued - QUEUE_BYTES) > self._staging_bytes:
+            self._staged_bytes -= len(self._staged.popitem(last=False)[1])
 
     def _start(self, call: Callable[[], _T]) -> Callable[[], _T]:
         def wait() -> _T:
@@ -120,7 +141,7 @@ class Records:
 
     @property
     def has_room(self) -> bool:
-        return self._queued < self._queue_bytes
+        return self._queued < QUEUE_BYTES + self._staging_bytes
 
     def write(self, group: str, member: bytes, names: list[str], records: np.ndarray) -> None:
         """Queues uint8 [names, bytes], which start with room for their checksums. The first is kept longest."""
@@ -133,6 +154,7 @@ class Records:
             self.bytes_written += records.nbytes
 
         self._put(write, records.nbytes)
+        self._trim_staged()
 
     def touch(self, names: list[str]) -> None:
         """Marks records as used. The first is kept longest, as a prefix is useless without its start."""
