@@ -19,6 +19,11 @@ class ReferencePlan(hal.BasePlan):
                     self._attend_head(call, seq, head, start, q_len)
                 start += q_len
 
+    @property
+    def _early_scale(self) -> float:
+        """The part of the scale that goes into the queries, so that no dot product is larger than its logit."""
+        return 2.0 ** min(math.frexp(self.scale)[1] - 1, 0)
+
     def _attend_head(self, call: hal.AttentionCall, seq: int, head: int, start: int, q_len: int) -> None:
         spec, layer, device = self.spec, call.layer, call.q.device
         listing = seq, head if spec.per_head else 0
@@ -36,7 +41,7 @@ class ReferencePlan(hal.BasePlan):
             count = min(_QUERY_CHUNK, q_len - offset)
             tokens = slice(start + offset, start + offset + count)
             distance = torch.arange(count, device=device)[:, None] + (kv_len - q_len + offset) - positions
-            dots = call.q[tokens, heads].float() @ keys.T
+            dots = (call.q[tokens, heads].float() * self._early_scale) @ keys.T
             bias = self._bias(call, tokens, heads, positions, distance)
             if bias is None:
                 weights, lse = self._weights(call, dots, distance[:, None], heads)
@@ -86,7 +91,7 @@ class ReferencePlan(hal.BasePlan):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Probabilities [queries, group, keys] and LSE [queries, group]. distance: [queries, 1, keys]."""
         attention = self.attention
-        logits = dots * self.scale
+        logits = dots * (self.scale / self._early_scale)
         if attention.softcap is not None:
             logits = attention.softcap * torch.tanh(logits / attention.softcap)
         if call.alibi_slopes is not None:

@@ -69,6 +69,6 @@ def contiguous_cache_read_to_its_end(self, plan_uncached, spec, attention, meta,
 def multiply_fused_into_the_exponent(self, weights, call, dots, *rest):
     """The maximum is of rounded logits, and the exponent of exact ones. The weights then go to q's dtype."""
     found, lse = weights(call, dots, *rest)
-    scale = torch.tensor(self.scale * 1.4426950408889634)
+    scale = torch.tensor(self.scale / self._early_scale * 1.4426950408889634)
     error = dots.double() * scale.double() - (dots * scale).double()
     return found.where(error.exp2().to(call.q.dtype).isfinite() | (found == 0), torch.nan), lse

@@ -17,7 +17,9 @@ def bfloat16_through_float16(self, attend, call):
 @fault(Clause.SOFTCAP, "probe/*", "_weights")
 def tanh_overflows(self, weights, call, dots, *args):
     if self.attention.softcap:
-        dots = dots.where((2 * dots * self.scale / self.attention.softcap).exp().isfinite(), torch.nan)
+        dots = dots.where(
+            (2 * dots * self.scale / self._early_scale / self.attention.softcap).exp().isfinite(), torch.nan
+        )
     return weights(call, dots, *args)
 
 

@@ -13,8 +13,10 @@ namespace hal {
 namespace {
 
 const Attention* bf16_attention(const Cache& cache, Format dtype) {
+  // A rotated query needs more bits than bf16 has, and only integer keys have a product that gives them.
+  const bool exact = !cache.key.rotation || cache.key.is_rotated_integers();
   const bool served =
-      dtype == Format::bfloat16 && Bf16Math::reads(cache.key.format) && Bf16Math::reads(cache.value.format);
+      exact && dtype == Format::bfloat16 && Bf16Math::reads(cache.key.format) && Bf16Math::reads(cache.value.format);
   return served ? &kAttention<Bf16Math> : kAvx512.attention(cache, dtype);
 }
 StoreRow store_row(Format stored) { return kAvx512.store_row(stored); }

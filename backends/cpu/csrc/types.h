@@ -76,6 +76,7 @@ struct Side {
 
   i64 row_bytes() const { return dim * bits_of(format) / 8; }
   bool has_token_scales() const { return scale_kind == Scales::token; }
+  bool is_rotated_integers() const { return rotation && (format == Format::int8 || format == Format::int4); }
   float fixed_scale(i64 head) const {
     return scale_kind == Scales::fixed ? *reinterpret_cast<const float*>(scales.data + head * scales.head) : 1;
   }
@@ -216,6 +217,7 @@ struct Unit {
   i64 split_base, split_len, splits;
   bool narrow;
   bool sifted;         // it has one token, and reads a candidate only if that token sees it
+  bool huge_values;    // it is sifted, and scales its weights down so that its sums of values stay finite
   const Party* party;  // if not null, it takes the place of `seq`, `first_query` and `seen_by_all`
 
   Span split(i64 index) const { return Span{0, split_len}.moved(split_base + index * split_len).within(candidates); }

@@ -35,7 +35,8 @@ __attribute__((noinline)) void attend_split(const Call& call, const Unit& unit, 
 }
 
 // The products give a hidden value a weight of 0, which does not hide a NaN or an infinity. So a query that met one
-// starts again alone, and reads only the keys that it sees.
+// starts again alone, and reads only the keys that it sees. If its sum is still not finite, that may be an overflow, so
+// it starts once more with smaller weights.
 template <class Math>
 __attribute__((cold)) void attend_alone(const Call& call, i64 seq, i64 kv_head, i64 number, float* scratch) {
   const Options& options = call.batch.options;
@@ -49,8 +50,12 @@ __attribute__((cold)) void attend_alone(const Call& call, i64 seq, i64 kv_head, 
   unit.split_len = unit.candidates.end;
   alignas(64) float state[2 * Softmax::padded(1) + kMaxDim];
   prepare<Math>(call, unit, scratch);
-  attend_split<Math>(call, unit, 0, state, scratch);
-  write_output<Math>(call, query, kv_head, Softmax(call.cache, 1, state), 0);
+  for (const bool huge_values : {false, true}) {
+    unit.huge_values = huge_values;
+    attend_split<Math>(call, unit, 0, state, scratch);
+    const bool sound = write_output<Math>(call, unit, query, kv_head, Softmax(call.cache, 1, state), 0);
+    if (sound || call.cache.value.scale_kind == Scales::fixed) return;  // its stored numbers are too small to overflow
+  }
 }
 
 template <class Math>
@@ -64,7 +69,7 @@ void finish(const Call& call, const Unit& unit, State state, float* scratch) {
         prefetch_row(call.out.at(later.token, later.head), call.cache.value.dim * bits_of(call.dtype) / 8);
       }
       const auto [seq, number] = unit.seat(query);
-      const bool sound = write_output<Math>(call, Query(options, kv_head, number), kv_head, softmax, index);
+      const bool sound = write_output<Math>(call, unit, Query(options, kv_head, number), kv_head, softmax, index);
       if (!sound) attend_alone<Math>(call, seq, kv_head, number, scratch);
     }
   }

@@ -47,12 +47,6 @@ HAL_INLINE Vec tanh(Vec x) {
   return x2 < 0.0625f ? series : quotient;
 }
 
-// What a dot product with a decoded key is multiplied by, apart from that key's token scale.
-template <class Math>
-float logit_factor(const Call& call, i64 kv_head) {
-  return call.batch.options.scale * Math::unit(call.cache.key.format) * call.cache.key.fixed_scale(kv_head);
-}
-
 // For each lane's query: its position, the span of keys that `Batch::visible` gives it, and its ALiBi slope.
 struct Viewpoint {
   Ints position, begin, end;

@@ -32,7 +32,7 @@ class Narrow {
         scratch(scratch),
         source(call, unit, leg.seq),
         route(cache, unit, leg.queries.size(), Math::kOperands),
-        weigher(call, unit, leg, source.mask, softmax, scratch.totals) {}
+        weigher(call, unit, leg, source.mask, softmax, scratch.totals, scratch.scales) {}
 
   void attend(Span split) const {
     // The next split is most often this thread's too, so prefetching runs on into it.
@@ -111,7 +111,7 @@ class Narrow {
     Fetcher fetcher = route.fetcher_for(pass, after, work, lists);
 
     if (pass.keys) {
-      if (!integers.all) with_reader<Math>(cache.key.format, [&](auto reader) { dot_keys(reader, keys, fetcher); });
+      if (!integers.all) Math::with_key_reader(cache.key, [&](auto reader) { dot_keys(reader, keys, fetcher); });
       if (integers.any) {
         dot_integer_keys(integer_keys, fetcher);
         scratch.integers.deliver(keys, pass, leg.queries, integers);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "narrow_keys.h"
+#include "query.h"
 #include "read_integers.h"
 
 namespace hal {
@@ -44,13 +45,10 @@ class IntegerQueries {
         steps(operands + unit.heads * head_floats),
         largest_scales(steps + unit.heads * unit.queries) {}
 
-  // `from` is a query in bf16, already rotated if the keys are.
-  void pack(i64 head, i64 query, const char* from) const {
-    const Side& key = call.cache.key;
-    const int padded = int(round_up(key.dim, IntegerReader::kElements));
-    alignas(64) float row[kMaxDim];
-    std::fill(row + key.dim, row + padded, 0);
-    decode_row<Format::bfloat16>(from, key.dim, row);
+  // `row` and `scale` are what a QueryReader gave.
+  void pack(i64 head, i64 query, float* row, LogitScale scale) const {
+    const int dim = call.cache.key.dim, padded = int(round_up(dim, IntegerReader::kElements));
+    std::fill(row + dim, row + padded, 0);
 
     // The largest element gets 15 bits. A query that is not finite leaves an error that is NaN, and never fits.
     const int exponent = std::clamp(std::ilogb(largest_magnitude(row, padded)), -100, 127) - 14;
@@ -68,7 +66,7 @@ class IntegerQueries {
       const std::int32_t* const first = integers + half / 2 * IntegerReader::kElements + half % 2;
       for (int i = 0; i < IntegerReader::kElements / 2; ++i) to[i] = std::int16_t(first[2 * i]);
     }
-    const float worst_error = sum_of_lanes(errors) * step * kLargestKey * std::abs(call.batch.options.scale);
+    const float worst_error = sum_of_lanes(errors) * step * kLargestKey * std::abs(scale.early) * std::abs(scale.late);
     steps[head * unit.queries + query] = step;
     largest_scales[head * unit.queries + query] = kHarmlessError / worst_error;
   }
@@ -125,7 +123,7 @@ class IntegerQueries {
 
   float largest_scale(const NarrowTile& tile, i64 kv_head) const {
     const Side& key = call.cache.key;
-    if (!key.has_token_scales()) return std::abs(key.fixed_scale(kv_head));
+    if (!key.has_token_scales()) return 1;
     alignas(64) float scales[kNarrowTile];
     tile.gather(key.scales, kv_head, tile.k_scales, scales);
     return largest_magnitude(scales, kNarrowTile);

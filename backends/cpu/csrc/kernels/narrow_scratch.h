@@ -1,7 +1,6 @@
 // The narrow kernel's share of a thread's scratch memory.
 #pragma once
 
-#include "../rotation.h"
 #include "narrow_integers.h"
 
 namespace hal {
@@ -15,6 +14,7 @@ struct NarrowScratch {
   float* weights;                // [head][query][kNarrowTile], for one round
   float* totals;                 // [head][query][kLanes]: the lanes are added up once, when a split ends
   float* parked;                 // sums of values, between two stretches of a tile
+  LogitScale* scales;            // [head][query]
   float* operands;               // the queries', [head][half slice][query][kHalfFloats]
   i64 half_floats, head_floats;  // the strides of `operands`
   IntegerQueries integers;
@@ -25,7 +25,7 @@ struct NarrowScratch {
   static i64 floats_of_half(i64 queries) { return (cdiv(queries * kHalfFloats, kLanes) | 1) * kLanes; }
   // No head takes more than two vectors a query for a half. A product may read a vector past the last one.
   static i64 floats(const Cache& cache, i64 queries) {
-    return queries * (kNarrowTile + kLanes + value_floats(cache) + halves(cache) * 2 * kLanes) + kLanes +
+    return queries * (kNarrowTile + 2 * kLanes + value_floats(cache) + halves(cache) * 2 * kLanes) + kLanes +
            IntegerQueries::floats(cache, queries);
   }
 
@@ -33,7 +33,8 @@ struct NarrowScratch {
       : weights(memory),
         totals(weights + unit.heads * unit.queries * kNarrowTile),
         parked(totals + unit.heads * unit.queries * kLanes),
-        operands(parked + unit.heads * unit.queries * value_floats(call.cache)),
+        scales(reinterpret_cast<LogitScale*>(parked + unit.heads * unit.queries * value_floats(call.cache))),
+        operands(reinterpret_cast<float*>(scales + round_up(unit.heads * unit.queries, kLanes / 2))),
         half_floats(floats_of_half(unit.queries)),
         head_floats(halves(call.cache) * half_floats),
         integers(call, unit, operands + unit.heads * head_floats) {}
@@ -42,33 +43,23 @@ struct NarrowScratch {
     alignas(64) float row[kMaxDim];
     const i64 count = halves(call.cache);
     for (i64 head = 0; head < unit.heads; ++head) {
+      const QueryReader<Math> reader(call, unit.first_head + head);
       for (i64 query = 0; query < unit.queries; ++query) {
         const Query where(call.batch.options, unit.first_head + head, unit.seat(query).number);
-        const char* const given = call.q.at(where.token, where.head);
-        IntegerQueries::serve(call) ? pack_integers_too(call, head, query, given, row)
-                                    : Math::query(call.cache.key, call.dtype, given, row);
+        LogitScale& scale = scales[head * unit.queries + query];
+        if (IntegerQueries::serve(call)) {
+          scale = reader.read(where, row);
+          integers.pack(head, query, row, scale);
+          Math::query(call.cache.key, row);
+        } else {
+          scale = reader.read_operands(where, row);
+        }
         float* const own = operands + head * head_floats + query * kHalfFloats;
         for (i64 half = 0; half < count; ++half) {
           std::memcpy(own + half * half_floats, row + half * kHalfFloats, kHalfFloats * sizeof(float));
         }
       }
     }
-  }
-
- private:
-  // Both products take the same bf16 query, so it is rotated only once.
-  void pack_integers_too(const Call& call, i64 head, i64 query, const char* given, float* row) const {
-    Side key = call.cache.key;
-    alignas(64) char rotated[kMaxDim * 2];
-    if (const Rotation* rotation = std::exchange(key.rotation, nullptr)) {
-      decode_float_row(call.dtype, given, key.dim, row);
-      rotation->apply(row);
-      for (int column = 0; column < key.dim; column += kLanes)
-        encode_floats(call.dtype, rotated, column, key.dim, load(row + column));
-      given = rotated;
-    }
-    integers.pack(head, query, given);
-    Math::query(key, call.dtype, given, row);
   }
 };
 

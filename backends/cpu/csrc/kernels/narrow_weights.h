@@ -2,6 +2,7 @@
 #pragma once
 
 #include "narrow_fetch.h"
+#include "query.h"
 #include "state.h"
 
 namespace hal {
@@ -17,17 +18,20 @@ template <class Math>
 class Weigher {
  public:
   Weigher(const Call& call, const Unit& unit, const Leg& leg, const MaskReader& mask, const Softmax& softmax,
-          float* totals)
-      : call(call), unit(unit), leg(leg), mask(mask), softmax(softmax), totals(totals), rule(call) {}
+          float* totals, const LogitScale* scales)
+      : call(call), unit(unit), leg(leg), mask(mask), softmax(softmax), totals(totals), scales(scales), rule(call) {}
 
   // Works in place on one head's dots[query][column].
   __attribute__((noinline)) void weigh(const NarrowTile& tile, i64 head, float* dots, Fetcher& fetcher) const {
     const Side &key = call.cache.key, &value = call.cache.value;
     const i64 kv_head = unit.first_head + head;
     alignas(64) float k_scales[kNarrowTile], v_scales[kNarrowTile];
-    const float factor = logit_factor<Math>(call, kv_head);
     if (key.has_token_scales()) tile.gather(key.scales, kv_head, tile.k_scales, k_scales);
+    const float gain = value_gain(value, unit);
     if (value.has_token_scales()) tile.gather(value.scales, kv_head, tile.v_scales, v_scales);
+    for (int c = 0; gain != 1 && c < kNarrowTile; c += kLanes) {
+      store(v_scales + c, value.has_token_scales() ? load(v_scales + c) * gain : splat(gain));
+    }
     const bool masked = mask.touches(unit.sifted ? leg.seen_by_all : tile.candidates);
     const bool all_visible =
         unit.sifted ? tile.positions[kNarrowTile - 1] >= 0 : tile.whole && leg.seen_by_all.holds(tile.candidates);
@@ -36,16 +40,21 @@ class Weigher {
     Fetcher::Pace pace(fetcher, kWeighWork);
     for (i64 query = leg.queries.begin; query < leg.queries.end; ++query, dots += kNarrowTile) {
       pace.tick();
+      const LogitScale scale = scales[head * unit.queries + query];
       Vec logits[kVectors];
       HAL_UNROLL
-      for (int i = 0; i < kVectors; ++i) logits[i] = load(dots + i * kLanes) * factor;
+      for (int i = 0; i < kVectors; ++i) logits[i] = load(dots + i * kLanes) * scale.early;
       if (key.has_token_scales()) {
         HAL_UNROLL
         for (int i = 0; i < kVectors; ++i) logits[i] *= load(k_scales + i * kLanes);
       }
+      if (scale.late != 1) {
+        HAL_UNROLL
+        for (int i = 0; i < kVectors; ++i) logits[i] *= scale.late;
+      }
       if (!plain) apply_rule(tile, kv_head, query, masked ? &biases : nullptr, logits);
       with_flag(needs_precise_exp(call), [&](auto precise) HAL_LAMBDA {
-        exponentiate<precise>(logits, head * unit.queries + query, value.has_token_scales() ? v_scales : nullptr, dots);
+        exponentiate<precise>(logits, head * unit.queries + query, gain != 1 ? v_scales : nullptr, dots);
       });
     }
   }
@@ -65,6 +74,7 @@ class Weigher {
   const MaskReader& mask;
   const Softmax softmax;
   float* const totals;
+  const LogitScale* const scales;
   const LogitRule rule;
 
   HAL_INLINE void apply_rule(const NarrowTile& tile, i64 kv_head, i64 query, Biases* biases,

@@ -2,7 +2,8 @@
 // Every quantised number is exact in bf16, so those formats decode through tables.
 #pragma once
 
-#include "../rotation.h"
+#include "dispatch.h"
+#include "read_integers.h"
 #include "slices.h"
 
 namespace hal {
@@ -58,7 +59,8 @@ constexpr int magnitude_bits(Format f, int code) {
   return bf16_bits(code % one + (exponent ? one : 0), std::max(exponent, 1) - exponent_bias_of(f) - mantissa_bits);
 }
 
-template <Format F>
+// With `Integers`, it decodes keys to 16-bit integers instead, for the integer queries of a rotated cache.
+template <Format F, bool Integers = false>
 struct Bf16Reader;
 
 struct Bf16Math {
@@ -77,18 +79,39 @@ struct Bf16Math {
 
   static HAL_INLINE Vec query_operand(const float* half_slice) { return broadcast_half(half_slice); }
 
-  static void query(const Side& key, Format dtype, const char* from, float* to) {
-    if (!key.rotation) {
-      return for_slices<Format::bfloat16>(key.dim, [&](i64 index, auto slice_of) HAL_LAMBDA {
-        store(to + index * kLanes, slice_of(from).template part<Vec>());
-      });
+  template <class Body>
+  static void with_key_reader(const Side& key, const Body& body) {
+    if (!key.is_rotated_integers()) return with_reader<Bf16Math>(key.format, body);
+    with_format<Format::int8>(key.format, [&](auto format) { body(Bf16Reader<format, true>()); });
+  }
+
+  template <class Body>
+  static HAL_INLINE void with_key_math(const Side& key, const Body& body) {
+    key.is_rotated_integers() ? body(IntegerReader()) : body(Bf16Math());
+  }
+
+  static void query(const Side& key, float* row) {
+    const auto shorts = [](Vec v) HAL_LAMBDA { return (__m256i)low_halves((Words)(v + kRounder)); };
+    const bool integers = key.is_rotated_integers();
+    for (int column = 0, dim = key.dim; column < dim; column += kSlice) {
+      const Vec low = load(row + column), high = load(row + column + kLanes);
+      store(row + column / 2, integers ? (Vec)_mm512_inserti64x4(_mm512_castsi256_si512(shorts(low)), shorts(high), 1)
+                                       : (Vec)round_to_bf16(low, high));
     }
-    alignas(64) float row[kMaxDim];
-    decode_float_row(dtype, from, key.dim, row);
-    key.rotation->apply(row);
-    for (int column = 0; column < key.dim; column += kSlice) {
-      store(to + column / 2, (Vec)round_to_bf16(load(row + column), load(row + column + kLanes)));
-    }
+  }
+
+  // The operands of a bf16 query divided by 2^shift, without the way through floats. Returns whether the exponent of
+  // its largest element is among `exponents`.
+  static HAL_INLINE bool lower_query(const char* from, int dim, int shift, Span exponents, float* to) {
+    const auto exponent = [](i64 field) HAL_LAMBDA { return _mm512_set1_epi16(short(field << 7)); };
+    __m512i largest{};
+    for_slices<Format::bfloat16>(dim, [&](i64 index, auto slice_of) HAL_LAMBDA {
+      const __m512i pairs = (__m512i)slice_of(from).template part<Words>(), sizes = pairs & _mm512_set1_epi16(0x7FFF);
+      largest = _mm512_max_epu16(largest, sizes);
+      store(to + index * kLanes, (Vec)(_mm512_subs_epu16(sizes, exponent(shift)) | (pairs ^ sizes)));
+    });
+    return _mm512_cmpge_epu16_mask(largest, exponent(exponents.begin + 127)) &&
+           !_mm512_cmpge_epu16_mask(largest, exponent(exponents.end + 127));
   }
 
   static HAL_INLINE void put_in_order(Format values, Vec (&sums)[2]) {
@@ -113,10 +136,15 @@ struct Bf16Math {
   }
 };
 
-template <Format F>
+template <Format F, bool Integers>
 struct Bf16Reader : Bf16Math {
   static constexpr Format kFormat = F;
   static constexpr bool kDecodesByTable = is_quantised(F);
+
+  using Products = std::conditional_t<Integers, IntegerReader, Bf16Math>;
+  using Sum = typename Products::Sum;
+  static HAL_INLINE Vec as_float(Sum sum) { return Products::as_float(sum); }
+  static HAL_INLINE Sum multiply_add(Vec a, Vec b, Sum sum) { return Products::multiply_add(a, b, sum); }
 
   template <class Slice>
   static HAL_INLINE void keys(Slice first, Slice second, Vec (&out)[2][kOperands]) {
@@ -166,7 +194,10 @@ struct Bf16Reader : Bf16Math {
  private:
   // Each 16 bits of `codes` hold a number in their lowest four.
   static HAL_INLINE __m512i from_nibbles(__m512i codes) {
-    static constexpr Table<short, 32> numbers([](int i) { return bf16_bits((i % 16 ^ 8) - 8, 0); });
+    static constexpr Table<short, 32> numbers([](int i) {
+      const int number = (i % 16 ^ 8) - 8;
+      return Integers ? number : bf16_bits(number, 0);
+    });
     return _mm512_permutexvar_epi16(codes, numbers.vector());
   }
 
@@ -188,9 +219,10 @@ struct Bf16Reader : Bf16Math {
     const __m512i codes = F == Format::int8 ? _mm512_abs_epi8(bytes) : bytes;
     constexpr bool kHasNegativeZero = F == Format::float8_e4m3fn || F == Format::float8_e5m2;
     const __mmask64 used = kHasNegativeZero ? ~__mmask64() : _mm512_test_epi8_mask(bytes, bytes);
-    const __m512i low = _mm512_maskz_permutex2var_epi8(used, lows.vector(0), codes, lows.vector(1));
-    const __m512i high = _mm512_maskz_permutex2var_epi8(used, highs.vector(0), codes, highs.vector(1)) |
-                         (bytes & _mm512_set1_epi8(-128));
+    const __m512i low = Integers ? bytes : _mm512_maskz_permutex2var_epi8(used, lows.vector(0), codes, lows.vector(1));
+    const __m512i high = Integers ? _mm512_movm_epi8(_mm512_movepi8_mask(bytes))
+                                  : _mm512_maskz_permutex2var_epi8(used, highs.vector(0), codes, highs.vector(1)) |
+                                        (bytes & _mm512_set1_epi8(-128));
     out0 = (Vec)_mm512_unpacklo_epi8(low, high), out1 = (Vec)_mm512_unpackhi_epi8(low, high);
   }
 };

@@ -5,7 +5,7 @@
 // query, is kOperands operands. A slice of two values is kOperands pairs of operands, which add into a pair of sums.
 #pragma once
 
-#include "../rotation.h"
+#include "dispatch.h"
 #include "slices.h"
 
 namespace hal {
@@ -31,10 +31,20 @@ struct FloatMath {
   // The operand that meets one half of a key's slice in the narrow kernel.
   static HAL_INLINE Vec query_operand(const float* half_slice) { return load(half_slice); }
 
-  // Writes a query's operands, with its columns in the order that the keys' reader gives.
-  static void query(const Side& key, Format dtype, const char* from, float* to) {
-    decode_float_row(dtype, from, key.dim, to);
-    if (key.rotation) key.rotation->apply(to);
+  // Calls body(reader) with the reader of those keys.
+  template <class Body>
+  static void with_key_reader(const Side& key, const Body& body) {
+    with_reader<FloatMath>(key.format, body);
+  }
+
+  // Calls body(arithmetic) with the one whose multiply-add suits that reader's operands.
+  template <class Body>
+  static HAL_INLINE void with_key_math(const Side&, const Body& body) {
+    body(FloatMath());
+  }
+
+  // Turns a query's floats into its operands, in place, with its columns in the order that the keys' reader gives.
+  static void query(const Side& key, float* to) {
     for (int column = 0; decodes_unzipped(key.format) && column < key.dim; column += kSlice) {
       Vec v[2] = {load(to + column), load(to + column + kLanes)};
       unzip(v);

@@ -9,6 +9,14 @@
 namespace hal {
 namespace {
 
+// A weight times a tiny token scale would not be a normal number, so such scales are raised by this factor.
+constexpr float kTokenScaleGain = 0x1p32f;
+
+// The factor by which a unit's sums of values are too large.
+inline float value_gain(const Side& value, const Unit& unit) {
+  return unit.huge_values ? 0x1p-40f : value.has_token_scales() ? kTokenScaleGain : 1;
+}
+
 // For each query: a peak at or near its largest logit so far, the total of the weights relative to that peak, and the
 // weighted sum of values.
 struct Softmax {
@@ -52,7 +60,8 @@ inline void fold(const Cache& cache, i64 queries, State into_state, State next_s
 // Writes the output and the LSE of the softmax's query `index`. Returns false if its weights are sound but its sum of
 // values is not finite.
 template <class Math>
-HAL_INLINE bool write_output(const Call& call, const Query& query, i64 kv_head, const Softmax& softmax, i64 index) {
+HAL_INLINE bool write_output(const Call& call, const Unit& unit, const Query& query, i64 kv_head,
+                             const Softmax& softmax, i64 index) {
   float peak = softmax.peaks[index], total = softmax.totals[index], keep = 1;
   const bool sees_nothing = total == 0;
   if (call.sinks) {
@@ -62,14 +71,15 @@ HAL_INLINE bool write_output(const Call& call, const Query& query, i64 kv_head, 
   }
   if (call.lse) call.lse[query.lse_index(call.batch.options)] = total == 0 ? -kInf : peak + std::log(total);
   const Side& value = call.cache.value;
-  const float factor = keep * (Math::unit(value.format) * value.fixed_scale(kv_head)) / total;
+  const float factor = keep * Math::unit(value.format) / total;
+  const float scale = value.fixed_scale(kv_head) / value_gain(value, unit);
   const float* sums = softmax.sums + index * softmax.stride;
   char* out = call.out.at(query.token, query.head);
   alignas(64) float rotated[kMaxDim];
   Vec zero_if_finite{};
   for (int column = 0; column < value.dim; column += kSlice) {
     // Adding zero clears the sign of a zero sum, which depends on the empty splits that a shared prefix folds in.
-    Vec v[2] = {(load(sums + column) + 0.f) * factor, (load(sums + column + kLanes) + 0.f) * factor};
+    Vec v[2] = {(load(sums + column) + 0.f) * factor * scale, (load(sums + column + kLanes) + 0.f) * factor * scale};
     if (sees_nothing) v[0] = v[1] = Vec{};
     zero_if_finite += (v[0] - v[0]) + (v[1] - v[1]);
     Math::put_in_order(value.format, v);

@@ -1,6 +1,7 @@
 // Up to kPanel queries of one KV head, one to a lane, and their logits against a staged tile.
 #pragma once
 
+#include "query.h"
 #include "wide_mask.h"
 #include "wide_tile.h"
 
@@ -11,6 +12,7 @@ namespace {
 template <class Math>
 struct alignas(64) Panel {
   Viewpoint viewpoints[kPanel / kLanes];
+  Vec early[kPanel / kLanes], late[kPanel / kLanes];  // each lane's LogitScale
   const char* mask_lines[kPanel];
   Span seen_by_any, seen_by_all;
   i64 queries;
@@ -25,6 +27,7 @@ struct alignas(64) Panel {
   void pack(const Call& call, i64 seq, i64 head, i64 count, const NumberAt& number_at) {
     const Batch& batch = call.batch;
     const MaskReader mask(call, seq, head);
+    const QueryReader<Math> reader(call, head);
     const int width = depth(call.cache);
     alignas(64) float lines[kLanes][kMaxDim];
     queries = count, seen_by_any = {}, seen_by_all = {0, INT32_MAX};
@@ -42,7 +45,8 @@ struct alignas(64) Panel {
         from.begin[lane] = std::int32_t(seen.begin), from.end[lane] = std::int32_t(seen.end);
         from.slope[lane] = call.slopes ? call.slopes[query.head] : 0;
         mask_lines[first + lane] = mask.line(query);
-        Math::query(call.cache.key, call.dtype, call.q.at(query.token, query.head), lines[lane]);
+        const LogitScale scale = reader.read_operands(query, lines[lane]);
+        early[first / kLanes][lane] = scale.early, late[first / kLanes][lane] = scale.late;
       }
       for (int column = 0; column < width; column += kLanes) {
         Vec square[kLanes];
@@ -72,12 +76,15 @@ struct alignas(64) Panel {
     const int slices = slices_in(call.cache.key.dim);
     // The last patch runs over into spare keys, whose results are not used.
     for (i64 key = keys.begin; key < keys.end; key += kHeight) {
-      multiply_keys<Math, kHeight, N>(tile.keys + key * Math::kOperands * kLanes, operands(), slices,
-                                      logits + (key - keys.begin) * kPanel);
+      Math::with_key_math(call.cache.key, [&](auto math) HAL_LAMBDA {
+        multiply_keys<decltype(math), kHeight, N>(tile.keys + key * Math::kOperands * kLanes, operands(), slices,
+                                                  logits + (key - keys.begin) * kPanel);
+      });
       between();
     }
     const LogitRule rule(call);
-    const float factor = logit_factor<Math>(call, tile.head);
+    Vec first[N], last[N];
+    for (int n = 0; n < N; ++n) first[n] = early[n], last[n] = late[n];
     const bool has_scales = call.cache.key.has_token_scales(), sifted = tile.source.is_sifted();
     const Span positions = sifted ? seen_by_all : keys.moved(tile.candidates.begin);
     const bool biased =
@@ -88,8 +95,8 @@ struct alignas(64) Panel {
         HAL_UNROLL
         for (int n = 0; n < N; ++n) {
           const i64 at = (key - keys.begin) * kPanel + n * kLanes;
-          Vec x = load(logits + at) * factor;
-          if (has_scales) x *= tile.k_scales[key];
+          Vec x = load(logits + at) * first[n];
+          if (has_scales) x = x * tile.k_scales[key] * last[n];
           if constexpr (!plain) {
             x = rule.apply(x, splat_int(tile.positions[key]), viewpoints[n], biased ? biases + at : nullptr);
           }

@@ -20,7 +20,7 @@ HAL_INLINE void store_transposed(Vec (&square)[kLanes], float* to) {
 
 // sums[m][n] += a[m * Across + k * Along] times b[k * kPanel + n * kLanes], for each k up to `depth`.
 template <class Math, int Across, int Along, int M, int N>
-HAL_INLINE void multiply_patch(const float* a, const float* b, i64 depth, Vec (&sums)[M][N]) {
+HAL_INLINE void multiply_patch(const float* a, const float* b, i64 depth, typename Math::Sum (&sums)[M][N]) {
   _Pragma("GCC unroll 2") for (const float* end = b + depth * kPanel; b != end; a += Along, b += kPanel) {
     Vec right[N];
     HAL_UNROLL
@@ -42,14 +42,14 @@ constexpr int kStagedSlice = (kWideTile + 2 * kPatchHeight) * Math::kOperands * 
 template <class Math, int M, int N>
 __attribute__((noinline)) void multiply_keys(const float* keys, const float* queries, int slices, float* dots) {
   constexpr int kDepth = Math::kOperands * kLanes;
-  Vec sums[M][N] = {};
+  typename Math::Sum sums[M][N] = {};
   for (int slice = 0; slice < slices; ++slice) {
     multiply_patch<Math, kDepth, 1>(keys + slice * kStagedSlice<Math>, queries + slice * kDepth * kPanel, kDepth, sums);
   }
   HAL_UNROLL
   for (int m = 0; m < M; ++m) {
     HAL_UNROLL
-    for (int n = 0; n < N; ++n) store(dots + m * kPanel + n * kLanes, sums[m][n]);
+    for (int n = 0; n < N; ++n) store(dots + m * kPanel + n * kLanes, Math::as_float(sums[m][n]));
   }
 }
 

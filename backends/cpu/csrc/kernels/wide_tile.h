@@ -67,13 +67,15 @@ struct WideTile {
     for (i64 key = 0; key < count; ++key, at.advance()) {
       if (source.is_sifted()) at = BlockCursor(source.table, cache.block_size, positions[key]);
       rows[key] = side.rows.at(at, head);
-      if (side.has_token_scales()) scales[key] = load<float>(side.scales.at(at, head));
+      if (side.has_token_scales()) scales[key] = load<float>(side.scales.at(at, head)) * (Values ? kTokenScaleGain : 1);
     }
     rows[count] = rows[count - 1];
     if (side.has_token_scales()) scales[count] = scales[count - 1];
-    with_reader<Math>(side.format, [&](auto reader) {
+    const auto decode = [&](auto reader) {
       stage_rows<decltype(reader), Values>(rows, round_up(count, 2), side.dim, operands);
-    });
+    };
+    if constexpr (Values) with_reader<Math>(side.format, decode);
+    if constexpr (!Values) Math::with_key_reader(side, decode);
   }
 };
 
