@@ -33,12 +33,14 @@ def run(args: argparse.Namespace) -> None:
     _check_choices(sampling, (args.kv_dtype, args.value_dtype))
     device = hal.get_backend(args.backend, device=args.device).device
     progress.stage(f"loading {args.model}")
-    model, tokenizer = checkpoint.load(args.model, args.dtype, device, args.quiet)
+    tokenizer, context = checkpoint.load_tokenizer(args.model, args.quiet)
+    checkpoint.refuse_huge_prompts(tokenizer, texts, args.system, context)
     prompts = [checkpoint.encode(tokenizer, text, chat, args.system) for text in texts]
+    model = checkpoint.load_model(args.model, args.dtype, device, args.quiet)
     stop_tokens = checkpoint.stop_tokens(model, tokenizer, chat)
     notes = [
         *checkpoint.unused_settings(model.generation_config, sampling),
-        *checkpoint.overlong_prompts(model.config, prompts, args.max_new_tokens),
+        *checkpoint.overlong_prompts(context, prompts, args.max_new_tokens),
     ]
     for note in notes:
         warnings.warn(note, stacklevel=1)

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import itertools
 import os
 import sys
 import warnings
@@ -11,6 +12,7 @@ from hal._core.errors import HalError
 
 _STDIN = "-"
 _MOST_BYTES = 16 << 20
+_MOST_CHARACTERS_IN_ALL = 64 << 20
 
 
 def gather_prompts(args: argparse.Namespace, progress: Progress) -> list[str]:
@@ -26,7 +28,16 @@ def gather_prompts(args: argparse.Namespace, progress: Progress) -> list[str]:
         warnings.warn("The prompt '-' is taken as text. To read stdin, pass `--prompt-file -`.", stacklevel=1)
     if _STDIN in files:
         progress.result("hal: reading the prompt from stdin")
-    return [*prompts, *map(_read_prompt, files)]
+    texts, characters = [], 0
+    for text in itertools.chain(prompts, map(_read_prompt, files)):
+        texts.append(text)
+        characters += len(text) + len(args.system or "")
+        if characters > _MOST_CHARACTERS_IN_ALL:
+            raise HalError(
+                f"The prompts have more than {_MOST_CHARACTERS_IN_ALL:,} characters in all, which is the limit. "
+                "Shorten them, or give fewer at a time."
+            )
+    return texts
 
 
 def _read_prompt(file: str) -> str:

@@ -155,6 +155,37 @@ def test_a_sequence_that_may_outgrow_the_models_context_is_reported(run):
     assert err == f"hal: warning: {note}\n"
 
 
+@pytest.mark.parametrize("way", ["argument", "file", "stdin", "system"])
+def test_a_prompt_far_past_the_context_is_refused_from_its_start(run, way, tmp_path, monkeypatch):
+    text, tokenised, tokenise = "w9 " * 10**6, [], transformers.PreTrainedTokenizerFast.__call__
+
+    def counting(self, piece, **options):
+        tokenised.append(len(piece))
+        return tokenise(self, piece, **options)
+
+    monkeypatch.setattr(transformers.PreTrainedTokenizerFast, "__call__", counting)
+    monkeypatch.delattr(checkpoint, "load_model")
+    (tmp_path / "prompt").write_text(text)
+    pipe_in(monkeypatch, text.encode())
+    ways = {"argument": ["w5", text, "--chat"], "file": ["--prompt-file", tmp_path / "prompt"], "stdin": []}
+    _, err = run(*ways.get(way, ["w5", "--system", text]), status=2)
+    assert "more than 2,048 tokens, which is far past the model's context of 512" in err
+    assert 0 < sum(tokenised) < 10**5
+
+
+def test_a_long_text_of_few_tokens_is_not_refused(run):
+    spaced = run("w9" + " " * 300_000 + "w7", "--json", "--temperature", 0)[0]
+    assert spaced["outputs"][0]["tokens"] == run("w9 w7", "--json", "--temperature", 0)[0]["outputs"][0]["tokens"]
+
+
+def test_there_is_a_limit_without_a_context_and_over_all_prompts(run, monkeypatch):
+    assert "characters in all" in run(*["w9" * 2**20] * 33, status=2)[1]
+    monkeypatch.setattr(checkpoint, "_MOST_EXCESS_TOKENS", 9)
+    checkpoint.refuse_huge_prompts(word_tokenizer(), ["w9 " * 9], None, None)
+    with pytest.raises(hal.HalError, match="Prompt 2 has more than 9 tokens"):
+        checkpoint.refuse_huge_prompts(word_tokenizer(), ["w9", "w9 " * 10], None, None)
+
+
 def test_a_terminal_is_not_waited_on_for_a_prompt(run, monkeypatch):
     monkeypatch.setattr(sys, "stdin", Terminal())
     assert "There is no prompt" in run(status=2)[1]
