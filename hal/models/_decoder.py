@@ -1,8 +1,8 @@
 """Finds the text decoder in a config. transformers reads the families that it has, and `_stated` reads the rest."""
 
-import contextlib
+import bisect
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from hal._core import values
 from hal._core.dtypes import FLOATS
@@ -12,8 +12,9 @@ from hal.models._families import KNOWN
 from hal.models._view import View
 
 _SECTIONS = ("text_config", "llm_config", "language_config")
+_HOLDERS = ("thinker_config", "vlm_config")  # where a model with further parts keeps its multimodal one
 _SHAPING_KEYS = (
-    *("sliding_window", "use_sliding_window", "attention_chunk_size", "layer_types"),
+    *("sliding_window", "attention_chunk_size", "layer_types"),
     *("v_head_dim", "kv_lora_rank", "qk_rope_head_dim", "num_kv_shared_layers"),
 )
 # Families that need nothing from transformers, if the file has these keys.
@@ -25,6 +26,7 @@ _SELF_CONTAINED = {
     "deepseek_v2": ("kv_lora_rank",),
     "deepseek_v3": ("kv_lora_rank",),
 }
+_Layers = TypeVar("_Layers")
 
 
 class Decoder(NamedTuple):
@@ -35,37 +37,70 @@ class Decoder(NamedTuple):
     notes: list[str]
 
 
+def _split(data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The keys that lie outside the decoder's own section, and that section, if there is one."""
+    outside = {key: value for key, value in data.items() if key not in ("model_type", *_SECTIONS, *_HOLDERS)}
+    for key in _HOLDERS:
+        if isinstance(data.get(key), dict):
+            inner, section = _split(data[key])
+            return outside | inner, section or _section(data)
+    return outside, _section(data)
+
+
 def _section(data: dict[str, Any]) -> dict[str, Any] | None:
-    if isinstance(data.get("thinker_config"), dict):  # where a model with speech output keeps its text model
-        data = data["thinker_config"]
     return next((data[key] for key in _SECTIONS if isinstance(data.get(key), dict) and data[key]), None)
 
 
-def find_decoder(data: dict[str, Any]) -> Decoder:
+def find_decoder(data: dict[str, Any], describe: Callable[[Decoder], _Layers]) -> tuple[Decoder, _Layers]:
+    """The decoder, and what `describe` makes of it. Every key that bears on that is read, refused or noted."""
     decoder = _decoder(data)
-    if (section := _section(data)) is not None:
-        decoder.notes.extend(
-            f"The config sets {key} at its top, where the decoder does not read it, so it is ignored. "
-            "If it is meant for the decoder, move it into the decoder's own section, such as text_config."
-            for key in _ignored_at_top(data, section, decoder.whole)
+    layers = describe(decoder)
+    outside, section = _split(data)
+    decoder.notes.extend(_unread(decoder.whole, outside if section is None else section))
+    if section is None:
+        return decoder, layers
+
+    def changes_layers(keys: list[str]) -> bool:
+        moved = _replaced(data, section, section | {key: outside[key] for key in keys})
+        try:
+            return describe(_decoder(moved)) != layers
+        except HalError as error:  # an unknown family's top may hold any word, such as its vision tower's heads
+            return not isinstance(error, UnsupportedError)
+
+    own = _hosted.own_keys(data.get("model_type"))
+    outside = {key: value for key, value in outside.items() if value is not None and not own(key)}
+    if (stray := [key for key in outside if key not in section]) and changes_layers(stray):
+        key = stray[bisect.bisect_left(range(len(stray)), True, key=lambda last: changes_layers(stray[: last + 1]))]
+        raise HalError(
+            f"The config sets {key} at its top, but the decoder's own section leaves it to a default that differs. "
+            "Move the key into that section, such as text_config, or remove it."
         )
-    return decoder
+    decoder.notes.extend(
+        f"The config sets {key} at its top, but the decoder's own section overrules it."
+        for key in (*_hosted.SIZES, *_SHAPING_KEYS)
+        if _is_set(outside, key) and section.get(key, outside[key]) != outside[key]
+    )
+    return decoder, layers
 
 
-def _ignored_at_top(data: dict[str, Any], section: dict[str, Any], whole: View) -> Iterator[str]:
-    """The keys that would change the cache, if the decoder did not take them from its own section alone."""
+def _is_set(stated: dict[str, Any], key: str) -> bool:
+    return bool(stated.get(key)) and (key != "sliding_window" or stated.get("use_sliding_window") is not False)
+
+
+def _unread(whole: View, stated: dict[str, Any]) -> Iterator[str]:
     for key in _SHAPING_KEYS:
-        switched_off = key == "sliding_window" and data.get("use_sliding_window") is False
-        if switched_off or data.get(key) in (None, False, section.get(key)):
-            continue
-        with contextlib.suppress(UnsupportedError):  # raised if the layers differ in it
-            if data[key] == whole.get(key):
-                continue
-        yield key
+        if _is_set(stated, key) and not whole.declares(key):
+            yield f"The config sets {key}, which a {whole.family} model does not read. Check its model_type."
+
+
+def _replaced(part: Any, old: dict[str, Any], new: dict[str, Any]) -> Any:
+    if part is old:
+        return new
+    return {key: _replaced(value, old, new) for key, value in part.items()} if isinstance(part, dict) else part
 
 
 def _decoder(data: dict[str, Any]) -> Decoder:
-    family, section = data.get("model_type"), _section(data)
+    family, section = data.get("model_type"), _split(data)[1]
     if family is not None:
         values.instance("model_type", family, str)
     notes = [f"The family {family or 'unnamed'!r} is not in transformers, so the usual meaning of its keys is assumed."]
@@ -78,17 +113,19 @@ def _decoder(data: dict[str, Any]) -> Decoder:
         elif family not in (None, "", "chatglm"):
             raise HalError(f"Reading a {family} config needs transformers. Run `pip install 'kv-hal[hf]'`.") from None
     if section is not None and not data.get("is_encoder_decoder"):
-        return find_decoder(section)
+        return _decoder(section)
     return Decoder(*_stated.views(data), notes)
 
 
 def _known_decoder(data: dict[str, Any]) -> Decoder:
-    config = _hosted.decoder_config(data)
-    whole = _hosted.view(config)
-    if not isinstance(config, _hosted.config_class(data["model_type"])) and (moved := _misplaced(data, config)):
-        decoder = _decoder(moved)
-        decoder.notes.append(f"The sizes are not in text_config, so they are read as those of a {moved['model_type']}.")
+    outer, config = _hosted.build(data)
+    outside, section = _split(data)
+    # transformers may pass over keys that are not where it looks for them, so those are read as a decoder's own config.
+    if config is not outer and (section in vars(outer).values() if section else _hosted.states_anything(outside)):
+        decoder = _decoder({"model_type": type(config).model_type} | (section or outside))
+        decoder.notes.append(f"The keys are not in text_config, so they are read as those of a {decoder.whole.family}.")
         return decoder
+    whole = _hosted.view(config)
     if whole.family not in KNOWN:
         raise UnsupportedError(
             f"The cache of {whole.family} cannot be sized: {_why_unknown(whole)}. Write its CacheSpec by hand."
@@ -98,25 +135,9 @@ def _known_decoder(data: dict[str, Any]) -> Decoder:
             f"The config sets index_head_dim, which {whole.family} lacks, so the model keeps an indexer's keys too. "
             "Write its CacheSpec by hand."
         )
-    missing = _hosted.defaulted(config, data | (_section(data) or {}))
+    missing = _hosted.defaulted(config, outside | (section or {}))
     notes = [f"The config lacks {', '.join(missing)}, so {whole.family}'s defaults are used."] if missing else []
     return Decoder(whole, lambda index: _hosted.view(config, index), notes)
-
-
-def _misplaced(data: dict[str, Any], config: Any) -> dict[str, Any] | None:
-    """The decoder's own config, if a multimodal file states its sizes where transformers does not look for them."""
-    section, family = _section(data), type(config).model_type
-    if section is None:
-        return data | {"model_type": family} if _hosted.ignored_sizes(config, data) else None
-    if "text_config" not in data and _hosted.ignored_sizes(config, section):
-        return {"model_type": family} | section
-    outer = _hosted.config_class(data["model_type"])
-    if stray := [key for key in _hosted.ignored_sizes(config, data) if key not in section and not hasattr(outer, key)]:
-        raise HalError(
-            f"The config sets {stray[0]} at its top, but the decoder's own section leaves it to a default that "
-            "differs. Move the key into that section, or remove it."
-        )
-    return None
 
 
 def _why_unknown(config: View) -> str:
@@ -129,7 +150,8 @@ def _why_unknown(config: View) -> str:
 
 
 def own_dtype(data: dict[str, Any]) -> str | None:
-    for part in (_section(data) or {}, data):
+    outside, section = _split(data)
+    for part in (section or {}, outside):
         for key in ("dtype", "torch_dtype"):
             if (name := str(part.get(key)).removeprefix("torch.")) in FLOATS:
                 return name

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from hal._core.errors import HalError, UnsupportedError, summarise
@@ -12,6 +12,7 @@ from hal.models._view import View
 
 _SIZES = ("num_hidden_layers", "num_attention_heads", "hidden_size")
 _OTHER_SIZES = ("num_key_value_heads", "head_dim", "v_head_dim", "kv_lora_rank", "qk_rope_head_dim", "sliding_window")
+SIZES = (*_SIZES, "num_key_value_heads", "head_dim")
 
 
 def config_class(family: str) -> Any:
@@ -21,8 +22,24 @@ def config_class(family: str) -> Any:
     return CONFIG_MAPPING[family] if family in CONFIG_MAPPING else None  # noqa: SIM401 (its `get` does not load)
 
 
-def decoder_config(data: dict[str, Any]) -> Any:
-    """The text decoder's config object."""
+def own_keys(family: str | None) -> Callable[[str], bool]:
+    """Tells the keys that a multimodal family reads at the top of its config, for its own use."""
+    try:
+        kind = config_class(family or "")
+    except ImportError:
+        kind = None
+    return lambda key: hasattr(kind, key)
+
+
+def states_anything(keys: dict[str, Any]) -> bool:
+    """Whether there is a key beyond those that every config has."""
+    from transformers import PreTrainedConfig
+
+    return not all(hasattr(PreTrainedConfig, key) for key in keys)
+
+
+def build(data: dict[str, Any]) -> tuple[Any, Any]:
+    """The config object, and its text decoder's, which may be the same."""
     # As in AutoConfig: these checkpoints alternate windows, which Mistral's own code cannot.
     family = "ministral" if data["model_type"] == "mistral" and data.get("layer_types") else data["model_type"]
     with _quiet():
@@ -31,7 +48,10 @@ def decoder_config(data: dict[str, Any]) -> Any:
             raise UnsupportedError(
                 f"{family} is an encoder-decoder. Its cross-attention cache grows with the input, and is not counted."
             )
-        return config.get_text_config(decoder=True)
+        decoder = config.get_text_config(decoder=True)
+        if not hasattr(decoder, "model_type"):
+            raise HalError(f"A {family} config has no text_config. Mend its model_type, or remove that section.")
+        return config, decoder
 
 
 def view(config: Any, layer: int | None = None) -> View:
@@ -72,14 +92,6 @@ def defaulted(config: Any, stated: dict[str, Any]) -> list[str]:
     names = {key: config.attribute_map.get(key, key) for key in (*_SIZES, *_OTHER_SIZES)}
     missing = (key for key, name in names.items() if key not in stated and name not in stated)
     return [*dict.fromkeys(names[key] for key in missing if held.get(names[key]) not in (None, usual.get(key)))]
-
-
-def ignored_sizes(config: Any, stated: dict[str, Any]) -> list[str]:
-    """The sizes in `stated` that the decoder's config does not have."""
-    held = vars(config)
-    names = {key: config.attribute_map.get(key, key) for key in (*_SIZES, "num_key_value_heads", "head_dim")}
-    spellings = ((spelling, name) for key, name in names.items() for spelling in {key, name})
-    return sorted(key for key, name in spellings if stated.get(key) not in (None, held.get(name)))
 
 
 def _build(kind: Any, data: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """What each layer of a decoder attends over."""
 
 import math
+from collections.abc import Sequence
 
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError
@@ -51,7 +52,7 @@ def layer_kinds(config: View) -> list[frozenset[str]]:
     return [frozenset({SHARED}) if reuse else _KINDS[name] for name, reuse in zip(names, reuses, strict=True)]
 
 
-def _layer_names(config: View, count: int) -> list[str]:
+def _layer_names(config: View, count: int) -> Sequence[str]:
     if config.family in RECURRENT:
         return ["recurrent"] * count
     if config.family == "recurrent_gemma":

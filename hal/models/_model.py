@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from hal._core.errors import HalError, UnsupportedError
 from hal._core.fields import Field, attention_fields
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal.models import _source
-from hal.models._decoder import find_decoder, max_context, own_dtype
+from hal.models._decoder import Decoder, find_decoder, max_context, own_dtype
 from hal.models._families import Facts
 from hal.models._layers import SHARED, STATE, layer_facts, layer_kinds
 from hal.models._state import StateLayer, state_fields
@@ -79,12 +80,12 @@ class ModelSpecs:
         """The layers' `token_fields`, keyed by their places in `specs`, as `KVCache` takes them."""
         return {place: layer.token_fields for place, layer in enumerate(self.layers) if layer.token_fields}
 
-    @property
+    @cached_property
     def bytes_per_token(self) -> int:
         """What one token takes in all layers of this rank, with its scales and indexer keys, if no window is freed."""
         return sum(map(token_bytes, self.layers))
 
-    @property
+    @cached_property
     def state_bytes_per_sequence(self) -> int:
         """What one sequence takes in all recurrent layers of this rank, whatever its length."""
         return sum(each.nbytes for fields in self.states for each in fields)
@@ -137,21 +138,13 @@ def read_model(
     }
     dtype = _cache_format(dtype)
     data, declared_format = _source.load(source)
-    decoder = find_decoder(data)
-    model_dtype = dtype if dtype in FLOATS else own_dtype(data)
-    if model_dtype is None and dtype is None:
+    named_dtype = dtype if dtype in FLOATS else own_dtype(data)
+    options |= {"dtype": dtype or named_dtype or "bfloat16"}
+    model_dtype = storage_dtype(named_dtype or "bfloat16")
+    decoder, (kinds, facts, states) = find_decoder(data, lambda found: _describe(found, model_dtype, tp_size))
+    if named_dtype is None and dtype is None:
         decoder.notes.append("The config names no float dtype, so the cache is bfloat16.")
-    model_dtype = model_dtype or "bfloat16"
-    options |= {"dtype": dtype or model_dtype}
-    kinds = layer_kinds(decoder.whole)
-    attending = [index for index, kind in enumerate(kinds) if kind - {STATE, SHARED}]
-    facts = {index: layer_facts(decoder.layer(index), index, kinds[index]) for index in attending}
-    layers = tuple(_on_rank(layer, tp_size, tp_rank, storage_dtype(model_dtype), options) for layer in facts.values())
-    states = tuple(
-        state_fields(StateLayer(decoder.layer(index), facts.get(index), storage_dtype(model_dtype), tp_size), index)
-        for index, kind in enumerate(kinds)
-        if STATE in kind
-    )
+    layers = tuple(_on_rank(layer, tp_size, tp_rank, model_dtype, options) for layer in facts.values())
     beyond_spec = next((layer.beyond_spec for layer in facts.values() if layer.beyond_spec), None)
     notes = [*decoder.notes, *([declared_format] if declared_format else []), *_remarks(kinds, layers, beyond_spec)]
     model = ModelSpecs(
@@ -168,6 +161,21 @@ def read_model(
             f"the most is {_MOST_STATE_BYTES >> 30} GiB. Mend the config."
         )
     return model
+
+
+def _describe(
+    decoder: Decoder, model_dtype: torch.dtype, tp_size: int
+) -> tuple[list[frozenset[str]], dict[int, Facts], tuple[tuple[Field, ...], ...]]:
+    """Each layer's kinds, the facts of those that store keys, and the fields of those that keep state."""
+    kinds = layer_kinds(decoder.whole)
+    attending = [index for index, kind in enumerate(kinds) if kind - {STATE, SHARED}]
+    facts = {index: layer_facts(decoder.layer(index), index, kinds[index]) for index in attending}
+    states = tuple(
+        state_fields(StateLayer(decoder.layer(index), facts.get(index), model_dtype, tp_size), index)
+        for index, kind in enumerate(kinds)
+        if STATE in kind
+    )
+    return kinds, facts, states
 
 
 def _cache_format(dtype: str | torch.dtype | None) -> str | None:

@@ -1,9 +1,11 @@
 """Finds a config and parses it into a dict that is safe to hand on."""
 
+import itertools
 import json
+import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,20 @@ from hal._core import values
 from hal._core.errors import HalError, summarise
 from hal.models import _declared
 
+_log = logging.getLogger(__name__)
+
 MOST_LAYERS = 4096
-_MOST_BYTES = 16 << 20
+_MOST_BYTES = 8 << 20
+_MOST_VALUES = 1 << 17
+_MOST_ITEMS = 2 * MOST_LAYERS  # in one list or object
+_MOST_CHARACTERS = 1 << 16
+_MOST_KEY_CHARACTERS = 256
 _MOST_DEPTH = 32
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # transformers builds lists as long as these keys say, so a huge value is refused before it gets there.
-_COUNT = re.compile(r"layers?$|^n(um)?_.*(layer|block|loop)|layers_per|attention_types|_cycles$|first_k_dense")
+_COUNT = re.compile(r"layers?$|(^n|num)_.*(layer|block|loop)|layers_per|attention_types|_cycles$|first_k_dense")
 _UNUSED = {
-    *("num_labels", "id2label", "label2id", "auto_map", "vision_config", "audio_config"),
+    *("num_labels", "id2label", "label2id", "auto_map", "vision_config", "audio_config", "vocabulary_map"),
     *("quantization_config", "compression_config", *_declared.KEYS),
 }
 _SPECIAL_FLOATS = [{"__float__": name} for name in ("Infinity", "-Infinity", "NaN")]  # as transformers saves them
@@ -36,7 +44,7 @@ def load(source: object) -> tuple[dict[str, Any], str | None]:
             data = {key: value for key, value in data.items() if key != "layer_types"}
     else:
         raise HalError(f"A model is a path, a hub name, a dict or a transformers config, not {values.show(source)}.")
-    return _cleaned("", data, 0), _declared.declared_format(data)
+    return _cleaned("", data, 0, itertools.count(1)), _declared.declared_format(data)
 
 
 def _locate(name: str) -> str:
@@ -52,7 +60,8 @@ def _locate(name: str) -> str:
     try:
         from huggingface_hub import hf_hub_download
 
-        return str(hf_hub_download(name, "config.json"))
+        if _size_on_hub(name) <= _MOST_BYTES:
+            return str(hf_hub_download(name, "config.json"))
     except ImportError:
         raise HalError(f"There is no file {name!r}, and a hub name needs `pip install 'kv-hal[hf]'`.") from None
     except Exception as error:
@@ -60,6 +69,24 @@ def _locate(name: str) -> str:
             f"There is no file or folder {name!r}, and the hub gave no config.json for it ({summarise(error)[:200]}). "
             "Check the name, or download the file and pass its path."
         ) from None
+    raise _too_large(f"{name}'s config.json")
+
+
+def _size_on_hub(name: str) -> int:
+    """0 if the hub does not say, as when the file comes from its cache."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        return get_hf_file_metadata(hf_hub_url(name, "config.json")).size or 0
+    except Exception as error:
+        _log.debug("The hub gave no size for %s: %s", name, summarise(error))
+        return 0
+
+
+def _too_large(name: str) -> HalError:
+    return HalError(
+        f"{name} is larger than {_MOST_BYTES >> 20} MiB, the limit for a config. Name a model's config.json."
+    )
 
 
 def _parse(path: str) -> Mapping[str, Any]:
@@ -69,9 +96,7 @@ def _parse(path: str) -> Mapping[str, Any]:
     except OSError as error:
         raise HalError(f"Cannot read {path}: {error.strerror}.") from None
     if len(content) > _MOST_BYTES:
-        raise HalError(
-            f"{path} is larger than {_MOST_BYTES >> 20} MiB, so it cannot be a config. Name the config.json."
-        )
+        raise _too_large(path)
     try:
         data = json.loads(content)
     except UnicodeDecodeError as error:
@@ -86,20 +111,43 @@ def _parse(path: str) -> Mapping[str, Any]:
     return data
 
 
-def _cleaned(key: str, item: Any, depth: int) -> Any:
-    """A copy without the parts that have no bearing on the cache, and with 32.0 as 32."""
+def _cleaned(key: str, item: Any, depth: int, counter: Iterator[int]) -> Any:
+    """A copy without the parts that have no bearing on the cache, and with 32.0 as 32. `counter` numbers the values."""
     if depth > _MOST_DEPTH:
         raise HalError(f"The config is nested too deeply: over {_MOST_DEPTH} levels, at {values.show(key)}.")
+    _require_at_most(_MOST_VALUES, "values in all", next(counter), key)
+    _require_at_most(_MOST_KEY_CHARACTERS, "characters in a key", len(key), key)
+    if isinstance(item, str):
+        _require_at_most(_MOST_CHARACTERS, "characters in a string", len(item), key)
     if isinstance(item, Mapping):
+        _require_at_most(_MOST_ITEMS, "keys in an object", len(item), key)
         if depth and item in _SPECIAL_FLOATS:
             return float(item["__float__"])
-        return {str(name): _cleaned(str(name), item[name], depth + 1) for name in item if name not in _UNUSED}
+        names = (name for name in item if name not in _UNUSED)
+        return {str(name): _cleaned(str(name), item[name], depth + 1, counter) for name in names}
     if isinstance(item, list | tuple):
-        return [_cleaned(key, each, depth + 1) for each in item]
+        _require_at_most(_MOST_ITEMS, "items in a list", len(item), key)
+        items = [_cleaned(key, each, depth + 1, counter) for each in item]
+        if key == "attention_types":
+            _require_at_most(MOST_LAYERS, "layers", sum(map(_repeated_length, items)), key)
+        return items
     if isinstance(item, float) and item.is_integer() and abs(item) <= 2**53:
         item = int(item)
     if isinstance(item, int) and item < 1 and key in ("num_attention_heads", "n_head", "n_heads") and depth == 1:
         raise HalError(f"{key} must be at least 1, not {values.show(item)}. Mend the config.")
-    if isinstance(item, int) and item > MOST_LAYERS and _COUNT.search(key):
-        raise HalError(f"{key} is {values.show(item)}, which no model has: the most is {MOST_LAYERS}. Mend the config.")
+    if isinstance(item, int) and abs(item) > (most := MOST_LAYERS if _COUNT.search(key) else 2**128):
+        raise HalError(f"{key} is {values.show(item)}, which no model has: the most is {most:.4g}. Mend the config.")
     return item
+
+
+def _repeated_length(pair: Any) -> int:
+    """The layers that one of GPT-Neo's pairs of a pattern and a count stands for."""
+    match pair:
+        case [list() | str() | dict() as pattern, int() as count, *_]:
+            return max(len(pattern), 1) * abs(count)
+    return 0
+
+
+def _require_at_most(most: int, what: str, count: int, key: str) -> None:
+    if count > most:
+        raise HalError(f"The config has more than {most:,} {what}, the limit, at {values.show(key)}. Mend the config.")

@@ -1,6 +1,7 @@
 """Reads a family whose code lives outside transformers, from what its file states and nothing else."""
 
 import re
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,9 @@ def views(data: dict[str, Any]) -> tuple[View, Callable[[int], View]]:
     blocks = whole.listed("block_configs", whole.size("num_hidden_layers", most=MOST_LAYERS))
     kv_heads = [_kv_heads_of_block(whole, index, block) for index, block in enumerate(blocks)]
     stated["layer_types"] = ["mlp" if heads is None else "full_attention" for heads in kv_heads]
-    return whole, lambda index: View(family, (stated | {"num_key_value_heads": kv_heads[index]}).get, lambda _: True)
+    return whole, lambda index: View(
+        family, ChainMap({"num_key_value_heads": kv_heads[index]}, stated).get, lambda _: True
+    )
 
 
 def _kv_heads_of_block(config: View, index: int, block: object) -> int | None:

@@ -1,7 +1,9 @@
 import copy
+import functools
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -23,10 +25,16 @@ def test_every_kind_of_source(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "huggingface_hub.hf_hub_download", lambda *at: {("org/name", "config.json"): tmp_path / at[1]}[at]
     )
+    monkeypatch.setattr(
+        "huggingface_hub.get_hf_file_metadata",
+        lambda url: SimpleNamespace(size=9 << 20 if "org/huge" in url else None),
+    )
     sources = tmp_path, str(tmp_path / "config.json"), transformers.LlamaConfig(**LLAMA), "org/name"
     assert [read_model(source).layers for source in sources] == [read_model(LLAMA).layers] * 4
     with pytest.raises(hal.HalError, match="hub gave no config"):
         read_model("org/other")
+    with pytest.raises(hal.HalError, match="larger than 8 MiB"):
+        read_model("org/huge")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
@@ -106,6 +114,19 @@ def test_a_multimodal_config_with_its_sizes_in_a_section_of_another_name():
     assert read_model({"model_type": "llava", "llm_config": SIZES_13B}).bytes_per_token == 40 * 40 * 256 * 2
 
 
+WRAPPERS = {"step3p7": "step3p5", "gemma3": "gemma3_text", "aya_vision": "cohere2", "qwen2_5_omni": "qwen2_5_omni_text"}
+
+
+@pytest.mark.parametrize(("family", "decoder"), WRAPPERS.items())
+def test_a_multimodal_config_keeps_its_windows_when_its_sizes_are_the_defaults(family, decoder):
+    count = transformers.CONFIG_MAPPING[decoder]().num_hidden_layers
+    kinds = ["sliding_attention" if index % 4 else "full_attention" for index in range(count)]
+    keys = {"num_hidden_layers": count, "use_sliding_window": True, "sliding_window": 77, "layer_types": kinds}
+    for placed in (keys, {"text_config": keys}, {"llm_config": keys}, {"text_config": {}} | keys):
+        windows = [layer.attention.window for layer in read_model({"model_type": family} | placed).layers]
+        assert windows == [77 if index % 4 else None for index in range(count)]
+
+
 @pytest.mark.parametrize("family", ["llava", "made_up"])
 @pytest.mark.parametrize(
     ("top", "inner", "noted"),
@@ -113,15 +134,36 @@ def test_a_multimodal_config_with_its_sizes_in_a_section_of_another_name():
         ({"sliding_window": 512}, None, True),
         ({"sliding_window": 512}, 256, True),
         ({"sliding_window": 512}, 512, False),
-        ({"sliding_window": 512, "use_sliding_window": False}, None, False),
-        ({"sliding_window": None}, 256, False),
+        ({"sliding_window": None, "image_head_dim": 7}, 256, False),
     ],
 )
-def test_a_window_beside_the_text_config_is_ignored_with_a_note(family, top, inner, noted):
+def test_the_text_config_overrules_a_window_beside_it_with_a_note(family, top, inner, noted):
     text_config = LLAMA | {"model_type": "mistral", "sliding_window": inner}
     model = read_model({"model_type": family, "text_config": text_config} | top)
     assert model.layers[0].attention.window == inner
     assert sum("sets sliding_window at its top" in note for note in model.notes) == noted
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("gemma3", "sliding_window", 512),
+        ("gemma3", "sliding_window_pattern", 2),
+        ("gemma3", "query_pre_attn_scalar", 7),
+        ("qwen3_5", "linear_conv_kernel_dim", 9),
+    ],
+)
+def test_a_key_beside_the_text_config_that_would_change_a_layer_is_refused(family, key, value):
+    config = {"model_type": family, "text_config": {"num_hidden_layers": 8}, "before": 1}
+    assert read_model(config).layers
+    with pytest.raises(hal.HalError, match=f"sets {key} at its top"):
+        read_model(config | {key: value, "after": 1})
+
+
+def test_a_key_that_the_family_does_not_read_is_noted():
+    model = read_model(LLAMA | {"model_type": "llava", "sliding_window": 512})
+    assert model.layers[0].attention.window is None
+    assert any("sliding_window, which a llama model does not read" in note for note in model.notes)
 
 
 @pytest.mark.parametrize(
@@ -216,6 +258,16 @@ UNKNOWN = LLAMA | {"model_type": "unheard_of"}
         (LLAMA | {"model_type": ["llama"]}, {}, "model_type"),
         ({"model_type": "gemma3", "text_config": {"num_hidden_layers": 10**12}}, {}, "which no model has"),
         ({"model_type": "gpt_neo", "attention_types": [[["local"], 10**12]]}, {}, "which no model has"),
+        ({"model_type": "gpt_neo", "attention_types": [[["local"] * 4096, 4096]] * 9}, {}, "4,096 layers"),
+        (CONFIGS["deepseek-v3.2"] | {"first_k_dense_replace": -(10**12)}, {}, "which no model has"),
+        ({"model_type": "efficientloftr", "stage_num_blocks": [10**12]}, {}, "which no model has"),
+        (LLAMA | {"vocab_size": 10**5000}, {}, "which no model has"),
+        (LLAMA | {"layer_types": ["full_attention"] * 10**4}, {}, "8,192 items"),
+        (LLAMA | dict.fromkeys(map(str, range(10**4))), {}, "8,192 keys"),
+        (LLAMA | {"x": functools.reduce(lambda inner, _: [inner] * 9, range(20), 0)}, {}, "131,072 values"),
+        (LLAMA | {"x" * 300: 1}, {}, "256 characters"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M" * 10**5}, {}, "65,536 characters"),
+        (LLAMA | {"text_config": {"hidden_size": 8}}, {}, "has no text_config"),
         (LLAMA, {"tp_size": 3}, "tp_size 3"),
         (LLAMA, {"tp_size": 64}, "tp_size 64"),
         (LLAMA, {"tp_rank": 1}, "tp_rank"),
@@ -256,7 +308,7 @@ def test_refusals_name_the_cause(config, options, named):
         ("[1]", "JSON list"),
         ("[" * 10**6, "too deeply"),
         ('{"a":' * 99 + "1" + "}" * 99, "too deeply"),
-        (" " * (17 << 20), "larger than"),
+        (" " * (9 << 20), "larger than"),
     ],
     ids=range(7),
 )
