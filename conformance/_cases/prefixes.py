@@ -13,10 +13,10 @@ from hal_conformance._batch import META_FORMS
 from hal_conformance._cases.attention import EXCLUSIVE, FEATURES
 from hal_conformance._cases.inputs import META_CLAUSES, check_padded
 from hal_conformance._cases.large import VARIANTS
+from hal_conformance._cases.remembered import rewrites
 from hal_conformance._clauses import Clause, Declined
 from hal_conformance._crowd import ODD, ORIGINALS, OWN, Copies, Crowd
 from hal_conformance._formats import FLOATS, QUANTISED
-from hal_conformance._rows import check_write
 from hal_conformance._trial import Recipe, Tier, Trial
 
 _QUERIES = {
@@ -271,30 +271,18 @@ def changes(trial: Trial) -> None:
         scene.check(plan)
 
 
-def _rewrites(crowd: Crowd, scene: Copies) -> Iterator[str]:
-    """Changes what the shared blocks hold in one way at a time, and names it."""
-    cache, prompt = crowd.cache, crowd.prompts[0, :, : crowd.columns]
-    slots = cache.by_token(crowd.slots(prompt[:, 1:-1]))
-    for name in cache.widths:
-        cache.put(slots, **{name: cache.random_rows(name, len(slots))})
-        yield f"the shared {name}s, changed by the engine itself"
-        if name in cache.scaled:
-            cache.rescale(name, 0.5)
-            yield f"the {name}s' scales"
-    check_write(cache, slots, cache.draw_rows(len(slots), crowd.setup.q_dtype), Clause.WRITE)
-    yield "the shared rows, changed by write"
-    scene.cache = scene.originals.cache = crowd.cache = crowd.new_layer()
-    yield "another layer"
-
-
 def runs_again(trial: Trial) -> None:
     crowd = _crowd(trial)
     scene = _arranged(crowd, trial.want["queries"], one_prefix)
     plan = _plan(scene)
     scene.check(plan, Clause.ATTENTION)
-    for change in _rewrites(crowd, scene):
-        trial.notes["changed"] = change
+    inner = crowd.cache.by_token(crowd.slots(crowd.prompts[0, :, 1 : crowd.columns - 1]))
+    for change in rewrites(crowd.cache, inner, crowd.setup.q_dtype):
+        trial.notes["changed"] = f"in the shared blocks, {change}"
         scene.check(plan)
+    trial.notes["changed"] = "another layer"
+    scene.cache = scene.originals.cache = crowd.cache = crowd.new_layer()
+    scene.check(plan)
     trial.notes["changed"] = "the operands"
     crowd.scene().check(plan)
     trial.notes["changed"] = "the shared rows, before an update to the same tables"

@@ -56,6 +56,18 @@ def _other_layers(cache: Cache) -> Iterator[tuple[str, Cache]]:
         yield "a layer of the other layout", new_cache(trial, other, cache.blocks, "allocated")
 
 
+def rewrites(cache: Cache, slots: torch.Tensor, dtype: torch.dtype) -> Iterator[str]:
+    """Changes what the slots hold in one way at a time, and names it."""
+    for name in cache.widths:
+        cache.put(slots, **{name: cache.random_rows(name, len(slots))})
+        yield f"the {name}s, changed by the engine itself"
+        if name in cache.scaled:
+            cache.rescale(name, 0.5)
+            yield f"the {name}s' scales"
+    check_write(cache, slots, cache.draw_rows(len(slots), dtype), Clause.WRITE)
+    yield "the rows, changed by write"
+
+
 def _changes_to_a_run(scene: Scene) -> Iterator[str]:
     """Makes one change at a time, and names it."""
     trial, setup, cache = scene.trial, scene.setup, scene.cache
@@ -63,15 +75,7 @@ def _changes_to_a_run(scene: Scene) -> Iterator[str]:
         if operand is not None:
             setattr(scene.given, name, operand)
             yield f"other {name}"
-    slots = cache.by_token(scene.batch.slots())
-    for name in cache.widths:
-        cache.put(slots, **{name: cache.random_rows(name, len(slots))})
-        yield f"the {name}s, changed by the engine itself"
-        if name in cache.scaled:
-            cache.rescale(name, 0.5)
-            yield f"the {name}s' scales"
-    check_write(cache, slots, cache.draw_rows(len(slots), setup.q_dtype), Clause.WRITE)
-    yield "the rows, changed by write"
+    yield from rewrites(cache, cache.by_token(scene.batch.slots()), setup.q_dtype)
     for name, other in _other_layers(cache):
         scene.cache = other
         scene.fill()
