@@ -97,8 +97,7 @@ def _four_bits() -> Iterator[Recipe]:
     want: dict[str, Any]
     for name, want in (("rotated-int4-token", _ROTATED_INT4), ("rotated-int8-int4", _EIGHT_AND_FOUR)):
         yield from _each_call(name, "rotate", clause, "small", **want)
-        # Rounding the query moves all of such keys' logits alike, for which the LSE's tolerance has no room.
-        huge_channel = want | {"outlier": 30, "head_dim": [64, 96], "lse": False}
+        huge_channel = want | {"outlier": 30, "head_dim": [64, 96]}
         yield from _each_call(f"{name}-outlier", "rotate", clause, "default", **huge_channel)
         yield Recipe(f"write/{name}-scales", "rotate", clause, rows.write_token_scales, "small", want)
         yield Recipe(f"write/{name}-again", "rotate", clause, rows.rewrite, "default", want)

@@ -112,6 +112,16 @@ def rounded_logits(trial: Trial) -> None:
         expect_rows(scene, [3] * queries * len(lengths))
 
 
+def common_bias(trial: Trial) -> None:
+    """Keys with a common bias all share the rounding error of a rotated query, so it does not average out."""
+    setup = trial.lean(kv_heads=1, group=4)
+    scene = stage(trial, setup, [(1024, trial.want["queries"])], [1] * 1024)
+    slots, width = scene.batch.slots(), setup.spec.head_dim
+    scene.cache.put(slots, key=40 * (trial.rand(width) - 0.5) + trial.rand(len(slots), 1, width) / 4)
+    scene.given.q.copy_(4 * trial.rand(*scene.given.q.shape) - 2)
+    scene.check()
+
+
 def probe(name: str, feature: str, clause: Clause, check: Callable[[Trial], None], **want: Any) -> Recipe:
     return Recipe(f"probe/{name}", feature, clause, check, "small", PLAIN | want)
 
@@ -165,6 +175,12 @@ def recipes() -> Iterator[Recipe]:
         yield probe(
             f"softcap-{mode}", "softcap", Clause.SOFTCAP, both([0, 1], [100, 110], 0.6424), scale=1.0, softcap=50.0
         )
+        tiny_keys = both([0, 1], [0, 2.0**-114], 0.7311)
+        want = {"dtype": "int8", "value_dtype": "float16", "scales": "layer", "layer_scales": (2.0**-120, 1.0)}
+        want |= {"q_dtype": ["bfloat16", "float32"], "q": 2.0**123, "scale": 2.0**-9}
+        yield probe(f"huge-query-{mode}", "value_dtype", Clause.RANGE, tiny_keys, **want)
+        want = {"dtype": "int8", "rotate": True, "q_dtype": ["bfloat16"], "head_dim": 128, "lse": True}
+        yield probe(f"rotated-common-bias-{mode}", "rotate", Clause.LSE, common_bias, queries=queries**4, **want)
         for dtype in QUANTISED:
             want = {"dtype": dtype, "scales": "layer", "layer_scales": (0.25, 0.5), "scale": 1.0}
             yield probe(f"scales-{dtype}-{mode}", dtype, Clause.DEQUANTISE, both([0, 2], [0, 1], 1.4621), **want)
