@@ -17,9 +17,6 @@ if find_spec("transformers") is None:
 
 from hal.hf._engine import Engine  # noqa: E402
 from hal.hf._generate import generate  # noqa: E402
-from hal.hf._interface import register as _register  # noqa: E402
 from hal.hf._paged_cache import PagedCache  # noqa: E402
-
-_register()
 
 __all__ = ["Engine", "PagedCache", "generate"]

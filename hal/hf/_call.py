@@ -11,7 +11,7 @@ import torch
 
 from hal._core.errors import UnsupportedError
 from hal._core.specs import AttentionSpec, CacheSpec
-from hal.hf._lazy_mask import Formula, LazyMask
+from hal.hf._masks import Formula, LazyMask
 
 IMPLEMENTATION = "kv_hal"
 
@@ -30,9 +30,8 @@ _Result = TypeVar("_Result")
 
 @dataclass(slots=True)
 class Call:
-    """q, key and value are [batch, heads, tokens, dim], after RoPE. `index` counts the calls of a forward pass."""
+    """q, key and value are [batch, heads, tokens, dim], after RoPE."""
 
-    index: int
     module: Any
     q: torch.Tensor
     key: torch.Tensor

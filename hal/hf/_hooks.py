@@ -4,53 +4,15 @@ import contextlib
 import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers import PreTrainedConfig
 
-from hal.hf._call import Call
+from hal.hf._call import IMPLEMENTATION, Call
+from hal.hf._interface import Interception, interception
 from hal.hf._overrides import Override, overriding
 from hal.hf._wrappers import Adapters, causal_model, uncompiled
-
-_NAME = "kv_hal_engine"
-
-Attend = Callable[[Call], torch.Tensor]
-"""Gives [1, tokens, heads, value_dim]."""
-
-
-@dataclass
-class _Pass:
-    attend: Attend
-    make_mask: Callable[..., object] | None
-    calls: int = 0
-
-
-_pass: ContextVar[_Pass] = ContextVar("hal.hf pass")
-
-
-def _attention(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: object = None,
-    **options: Any,
-) -> tuple[torch.Tensor, None]:
-    current = _pass.get()
-    current.calls += 1
-    return current.attend(Call(current.calls - 1, module, query, key, value, attention_mask, options)), None
-
-
-def _mask(**options: Any) -> object:
-    make_mask = _pass.get().make_mask
-    return None if make_mask is None else make_mask(**options)
-
-
-AttentionInterface.register(_NAME, _attention)
-AttentionMaskInterface.register(_NAME, _mask)
 
 
 class HookedModel:
@@ -72,6 +34,7 @@ class HookedModel:
         self.modules: list[torch.nn.Module] = list(self.given.modules())
         found = (getattr(module, "config", None) for module in self.modules)
         self._configs = list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
+        self._parts = {id(part) for part in (*self.modules, *self._configs)}
         self._uncompiled = list(uncompiled(self.modules))
         self.adapters = Adapters(self.given, self.modules)
 
@@ -91,14 +54,14 @@ class HookedModel:
         self,
         tokens: Sequence[int],
         positions: Sequence[int] | torch.Tensor,
-        attend: Attend,
+        attend: Callable[[Call], torch.Tensor],
         *,
         only: Sequence[int] | None = None,
-        make_mask: Callable[..., object] | None = None,
+        has_masks: bool = False,
         overrides: Iterable[Override] = (),
         **inputs: object,
-    ) -> tuple[torch.Tensor, int]:
-        """float32 [tokens, vocab] with attention done by `attend`, and how many times that was called.
+    ) -> torch.Tensor:
+        """float32 [tokens, vocab], with attention done by `attend`, which gives [1, tokens, heads, value_dim].
 
         only: the indices of the tokens whose logits are wanted, if not all are.
         """
@@ -106,14 +69,13 @@ class HookedModel:
         inputs = {"input_ids": ids, "position_ids": position_ids, "use_cache": False, **inputs}
         if only is not None and self._picks_rows:
             inputs["logits_to_keep"] = self._batch_of_one(only)[0]
-        current = _Pass(attend, make_mask)
-        token = _pass.set(current)
+        token = interception.set(Interception(self._parts, attend, has_masks))
         try:
-            with self._borrowed(_NAME, overrides):
-                logits = self.model(**inputs, return_dict=True).logits[0]
+            with self._borrowed(IMPLEMENTATION, overrides):
+                logits: torch.Tensor = self.model(**inputs, return_dict=True).logits[0]
         finally:
-            _pass.reset(token)
-        return (logits if only is None or self._picks_rows else logits[list(only)]).float(), current.calls
+            interception.reset(token)
+        return (logits if only is None or self._picks_rows else logits[list(only)]).float()
 
     def _batch_of_one(self, numbers: Sequence[int] | torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(numbers, dtype=torch.int64, device=self.device)[None]

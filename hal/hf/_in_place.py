@@ -14,7 +14,7 @@ from hal._core.errors import UnsupportedError
 from hal._core.meta import ForwardMeta
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._call import Call, by_token
-from hal.hf._lazy_mask import Formula, LazyMask
+from hal.hf._masks import Formula, LazyMask
 from hal.hf._packing import document_ranges
 
 HONOURED = "position_bias", "indices"

@@ -1,10 +1,14 @@
-"""What transformers calls for attn_implementation="kv_hal"."""
+"""What transformers calls for attn_implementation="kv_hal".
+
+A call goes to the first that takes it: an interception by our own code, the route of a cache, or attention in place.
+"""
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -14,7 +18,19 @@ from hal._core.errors import UnsupportedError
 from hal._core.tracing import untraced
 from hal.hf._call import IMPLEMENTATION, USUAL_OPTIONS, Call, check_formula
 from hal.hf._in_place import HONOURED, attend_in_place
-from hal.hf._lazy_mask import Formula, LazyMask
+from hal.hf._masks import Formula, LazyMask
+
+
+class Interception(NamedTuple):
+    """Takes all attention of a model that we run ourselves, as the engine does."""
+
+    parts: Container[int]
+    """The ids of the model's modules and configs. A hook may run another model meanwhile."""
+    attend: Callable[[Call], torch.Tensor]
+    has_masks: bool
+
+
+interception: ContextVar[Interception | None] = ContextVar("hal.hf interception", default=None)
 
 
 @dataclass(eq=False)
@@ -46,11 +62,6 @@ transformers does not say when a forward pass ends, so a module counts as the la
 """
 
 
-def register() -> None:
-    AttentionInterface.register(IMPLEMENTATION, _attention)
-    AttentionMaskInterface.register(IMPLEMENTATION, _mask)
-
-
 def forget_running() -> None:
     """Ends the step of a forward pass that failed."""
     if (route := running.route()) is not None and not route.ended:
@@ -58,9 +69,12 @@ def forget_running() -> None:
 
 
 @untraced("a mask")
-def _mask(dtype: torch.dtype = torch.float32, **arguments: Any) -> torch.Tensor:
-    forget_running()  # a forward pass makes its masks first, so any earlier one is over
-    running.previous = 0, 0
+def _mask(dtype: torch.dtype = torch.float32, **arguments: Any) -> torch.Tensor | None:
+    if (ours := interception.get()) is None or id(arguments.get("config")) not in ours.parts:
+        forget_running()  # a forward pass makes its masks first, so any earlier one is over
+        running.previous = 0, 0
+    elif not ours.has_masks:
+        return None
     return LazyMask(Formula({"dtype": dtype, **arguments}), arguments["q_length"], dtype)
 
 
@@ -73,7 +87,9 @@ def _attention(
     attention_mask: object = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    call = Call(0, module, query, key, value, attention_mask, options)
+    call = Call(module, query, key, value, attention_mask, options)
+    if (ours := interception.get()) is not None and id(module) in ours.parts:
+        return ours.attend(call), None
     is_usual = USUAL_OPTIONS.issuperset(options) and not (options.get("dropout") or options.get("output_attentions"))
     if not is_usual or id(module) not in _ends_pass:
         _require_honoured(call)
@@ -128,3 +144,7 @@ class _NoGradient(torch.autograd.Function):
     @staticmethod
     def backward(_context: Any, *_gradients: torch.Tensor) -> None:
         raise UnsupportedError("kv_hal has no backward pass. To train, use another attn_implementation.")
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)

@@ -10,7 +10,7 @@ from hal._cache.policy import Eviction
 from hal._core.errors import UnsupportedError
 from hal.hf._call import Call, by_token
 from hal.hf._in_place import attend_in_place, dense_mask
-from hal.hf._lazy_mask import Formula
+from hal.hf._masks import Formula
 from hal.hf._packing import document_ranges
 from hal.hf._paged import PagedPass, changed
 from hal.hf._survey import Layer

@@ -113,7 +113,7 @@ def paged_logits(
             changes += StatefulStep(found.stateful, step, note).overrides()
         if found.counts_cached_tokens:
             changes += position_overrides([layer.module for layer in layers], step.positions)
-        logits, _ = hooked.logits(
+        logits = hooked.logits(
             [token for tokens in batch.values() for token in tokens],
             step.positions,
             attend,

@@ -144,7 +144,7 @@ def _check_isolation(hooked: HookedModel, found: Survey, tokens: Sequence[int]) 
         return embeddings.index_fill(1, torch.tensor([1], device=embeddings.device), torch.nan)
 
     overrides = [(hooked.embedding, "forward", poisoned), *cut_off(found.stateful, len(tokens), hooked.device)]
-    logits, _ = hooked.logits(tokens, range(len(tokens)), token_local, overrides=overrides)
+    logits = hooked.logits(tokens, range(len(tokens)), token_local, overrides=overrides)
     if logits[[0, *range(2, len(tokens))]].isnan().any():
         raise UnsupportedError(
             "its tokens affect each other outside attention, through state that is not in its cache, "

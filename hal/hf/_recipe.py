@@ -15,12 +15,11 @@ from hal._backend.registry import backend_for, get_backend
 from hal._cache.cache import KVCache
 from hal._cache.policy import Eviction
 from hal._core.errors import UnsupportedError
-from hal._core.fields import Field, row_formats, scale_names
+from hal._core.fields import row_formats, scale_names
 from hal._core.meta import Capacity
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._hooks import HookedModel
 from hal.hf._scales import UnknownScalesError, calibrated_scales
-from hal.hf._stateful import Stateful
 from hal.hf._survey import Survey
 
 Specs = list[tuple[CacheSpec, AttentionSpec]]
@@ -64,7 +63,8 @@ class Recipe:
         """The first layer's. All layers have its format and block size."""
         _require_known_scales(self.spec)
         self.backend = backend_for(self.specs + self.specs_in(Format()), options.backend, hooked.device)
-        self.fields = _fields(found.stateful)
+        self.fields: dict[str, Any] = {name: getattr(found.specs, name) for name in ("token_fields", "states")}
+        self.fields = {name: each for name, each in self.fields.items() if each}
         self.scales = self._calibrated(hooked) if self.spec.scale_kind == "layer" else {}
 
     def specs_in(self, stored: Format, per_head: bool = False) -> Specs:
@@ -149,16 +149,6 @@ def _require_known_scales(spec: CacheSpec) -> None:
         )
     if spec.scale_kind not in (None, "layer", "token"):
         raise UnsupportedError(f"hal.hf has no {spec.scale_kind!r} scales. Use kv_scales='layer' or 'token'.")
-
-
-def _fields(parts: Sequence[Stateful]) -> dict[str, Any]:
-    """KVCache's keywords for what a model keeps besides keys and values."""
-    token_fields: dict[int, list[Field]] = {}
-    for part in parts:
-        if part.keys is not None:
-            token_fields.setdefault(part.keys_layer, []).append(part.keys)
-    fields = {"token_fields": token_fields, "states": [part.state for part in parts if part.state]}
-    return {keyword: listed for keyword, listed in fields.items() if listed}
 
 
 def _has_chunks(backend: Backend | str | None, device: torch.device) -> bool:

@@ -1,7 +1,6 @@
 """Learns each layer's attention by watching the model call it."""
 
 import dataclasses
-import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,22 +8,22 @@ import torch
 from transformers import DynamicCache
 
 from hal._core.errors import UnsupportedError
-from hal._core.specs import AttentionSpec, CacheSpec
+from hal._core.specs import CacheSpec
 from hal.hf._call import Call, check_formula, token_local
 from hal.hf._hooks import HookedModel
-from hal.hf._masks import FARTHEST, MaskRule, Reach, read_mask
+from hal.hf._masks import FARTHEST, Reach
 from hal.hf._state_survey import find_stateful
 from hal.hf._stateful import Stateful
+from hal.models import ModelLayer, ModelSpecs
+from hal.transfer import HeadShard
 
 _TOKENS = 3
 
 
-@dataclass(frozen=True)
-class Layer:
-    """One call of attention."""
+@dataclass(frozen=True, kw_only=True)
+class Layer(ModelLayer):
+    """One call of attention, in the model's own dtype, and the module that makes it. `index` counts the calls."""
 
-    cache: CacheSpec
-    attention: AttentionSpec
     module: Any
     settings: tuple[object, ...]
     """What `Call.settings` was."""
@@ -36,6 +35,9 @@ class Layer:
 
 @dataclass
 class Survey:
+    """What running a model shows. `specs` is the part that `hal.models` reads from a config."""
+
+    config: Any
     layers: list[Layer] = field(default_factory=list)
     limits: dict[str, int] = field(default_factory=dict)
     """By cause, the most tokens that a sequence can have."""
@@ -47,6 +49,17 @@ class Survey:
     def stored(self) -> list[Layer]:
         """The pool's layers."""
         return [layer for layer in self.layers if layer.writes]
+
+    @property
+    def specs(self) -> ModelSpecs:
+        layers = tuple(
+            dataclasses.replace(
+                layer, token_fields=tuple(x.keys for x in self.stateful if x.keys and x.keys_layer == at)
+            )
+            for at, layer in enumerate(self.stored)
+        )
+        states = tuple(part.state for part in self.stateful if part.state)
+        return ModelSpecs(model_type=self.config.model_type, layers=layers, notes=(), states=states)
 
     @property
     def longest(self) -> int:
@@ -75,41 +88,36 @@ class Survey:
 
 def survey(hooked: HookedModel) -> Survey:
     """Raises UnsupportedError with a clause that says why, if the contract cannot express the model's attention."""
-    found = Survey()
-    calls: list[Call] = []
-    masks: list[tuple[torch.Tensor, MaskRule]] = []
-    reach_of = functools.cache(read_mask)
-
-    def make_mask(mask_function: Any, dtype: torch.dtype, **_: object) -> torch.Tensor:
-        mask = torch.zeros(1, 1, _TOKENS, _TOKENS, dtype=dtype, device=hooked.device)
-        masks.append((mask, mask_function))
-        return mask
+    found, calls = Survey(hooked.config), list[Call]()
 
     def attend(call: Call) -> torch.Tensor:
+        name = f"layer {len(calls)}"
         if any(each.ndim != 4 or each.shape[::2] != (1, _TOKENS) for each in (call.q, call.key, call.value)):
-            raise UnsupportedError(f"layer {call.index} attends over something other than one key for each token")
+            raise UnsupportedError(f"{name} attends over something other than one key for each token")
         if call.q.device != hooked.device:
             raise UnsupportedError("its layers are on several devices")
-        rule = next((rule for mask, rule in masks if mask is call.mask and not mask.any()), None)
-        top_k = _top_k(call) if rule is None else None
-        if rule is None and top_k is None:
-            raise UnsupportedError(f"layer {call.index} makes a mask or bias of its own")
-        if name := call.unknown_option(*(["indices"] if top_k else [])):
-            raise UnsupportedError(f"layer {call.index} passes {name}= to attention, which the contract does not have")
-        reach = Reach() if rule is None else reach_of(rule, hooked.device)
+        formula = call.formula if call.formula is not None and call.formula.is_unchanged() else None
+        top_k = _top_k(call) if formula is None else None
+        if formula is None and top_k is None:
+            raise UnsupportedError(f"{name} makes a mask or bias of its own")
+        if option := call.unknown_option(*(["indices"] if top_k else [])):
+            raise UnsupportedError(f"{name} passes {option}= to attention, which the contract does not have")
+        reach = Reach() if formula is None else formula.reach
         if reach.limit is not None:
             found.add_limit("its mask is neither causal nor a sliding window beyond that", reach.limit)
         stated = call.options.get("sliding_window")
         if stated and stated != reach.window:
             found.add_limit("its mask and its sliding_window disagree beyond that", min(stated, reach.window or stated))
-        check_formula(call, f"layer {call.index}")
+        check_formula(call, name)
         attention = call.attention_spec(window=reach.window, chunk=reach.chunk, top_k=top_k)
-        layer = Layer(_cache_spec(call), attention, call.module, call.settings())
+        cache = _cache_spec(call)
+        described: dict[str, Any] = {"cache": cache, "attention": attention, "shard": HeadShard(cache.num_kv_heads)}
+        layer = Layer(index=len(calls), module=call.module, settings=call.settings(), **described)
         found.layers.append(_placed(layer, call, found, calls))
         calls.append(call)
         return token_local(call)
 
-    hooked.logits(range(_TOKENS), range(_TOKENS), attend, only=[0], make_mask=make_mask)
+    hooked.logits(range(_TOKENS), range(_TOKENS), attend, only=[0], has_masks=True)
     if not found.layers:
         raise UnsupportedError("it never calls transformers' attention interface")
     found.stateful = find_stateful(hooked, [(layer.module, layer.stored_in) for layer in found.layers])

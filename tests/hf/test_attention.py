@@ -67,7 +67,7 @@ def custom_masks():
 
 @pytest.mark.parametrize("kind", list(custom_masks()))
 def test_any_mask_is_honoured(pair, kind, monkeypatch):
-    monkeypatch.setattr("hal.hf._lazy_mask._MOST_CELLS_AT_ONCE", 700)
+    monkeypatch.setattr("hal.hf._masks._MOST_CELLS_AT_ONCE", 700)
     inputs = custom_masks()[kind]
     right, ours = (model(BATCH["input_ids"], **inputs).logits for model in pair)
     torch.testing.assert_close(ours, right, atol=1e-4, rtol=0)

@@ -7,7 +7,10 @@ import transformers
 
 import hal
 import hal.hf
-from tests.hf.tiny import FAMILIES, own_tokens, prompts_of, tiny_model
+import hal.models
+from hal.hf._hooks import HookedModel
+from hal.hf._survey import survey
+from tests.hf.tiny import FAMILIES, on_kv_hal, own_logits, own_tokens, prompts_of, tiny_model
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -157,3 +160,22 @@ def test_a_window_that_is_switched_off_is_full_attention():
 def test_a_window_that_only_the_models_cache_has_is_not_passed():
     with pytest.raises(hal.UnsupportedError, match="at most 20: beyond that, its own cache drops keys"):
         hal.hf.generate(tiny_model("llama", sliding_window=20), prompts_of(40), 5)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "gemma4_text", "deepseek_v3", "qwen3_next"])
+def test_running_a_model_finds_what_its_config_states(family):
+    model = tiny_model(family)
+    found, read = survey(HookedModel(model)).specs, hal.models.read_model(model.config, dtype="float32")
+    assert found.bytes_per_token == read.bytes_per_token
+    assert found.state_bytes_per_sequence == read.state_bytes_per_sequence
+    assert [(cache, each.window, each.sinks) for cache, each in found.specs] == [
+        (cache, each.window, each.sinks) for cache, each in read.specs
+    ]
+
+
+def test_a_hook_may_run_another_model_on_kv_hal():
+    model, other, prompts, seen = tiny_model("llama"), on_kv_hal(tiny_model("qwen3")), prompts_of(9, 4), []
+    right = own_tokens(model, prompts, 2)
+    with model.model.norm.register_forward_hook(lambda *_: seen.append(own_logits(other, prompts[0]))):
+        assert hal.hf.generate(model, prompts, 2) == right
+    torch.testing.assert_close(seen[-1], own_logits(other, prompts[0]))
