@@ -68,8 +68,8 @@ class Attention(AttentionImpl):
             layers = config.compilation_config.static_forward_context
             writer = layers[layer.kv_sharing_target_layer_name or layer.layer_name]
             paged = dataclasses.replace(self._spec, block_size=kv_cache_spec.block_size)
-            self._cache = BorrowedCache(layer.layer_name, paged, config, writer._k_scale, writer._v_scale)  # noqa: SLF001
-            self._spec = self._cache.spec
+            self.cache = BorrowedCache(layer.layer_name, paged, config, writer._k_scale, writer._v_scale)  # noqa: SLF001
+            self._spec = self.cache.spec
         for attention in self._possible_masks(layer, kv_cache_spec, config):
             require(layer.layer_name, self._spec, attention)
         self._kind = plan_kind(self._spec, self._causal, self._window_cuts_spans)
@@ -108,8 +108,8 @@ class Attention(AttentionImpl):
             return output
         # Cross-attention has keys only in a request's first step.
         if key is not None and value is not None and layer.kv_sharing_target_layer_name is None:
-            self._cache.write(kv_cache, key, value, batch.slot_mapping, key.shape[0])
-        cache, padded = self._cache.over(kv_cache), query.shape[0] != batch.tokens
+            self.cache.write(kv_cache, key, value, batch.slot_mapping, key.shape[0])
+        cache, padded = self.cache.over(kv_cache), query.shape[0] != batch.tokens
         plan.run(query, cache, out=output, padded=padded, sinks=self._sinks, alibi_slopes=self._slopes)
         return output
 
@@ -117,7 +117,7 @@ class Attention(AttentionImpl):
         self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
     ) -> None:
         """vLLM's drafters call this to store keys without attending."""
-        self._cache.write(kv_cache, key, value, slot_mapping, key.shape[0])
+        self.cache.write(kv_cache, key, value, slot_mapping, key.shape[0])
 
     def _plan(self, batch: Batch) -> Any:
         attention, ranges = self._mask(batch)

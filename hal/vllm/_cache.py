@@ -50,7 +50,7 @@ class BorrowedCache:
     def over(self, kv_cache: torch.Tensor) -> hal.LayerCache:
         """kv_cache: [blocks, kv_heads, block_size, key and then value], or [blocks, block_size, width] for MLA."""
         if self._layer is None or self._layer.key.data_ptr() != kv_cache.data_ptr():
-            self._layer = self._wrap(kv_cache.unsqueeze(1) if self.spec.latent_dim else kv_cache)
+            self._layer = self._wrap(kv_cache.unsqueeze(1) if kv_cache.dim() == 3 else kv_cache)
         return self._layer
 
     def write(self, kv_cache: torch.Tensor, key: Any, value: Any, slots: torch.Tensor, rows: int) -> None:

@@ -11,7 +11,7 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 
-from hal.vllm._connector_jobs import Job, Jobs
+from hal.vllm._connector_scheduler import Job, Jobs
 from hal.vllm._connector_settings import engine_settings, flattened
 from hal.vllm._connector_weights import Weights, digest
 from hal.vllm._support import logger
@@ -42,7 +42,7 @@ class Identity:
         self._borrows_experts &= parallel.enable_expert_parallel  # only then is an adapter read in part
 
     def named(self, jobs: Jobs) -> Jobs:
-        """The jobs with their adapters' names. One whose keys cannot be named is left without segments."""
+        """The jobs with their adapters' names. One whose keys cannot be named is not `named`."""
         every = [*jobs.lookups, *jobs.loads, *jobs.saves]
         if not every:
             return jobs
@@ -55,9 +55,7 @@ class Identity:
                 self._known = False
 
         def name(job: Job, adapter: str | None) -> Job:
-            segments = job.segments if self._known and adapter is not None else []
-            named = [dataclasses.replace(segment, adapter=job.lora and adapter) for segment in segments]
-            return dataclasses.replace(job, segments=named)
+            return dataclasses.replace(job, named=self._known and adapter is not None, adapter=job.lora and adapter)
 
         names = iter(adapters)
         return Jobs(*([name(job, next(names)) for job in kind] for kind in (jobs.lookups, jobs.loads, jobs.saves)))

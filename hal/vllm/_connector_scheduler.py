@@ -1,55 +1,62 @@
 """The connector in vLLM's scheduler. It never touches the store: it gives the workers jobs, and hears their answers."""
 
-import dataclasses
-import time
-from collections import OrderedDict
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 from vllm.v1.request import Request
 
-from hal.vllm._connector_jobs import SEGMENT_TOKENS, Hits, Job, Jobs, Segment, segments_of
 
-_TRUSTED_SECONDS = 60.0
+@dataclass(frozen=True)
+class Job:
+    """The work on a request's `tokens` from `start` on. `blocks` are all that it has in vLLM."""
+
+    request: str
+    tokens: list[int]
+    start: int
+    blocks: list[int]
+    salt: str | None = None
+    lora: Any = None
+    """The request's `LoRARequest`."""
+    reused: int = 0
+    """For a save, the leading tokens that this step did not compute."""
+    named: bool = False
+    """The workers can name its keys, and have filled in `adapter`. No other job reaches the store."""
+    adapter: str | None = None
+
+
+@dataclass
+class Jobs(KVConnectorMetadata):
+    """One step's work for every rank."""
+
+    lookups: list[Job] = field(default_factory=list)
+    loads: list[Job] = field(default_factory=list)
+    saves: list[Job] = field(default_factory=list)
+
+
+@dataclass
+class Hits(KVConnectorWorkerMetadata):
+    """The answers to one step's lookups: by request, the token at which the store's prefix ends."""
+
+    ends: dict[str, int]
+
+    def aggregate(self, other: Self) -> "Hits":
+        """A token is a hit only if every rank has its heads."""
+        return Hits({request: min(end, other.ends[request]) for request, end in self.ends.items()})
 
 
 @dataclass
 class _Prompt:
     request: Request
-    segments: list[Segment]
-    stored: int = 0
-    """The leading tokens that need no saving."""
+    saved: int = 0
     admitted_at: int | None = None
     """How often the request had been preempted when it last got blocks."""
 
-    def job(self, start: int, stop: int, blocks: list[int]) -> Job:
-        segments = self.segments[start // SEGMENT_TOKENS : (stop - 1) // SEGMENT_TOKENS + 1]
-        return Job(self.request.request_id, start, stop, segments, blocks, self.request.lora_request)
-
-
-class _Saved:
-    """The whole segments that were saved lately.
-
-    To save a segment, a worker first reads what the store has of it. Without this record, every request that shares a
-    long prefix in vLLM's own cache would read that prefix again. The store may drop a segment, so the record expires.
-    """
-
-    def __init__(self) -> None:
-        self._times: OrderedDict[int, float] = OrderedDict()  # by hash, since a collision costs only a miss
-
-    def rest_of(self, job: Job) -> Job:
-        """The save without those segments. Its whole ones count as saved from now on."""
-        now, rest = time.monotonic(), []
-        while self._times and next(iter(self._times.values())) <= now - _TRUSTED_SECONDS:
-            self._times.popitem(last=False)
-        for segment in job.segments:
-            name = hash((job.lora and job.lora.lora_int_id, segment.salt, *segment.tokens))
-            if name not in self._times:
-                rest.append(segment)
-                if segment.start + SEGMENT_TOKENS <= job.stop:
-                    self._times[name] = now
-        return dataclasses.replace(job, segments=rest)
+    def job(self, start: int, stop: int, blocks: list[int], reused: int = 0) -> Job:
+        request = self.request
+        tokens = request.prompt_token_ids[:stop]
+        return Job(request.request_id, tokens, start, blocks, request.cache_salt, request.lora_request, reused)
 
 
 class SchedulerSide:
@@ -59,15 +66,14 @@ class SchedulerSide:
         self._block_size, self._most_lookups = block_size, config.scheduler_config.max_num_seqs
         self._loads, self._saves = config.kv_transfer_config.is_kv_consumer, config.kv_transfer_config.is_kv_producer
         self._loads &= config.model_config.is_prefix_caching_supported  # MEAN pooling, say, needs every token to run
-        self._jobs, self._saved = Jobs(), _Saved()
+        self._jobs = Jobs()
         self._prompts: dict[str, _Prompt] = {}
         self._hits: dict[str, int | None] = {}  # of requests that wait for blocks; None until the workers answer
 
     def enter(self, request: Request) -> None:
         """Only a request whose keys follow from its token ids, adapter and salt is ever looked up or saved."""
         if not (request.mm_features or request.prompt_embeds is not None or request.resumable):
-            segments = segments_of(request.prompt_token_ids, request.cache_salt)
-            self._prompts[request.request_id] = _Prompt(request, segments)
+            self._prompts[request.request_id] = _Prompt(request)
 
     def forget(self, request_id: str) -> None:
         self._prompts.pop(request_id, None)
@@ -103,7 +109,6 @@ class SchedulerSide:
         if (prompt := self._prompts.get(request.request_id)) is not None:
             prompt.admitted_at = request.num_preemptions
             if hit and to_load:
-                prompt.stored = max(prompt.stored, hit)
                 self._jobs.loads.append(prompt.job(hit - to_load, hit, blocks))
 
     def take_jobs(self, step: Any) -> Jobs:
@@ -112,11 +117,12 @@ class SchedulerSide:
         for request_id, count in step.num_scheduled_tokens.items() if self._saves else ():
             if (prompt := self._prompts.get(request_id)) is None:
                 continue
-            stop = min(prompt.request.num_computed_tokens + count, prompt.request.num_prompt_tokens)
-            if stop > prompt.stored:
+            computed = prompt.request.num_computed_tokens
+            stop = min(computed + count, prompt.request.num_prompt_tokens)
+            if stop > prompt.saved:
                 (blocks,) = step.kv_connector_block_state.get_block_ids(request_id)
-                jobs.saves.append(self._saved.rest_of(prompt.job(prompt.stored, stop, blocks)))
-                prompt.stored = stop
+                jobs.saves.append(prompt.job(prompt.saved, stop, blocks, reused=computed))
+                prompt.saved = stop
         return jobs
 
     def _whole_blocks(self, tokens: int) -> int:

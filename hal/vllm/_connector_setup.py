@@ -1,9 +1,10 @@
-"""The connector's options, and what it refuses as vLLM starts."""
+"""What the connector does as vLLM starts: it reads its options, refuses what it cannot serve, and opens the store."""
 
 import os
 from typing import Any
 
 import msgspec
+import torch
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import (
     FullAttentionSpec,
@@ -13,13 +14,15 @@ from vllm.v1.kv_cache_interface import (
 )
 
 import hal
+from hal.transfer import HeadShard
 from hal.vllm._backends import HalBackend
+from hal.vllm._support import chosen_backend
 
 _DRAFTERS_WITHOUT_LAYERS = ("ngram", "ngram_gpu", "suffix")
 
 
 class Options(msgspec.Struct, forbid_unknown_fields=True):
-    """`kv_connector_extra_config`. `KVCache` checks the values."""
+    """`kv_connector_extra_config`. `hal.PrefixStore` checks the values."""
 
     prefix_store: str
     model: str | None = None
@@ -80,7 +83,7 @@ def layer_specs(cache_config: KVCacheConfig) -> dict[str, Any]:
     return specs
 
 
-def require_known_order(name: str, layer: Any) -> None:
+def _require_known_order(name: str, layer: Any) -> None:
     """A tensor's shape does not tell: CPU_ATTN has the documented shape, and an order of its own inside it."""
     backend = layer.get_attn_backend()
     if not issubclass(backend, HalBackend):
@@ -89,3 +92,35 @@ def require_known_order(name: str, layer: Any) -> None:
             "It does not know the order of the bytes in that backend's cache. Set HAL_VLLM=1, and if you set "
             "VLLM_PLUGINS, add kv_hal to it.",
         )
+
+
+def own_layers(config: VllmConfig, specs: dict[str, Any], caches: dict[str, torch.Tensor]) -> list[hal.LayerCache]:
+    """vLLM's caches as attention sees them, less those that one layer only borrows from another."""
+    layers = {name: config.compilation_config.static_forward_context[name] for name in sorted(specs)}
+    for name, layer in layers.items():
+        _require_known_order(name, layer)
+    return [
+        layer.impl.cache.over(caches[name])
+        for name, layer in layers.items()
+        if getattr(layer, "kv_sharing_target_layer_name", None) is None  # an MLA layer has no such attribute
+    ]
+
+
+def open_store(
+    config: VllmConfig, options: Options, model: str, layers: list[hal.LayerCache], rank: int
+) -> hal.PrefixStore:
+    alike = len({layer.spec for layer in layers}) == 1
+    shards = [_shard(layer.spec, alike, config, rank) for layer in layers]
+    arguments: dict[str, Any] = msgspec.structs.asdict(options) | {"model": model}
+    return hal.PrefixStore(backend=chosen_backend(), layers=layers, shard=shards, **arguments)
+
+
+def _shard(spec: hal.CacheSpec, layers_alike: bool, config: VllmConfig, rank: int) -> HeadShard:
+    """Where it is not known whether ranks share a head, each rank's counts as its own. That can only cost a hit."""
+    size = config.parallel_config.tensor_parallel_size
+    total = spec.num_kv_heads * size
+    if spec.latent_dim:
+        total = 1
+    elif layers_alike and spec.num_kv_heads == 1:
+        total = min(size, config.model_config.get_total_num_kv_heads())
+    return HeadShard(total, size, rank)

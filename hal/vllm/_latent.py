@@ -100,9 +100,9 @@ class LatentAttention(MLAAttentionImpl):
             block_size=kv_cache_spec.block_size,
             dtype=self._stored_dtype,
         )
-        self._cache = BorrowedCache(layer.layer_name, spec, config, layer._k_scale)  # noqa: SLF001
-        require(layer.layer_name, self._cache.spec, self._attention)
-        self._latent_kind = plan_kind(self._cache.spec, self._attention)
+        self.cache = BorrowedCache(layer.layer_name, spec, config, layer._k_scale)  # noqa: SLF001
+        require(layer.layer_name, self.cache.spec, self._attention)
+        self._latent_kind = plan_kind(self.cache.spec, self._attention)
         self._expanded_kind = plan_kind(self._expanded, self._attention)
 
     def do_kv_cache_update(
@@ -116,7 +116,7 @@ class LatentAttention(MLAAttentionImpl):
     ) -> None:
         """kv_c_normed: [tokens, latent]. k_pe: [tokens, 1, rope]. Either they or the slots may be padded."""
         if kv_cache.numel():  # a warm-up has no cache yet
-            self._cache.write(kv_cache, (kv_c_normed, k_pe), None, slot_mapping, k_pe.shape[0])
+            self.cache.write(kv_cache, (kv_c_normed, k_pe), None, slot_mapping, k_pe.shape[0])
 
     def forward_mqa(
         self, q: tuple[torch.Tensor, torch.Tensor], kv_cache: torch.Tensor, metadata: LatentMetadata, layer: Any
@@ -124,8 +124,8 @@ class LatentAttention(MLAAttentionImpl):
         """q: [tokens, heads, latent] and [tokens, heads, rope]. Gives [tokens, heads, latent], and no LSE."""
         batch, kind = metadata.batch, self._latent_kind
         if kind not in batch.plans:
-            batch.plans[kind] = self._backend.plan(self._cache.spec, self._attention, batch.paged(metadata.num_decodes))
-        return batch.plans[kind].run(torch.cat(q, dim=-1), self._cache.over(kv_cache)), None
+            batch.plans[kind] = self._backend.plan(self.cache.spec, self._attention, batch.paged(metadata.num_decodes))
+        return batch.plans[kind].run(torch.cat(q, dim=-1), self.cache.over(kv_cache)), None
 
     def forward_mha(
         self,

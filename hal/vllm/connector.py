@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-import msgspec
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
@@ -11,11 +10,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
+import hal
 from hal.vllm._connector_identity import Identity
-from hal.vllm._connector_jobs import Hits, Job, Jobs
-from hal.vllm._connector_scheduler import SchedulerSide
-from hal.vllm._connector_setup import layer_specs, read_options, require_engine, require_known_order
-from hal.vllm._connector_worker import WorkerSide
+from hal.vllm._connector_scheduler import Hits, Job, Jobs, SchedulerSide
+from hal.vllm._connector_setup import layer_specs, open_store, own_layers, read_options, require_engine
 from hal.vllm._support import RUNNERS, chosen_backend, logger
 
 __all__ = ["PrefixStoreConnector"]
@@ -45,9 +43,10 @@ class PrefixStoreConnector(KVConnectorBase_V1):
         self._options = read_options(vllm_config)
         require_engine(vllm_config)
         self._specs = layer_specs(kv_cache_config)
+        self._block_size: int = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
         if role is KVConnectorRole.SCHEDULER:
-            self._scheduler = SchedulerSide(vllm_config, kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size)
-        self._worker: WorkerSide | None = None
+            self._scheduler = SchedulerSide(vllm_config, self._block_size)
+        self._store: hal.PrefixStore | None = None
         self._saves: list[Job] = []
         self._hits: dict[str, int] = {}
         self._loaded: set[str] = set()
@@ -98,22 +97,22 @@ class PrefixStoreConnector(KVConnectorBase_V1):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         """Takes vLLM's cache tensors, and refuses an attention backend whose byte order is unknown."""
         config = self._vllm_config
-        for name in self._specs:
-            require_known_order(name, config.compilation_config.static_forward_context[name])
+        layers = own_layers(config, self._specs, kv_caches)
         self._identity = Identity(config, RUNNERS[config.instance_id], self._options.model)
-        options = msgspec.structs.replace(self._options, model=self._identity.model)
-        self._worker = WorkerSide(config, options, self._specs, kv_caches, get_tensor_model_parallel_rank())
+        self._store = open_store(config, self._options, self._identity.model, layers, get_tensor_model_parallel_rank())
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """Carries out this step's loads and lookups."""
-        assert self._worker is not None
+        assert self._store is not None
         jobs = self._identity.named(self._get_connector_metadata())
-        self._saves = jobs.saves
-        for job in jobs.loads:  # before further lookups take their room in the staging cache
-            self._unfilled.update(self._worker.load(job))
+        self._saves = [job for job in jobs.saves if job.named]
+        for job in jobs.loads:  # before further lookups take their room in staging memory
+            slots = self._slots(job)[job.start :]
+            end = self._store.load(job.tokens, slots, **_keywords(job)) if job.named else job.start
+            self._unfilled.update(job.blocks[end // self._block_size : len(job.tokens) // self._block_size])
             self._loaded.add(job.request)
         for job in jobs.lookups:
-            self._hits[job.request] = self._worker.look_up(job) if job.segments else job.start
+            self._hits[job.request] = self._store.find(job.tokens, **_keywords(job)) if job.named else job.start
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Does nothing, because a request runs only after its whole load."""
@@ -123,14 +122,14 @@ class PrefixStoreConnector(KVConnectorBase_V1):
 
     def wait_for_save(self) -> None:
         """Copies the step's new prompt tokens out of vLLM's cache. A pure producer also waits for the store."""
-        assert self._worker is not None
+        assert self._store is not None
         saves, self._saves = self._saves, []
         if not saves or sys.exception() is not None:  # vLLM calls this even while a failed forward pass unwinds
             return
         chosen_backend().check_errors()
+        wait = not self._kv_transfer_config.is_kv_consumer  # a decoder asks as soon as a pure producer has replied
         for job in saves:
-            # A decoder asks for the prompt as soon as a pure producer has replied.
-            self._worker.save(job, wait=not self._kv_transfer_config.is_kv_consumer)
+            self._store.save(job.tokens, self._slots(job), reused=job.reused, wait=wait, **_keywords(job))
 
     def build_connector_worker_meta(self) -> Hits | None:
         """This step's answers to the lookups, if there were any."""
@@ -149,5 +148,13 @@ class PrefixStoreConnector(KVConnectorBase_V1):
 
     def shutdown(self) -> None:
         """Writes what is still on its way to the store."""
-        if self._worker is not None:
-            self._worker.flush()
+        if self._store is not None:
+            self._store.flush()
+
+    def _slots(self, job: Job) -> torch.Tensor:
+        blocks = torch.tensor(job.blocks, device="cpu")[:, None]
+        return (blocks * self._block_size + torch.arange(self._block_size, device="cpu")).flatten()[: len(job.tokens)]
+
+
+def _keywords(job: Job) -> dict[str, Any]:
+    return {"start": job.start, "adapter": job.adapter, "salt": job.salt}

@@ -42,7 +42,7 @@ OPTIONS = {
     "max_num_seqs": 4,
 }
 NEW_TOKENS = 8
-ONE_SEGMENT = 512 * 2 * 2 * 64 * 4  # bytes of the tiny Llama
+STAGING = 512 * 2 * 2 * 64 * 4  # 512 tokens of the tiny Llama
 
 
 def save_tiny(folder, family, kind=transformers.AutoModelForCausalLM, **config):
@@ -89,7 +89,7 @@ def assert_follows(model, result, tolerance=2e-4, **inputs):
 
 
 def connected(folder, role="kv_both", extra=None, **options):
-    extra = {"prefix_store": folder / "store", "staging_memory": ONE_SEGMENT} | (extra or {})
+    extra = {"prefix_store": folder / "store", "staging_memory": STAGING} | (extra or {})
     transfer = KVTransferConfig(
         kv_connector="PrefixStoreConnector",
         kv_connector_module_path="hal.vllm.connector",

@@ -1,7 +1,5 @@
 """The connector on the prefix store. Only the example starts another process."""
 
-import copy
-import dataclasses
 import json
 import os
 import runpy
@@ -23,15 +21,13 @@ from vllm.v1.kv_cache_interface import SlidingWindowSpec
 from vllm.v1.request import Request
 
 import hal
-from hal.vllm._connector_jobs import Hits, Job, segments_of
-from hal.vllm._connector_scheduler import SchedulerSide
-from hal.vllm._connector_setup import Options, layer_specs
-from hal.vllm._connector_worker import WorkerSide
+from hal.vllm._connector_scheduler import Hits, SchedulerSide
+from hal.vllm._connector_setup import Options, open_store
+from hal.vllm._support import chosen_backend
 from hal.vllm.connector import PrefixStoreConnector
 from tests.store.conftest import server  # noqa: F401
 from tests.vllm.official.engines import (
     MLA,
-    ONE_SEGMENT,
     OPTIONS,
     assert_follows,
     connected,
@@ -59,7 +55,7 @@ def test_the_example(tmp_path, monkeypatch, capsys):
     assert "same tokens" in printed
 
 
-def test_prompts_longer_than_the_staging_cache_and_a_store_in_trouble(tmp_path, monkeypatch):
+def test_prompts_longer_than_staging_memory_and_a_store_in_trouble(tmp_path, monkeypatch):
     model = save_tiny(tmp_path, "llama", max_position_embeddings=LONG)
     long, short, other = random_prompts(1100, 64, 512)
     with connected(tmp_path, "kv_producer", max_model_len=LONG, max_num_batched_tokens=200) as llm:
@@ -81,19 +77,20 @@ def test_prompts_longer_than_the_staging_cache_and_a_store_in_trouble(tmp_path, 
         for record in records(tmp_path):
             record.write_bytes(record.read_bytes()[::-1])
         with pytest.warns(RuntimeWarning, match="damaged record"):
-            assert hits(llm, model, long)[0] <= 512  # what the staging cache still holds
+            assert hits(llm, model, long)[0] <= 512  # what staging memory still holds
 
         shutil.copytree(tmp_path / "kept", tmp_path / "store", dirs_exist_ok=True)
-        load, unfilled = WorkerSide.load, []
+        load, ends = hal.PrefixStore.load, []
 
-        def load_after_the_store_has_gone(self, job):
-            shutil.rmtree(tmp_path / "store")
-            unfilled.extend(load(self, job))
-            return unfilled
+        def load_after_a_loss(*arguments, **options):
+            for record in sorted(records(tmp_path))[::2]:
+                record.unlink()
+            ends.append(load(*arguments, **options))
+            return ends[-1]
 
-        monkeypatch.setattr(WorkerSide, "load", load_after_the_store_has_gone)
+        monkeypatch.setattr(hal.PrefixStore, "load", load_after_a_loss)
         hits(llm, model, long)
-        assert unfilled
+        assert len(ends) == 1 and ends[0] < 1056
 
 
 def test_a_redis_server_that_serves_and_then_stalls(tmp_path, server, monkeypatch):  # noqa: F811
@@ -105,8 +102,11 @@ def test_a_redis_server_that_serves_and_then_stalls(tmp_path, server, monkeypatc
         assert server.password not in repr(llm.llm_engine.vllm_config)
         assert "HAL_REDIS_PASSWORD" in get_env_vars_to_copy()  # to Ray's workers; others inherit it
         assert hits(llm, model, long, other) == [0, 0]
-        get_kv_transfer_group()._worker.flush()
-        assert hits(llm, model, long) == [1088]  # more than the staging cache holds
+        get_kv_transfer_group()._store.flush()
+        server.client.flushall()
+        generate(llm, [long])  # a hit in vLLM's own cache, which the store gets back
+        get_kv_transfer_group()._store.flush()
+        assert hits(llm, model, long) == [1088]  # more than staging memory holds
         os.kill(server.pid, signal.SIGSTOP)
         with pytest.warns(RuntimeWarning, match="did not answer within 1 s") as said:
             assert hits(llm, model, other, long[::-1]) == [0, 0]
@@ -144,47 +144,32 @@ def engine(tmp_path):
         yield SimpleNamespace(llm=llm, config=scheduler.vllm_config, caches=scheduler.kv_cache_config, folder=tmp_path)
 
 
-def new_worker(engine, rows, rank=0, **options):
-    """A worker whose layers all hold `rows`: [blocks, kv_heads, 16, 64]."""
-    specs = {name: copy.copy(spec) for name, spec in layer_specs(engine.caches).items()}
-    for spec in specs.values():
-        object.__setattr__(spec, "num_kv_heads", rows.shape[1])
-    options = {"prefix_store": str(engine.folder / "store"), "model": "tiny", "staging_memory": "4MiB"} | options
-    return WorkerSide(engine.config, Options(**options), specs, dict.fromkeys(specs, rows), rank)
+def new_store(engine, rows, rank):
+    """The store of a rank whose only layer holds `rows`: [blocks, kv_heads, 16, 64]."""
+    spec = hal.CacheSpec(num_kv_heads=rows.shape[1], head_dim=32, dtype="float32", layout="HND")
+    layers = [chosen_backend().wrap(spec, rows)]
+    return open_store(engine.config, Options(str(engine.folder / "store")), "tiny", layers, rank)
 
 
-def test_ranks_and_what_the_key_covers(engine, monkeypatch):
-    job, rows = Job("a", 0, 32, segments_of(list(range(32)), None), [1, 0]), torch.randn(2, 2, 16, 64)
-    parallel = engine.config.parallel_config
+def test_ranks(engine, monkeypatch):
+    tokens, rows, parallel = range(32), torch.randn(2, 2, 16, 64), engine.config.parallel_config
     monkeypatch.setattr(parallel, "tensor_parallel_size", 2)
-    new_worker(engine, rows[:, :1], rank=0).save(job, wait=True)
-    found = [Hits({"a": new_worker(engine, rows[:, :1], rank).look_up(job)}) for rank in (0, 1)]
+    new_store(engine, rows[:, :1], 0).save(tokens, tokens, wait=True)
+    found = [Hits({"a": new_store(engine, rows[:, :1], rank).find(tokens)}) for rank in (0, 1)]
     assert (found[0].ends, found[0].aggregate(found[1]).ends) == ({"a": 32}, {"a": 0})
-    new_worker(engine, rows[:, 1:], rank=1).save(job, wait=True)
+    new_store(engine, rows[:, 1:], 1).save(tokens, tokens, wait=True)
 
     for size, rank, heads in ((4, 1, [0]), (4, 2, [1]), (1, 0, [0, 1])):
         parallel.tensor_parallel_size, loaded = size, torch.zeros(2, len(heads), 16, 64)
-        assert new_worker(engine, loaded, rank).load(job) == []
+        assert new_store(engine, loaded, rank).load(tokens, tokens) == 32
         assert torch.equal(loaded, rows[:, heads])
 
-    assert new_worker(engine, rows, model="other weights").look_up(job) == 0
-    adapted = [dataclasses.replace(segment, adapter="lora") for segment in job.segments]
-    assert new_worker(engine, rows).look_up(Job("a", 0, 32, adapted, [])) == 0
-    layer = next(iter(engine.config.compilation_config.static_forward_context.values()))
-    with monkeypatch.context() as patch:
-        patch.setattr(layer, "kv_cache_dtype", "fp8")
-        assert new_worker(engine, rows).look_up(job) == 0
-    assert new_worker(engine, rows).look_up(job) == 32
 
-    with pytest.warns(RuntimeWarning, match="prefix store"):
-        new_worker(engine, rows, prefix_store=str(engine.folder / "config.json/store")).save(job, wait=True)
-
-
-def test_which_requests_use_the_store(engine, monkeypatch):
+def test_which_requests_use_the_store(engine):
     scheduler = SchedulerSide(engine.config, 16)
 
-    def segment(**inputs):
-        """The first one that is looked up and saved for such a request, or None."""
+    def saved(**inputs):
+        """The tokens that are saved for such a request. It is looked up only if there are some."""
         request = Request("a", list(range(40)), SamplingParams(), None, **inputs)
         scheduler.enter(request)
         matched = scheduler.matched(request, 0)
@@ -192,23 +177,12 @@ def test_which_requests_use_the_store(engine, monkeypatch):
         jobs = scheduler.take_jobs(SimpleNamespace(num_scheduled_tokens={"a": 40}, kv_connector_block_state=blocks))
         scheduler.forget("a")
         assert len(jobs.lookups) == len(jobs.saves) == (matched is None)
-        return jobs.saves[0].segments[0] if jobs.saves else None
+        return jobs.saves[0].tokens if jobs.saves else None
 
-    assert segment().tokens == list(range(40))
-    assert segment(mm_features=[object()]) is None
-    assert segment(prompt_embeds=torch.zeros(40, 64)) is None
-    assert segment(resumable=True) is None
-
-    def saved_starts(prompt):
-        scheduler.enter(Request("b", prompt, SamplingParams(), None))
-        blocks = SimpleNamespace(get_block_ids=lambda _: ([],))
-        step = SimpleNamespace(num_scheduled_tokens={"b": len(prompt)}, kv_connector_block_state=blocks)
-        return [each.start for each in scheduler.take_jobs(step).saves[0].segments]
-
-    assert saved_starts([1] * 1100) == [0, 512, 1024]
-    assert saved_starts([1] * 600 + [2] * 500) == [512, 1024]  # a shared prefix is not read from the store again
-    monkeypatch.setattr("hal.vllm._connector_scheduler._TRUSTED_SECONDS", 0)
-    assert saved_starts([1] * 1100) == [0, 512, 1024]
+    assert saved() == list(range(40))
+    assert saved(mm_features=[object()]) is None
+    assert saved(prompt_embeds=torch.zeros(40, 64)) is None
+    assert saved(resumable=True) is None
 
     assert engine.llm.reset_prefix_cache(reset_connector=True)
     generate(engine.llm, random_prompts(40))
@@ -217,7 +191,7 @@ def test_which_requests_use_the_store(engine, monkeypatch):
 
 
 def test_refusals(engine, monkeypatch):
-    config, rows = engine.config, torch.zeros(2, 2, 16, 64)
+    config = engine.config
     transfer, [group] = config.kv_transfer_config, engine.caches.kv_cache_groups
     window = SlidingWindowSpec(block_size=16, num_kv_heads=2, head_size=32, dtype=torch.float32, sliding_window=8)
     extra = transfer.kv_connector_extra_config
@@ -236,8 +210,6 @@ def test_refusals(engine, monkeypatch):
             with pytest.raises(hal.HalError, match=reason):
                 PrefixStoreConnector(config, KVConnectorRole.WORKER, engine.caches)
 
-    with pytest.raises(hal.HalError, match=f"staging_memory.*{ONE_SEGMENT:,} bytes"):
-        new_worker(engine, rows, staging_memory=ONE_SEGMENT - 1)
     monkeypatch.setattr(Attention, "get_attn_backend", lambda self: CPUAttentionBackend)
     with pytest.raises(hal.UnsupportedError, match=r"CPU_ATTN.*order of the bytes.*HAL_VLLM=1.*VLLM_PLUGINS"):
         PrefixStoreConnector(config, KVConnectorRole.WORKER, engine.caches).register_kv_caches({})

@@ -1,7 +1,6 @@
 """Engines share prompts exactly when they would compute the same keys."""
 
 import copy
-import dataclasses
 import functools
 import json
 import shutil
@@ -16,7 +15,7 @@ from vllm.lora.request import LoRARequest
 
 from hal.vllm import _connector_identity
 from hal.vllm._connector_identity import Identity
-from hal.vllm._connector_jobs import Job, Jobs, segments_of
+from hal.vllm._connector_scheduler import Job, Jobs
 from hal.vllm._connector_settings import engine_settings
 from hal.vllm._connector_weights import Weights
 from tests.vllm.official.engines import OPTIONS, connected, generate, hits, random_prompts, records, save_tiny
@@ -28,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("calls")
 
 
 def flush():
-    get_kv_transfer_group()._worker.flush()
+    get_kv_transfer_group()._store.flush()
 
 
 def runner_of(llm):
@@ -210,17 +209,17 @@ def test_an_adapter_is_named_with_the_settings_that_apply_it(configured, group):
     def name(**options):
         adapter = SimpleNamespace(id=1, loras={"k": SimpleNamespace(lora_a=torch.ones(2))}, modules_to_save={})
         manager = SimpleNamespace(_load_adapter=lambda _: adapter, add_adapter=None, list_adapters=set)
-        job = Job("a", 0, 16, segments_of(PROMPT, None), [], LoRARequest("a", 1, "a"))
+        job = Job("a", PROMPT, 0, [], lora=LoRARequest("a", 1, "a"))
         named = identity(configured(enable_lora=True, **options), Model(), adapters=manager).named(Jobs([job]))
-        return named.lookups[0].segments[0].adapter
+        return named.lookups[0].adapter
 
     assert name() == name(max_loras=2, max_lora_rank=32) != name(lora_target_modules=["o_proj"])
 
 
 def test_weights_that_cannot_be_read_or_have_changed_on_another_rank(configured, group, monkeypatch):
-    config, jobs, packed = configured(), Jobs(saves=[Job("a", 0, 16, segments_of(PROMPT, None), [])]), Model()
+    config, jobs, packed = configured(), Jobs(saves=[Job("a", PROMPT, 0, [])]), Model()
     packed.weight = torch.nn.Parameter(torch.empty(0))
-    assert identity(config, packed).named(jobs).saves[0].segments == []
+    assert not identity(config, packed).named(jobs).saves[0].named
 
     def gather(by_rank, own, group, other=None):
         by_rank[:] = own, other or own
@@ -229,11 +228,11 @@ def test_weights_that_cannot_be_read_or_have_changed_on_another_rank(configured,
     group.world_size = 2
     monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
     rank = identity(config, Model())
-    assert (rank.model, rank.named(jobs)) == (alone.model, jobs)
+    assert (rank.model, rank.named(jobs).saves[0].named) == (alone.model, True)
     monkeypatch.setattr(torch.distributed, "all_gather_object", functools.partial(gather, other=["other weights"]))
     assert identity(config, Model()).model != alone.model
     monkeypatch.setattr(torch.distributed, "all_gather_object", functools.partial(gather, other=[None, ""]))
-    assert rank.named(jobs).saves == [dataclasses.replace(jobs.saves[0], segments=[])]
+    assert not rank.named(jobs).saves[0].named
 
 
 CHANGES = {
