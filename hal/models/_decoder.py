@@ -67,8 +67,8 @@ def find_decoder(data: dict[str, Any], describe: Callable[[Decoder], _Layers]) -
         except HalError as error:  # an unknown family's top may hold any word, such as its vision tower's heads
             return not isinstance(error, UnsupportedError)
 
-    own = _hosted.own_keys(data.get("model_type"))
-    outside = {key: value for key, value in outside.items() if value is not None and not own(key)}
+    outer, _ = _hosted.bare(data.get("model_type")) or (None, None)  # its own keys are not the decoder's
+    outside = {key: value for key, value in outside.items() if value is not None and not hasattr(outer, key)}
     if (stray := [key for key in outside if key not in section]) and changes_layers(stray):
         key = stray[bisect.bisect_left(range(len(stray)), True, key=lambda last: changes_layers(stray[: last + 1]))]
         raise HalError(
@@ -118,13 +118,13 @@ def _decoder(data: dict[str, Any]) -> Decoder:
 
 
 def _known_decoder(data: dict[str, Any]) -> Decoder:
-    outer, config = _hosted.build(data)
-    outside, section = _split(data)
     # transformers may pass over keys that are not where it looks for them, so those are read as a decoder's own config.
-    if config is not outer and (section in vars(outer).values() if section else _hosted.states_anything(outside)):
-        decoder = _decoder({"model_type": type(config).model_type} | (section or outside))
-        decoder.notes.append(f"The keys are not in text_config, so they are read as those of a {decoder.whole.family}.")
-        return decoder
+    outside, section = _split(data)
+    if section is None and _hosted.states_anything(outside) and (defaults := _hosted.bare(data["model_type"])):
+        return _read_as(defaults[1], outside)
+    outer, config = _hosted.build(data)
+    if section is not None and config is not outer and section in vars(outer).values():
+        return _read_as(config, section)
     whole = _hosted.view(config)
     if whole.family not in KNOWN:
         raise UnsupportedError(
@@ -138,6 +138,12 @@ def _known_decoder(data: dict[str, Any]) -> Decoder:
     missing = _hosted.defaulted(config, outside | (section or {}))
     notes = [f"The config lacks {', '.join(missing)}, so {whole.family}'s defaults are used."] if missing else []
     return Decoder(whole, lambda index: _hosted.view(config, index), notes)
+
+
+def _read_as(config: Any, keys: dict[str, Any]) -> Decoder:
+    decoder = _decoder({"model_type": type(config).model_type} | keys)
+    decoder.notes.append(f"The keys are not in text_config, so they are read as those of a {decoder.whole.family}.")
+    return decoder
 
 
 def _why_unknown(config: View) -> str:

@@ -26,6 +26,7 @@ class Facts:
     top_k: int | None = None
     indexer_dim: int | None = None
     """The width of the key that a sparse attention's indexer keeps for each token."""
+    indexer_in_float32: bool = False
     scale: float | None = None
     softcap: float | None = None
     sinks: bool = False
@@ -109,6 +110,7 @@ ADJUSTMENTS: dict[str, Adjustment] = {
     "dbrx": _dbrx,
     "diffllama": _sets(beyond_spec="the difference of two attentions"),
     "doge": _sets(beyond_spec="a mask that depends on the values"),
+    "dots3_note_text": _sets(indexer_in_float32=True),
     "falcon": _falcon,
     "inkling_text": _inkling,
     "laguna": _laguna,
@@ -131,7 +133,7 @@ _COMMON = """
     qwen2_5_omni_text qwen2_5_vl_text qwen2_moe qwen2_vl_text qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next
     qwen3_vl_moe_text qwen3_vl_text recurrent_gemma sarvam_mla sarvam_moe seed_oss smollm3 solar_open stablelm
     starcoder2 step3p5 vaultgemma xglm youtu zaya
-    axk2 deepseek_v32 dots3_note_text glm_moe_dsa
+    axk2 deepseek_v32 glm_moe_dsa
 """
 RECURRENT = frozenset({"mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"})
 KNOWN = frozenset(_COMMON.split()) | ADJUSTMENTS.keys() | RECURRENT

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from hal._core.errors import HalError, UnsupportedError, summarise
@@ -22,13 +22,15 @@ def config_class(family: str) -> Any:
     return CONFIG_MAPPING[family] if family in CONFIG_MAPPING else None  # noqa: SIM401 (its `get` does not load)
 
 
-def own_keys(family: str | None) -> Callable[[str], bool]:
-    """Tells the keys that a multimodal family reads at the top of its config, for its own use."""
+def bare(family: str | None) -> tuple[Any, Any] | None:
+    """A multimodal family's default config and its decoder's. It is None for any other, or if there are no defaults."""
     try:
-        kind = config_class(family or "")
-    except ImportError:
-        kind = None
-    return lambda key: hasattr(kind, key)
+        outer, decoder = (
+            build({"model_type": family}) if getattr(config_class(family or ""), "sub_configs", None) else (None, None)
+        )
+    except (ImportError, HalError):  # reading the real config reports these
+        return None
+    return None if decoder is outer else (outer, decoder)
 
 
 def states_anything(keys: dict[str, Any]) -> bool:

@@ -228,5 +228,6 @@ def _on_rank(layer: Facts, tp_size: int, tp_rank: int, model_dtype: torch.dtype,
         sinks=layer.sinks,
         alibi=layer.alibi,
     )
-    fields = (Field("indexer_key", model_dtype, (layer.indexer_dim,), per="token"),) if layer.indexer_dim else ()
+    indexer_dtype = torch.float32 if layer.indexer_in_float32 else model_dtype
+    fields = (Field("indexer_key", indexer_dtype, (layer.indexer_dim,), per="token"),) if layer.indexer_dim else ()
     return ModelLayer(index=layer.index, cache=cache, attention=attention, shard=shard, token_fields=fields)

@@ -160,6 +160,17 @@ def test_a_key_beside_the_text_config_that_would_change_a_layer_is_refused(famil
         read_model(config | {key: value, "after": 1})
 
 
+def test_a_multimodal_familys_own_keys_are_not_the_decoders():
+    config = transformers.AutoConfig.for_model("musicflamingo")
+    assert config.head_dim != read_model(config).layers[0].cache.head_dim
+    assert read_model(config).layers == read_model(config.text_config).layers
+
+
+def test_an_indexer_that_keeps_float32_keys():
+    fields = read_model({"model_type": "dots3_note_text"}, dtype="bfloat16").token_fields.values()
+    assert {field.nbytes // field.shape[0] for (field,) in fields} == {4}
+
+
 def test_a_key_that_the_family_does_not_read_is_noted():
     model = read_model(LLAMA | {"model_type": "llava", "sliding_window": 512})
     assert model.layers[0].attention.window is None
