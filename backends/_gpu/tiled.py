@@ -33,7 +33,7 @@ class TritonKernel(hal.Kernel[GpuPlan, Uploaded]):
 class TiledRun:
     """The launches of one call. They depend on the step only through the work lists, so a graph can replay them."""
 
-    __slots__ = "call", "indices", "lists", "partials", "plan", "sizes", "stats_at", "tokens"
+    __slots__ = "call", "indices", "lists", "lse_errors", "partials", "plan", "sizes", "stats_at", "tokens"
 
     def __init__(self, plan: GpuPlan, call: hal.AttentionCall, lists: Lists, sizes: Sizes) -> None:
         self.plan, self.call, self.lists, self.sizes, self.tokens = plan, call, lists, sizes, call.q.shape[0]
@@ -43,6 +43,9 @@ class TiledRun:
         self.stats_at = rows * plan.format.value_dim
         # Scratch is taken for each run, so that runs on several streams do not share it.
         self.partials = call.q.new_empty(self.stats_at + 2 * rows, dtype=torch.float32) if rows else plan.no_partials
+        masked_scores = call.scores is not None and call.mask is not None
+        self.lse_errors = call.q.new_empty(call.q.shape[:2], dtype=torch.float32) if masked_scores else None
+        """What rounding took from each LSE. Key scores need it where a float mask has made the logits huge."""
 
     def launch(self, decode: Callable[["TiledRun"], None] | None = None) -> None:
         """Launches the step's kernels. If `decode` is given, it computes the narrow items in place of Triton."""
@@ -61,7 +64,7 @@ class TiledRun:
     def _attend(self, items: torch.Tensor, count: int, *, wide: bool) -> None:
         plan, call, lists, cache = self.plan, self.call, self.lists, self.plan.format
         args = (
-            *(by_token(call.q), by_token(call.out), call.lse, call.sinks),
+            *(by_token(call.q), by_token(call.out), call.lse, self.lse_errors, call.sinks),
             *(items, self.partials, self.stats_at, self.tokens),
             *(call.alibi_slopes, *mask_operand(call.mask), self.indices),
             *(*cache_operands(call.layer), call.layer.num_blocks),
@@ -79,7 +82,7 @@ class TiledRun:
         width = min(power_of_two(cache.value_dim), 128)
         programs = min(self.sizes.merges * cache.list_heads, _MERGE_PROGRAMS * runtime.processors)
         args = (
-            *(by_token(call.out), call.lse, call.sinks),
+            *(by_token(call.out), call.lse, self.lse_errors, call.sinks),
             *(self.lists.merges, self.partials, self.stats_at, self.tokens),
             *(_MERGED_AT_ONCE, width, cache, plan.options),
         )
@@ -91,7 +94,7 @@ class TiledRun:
         chosen = None if call.score_queries is None else call.score_queries.view(torch.uint8)
         args = (
             *((scores, *scores.stride()), seqs, width),
-            *(by_token(call.q), call.lse, chosen, lists.spans, self.tokens),
+            *(by_token(call.q), call.lse, self.lse_errors, chosen, lists.spans, self.tokens),
             *(call.alibi_slopes, *mask_operand(call.mask), self.indices),
             *(cache.key, cache.key_scales, call.layer.num_blocks),
             *(lists.block_ids, lists.key_ranges, gpu.flags, *plan.constants),

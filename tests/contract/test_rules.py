@@ -135,3 +135,13 @@ def test_what_the_base_of_plugins_declares_never_grows():
 
 def test_capabilities_are_plain_data():
     assert dataclasses.replace(CpuBackend.capabilities) == CpuBackend.capabilities == CpuBackend().capabilities
+
+
+@pytest.mark.parametrize("low", [-1e9, -1e30, torch.finfo(torch.float32).min])
+def test_a_mask_that_drowns_every_logit_gives_each_key_an_equal_score(backend, low):
+    layer, scores = backend.allocate(SPEC, 1), torch.zeros(1, SPEC.num_kv_heads, 4)
+    layer.key.normal_()
+    attention = hal.AttentionSpec(num_heads=SPEC.num_kv_heads, mask=True)
+    plan = backend.plan(SPEC, attention, hal.ForwardMeta([[0]], [4], [1]))
+    plan.run(torch.randn(1, SPEC.num_kv_heads, 8), layer, mask=torch.full((1, 1, 4), low), scores=scores)
+    torch.testing.assert_close(scores, torch.full_like(scores, 1 / 16))

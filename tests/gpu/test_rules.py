@@ -54,7 +54,9 @@ def test_a_rule_sends_decode_to_triton_and_the_plan_says_so():
 def test_the_lowest_float_in_a_mask_is_a_number_and_not_a_hidden_key():
     case = problem({}, {"mask": True}, {"lengths": [(200, 1)]})
     case.options["mask"] = torch.full((1, 1, 200), torch.finfo(torch.float32).min)
-    out, lse = run(case)
+    scores = torch.zeros(1, 1, 200)
+    out, lse = run(case, scores=scores)
+    torch.testing.assert_close(scores, torch.full_like(scores, 4 / 200**2), rtol=1e-4, atol=0)
     case.assert_close(out[0], case.value.float().mean(0).expand(4, -1).half())
     assert lse.unique().tolist() == [torch.finfo(torch.float32).min]
 

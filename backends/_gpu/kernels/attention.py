@@ -111,6 +111,7 @@ def attend(
     q: tl.tuple,
     out: tl.tuple,
     lse: tl.tensor,
+    lse_errors: tl.tensor,
     sinks: tl.tensor,
     items: tl.tensor,
     partials: tl.tensor,
@@ -189,7 +190,7 @@ def attend(
     partial = tl.load(item + PARTIAL)
     if partial < 0:
         token, head = _queries_of(item, row, kv_head, A)  # computed again, to spare registers in the loops
-        finish(sums, top, total, out, lse, sinks, token, head, live, column, F, A)
+        finish(sums, top, total, out, lse, lse_errors, sinks, token, head, live, column, F, A)
     else:
         place = (partial + row).to(tl.int64) * F.list_heads + list_head
         wanted = live[:, None] & (column < F.value_dim)[None, :]

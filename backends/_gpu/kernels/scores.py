@@ -63,6 +63,7 @@ def score(
     width: tl.tensor,
     q: tl.tuple,
     lse: tl.tensor,
+    lse_errors: tl.tensor,
     chosen: tl.tensor,
     spans: tl.tensor,
     tokens: tl.tensor,
@@ -130,8 +131,10 @@ def score(
             seen = counted[:, None] & (logits != -float("inf"))
             if A.top_k:
                 seen &= _is_picked(sorted_indices + token.to(tl.int64) * top_k, top_k, counted, index)
-            norm = tl.load(lse + token.to(tl.int64) * (F.heads * A.group) + head, mask=counted, other=0.0)
-            excess = logits - from_natural(norm, A)[:, None]
+            place = token.to(tl.int64) * (F.heads * A.group) + head
+            excess = logits - from_natural(tl.load(lse + place, mask=counted, other=0.0), A)[:, None]
+            if lse_errors is not None:
+                excess -= tl.load(lse_errors + place, mask=counted, other=0.0)[:, None]
             # The LSE was rounded, which for a huge logit could put a probability far above 1.
             squared = weight_of(2 * tl.where(excess > 0, 0.0, excess), A)
             squares += tl.sum(tl.where(seen, squared, 0.0), 0)

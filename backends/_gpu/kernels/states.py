@@ -34,6 +34,7 @@ def finish(
     total: tl.tensor,
     out: tl.tuple,
     lse: tl.tensor,
+    lse_errors: tl.tensor,
     sinks: tl.tensor,
     token: tl.tensor,
     head: tl.tensor,
@@ -61,12 +62,17 @@ def finish(
         if sinks is not None:
             natural = tl.where(natural < given, given, natural)
         tl.store(lse + place, natural, mask=live & (tl.program_id(2) == 0))
+        if lse_errors is not None:  # only with a mask, whose huge numbers can leave no room for log(total)
+            error = tl.log2(total) * (1 / LOG2E) - (natural - top)
+            error = tl.where(tl.abs(error) < 32, error, 0.0)  # the LSE may be infinite
+            tl.store(lse_errors + place, error, mask=live & (tl.program_id(2) == 0))
 
 
 @triton.jit(do_not_specialize=["stats_at", "tokens"])
 def merge(
     out: tl.tuple,
     lse: tl.tensor,
+    lse_errors: tl.tensor,
     sinks: tl.tensor,
     merges: tl.tensor,
     partials: tl.tensor,
@@ -106,4 +112,4 @@ def merge(
             sums = sums * keep[:, None] + tl.sum(parts * shares[:, :, None], 1)
             total = total * keep + tl.sum(totals * shares, 1)
             top = new_top
-        finish(sums, top, total, out, lse, sinks, token, head, live, column, F, A)
+        finish(sums, top, total, out, lse, lse_errors, sinks, token, head, live, column, F, A)

@@ -150,6 +150,8 @@ struct Plan {
   void run(const Layer& layer, const LayerAddresses& addresses, Format dtype, Address q, const Strides& q_strides,
            Address out, const Strides& out_strides, OptionalAddress lse, OptionalAddress sinks, OptionalAddress slopes,
            const std::optional<Mask>& mask, OptionalAddress indices, const std::optional<Scores>& scores, int threads) {
+    std::vector<float> lse_errors(scores && mask ? batch.q_starts.back() * batch.options.kv_heads * batch.options.group
+                                                 : 0);
     const Call call{batch,
                     layer.at(addresses),
                     dtype,
@@ -159,7 +161,8 @@ struct Plan {
                     optional_at<float>(sinks),
                     optional_at<float>(slopes),
                     mask.value_or(Mask{}),
-                    optional_at<std::int32_t>(indices)};
+                    optional_at<std::int32_t>(indices),
+                    lse_errors.empty() ? nullptr : lse_errors.data()};
     if (blocks_needed > call.cache.num_blocks) throw Refusal("A block id is outside the layer. Correct it.");
     const Attention& kernel = *layer.isa->attention(call.cache, dtype);
     if (!schedule || schedule->threads != threads || schedule->panel_queries != kernel.panel_queries) {

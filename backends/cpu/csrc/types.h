@@ -181,6 +181,7 @@ struct Call {
   const float* slopes = nullptr;
   Mask mask = {};
   const std::int32_t* indices = nullptr;  // [tokens, top_k]
+  float* lse_errors = nullptr;            // what rounding took from each LSE, which after a huge mask may be log(keys)
 };
 
 struct Scores {

@@ -8,8 +8,8 @@ namespace {
 
 // Adds the share of the scratch's first panel to scores[position * stride].
 template <class Math, int N>
-void score_panel(const Call& call, const WideScratch<Math>& scratch, const float* lse, const Keys& source, i64 head,
-                 Span rest, float* scores, i64 stride) {
+void score_panel(const Call& call, const WideScratch<Math>& scratch, const float* lse, const float* errors,
+                 const Keys& source, i64 head, Span rest, float* scores, i64 stride) {
   const Panel<Math>& panel = scratch.panel(0);
   WideTile<Math> tile(call.cache, source, head, scratch.tile);
   while (!rest.empty()) {
@@ -22,7 +22,8 @@ void score_panel(const Call& call, const WideScratch<Math>& scratch, const float
       Vec squares{};
       for (int n = 0; n < N; ++n) {
         // Rounding in this pass may put a logit just above the LSE.
-        const Vec below = max(Vec{}, load(lse + n * kLanes) - load(scratch.logits + key * kPanel + n * kLanes));
+        const Vec gap = load(lse + n * kLanes) - load(scratch.logits + key * kPanel + n * kLanes);
+        const Vec below = max(Vec{}, gap + load(errors + n * kLanes));
         squares += exp<true>(below * -2);
       }
       scores[tile.positions[key] * stride] += sum_of_lanes(squares);
@@ -40,12 +41,13 @@ void score(const Call& call, const Scores& scores, i64 seq, i64 head, Span keys,
     // With top_k each token has its own keys, so it needs its own panels.
     const i64 token = number / options.group, end = (options.top_k ? token + 1 : tokens.end) * options.group;
     i64 numbers[kPanel], count = 0;
-    float lse[kPanel];
+    float lse[kPanel], errors[kPanel] = {};
     std::fill_n(lse, kPanel, kInf);  // spare lanes add nothing
     for (; number < end && count < kPanel; ++number) {
       const Query query(options, head, number);
       if (scores.chosen && !scores.chosen[query.token]) continue;
       lse[count] = std::max(call.lse[query.lse_index(options)], kLowest);
+      if (call.lse_errors) errors[count] = call.lse_errors[query.lse_index(options)];
       numbers[count++] = number;
     }
     if (!count) continue;
@@ -54,7 +56,7 @@ void score(const Call& call, const Scores& scores, i64 seq, i64 head, Span keys,
     Keys source(call, seq, head);
     if (options.top_k) source.sift(call, token, seen);
     const auto add = count > kLanes ? score_panel<Math, 2> : score_panel<Math, 1>;
-    add(call, scratch, lse, source, head, options.top_k ? Span{0, options.top_k} : seen,
+    add(call, scratch, lse, errors, source, head, options.top_k ? Span{0, options.top_k} : seen,
         scores.data + seq * scores.seq + head * scores.head, scores.key);
   }
 }

@@ -69,6 +69,10 @@ HAL_INLINE bool write_output(const Call& call, const Unit& unit, const Query& qu
     keep = std::exp(peak - raised);
     total = total * keep + std::exp(sink - raised), peak = raised;
   }
+  if (call.lse_errors) {
+    const float rest = std::log(total), error = rest - ((peak + rest) - peak);
+    call.lse_errors[query.lse_index(call.batch.options)] = std::isfinite(error) ? error : 0;
+  }
   if (call.lse) call.lse[query.lse_index(call.batch.options)] = total == 0 ? -kInf : peak + std::log(total);
   const Side& value = call.cache.value;
   const float factor = keep * Math::unit(value.format) / total;
