@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import hal
+import hal_conformance
 from hal_backends._gpu import samples
 from hal_backends._gpu.plan import GpuPlan
 from hal_backends._gpu.tiled import TiledRun, TritonKernel
@@ -366,3 +367,11 @@ def test_a_flag_that_nobody_reads_surfaces_in_a_later_step(name):
     for _ in range(20):
         plan.update(case.meta)
     case.backend.check_errors()
+
+
+def test_the_conformance_suite_sees_the_kernels_own_fault(monkeypatch):
+    monkeypatch.setattr(TritonKernel, "run", lambda self, plan, state, call: call.out.zero_())
+    case = next(case for case in hal_conformance.cases("rocm", emulate=True) if case.name == "probe/mean")
+    with pytest.raises(AssertionError) as failure:
+        case.run()
+    assert "plain torch" not in str(failure.value)
