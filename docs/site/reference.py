@@ -19,7 +19,7 @@ PAGES = {
     "hal_conformance": "conformance/__init__.py",
 }
 # Programs are handed instances of these classes, but never need to name them.
-UNEXPORTED_CLASSES = ("hal._cache.stats.CacheStats", "hal._cache.loading.LayerCounter")
+UNEXPORTED_CLASSES = ("hal._cache.questions.CacheStats", "hal._cache.host.LayerCounter")
 _OPENING = "[The overview](../reference.md) lists the packages, and explains the types in these signatures."
 _EXTENSIONS = [str(ROOT / "docs/site/overloads.py")]
 

@@ -1,5 +1,5 @@
-"""The pool behind `KVCache`. docs/architecture.md describes its parts and its words.
+"""The pool behind `KVCache`. docs/architecture.md describes its parts.
 
-A *page* is the unit of allocation, which the public counters call a block. A sequence has one *lane* of pages for each
-group of layers that share a block table, or for each head of each layer. A page's index in its lane is its *column*.
+A *page* is the unit of allocation, which the public counters call a block. A page's index in its block table is its
+*column*.
 """

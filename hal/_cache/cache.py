@@ -9,32 +9,33 @@ import torch
 
 from hal._backend.backend import Backend
 from hal._backend.registry import backend_for
-from hal._cache import lifecycle, offload
-from hal._cache.build import StoreOptions, build_pool, checked_model
-from hal._cache.declared import States, TokenFields, checked_layers
-from hal._cache.eviction.compaction import compress
-from hal._cache.exchange.arriving import Arrival
-from hal._cache.exchange.leaving import Sending, Streaming, export
-from hal._cache.geometry import Geometry
-from hal._cache.loading import LayerCounter
-from hal._cache.packing import LayerSpec
+from hal._cache import lifecycle, questions
+from hal._cache.blocks import BlockPool
+from hal._cache.buffers import Buffers, Scales
+from hal._cache.geometry import Geometry, LayerSpec, States, TokenFields, checked_layers
+from hal._cache.host import HostPages, LayerCounter
 from hal._cache.policy import Eviction
+from hal._cache.pool import Pool
+from hal._cache.prefixes import HostTier
+from hal._cache.questions import CacheStats
 from hal._cache.step import CacheStep
-from hal._cache.stepper import Stepper
-from hal._cache.steps.trees import ByRequest
-from hal._cache.storage import Scales
+from hal._cache.store_tier import StoreTier
 from hal._cache.tokens import TokenIds
-from hal._cache.view import CacheView
+from hal._cache.transfers import Arrival, Sending, export, streaming
+from hal._cache.trees import ByRequest
 from hal._core import values
+from hal._core.errors import HalError
+from hal._core.layer import LayerCache
 from hal._core.meta import Capacity
+from hal._core.sizes import parse_bytes
 from hal._core.tensors import Indices
+from hal._store.records import Records, checked_timeout
 from hal.transfer._channel import Channel, endpoint_of
-from hal.transfer._rows.manifest import Manifest
 from hal.transfer._rows.side import Shards
 from hal.transfer._snapshot import Snapshot, fill, snapshot_list
 
 
-class KVCache(CacheView):
+class KVCache:
     """The pool: every layer's cache within one memory budget, and the blocks that each request holds.
 
     A request's id may be any hashable value. A call that raises a `HalError` has changed no request. Several threads
@@ -57,8 +58,8 @@ class KVCache(CacheView):
         states: For each recurrent layer, the fields that it stores for each sequence.
         model: Any text that identifies the weights. The pool refuses to import a request that names another model.
         shard: This rank's heads, as one `HeadShard` or one for each layer. By default it has all heads.
-        prefix_store: A folder or a `redis://` URL that keeps prefixes across restarts. It needs `model`, and under
-            tensor parallelism also `shard`.
+        prefix_store: A folder or a `redis://` URL that keeps prefixes across restarts. It needs `model`, and in a
+            process group of several ranks also `shard`.
         store_limit: The most bytes that the store may hold. The default is 10 GiB.
         store_timeout: The most seconds that any one wait for the store may last.
 
@@ -93,11 +94,24 @@ class KVCache(CacheView):
         pairs = checked_layers(layers)
         chosen = backend_for(pairs, backend)
         geometry = Geometry(pairs, chosen, max_truncate, token_fields, states)
-        self._shard, scales = shard, (k_scales, v_scales)
-        store = StoreOptions(prefix_store, checked_model(model), shard, store_limit, store_timeout)
-        self._pool, self._store = build_pool(chosen, geometry, memory, host_memory, prefix_caching, scales, store)
-        self._pool.model = model
-        self._stepper = Stepper(self._pool, capacity)
+        memory, host_memory = parse_bytes("memory", memory), parse_bytes("host_memory", host_memory, least=0)
+        if values.flag("prefix_caching", prefix_caching):
+            geometry.require_keys_follow_from_tokens()
+        elif host_memory or prefix_store is not None:
+            name = "host_memory" if host_memory else "prefix_store"
+            raise HalError(f"{name} holds prefixes, but prefix_caching is off. Drop one of them.")
+        records = _records(prefix_store, _checked_model(model), store_limit, store_timeout)
+        pages = geometry.pages_in("memory", memory, geometry.fixed_bytes)
+        host_pages = geometry.pages_in("host_memory", host_memory, 0) if host_memory else 0
+        scales = {"k_scale": k_scales, "v_scale": v_scales}
+        buffers = Buffers(chosen, geometry.specs, geometry.packing, geometry.extras, pages, **scales)
+        self._pool = pool = Pool(geometry, BlockPool(buffers, prefix_caching), capacity, model)
+        self._shard, self._store = shard, None if records is None else StoreTier(pool, records, shard)
+        if host_pages:
+            pool.prefixes.add_tier(HostTier(geometry, pool.blocks.index, HostPages(buffers, host_pages)))
+        if self._store is not None and model is not None:
+            self._store.use_for(model)
+            pool.prefixes.add_tier(self._store)
 
     def set_kv_buffer(self, layer: int, slots: Indices, key: torch.Tensor, value: torch.Tensor | None = None) -> None:
         """Writes keys and values to a layer's slots, without attending.
@@ -111,7 +125,10 @@ class KVCache(CacheView):
         Raises:
             HalError: If there is no such layer, or a tensor or a slot does not fit it.
         """
-        self.backend.write(self.layers[self._layer(layer)], key, value, slots)
+        layer, batch = self._layer(layer), self._pool.batch
+        self.backend.write(self.layers[layer], key, value, slots)
+        if batch is not None and batch.given_slots and slots is batch.given_slots[layer]:
+            batch.unwritten.discard((layer, None))
 
     def add(
         self,
@@ -138,6 +155,8 @@ class KVCache(CacheView):
             HalError: If the id is in use, or the tokens are malformed or more than 33,554,432.
             UnsupportedError: If `eviction` is given, but this pool cannot evict.
         """
+        if self._store is not None:
+            self._store.require_shard()  # the process may have joined a group since the pool was made
         return self._pool.run(lifecycle.add, request, tokens, adapter, salt, eviction)
 
     def step(
@@ -164,7 +183,7 @@ class KVCache(CacheView):
             HalError: If another step is open, a request is unknown or offloaded, or its tokens ignore its prefix hit.
             UnsupportedError: If the layers or the backend cannot serve a draft tree.
         """
-        return self._stepper.open(batch, parents, key_ranges)
+        return CacheStep(self._pool, batch, parents, key_ranges)
 
     def free(self, request: Hashable) -> None:
         """Forgets a request. Its full blocks can still be hit until their room is needed.
@@ -205,7 +224,7 @@ class KVCache(CacheView):
             HalError: If the request is unknown, offloaded or in the open step, or has no scores.
             OutOfBlocksError: If there is no room to copy the blocks that it shares with others.
         """
-        return self._pool.run(compress, request, evict_to_tokens)
+        return self._pool.run(lifecycle.compress, request, evict_to_tokens)
 
     def reset_prefixes(self, *, model: str | None = None) -> None:
         """Forgets every prefix, and stops the present requests from offering more. Call it when the weights change.
@@ -220,7 +239,7 @@ class KVCache(CacheView):
             if self._store is not None and model is not None:
                 self._store.use_for(model)
 
-        name = checked_model(model) or (self._pool.model and f"{self._pool.model} (changed)")
+        name = _checked_model(model) or (self._pool.model and f"{self._pool.model} (changed)")
         self._pool.run(lifecycle.reset_prefixes, rename)
 
     def flush(self) -> None:
@@ -237,7 +256,7 @@ class KVCache(CacheView):
         Raises:
             HalError: If the request is unknown, already offloaded or in the open step, or the host has no memory.
         """
-        self._pool.run(offload.offload, request)
+        self._pool.run(lifecycle.offload, request)
 
     def restore(self, request: Hashable, *, background: bool = False) -> LayerCounter:
         """Brings an offloaded request back.
@@ -254,7 +273,7 @@ class KVCache(CacheView):
             OutOfBlocksError: If the request does not fit.
             HalError: If it is unknown, or is not offloaded.
         """
-        return self._pool.run(offload.restore, request, background)
+        return self._pool.run(lifecycle.restore, request, background)
 
     def export_sequence(self, request: Hashable, shard: Shards = None, *, model: str | None = None) -> Snapshot:
         """Copies a request into a snapshot, with its token ids and all its fields.
@@ -285,7 +304,8 @@ class KVCache(CacheView):
             request: An id that is not in use.
             snapshots: One snapshot, or those of several ranks in any order. Together they must hold this rank's heads.
             shard: This rank's heads. By default they are the pool's.
-            model: The model that the snapshots must name. By default they may name the pool's, or none.
+            model: The model that the snapshots must name. By default they may name the pool's, or none. If the pool
+                names a model, only snapshots of that model become a prefix.
             eviction: How to compress the request from now on.
 
         Raises:
@@ -293,7 +313,7 @@ class KVCache(CacheView):
             HalError: If the id is in use, or the snapshots do not match this pool's layers or model.
         """
         listed = snapshot_list(snapshots)
-        with self._arrival(request, shard, model, eviction, [each.manifest for each in listed]) as target:
+        with Arrival(self._pool, request, self._own(shard), model, eviction, [x.manifest for x in listed]) as target:
             fill(target, listed)
         return self.length(request)
 
@@ -325,7 +345,7 @@ class KVCache(CacheView):
             TransferError: If a peer dies or stalls.
             HalError: If no step in the block ends the prompt, that step is abandoned, or any rank refuses.
         """
-        return Streaming(self._pool, endpoint_of(channel), request, self._own(shard), model).around(self._stepper)
+        return streaming(self._pool, endpoint_of(channel), request, self._own(shard), model)
 
     def receive_sequence(
         self,
@@ -347,15 +367,204 @@ class KVCache(CacheView):
             TransferError: If a peer dies or stalls.
             HalError: If any rank refuses the transfer.
         """
-        endpoint_of(channel).receive(partial(self._arrival, request, shard, model, eviction))
+        endpoint_of(channel).receive(partial(Arrival, self._pool, request, self._own(shard), model, eviction))
         return self.length(request)
+
+    # Questions. None of these calls changes anything.
+
+    @property
+    def backend(self) -> Backend:
+        """The backend that holds the layers and computes attention."""
+        return self._pool.backend
+
+    @property
+    def layers(self) -> tuple[LayerCache, ...]:
+        """Each layer's tensors. Layers may be views of the same memory, so use only the slots that a step gives."""
+        return self._pool.buffers.layers
+
+    def get_kv_buffer(self, layer: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Returns a layer's key and value tensors, without copying them.
+
+        Args:
+            layer: The layer's index.
+
+        Returns:
+            The two tensors, in the layer's layout. The value is None for MLA.
+
+        Raises:
+            HalError: If there is no such layer.
+        """
+        cache = self.layers[self._layer(layer)]
+        return cache.key, cache.value
+
+    def __contains__(self, request: Hashable) -> bool:
+        """Whether the pool holds the request, on the device or offloaded."""
+        return self._pool.ask(lambda pool: lifecycle.holds(pool.requests, request))
+
+    @property
+    def requests(self) -> tuple[Hashable, ...]:
+        """The ids that are in use: first the requests that the pool holds, then any that are still arriving."""
+        return self._pool.ask(lambda pool: (*pool.requests, *pool.arriving))
+
+    def length(self, request: Hashable) -> int:
+        """Returns the number of tokens that a request has stored, which is the position of its next token.
+
+        Tokens that were evicted, or that fell out of a window, still count. Those of an open step do not yet.
+
+        Raises:
+            HalError: If there is no such request.
+        """
+        return self._pool.ask(Pool.find, request).length
+
+    def adapter(self, request: Hashable) -> str | None:
+        """Returns the adapter that a request was added with, in this pool or in the one that it came from.
+
+        Raises:
+            HalError: If there is no such request.
+        """
+        return self._pool.ask(Pool.find, request).adapter
+
+    def block_table(self, request: Hashable, layer: int) -> torch.Tensor:
+        """Returns a request's blocks in one layer. It waits for any background restore of the request.
+
+        Args:
+            request: The request's id.
+            layer: The layer's index.
+
+        Returns:
+            int32 `[blocks]` on the host, or `[kv_heads, blocks]` with per-head paging. -1 stands for a block that was
+            freed, or pads a shorter head.
+
+        Raises:
+            HalError: If there is no such request or layer, or the request is offloaded.
+        """
+        return self._pool.ask(questions.block_table, request, self._layer(layer))
+
+    def slots(self, request: Hashable, layer: int) -> torch.Tensor:
+        """Returns the slots of a request's entries in one layer. It waits for any background restore of the request.
+
+        Args:
+            request: The request's id.
+            layer: The layer's index.
+
+        Returns:
+            int64 `[entries]` on the device, or `[entries, kv_heads]` with per-head paging. -1 stands for a token that
+            was freed, or pads a shorter head.
+
+        Raises:
+            HalError: If there is no such request or layer, or the request is offloaded.
+        """
+        return self._pool.ask(questions.slots, request, self._layer(layer))
+
+    @property
+    def free_blocks(self) -> int:
+        """The number of blocks that no request holds, including those that still keep a prefix."""
+        return self._pool.ask(lambda pool: pool.blocks.available)
+
+    def blocks_needed(self, request: Hashable, tokens: int) -> int:
+        """Returns the number of free blocks that a request's next tokens would take.
+
+        A step takes at most the sum of this over its requests. For an offloaded request, it includes the restore.
+
+        Args:
+            request: The request's id.
+            tokens: How many tokens it would run.
+
+        Raises:
+            HalError: If there is no such request, or `tokens` is negative.
+        """
+        return self._pool.ask(questions.blocks_needed, request, tokens)
+
+    def room(self, request: Hashable, reserved: int = 0) -> int:
+        """Returns the most tokens that a request could run in its next step.
+
+        Args:
+            request: The request's id.
+            reserved: How many of the free blocks to leave for other requests.
+
+        Raises:
+            HalError: If there is no such request, or `reserved` is negative.
+        """
+        return self._pool.ask(questions.room, request, reserved)
+
+    def can_fit(
+        self, prompt_tokens: int, new_tokens: int = 0, chunk: int = 1, eviction: Eviction | None = None
+    ) -> bool:
+        """Returns whether a request could finish if it had the pool to itself.
+
+        Args:
+            prompt_tokens: The length of its prompt.
+            new_tokens: How many tokens it runs after the prompt, one in each step.
+            chunk: The most tokens of the prompt that run in one step. It matters where old blocks are freed as the
+                request grows, as with a window.
+            eviction: Its eviction policy, if it has one.
+
+        Raises:
+            HalError: If a number is out of range.
+            UnsupportedError: If `eviction` is given, but this pool cannot evict.
+        """
+        geometry = self._pool.geometry
+        geometry.require_can_evict(self.backend, eviction)
+        prompt = values.integer("prompt_tokens", prompt_tokens, least=0, most=2**62)
+        new = values.integer("new_tokens", new_tokens, least=0, most=2**62)
+        pages = geometry.pages_to_finish(prompt, new, values.integer("chunk", chunk), eviction)
+        return pages <= self._pool.blocks.num_pages and prompt + new <= values.INT32_MAX
+
+    def stats(self) -> CacheStats:
+        """Returns the pool's use of memory at this moment, and its prefix hits so far."""
+        return self._pool.ask(questions.stats)
+
+    @staticmethod
+    def memory_for(
+        layers: Iterable[LayerSpec],
+        lengths: Iterable[int],
+        chunk: int | None = None,
+        *,
+        backend: Backend | None = None,
+        max_truncate: int = 0,
+        token_fields: TokenFields | None = None,
+        states: States | None = None,
+    ) -> int:
+        """Returns the bytes that a pool needs in order to hold sequences of these lengths at once.
+
+        Args:
+            layers: The pair of specs for each layer, as `KVCache` takes them.
+            lengths: Each sequence's greatest length in tokens.
+            chunk: The most tokens by which a sequence grows in one step. By default there is no limit.
+            backend: The pool's backend. It matters if the backend has its own layout, or takes no strided tensors.
+            max_truncate: As for `KVCache`.
+            token_fields: As for `KVCache`.
+            states: As for `KVCache`.
+
+        Raises:
+            HalError: If an argument is malformed, or there are more than 4,194,304 sequences.
+        """
+        if backend is not None:
+            values.instance("backend", backend, Backend)
+        return Geometry(checked_layers(layers), backend, max_truncate, token_fields, states).memory_for(lengths, chunk)
+
+    def _layer(self, layer: int) -> int:
+        return values.integer("layer", layer, least=0, most=len(self.layers) - 1)
 
     def _own(self, shard: Shards) -> Shards:
         return self._shard if shard is None else shard
 
-    def _arrival(
-        self, request: Hashable, shard: Shards, model: str | None, policy: Eviction | None, offered: Sequence[Manifest]
-    ) -> Arrival:
-        if model is None and offered[0].model is not None:  # a source that names no model is taken on trust
-            model = self._pool.model
-        return Arrival(self._pool, request, self._own(shard), model, policy, offered)
+
+def _checked_model(model: str | None) -> str | None:
+    if model is not None and not values.instance("model", model, str).strip():
+        raise HalError("model is empty. Pass a text that identifies the weights, such as their name and revision.")
+    return model
+
+
+def _records(place: object, model: str | None, limit: int | str | None, timeout: float) -> Records | None:
+    checked_timeout(timeout)
+    if place is None:
+        if limit is not None:
+            raise HalError("store_limit was passed without a prefix_store. Pass one too, or drop it.")
+        return None
+    if model is None:
+        raise HalError(
+            "A prefix_store needs model=, or another model could hit this one's keys. "
+            "Pass a text that identifies the weights, such as their name and revision."
+        )
+    return Records(place, limit, timeout)

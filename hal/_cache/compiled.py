@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from hal._backend import operators, traced
-from hal._core.specs import CacheSpec
 from hal._core.tracing import HasHandle, owner_of
 
 _OPTIONS = "sinks", "alibi_slopes", "mask", "indices"
@@ -15,9 +14,8 @@ _OPTIONS = "sinks", "alibi_slopes", "mask", "indices"
 class CompiledStep(HasHandle):
     """The part of a step that a compiled graph may look at. It is the same in every step."""
 
-    def __init__(self, specs: Sequence[CacheSpec]) -> None:
-        widths = tuple(spec.value_dim for spec in specs)
-        self.value_dims = widths[:1] if len(set(widths)) == 1 else widths
+    def __init__(self, value_dims: tuple[int, ...]) -> None:
+        self.value_dims = value_dims
         """For torch.compile: each layer's output width, or a single one if all agree, so one graph serves them all."""
         self.take_handle()
 

@@ -1,45 +1,39 @@
-"""How a model's layers map to lanes of pages, and how many pages a sequence takes. It needs no device."""
+"""A model's layers as cache groups, and the memory that a request takes in them. It needs no device."""
 
+import itertools
 import math
-from typing import NamedTuple
-
-import numpy as np
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 from hal._backend.backend import Backend
-from hal._cache.declared import States, TokenFields, checked_states, checked_token_fields
-from hal._cache.lists import PageLists
-from hal._cache.packing import ALIGNMENT, LayerSpec, layer_scale_bytes, pack
-from hal._cache.retention import Evicting, Length, Recurrent, Retention, retention_of
+from hal._backend.capabilities import missing_feature
+from hal._cache.buffers import Extra, Part
+from hal._cache.groups import attention_groups, kind_of
+from hal._cache.groups.base import CacheGroup
+from hal._cache.groups.evicting import Evicting, needs_positions
+from hal._cache.groups.recurrent import Recurrent, state_bytes
+from hal._cache.packing import layer_scale_bytes, pack
+from hal._cache.policy import Eviction
 from hal._core import values
-from hal._core.arithmetic import cdiv, round_up
-from hal._core.errors import HalError
-from hal._core.fields import SCORE_FIELDS
+from hal._core.errors import HalError, UnsupportedError
+from hal._core.fields import SCORE_FIELDS, Field, attention_fields
+from hal._core.specs import AttentionSpec, CacheSpec
 
-_MOST_STATE_PAGES = 2**18
+LayerSpec = tuple[CacheSpec, AttentionSpec]
+TokenFields = Mapping[int, Sequence[Field]]
+"""By layer, what it stores for each token besides its key and value."""
+States = Sequence[Sequence[Field]]
+"""For each recurrent layer, what it stores for each sequence."""
 
-
-class Kind(NamedTuple):
-    """Lanes that gain and lose pages together. `span` is the number of tokens in a page."""
-
-    lanes: np.ndarray
-    retention: Retention
-    span: int
-    number: int
-    tag: bytes
-    """The suffix of its prefixes' keys, which tells them from those of other kinds."""
-
-    def first_column(self, length: Length, margin: int) -> Length:
-        """The first page that a sequence keeps, if it must be able to go back by `margin` tokens."""
-        shortest = (length - margin) * (length > margin)
-        return self.retention.first_needed(shortest) // self.span
-
-
-def tag_of(number: int) -> bytes:
-    return number.to_bytes(4, "little")
+_MOST_SEQUENCES = 2**22
+_MOST_PAGES = 2**29
 
 
 class Geometry:
-    """The pool's lanes. Those of attention layers come first, and those of recurrent state last."""
+    """`groups` are those of attention layers, and then any of recurrent state.
+
+    `evicting` and `recurrent` are the groups that the public calls for eviction and for state address.
+    """
 
     def __init__(
         self,
@@ -51,113 +45,149 @@ class Geometry:
     ) -> None:
         self.specs = [spec for spec, _ in layers]
         self.attentions = [attention for _, attention in layers]
-        self.retentions = [retention_of(*pair) for pair in layers]
-        self.token_fields = checked_token_fields(self.specs, token_fields)
-        self.states = checked_states(states)
+        self.token_fields = _checked_token_fields(self.specs, token_fields)
+        self.states = _checked_states(states)
         self.per_head = self.specs[0].per_head
-        self.max_truncate = values.integer("max_truncate", max_truncate, least=0)
-        state_bytes = sum(round_up(field.nbytes, ALIGNMENT) for fields in self.states for field in fields)
-        self.packing = pack(layers, backend, state_bytes)
+        widths = tuple(spec.value_dim for spec in self.specs)
+        self.value_dims = widths[:1] if len(set(widths)) == 1 else widths
+        self.takes_indices = any(attention.top_k for attention in self.attentions)
+        self.parts: set[Part] = {(layer, x) for layer, own in enumerate(self.token_fields) for x in (None, *own)}
+        """All that a step must write."""
+        max_truncate = values.integer("max_truncate", max_truncate, least=0)
+        kinds = [kind_of(*pair) for pair in layers]
+        self.packing = pack(self.specs, kinds, backend, sum(map(state_bytes, self.states)))
+        self.attention_groups = attention_groups(layers, self.packing.tables, self.packing.repeats, max_truncate)
+        by_layer = {layer: group for group in self.attention_groups for layer in group.lists}
+        self.group_of = [by_layer[layer] for layer in range(len(layers))]
+
+        # Eviction shares one budget among all its layers, and trades their pages, so those must be alike.
+        evicting = [group for group in self.attention_groups if isinstance(group, Evicting)]
+        self.evicting = evicting[0] if len(evicting) == 1 else None
+        if self.evicting is not None:
+            self.evicting.keep_scores()
+
+        self.extras = [
+            Extra(each, [*group.lists], group.size) for group in self.attention_groups for each in group.fields
+        ]
+        for layer, own in enumerate(self.token_fields):
+            self.extras += [Extra(each, [layer], by_layer[layer].size) for each in own]
+        self.page_bytes = self.packing.page_bytes + sum(each.field.nbytes * each.page_entries for each in self.extras)
         self.fixed_bytes = sum(map(layer_scale_bytes, self.specs))
 
-        self.lanes = [range(0)] * len(layers)
-        self.repeats = [1] * len(layers)
-        described = self._assign_lanes()
-        attention_spans = {span for _, span in described}
-        self.hash_unit = math.gcd(*attention_spans)
-        self.resume_unit = math.lcm(*attention_spans)
+        self.recurrent = Recurrent(self.states, self.page_bytes, max_truncate) if self.states else None
+        self.groups: list[CacheGroup] = [*self.attention_groups, *filter(None, [self.recurrent])]
+
+        self.hash_unit = math.gcd(*(group.span for group in self.attention_groups))
+        """Tokens are hashed this many at a time."""
+        self.resume_unit = math.lcm(*(group.span for group in self.attention_groups))
         """A prefix hit is a multiple of this many tokens."""
+        for number, group in enumerate(self.groups):
+            group.join(number, self.hash_unit, self.resume_unit)
 
-        self.evictable = np.flatnonzero([isinstance(retention, Evicting) for retention, _ in described])
-        self.score_lanes = {
-            layer: slice(*np.searchsorted(self.evictable, (lanes.start, lanes.stop)).tolist())
-            for layer, lanes in enumerate(self.lanes)
-            if isinstance(self.retentions[layer], Evicting)
-        }
-        """For each layer that can be evicted from, where its lanes lie among the `evictable` ones."""
-        evictable_spans = {described[lane][1] for lane in self.evictable}
-        self.score_span = evictable_spans.pop() if len(evictable_spans) == 1 else 0
-        """The span of the evictable lanes, or 0 if they differ. Eviction needs pages that are all alike."""
+    def peak_pages(self, length: int, step_tokens: int, groups: Sequence[CacheGroup] = ()) -> int:
+        """The most pages that a request holds as it grows to `length`, by at most `step_tokens` at a time."""
+        return sum(group.width * group.peak_columns(length, step_tokens) for group in groups or self.groups)
 
-        self.page_bytes = self.packing.page_bytes + self._extra_bytes()
-        self.state_lanes = range(len(described), len(described) + cdiv(state_bytes, self.page_bytes))
-        if len(self.state_lanes) > _MOST_STATE_PAGES:
-            raise HalError(
-                f"One sequence's states fill {len(self.state_lanes):,} blocks, and the limit is {_MOST_STATE_PAGES:,}. "
-                "Use a larger block_size."
-            )
-        described += [(Recurrent(), 1)] * len(self.state_lanes)
-
-        self.spans = np.array([span for _, span in described], dtype=np.int64)
-        self.kinds = [
-            Kind(np.flatnonzero([each == kind for each in described]), *kind, number, tag_of(number))
-            for number, kind in enumerate(dict.fromkeys(described))
-        ]
-        self.attention_kinds = [kind for kind in self.kinds if not isinstance(kind.retention, Recurrent)]
-        self.lasting_kinds = [kind for kind in self.kinds if not kind.retention.expires]
-        self.expiring_kinds = [kind for kind in self.kinds if kind.retention.expires]
-
-    def _assign_lanes(self) -> list[tuple[Retention, int]]:
-        """Fills `lanes` and `repeats`, and returns the rule and the span of each lane."""
-        described: list[tuple[Retention, int]] = []
-        for group, repeat in sorted(zip(self.packing.groups, self.packing.repeats, strict=True)):
-            spec = self.specs[group[0]]
-            lanes = range(len(described), len(described) + (spec.num_kv_heads if self.per_head else 1))
-            described += [(self.retentions[group[0]], spec.block_size * repeat)] * len(lanes)
-            for layer in group:
-                self.lanes[layer], self.repeats[layer] = lanes, repeat
-        return described
-
-    def _extra_bytes(self) -> int:
-        """A page's bytes in the fields that attention does not read."""
-        scores = self.score_span * sum(field.nbytes for field in SCORE_FIELDS)
-        tokens = (self.span_of(layer) * field.nbytes for layer, own in enumerate(self.token_fields) for field in own)
-        return scores + sum(tokens)
-
-    def span_of(self, layer: int) -> int:
-        return self.specs[layer].block_size * self.repeats[layer]
+    def pages_to_finish(self, prompt: int, new: int, chunk: int, eviction: Eviction | None) -> int:
+        peaks = [[group.width * peak for peak in group.peaks(prompt, new, chunk, eviction)] for group in self.groups]
+        during_prompt, afterwards = map(sum, zip(*peaks, strict=True))
+        return int(max(during_prompt, afterwards if new else 0))
 
     def bytes_for(self, pages: int) -> int:
         return pages * self.page_bytes + self.fixed_bytes
 
-    def pages_in(self, memory: int) -> int:
-        return max(0, memory - self.fixed_bytes) // self.page_bytes
+    def pages_in(self, name: str, memory: int, fixed: int) -> int:
+        """The pages that a budget holds, beside `fixed` bytes. It must suffice for one token."""
+        pages, least = (memory - fixed) // self.page_bytes, self.peak_pages(1, 1)
+        if pages < least:
+            needed = least * self.page_bytes + fixed
+            raise HalError(f"{name} is {memory:,} bytes, but one block of every layer takes {needed:,}. Give it more.")
+        if pages > _MOST_PAGES:
+            raise HalError(
+                f"{name} is {memory:,} bytes, which is over {_MOST_PAGES:,} blocks. Use less, or larger blocks."
+            )
+        return pages
 
-    def peak_pages(self, length: int, step_tokens: int) -> int:
-        """The most pages that a sequence holds as it grows to `length`, by at most `step_tokens` at a time."""
-        return sum(
-            len(lanes) * retention.peak_pages(length, span, step_tokens, self.max_truncate)
-            for lanes, retention, span, *_ in self.kinds
-        )
+    def memory_for(self, lengths: Iterable[int], chunk: int | None) -> int:
+        chunk = values.INT32_MAX if chunk is None else values.integer("chunk", chunk)
+        if not isinstance(lengths, Iterable):
+            raise HalError(f"lengths must list each sequence's tokens, not {values.show(lengths)}.")
+        listed = list(itertools.islice(lengths, _MOST_SEQUENCES + 1))
+        if len(listed) > _MOST_SEQUENCES:
+            raise HalError(f"lengths lists more than {_MOST_SEQUENCES:,} sequences, which is the limit. Pass fewer.")
+        counts = Counter(values.integer("Each length", length, least=0) for length in listed)
+        pages = sum(count * self.peak_pages(length, chunk) for length, count in counts.items())
+        return self.bytes_for(max(pages, self.peak_pages(1, 1)))
 
-    def first_columns(self, lengths: np.ndarray) -> np.ndarray:
-        """[seqs, lanes]: the first page that each lane keeps, for sequences of `lengths` [seqs]."""
-        columns = np.zeros((len(lengths), len(self.spans)), dtype=np.int64)
-        for kind in self.expiring_kinds:
-            columns[:, kind.lanes] = kind.first_column(lengths, self.max_truncate)[:, None]
-        return columns
+    def require_keys_follow_from_tokens(self) -> None:
+        if not all(attention.causal for attention in self.attentions):
+            reason = "Without a causal mask, a prefix's keys depend on what follows."
+        elif any(attention.mask or attention.key_ranges for attention in self.attentions):
+            reason = "With masks or key ranges of your own, a prefix's keys do not follow from its tokens alone."
+        else:
+            return
+        raise UnsupportedError(f"{reason} Pass prefix_caching=False.")
 
-    def list_numbers(self, sequences: np.ndarray, lanes: np.ndarray | range) -> np.ndarray:
-        """Returns [sequences, lanes]: the index of each of these lanes in a batch's joined `PageLists`."""
-        numbers: np.ndarray = sequences[:, None] * len(self.spans) + np.asarray(lanes)
-        return numbers
+    def require_can_evict(self, backend: Backend, eviction: Eviction | None) -> None:
+        if eviction is None:
+            return
+        values.instance("eviction", eviction, Eviction)
+        if not self.per_head:
+            reason = "Eviction needs per-head paging. Build the cache from specs with per_head=True."
+        elif all(group.expires for group in self.groups):
+            reason = "Every layer has a window or a chunk, which needs its keys in order. Drop eviction."
+        elif self.evicting is None:
+            reason = "Eviction shares one budget among layers, so those without a window must be of one block shape."
+        elif any(map(needs_positions, self.evicting.attentions.values())):
+            reason = "ALiBi, masks, key ranges and top_k need each key's position, which eviction loses. Drop eviction."
+        elif not all(attention.causal for attention in self.evicting.attentions.values()):
+            reason = "Eviction needs causal attention. Drop eviction."
+        elif not backend.capabilities.scores:
+            reason = missing_feature(backend.name, backend.capabilities, "scores")
+        else:
+            return
+        raise UnsupportedError(reason)
 
-    def blocks(self, layer: int, lists: PageLists, lengths: np.ndarray) -> PageLists:
-        """Turns lists of pages that hold `lengths` entries into lists of the layer's own block ids."""
-        if (repeat := self.repeats[layer]) == 1:
-            return lists
-        ids = (lists.pages[:, None] * repeat + np.arange(repeat, dtype=np.int32)).ravel()
-        whole_pages = PageLists(lists.first * repeat, lists.end * repeat, ids)
-        return whole_pages.clipped(end=cdiv(lengths, self.specs[layer].block_size))
 
-    def slots(self, lists: PageLists, lanes: np.ndarray | range, first: np.ndarray, end: np.ndarray) -> np.ndarray:
-        """Returns the slots [lanes, entries] of one sequence in lanes of equal span.
+def checked_layers(layers: Iterable[LayerSpec]) -> list[LayerSpec]:
+    try:
+        pairs = [(spec, attention) for spec, attention in layers]
+    except (TypeError, ValueError):
+        pairs = []
+    if not pairs:
+        raise HalError(f"layers must list a (CacheSpec, AttentionSpec) for each layer, not {values.show(layers)}.")
+    for index, (spec, attention) in enumerate(pairs):
+        values.instance(f"Layer {index}'s first spec", spec, CacheSpec)
+        values.instance(f"Layer {index}'s second spec", attention, AttentionSpec)
+        if spec.per_head != pairs[0][0].per_head:
+            raise HalError(f"Layers 0 and {index} differ in per_head. Set it in every layer's spec, or in none.")
+    return pairs
 
-        Entries before `first` [lanes], and those from `end` [lanes] on, get slot -1.
-        """
-        entries, span = np.arange(end.max()), self.spans[lanes[0]]
-        held = (entries >= first[:, None]) & (entries < end[:, None])
-        if not held.any():
-            return np.full(held.shape, -1)
-        indices = lists.locate(np.asarray(lanes)[:, None], entries // span)
-        return np.where(held, lists.pages[indices * held] * span + entries % span, -1)
+
+def _checked_token_fields(specs: Sequence[CacheSpec], given: TokenFields | None) -> list[tuple[Field, ...]]:
+    """Each layer's fields."""
+    if not isinstance(given, Mapping | None):
+        raise HalError(f"token_fields must be a dict from layers to lists of fields, not {values.show(given)}.")
+    by_layer: list[tuple[Field, ...]] = [()] * len(specs)
+    for layer, fields in (given or {}).items():
+        spec = specs[values.integer("Each layer in token_fields", layer, least=0, most=len(specs) - 1)]
+        if spec.per_head:
+            raise UnsupportedError("With per_head paging a token has no single block. Drop per_head or token_fields.")
+        by_layer[layer] = _fields(f"token_fields[{layer}]", fields, "token", (*attention_fields(spec), *SCORE_FIELDS))
+    return by_layer
+
+
+def _checked_states(given: States | None) -> list[tuple[Field, ...]]:
+    if not isinstance(given, list | tuple | None):
+        raise HalError(f"states must list the fields of each recurrent layer, not {values.show(given)}.")
+    return [_fields(f"states[{index}]", fields, "sequence") for index, fields in enumerate(given or ())]
+
+
+def _fields(name: str, given: object, per: str, reserved: Sequence[Field] = ()) -> tuple[Field, ...]:
+    listed = tuple(given) if isinstance(given, list | tuple) else ()
+    if not listed or not all(isinstance(field, Field) and field.per == per for field in listed):
+        raise HalError(f"{name} must list one or more hal.Field(..., per={per!r}), not {values.show(given)}.")
+    names = [field.name for field in (*reserved, *listed)]
+    if twice := [each for each in names if names.count(each) > 1]:
+        raise HalError(f"In {name}, the name {values.show(twice[0])} is taken. Give each field a name of its own.")
+    return listed

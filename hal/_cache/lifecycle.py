@@ -1,139 +1,182 @@
-"""Adds, forks, truncates and frees requests."""
+"""Adds, forks, truncates, compresses, offloads and frees requests."""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
+from functools import partial
 
 import numpy as np
 
-from hal._cache.eviction.ranking import Entries, check_policy
-from hal._cache.eviction.scores import longest_hit
-from hal._cache.lists import PageLists
+from hal._cache.groups.evicting import no_running_scores
+from hal._cache.host import HostPages, LayerCounter, Loading
 from hal._cache.policy import Eviction
-from hal._cache.pool import Pool, Task
-from hal._cache.sequence import Sequence
+from hal._cache.pool import Pool
+from hal._cache.request import Request, Task
+from hal._cache.tables import BlockTable, pages_of
 from hal._cache.tokens import token_array
 from hal._core import values
-from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
 
 
-def new_sequence(
-    pool: Pool, tokens: object, adapter: str | None, salt: str | None, policy: Eviction | None
-) -> Sequence:
-    """Checks a request's arguments, and makes a sequence that holds no page and is not yet in the pool."""
+def new_request(
+    pool: Pool, tokens: object, adapter: str | None, salt: str | None, eviction: Eviction | None
+) -> Request:
+    """Checks a request's arguments, and makes one that holds no page and is not yet in the pool."""
     for name, text in (("adapter", adapter), ("salt", salt)):
         if text is not None:
             values.instance(name, text, str)
-    check_policy(pool, policy)
+    pool.geometry.require_can_evict(pool.backend, eviction)
     ids = token_array(tokens)
-    return Sequence(ids, adapter, salt, pool.model, len(ids), policy)
+    return Request(ids, adapter, salt, pool.model, len(ids), eviction)
 
 
 def add(
-    pool: Pool, request: Hashable, tokens: object, adapter: str | None, salt: str | None, policy: Eviction | None
+    pool: Pool, name: Hashable, tokens: object, adapter: str | None, salt: str | None, eviction: Eviction | None
 ) -> int:
-    pool.require_new(request)
-    sequence = new_sequence(pool, tokens, adapter, salt, policy)
-    prompt = sequence.prompt_length
-    if policy is not None and not prompt:
+    pool.require_new(name)
+    request = new_request(pool, tokens, adapter, salt, eviction)
+    if eviction is not None and not request.prompt_length:
         raise HalError("Eviction scores keys by the prompt's last queries. Pass the prompt's tokens to add.")
-    lists, hits = PageLists.empty(len(pool.geometry.spans)), Counter[str]()
-    if pool.prefix_caching and prompt:
-        lists, hits = pool.prefixes.attach(pool.table, sequence, _longest_hit(pool, prompt, policy))
-    counted = pool.prompt_tokens + prompt, pool.hit_tokens + hits
+    tables, hits = [BlockTable(group.size, group.width) for group in pool.groups], Counter[str]()
+    if pool.blocks.prefix_caching and request.prompt_length:
+        tables, hits = pool.prefixes.attach(request)
+    counted = pool.prompt_tokens + request.prompt_length, pool.hit_tokens + hits
 
     def record() -> None:
-        pool.table.assign([sequence], lists)
-        pool.sequences[request] = sequence
+        pool.assign(request, tables)
+        pool.requests[name] = request
         pool.prompt_tokens, pool.hit_tokens = counted
 
     pool.apply(record)
-    return sequence.length
-
-
-def _longest_hit(pool: Pool, prompt: int, policy: Eviction | None) -> int:
-    # The last token must run, to give logits. So must those whose recurrent states `truncate` may go back to.
-    must_run = max(1, pool.geometry.max_truncate if pool.geometry.states else 0)
-    return min(max(0, prompt - must_run), prompt if policy is None else longest_hit(policy, prompt))
+    return request.length
 
 
 def fork(pool: Pool, parent: Hashable, child: Hashable) -> None:
     pool.require_new(child)
-    sequence = pool.settled(parent)
-    sequence.may_share = True
-    twin = sequence.copy()
-    pool.apply(lambda: pool.table.assign([twin], pool.table[sequence]), lambda: pool.sequences.update({child: twin}))
+    request = pool.settled(parent)
+    request.steady = False
+    twin = request.copy()
+    forks = (partial(group.fork, pool.blocks, request, twin) for group in pool.groups)
+    pool.apply(*forks, partial(pool.requests.__setitem__, child, twin))
 
 
-def free(pool: Pool, request: Hashable) -> None:
-    if holds(pool.arriving, request):
-        del pool.arriving[request]
+def free(pool: Pool, name: Hashable) -> None:
+    if holds(pool.arriving, name):
+        del pool.arriving[name]
         return  # data may still land in its pages, so the transfer releases them
-    sequence = pool.find(request)
-    pool.require_idle(request)
-    if sequence.loading is not None:
-        sequence.loading.reaches(sequence.loading.layers - 1)
-    if pool.prefix_caching and not sequence.barred:
-        pool.prefixes.on_free(sequence)
-    pool.apply(lambda: pool.table.drop(sequence), lambda: pool.sequences.pop(request, None))
+    request = pool.find(name)
+    pool.require_idle(name)
+    if request.loading is not None:
+        request.loading.reaches(request.loading.layers - 1)
+    if pool.blocks.prefix_caching and not request.barred:
+        pool.prefixes.on_free(request)
+    pool.apply(partial(pool.forget, request), partial(pool.requests.pop, name, None))
 
 
-def truncate(pool: Pool, request: Hashable, length: int) -> None:
-    sequence, geometry, unit = pool.settled(request), pool.geometry, pool.geometry.hash_unit
-    length = values.integer("length", length, least=0, most=sequence.length)
-    _require_kept(pool, sequence, length)
-    if length == sequence.length:
-        if sequence.hit:  # the caller gives up the rest of the prompt
-            del sequence.tokens[length:]
-            sequence.hit = 0
+def truncate(pool: Pool, name: Hashable, length: int) -> None:
+    request = pool.settled(name)
+    length = values.integer("length", length, least=0, most=request.length)
+    if length == request.length:
+        if request.hit:  # the caller gives up the rest of the prompt
+            del request.tokens[length:]
+            request.hit = 0
         return
-    counts = pool.entries(sequence) - (sequence.length - length)
-    lists = pool.table[sequence].clipped(end=cdiv(counts, geometry.spans))
-    prompt = (
-        min(sequence.prompt_length, length) if sequence.length >= sequence.prompt_length else sequence.prompt_length
-    )
-    due, has_scores = None, sequence.has_scores and length > 0
-    if sequence.policy is not None and sequence.due is not None and has_scores:
-        entries = Entries(pool, lists, counts, length)
-        due, has_scores = entries.outcome(sequence.policy, prompt, *entries.read())
+    prompt = min(request.prompt_length, length) if request.length >= request.prompt_length else request.prompt_length
 
     def record() -> None:
-        sequence.length, sequence.prompt_length, sequence.hit = length, prompt, 0
-        sequence.published, sequence.may_share = min(sequence.published, length), True
-        sequence.due, sequence.has_scores = due, has_scores
-        del sequence.tokens[length:], sequence.digests[length // unit + 1 :]
-        pool.table.assign([sequence], lists)
+        request.length, request.prompt_length, request.hit, request.steady = length, prompt, 0, False
+        request.published = min(request.published, length)
+        del request.tokens[length:], request.digests[length // pool.geometry.hash_unit + 1 :]
 
-    pool.apply(record)
+    pool.apply(*[group.truncate(pool.blocks, request, length, prompt) for group in pool.groups], record)
 
 
-def _require_kept(pool: Pool, sequence: Sequence, length: int) -> None:
-    if length < sequence.evicted_at:
-        raise HalError(
-            f"Eviction reordered the first {sequence.evicted_at} tokens, so they cannot be cut to {length}. "
-            "Use Eviction(when='manual'), and compress after truncating."
-        )
-    first = pool.first_entries(sequence, pool.table[sequence])
-    if any(np.any(kind.retention.first_needed(length) < first[kind.lanes]) for kind in pool.geometry.kinds):
-        remedy = f"Build the cache with max_truncate={sequence.length - length} or more."
-        if sequence.length - length <= pool.geometry.max_truncate:
-            remedy = (
-                "max_truncate does not reach back past an earlier truncate, an import, a hit's saved state or a state "
-                "that a step left out. Free the request, and add it again."
-            )
-        raise HalError(f"At {length} tokens a window, a chunk or a recurrent layer would lack what it needs. {remedy}")
+def compress(pool: Pool, name: Hashable, evict_to_tokens: int | None) -> int:
+    request, group = pool.settled(name), pool.geometry.evicting
+    if group is None:
+        raise no_running_scores(name)
+    before = len(pages_of(pool.tables(request)))
+    pool.apply(*group.compress(pool.blocks, request, name, evict_to_tokens))
+    return before - len(pages_of(pool.tables(request)))
 
 
 def reset_prefixes(pool: Pool, *afterwards: Task) -> None:
     def bar_all() -> None:
-        for sequence in (*pool.sequences.values(), *pool.arriving.values()):
-            sequence.barred = True
+        for request in (*pool.requests.values(), *pool.arriving.values()):
+            request.barred = True
 
     pool.apply(bar_all, pool.prefixes.clear, *afterwards)
 
 
-def holds(requests: Mapping[Hashable, object], request: Hashable) -> bool:
+def offload(pool: Pool, name: Hashable) -> None:
+    request = pool.settled(name)
+    tables = pool.tables(request)
+    host = HostPages(pool.buffers, len(pages_of(tables)))
+    host.put({key: pages for key, pages, _ in _pieces(pool, tables)})
+
+    def record() -> None:
+        request.offloaded, request.steady = (host, tables), False
+        pool.release(request)
+
+    pool.apply(record)
+
+
+def restore(pool: Pool, name: Hashable, background: bool) -> LayerCounter:
+    request = pool.find(name)
+    if request.offloaded is None:
+        raise HalError(f"Request {values.show(name)} is not offloaded, so there is nothing to restore.")
+    values.flag("background", background)
+    host, tables = request.offloaded[0], []
+    pool.blocks.require(len(pages_of(request.offloaded[1])), "Restoring this request")
+    for table in request.offloaded[1]:
+        pages = table.pages.copy()
+        pages[pages >= 0] = pool.blocks.take(int((pages >= 0).sum()))
+        tables.append(table.with_pages(pages))
+    # Layers may share a buffer, and a step may already be writing to the part that an earlier one loaded.
+    loads: list[list[tuple[bytes, np.ndarray, set[int]]]] = [[] for _ in pool.geometry.specs]
+    for key, pages, layers in _pieces(pool, tables):
+        loaded: set[int] = set()
+        for layer in layers:
+            loads[layer].append((key, pages, {*pool.buffers.tensors_of[layer]} - loaded))
+            loaded.update(pool.buffers.tensors_of[layer])
+        if not layers:  # a step may read it before it attends any layer
+            loads[0].append((key, pages, {*range(len(pool.buffers.tensors))}))
+
+    def load(layer: int) -> None:
+        for key, pages, tensors in loads[layer]:
+            host.get({key: pages}, tensors)
+
+    loading = Loading(len(loads), load)
+    if not background:
+        for layer in range(loading.layers):
+            load(layer)
+        loading.done = loading.layers
+
+    def record() -> None:
+        pool.assign(request, tables)
+        request.offloaded, request.published = None, 0
+        if background:
+            request.loading = loading
+            loading.start(pool.backend.device)
+
+    pool.apply(record)
+    return LayerCounter(loading)
+
+
+def _pieces(pool: Pool, tables: list[BlockTable]) -> list[tuple[bytes, np.ndarray, list[int]]]:
+    """For the lists that the same layers read: their key on the host, their pages, and those layers in order."""
+    pieces = []
+    for group, table in zip(pool.groups, tables, strict=True):
+        readers: dict[range, list[int]] = {} if group.lists else {range(group.width): []}
+        for layer in sorted(group.lists):
+            readers.setdefault(group.lists[layer], []).append(layer)
+        for lists, layers in readers.items():
+            pages = table.pages[:, lists.start : lists.stop]
+            pieces.append((group.tag + b"%d" % lists.start, pages[pages >= 0], layers))
+    return pieces
+
+
+def holds(requests: Mapping[Hashable, object], name: Hashable) -> bool:
     try:
-        return request in requests
+        return name in requests
     except TypeError:  # it cannot be hashed
         return False

@@ -2,86 +2,64 @@
 
 An operation first works out its change, and may fail at any point. It then hands `apply` a list of tasks, each of which
 can run twice without harm. If an interrupt cuts a call short, the next call counts the pages' holders again from the
-block table, and runs the tasks that remain. So the pool is always as it was before a call, or as it would be after it.
+block tables, and runs the tasks that remain. So the pool is always as it was before a call, or as it would be after it.
 """
 
 import inspect
+import logging
 import sys
 import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from hal._cache.allocator import Allocator, Taken
-from hal._cache.copies import zero_pages
+from hal._cache.batch import Batch
+from hal._cache.blocks import BlockPool
 from hal._cache.geometry import Geometry
-from hal._cache.lists import PageLists
+from hal._cache.groups.base import Deferred
+from hal._cache.planner import Planner
 from hal._cache.prefixes import Prefixes
-from hal._cache.sequence import Sequence
-from hal._cache.state import StateLayout
-from hal._cache.storage import PoolStorage
-from hal._cache.table import BlockTable
+from hal._cache.request import Request, Task
+from hal._cache.tables import BlockTable, pages_of
 from hal._core import values
-from hal._core.errors import HalError, summarise
+from hal._core.errors import HalError, OutOfBlocksError
+from hal._core.meta import Capacity
 from hal._core.tracing import untraced
 
-Task = Callable[[], object]
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_log = logging.getLogger(__name__)
 
 
 class Lease(NamedTuple):
-    """Something that is held from one call to a later one. If its `owner` is dropped before then, the pool ends it."""
+    """Pages that a transfer holds from one call to a later one. If its `owner` is dropped first, the pool ends it."""
 
     owner: weakref.ref[object]
     end: Task
 
 
-class Stepping(NamedTuple):
-    """What the pool knows of the open step."""
-
-    sequences: list[Sequence]
-    thread: int
-    interrupt: int
-    """What `interrupt_in_hand` returned when the step opened."""
-    abandon: Task
-
-
-class Steady(NamedTuple):
-    """A batch as its last commit left it. None of its sequences needs a copy, an eviction or other extra work."""
-
-    sequences: list[Sequence]
-    lengths: np.ndarray
-    lists: PageLists
-
-
 class Pool:
-    def __init__(self, geometry: Geometry, storage: PoolStorage, allocator: Allocator, prefix_caching: bool) -> None:
-        self.backend, self.geometry, self.storage, self.allocator = storage.backend, geometry, storage, allocator
-        self.prefix_caching = prefix_caching
-        self.model: str | None = None
-        self.state = StateLayout(geometry, storage)
-        self.prefixes = Prefixes(geometry, allocator)
-        self.table = BlockTable(self.allocator, self._prepare_taken)
-        self.sequences: dict[Hashable, Sequence] = {}
-        self.arriving: dict[Hashable, Sequence] = {}
-        self.stepping: Stepping | None = None
-        self.steady: Steady | None = None
-        """The last batch, so that decoding it again need not gather its lists. Any other change clears this."""
+    def __init__(self, geometry: Geometry, blocks: BlockPool, capacity: Capacity | None, model: str | None) -> None:
+        self.geometry, self.groups, self.blocks, self.model = geometry, geometry.groups, blocks, model
+        self.buffers, self.backend = blocks.buffers, blocks.buffers.backend
+        self.prefixes = Prefixes(geometry, blocks)
+        self.planner = Planner(geometry, blocks.buffers, capacity)
+        self.requests: dict[Hashable, Request] = {}
+        self.arriving: dict[Hashable, Request] = {}
+        self.batch: Batch | None = None
+        """That of the open step."""
+        self.on_step: list[Callable[[Batch], None]] = []
+        """Called with each new step, outside the lock, because they may wait for a peer."""
         self.leases: dict[Hashable, Lease] = {}
         self.prompt_tokens, self.hit_tokens = 0, Counter[str]()
         """Totals over all requests so far. Hits are counted by tier."""
         self._lock, self._in_call = threading.RLock(), False
         self._tasks: deque[Task] = deque()
-        self._follow_ups: deque[Task] = deque()
-
-    def _prepare_taken(self, taken: Taken) -> None:
-        self.prefixes.on_reclaim(taken.reclaimed, taken.worth_saving)
-        if self.backend.capabilities.reads_whole_blocks:
-            zero_pages(self.storage, taken.pages)
+        self._deferred: deque[Deferred] = deque()
 
     # Calls.
 
@@ -99,11 +77,13 @@ class Pool:
                 raise HalError("The cache cannot change from inside one of its own calls, such as a scorer.")
             self._in_call = True
             try:
-                self._recover(interrupted)
+                if interrupted or self.leases or (self.batch is not None and self.batch.owner() is None):
+                    self._recover(interrupted)
                 result = operation(self, *args, **kwargs)
-                self._finish_tasks()
+                if self.blocks.loose or self._deferred:
+                    self._finish()
             except HalError:
-                self._finish_tasks()  # a refusal comes before any change, but may leave loose pages
+                self._finish()  # a refusal comes before any change, but may leave loose pages
                 self._in_call = False
                 raise
             self._in_call = False
@@ -122,11 +102,13 @@ class Pool:
                 return question(self, *args, **kwargs)
             return self.run(question, *args, **kwargs)
 
-    def apply(self, *tasks: Task, follow_ups: Iterable[Task] = ()) -> None:
-        """Makes a change: once this has begun, every task will run. Follow-ups may `apply` changes of their own."""
-        later, self.steady = list(follow_ups), None
-        self._tasks.extend([*tasks, lambda: self._follow_ups.extend(later)] if later else tasks)
-        self._run_tasks()
+    def apply(self, *tasks: Task, deferred: Sequence[Deferred] = ()) -> None:
+        """Makes a change: once this has begun, every task will run, and then the deferred work as far as it can."""
+        self._tasks.extend((*tasks, partial(self._deferred.extend, deferred)) if deferred else tasks)
+        while self._tasks:
+            self._tasks[0]()
+            self._tasks.popleft()
+        self.blocks.drop_loose()
 
     def end_lease(self, name: Hashable) -> None:
         if name in self.leases:
@@ -134,29 +116,32 @@ class Pool:
             self.leases.pop(name, None)
 
     def _recover(self, interrupted: bool) -> None:
-        """Completes what earlier calls left undone, and ends the leases that nobody can end any more."""
+        """Completes what earlier calls left undone, and ends the step and the leases that nobody can end any more."""
         if interrupted:
-            self.table.recount()
-            self._finish_tasks()
+            self._recount()
+            self._finish()
+        if self.batch is not None and self.batch.owner() is None:
+            self.abandon(self.batch)
         for name, lease in tuple(self.leases.items()):
             if lease.owner() is None:
                 self.end_lease(name)
 
-    def _finish_tasks(self) -> None:
-        self._run_tasks()
-        while self._follow_ups:
+    def _finish(self) -> None:
+        self.apply()
+        while self._deferred:
             try:
-                self._follow_ups[0]()
-            except Exception:  # the call has taken effect, so a lack of room or memory must not make it fail
-                self.table.recount()
-            self._run_tasks()
-            self._follow_ups.popleft()
+                self.apply(*self._deferred[0]())
+            except Exception as error:  # the call has taken effect, so a lack of room or memory must not make it fail
+                level = logging.DEBUG if isinstance(error, OutOfBlocksError) else logging.WARNING
+                _log.log(level, "The pool put off an eviction, or did not save a state.", exc_info=True)
+                if level != logging.DEBUG:
+                    self._recount()
+                self.apply()
+            self._deferred.popleft()
 
-    def _run_tasks(self) -> None:
-        while self._tasks:
-            self._tasks[0]()
-            self._tasks.popleft()
-        self.table.drop_loose()
+    def _recount(self) -> None:
+        held = [pages_of(group.tables.values()) for group in self.groups]
+        self.blocks.recount(np.concatenate(held if self.batch is None else held + self.batch.pages))
 
     def _calls_on_stack(self) -> int:
         """Counts this pool's calls that are running in this thread. One that an interrupt ended is not among them."""
@@ -166,85 +151,93 @@ class Pool:
             frame = frame.f_back
         return calls
 
-    # Requests.
+    # The open step.
 
-    def find(self, request: Hashable) -> Sequence:
-        try:
-            return self.sequences[request]
-        except (KeyError, TypeError):
-            raise HalError(f"The cache has no request {values.show(request)}. Add it first.") from None
+    def open(self, batch: Batch, owner: object) -> None:
+        """Gives the loose pages to a step, for as long as the caller keeps `owner`."""
+        batch.owner, batch.thread, batch.interrupt = weakref.ref(owner), threading.get_ident(), _interrupt_in_hand()
+        batch.pages, batch.is_open, self.batch, self.blocks.loose = self.blocks.loose, True, batch, []
 
-    def resident(self, request: Hashable) -> Sequence:
-        sequence = self.find(request)
-        if sequence.offloaded is not None:
-            raise HalError(f"Request {values.show(request)} is offloaded. Restore it first.")
-        if sequence.fault is not None:
-            raise HalError(f"Storing request {values.show(request)} failed ({sequence.fault}). Free it.")
-        return sequence
+    def close(self, batch: Batch) -> None:
+        """The last task of a commit or an abandonment. The step's pages become loose again."""
+        for group in self.groups:
+            group.close()
+        if batch.is_open:
+            batch.is_open, self.batch, self.blocks.loose = False, None, self.blocks.loose + batch.pages
+        self.blocks.drop_loose()
 
-    def settled(self, request: Hashable) -> Sequence:
-        """Finds a sequence that is on the device and not in the open step, and waits for any restore of it."""
-        sequence = self.resident(request)
-        self.require_idle(request)
-        sequence.finish_loading()
-        return sequence
+    def abandon(self, batch: Batch) -> None:
+        def mark() -> None:
+            batch.abandoned = True
+            for request in batch.requests:
+                request.steady = False  # its last pages may now hold dropped tokens
 
-    def require_idle(self, request: Hashable) -> None:
-        if self.stepping is not None and self.sequences[request] in self.stepping.sequences and self.step_goes_on():
-            raise HalError(f"Request {values.show(request)} is in the open step. Commit or abandon the step first.")
+        if batch.is_open:
+            self.apply(
+                mark, *(task for group in self.groups for task in group.abandon(batch)), partial(self.close, batch)
+            )
 
     def step_goes_on(self) -> bool:
         """Whether a step is open. One whose own thread is cleaning up after Ctrl-C is abandoned instead."""
-        stepping = self.stepping
-        ours = stepping is not None and stepping.thread == threading.get_ident()
-        if stepping is not None and ours and interrupt_in_hand() not in (0, stepping.interrupt):
-            stepping.abandon()
-        return self.stepping is not None
+        batch = self.batch
+        if batch and batch.thread == threading.get_ident() and _interrupt_in_hand() not in (0, batch.interrupt):
+            batch.taken_away = True
+            self.abandon(batch)
+        return self.batch is not None
 
-    def require_new(self, request: Hashable) -> None:
+    # Requests.
+
+    def find(self, name: Hashable) -> Request:
         try:
-            taken = request in self.sequences or request in self.arriving
+            return self.requests[name]
+        except (KeyError, TypeError):
+            raise HalError(f"The cache has no request {values.show(name)}. Add it first.") from None
+
+    def settled(self, name: Hashable) -> Request:
+        """Finds a request that is on the device and not in the open step, and waits for any restore of it."""
+        request = self.find(name)
+        request.require_resident(name)
+        self.require_idle(name)
+        request.finish_loading()
+        return request
+
+    def require_idle(self, name: Hashable) -> None:
+        if self.batch is not None and self.requests[name] in self.batch.requests and self.step_goes_on():
+            raise HalError(f"Request {values.show(name)} is in the open step. Commit or abandon the step first.")
+
+    def require_new(self, name: Hashable) -> None:
+        try:
+            taken = name in self.requests or name in self.arriving
         except TypeError:
-            raise HalError(f"A request's id must be hashable, such as an int or a str, not {request!r}.") from None
+            raise HalError(f"A request's id must be hashable, such as an int or a str, not {name!r}.") from None
         if taken:
-            raise HalError(f"The cache already has request {values.show(request)}. Free it, or use another id.")
+            raise HalError(f"The cache already has request {values.show(name)}. Free it, or use another id.")
 
-    # A sequence's entries.
+    def tables(self, request: Request) -> list[BlockTable]:
+        """Each group's table. Those of an offloaded request have stale page numbers."""
+        return [group.tables[request] for group in self.groups] if request.offloaded is None else request.offloaded[1]
 
-    def entries(self, sequence: Sequence) -> np.ndarray:
-        """[lanes]: each lane's length."""
-        entries: np.ndarray = np.full(len(self.geometry.spans), sequence.length) - sequence.evicted
-        return entries
+    def assign(self, request: Request, tables: Sequence[BlockTable]) -> None:
+        for group, table in zip(self.groups, tables, strict=True):
+            group.assign(self.blocks, {request: table})
 
-    def first_entries(self, sequence: Sequence, lists: PageLists) -> np.ndarray:
-        """[lanes]: the first entry that each lane still holds."""
-        first: np.ndarray = np.maximum(lists.first * self.geometry.spans, sequence.received_from)
-        return first
+    def release(self, request: Request) -> None:
+        """Takes away a request's pages. All groups' are reclaimed from the same end, as a hit needs them all."""
+        pages, tokens = [], []
+        for group in self.groups:
+            table = group.tables.pop(request, BlockTable(group.size, group.width))
+            pages.append(table.pages.ravel())
+            tokens.append(np.arange(table.first, table.first + len(table.pages)).repeat(group.width) * group.span)
+        ordered = np.concatenate(pages)[np.concatenate(tokens).argsort(kind="stable")]
+        self.blocks.release(ordered[ordered >= 0])
 
-    def slots(self, sequence: Sequence, lanes: np.ndarray | range, lists: PageLists | None = None) -> np.ndarray:
-        """[lanes, entries] for lanes of one span, with -1 where there is no entry."""
-        lists = self.table[sequence] if lists is None else lists
-        chosen = np.asarray(lanes)
-        first, end = self.first_entries(sequence, lists)[chosen], self.entries(sequence)[chosen]
-        return self.geometry.slots(lists, chosen, first, end)
-
-
-def writing(sequence: Sequence, write: Task) -> Task:
-    """Wraps a task that writes a sequence's data.
-
-    By then it is too late to undo the change, so a failure marks the sequence as faulty instead of raising.
-    """
-
-    def task() -> None:
-        try:
-            write()
-        except Exception as error:
-            sequence.fault, sequence.barred = summarise(error), True
-
-    return task
+    def forget(self, request: Request) -> None:
+        self.release(request)
+        for group in self.groups:
+            group.forget(request)
 
 
-def interrupt_in_hand() -> int:
+def _interrupt_in_hand() -> int:
     """The id of the KeyboardInterrupt that this thread is handling, or 0."""
     error = sys.exception()
     while error is not None and not isinstance(error, KeyboardInterrupt):

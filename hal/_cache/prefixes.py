@@ -1,175 +1,265 @@
 """Publishes full pages, and finds a new request's longest prefix among them and in the tiers."""
 
+import logging
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from hal._cache.allocator import Allocator, Keyed
-from hal._cache.geometry import Geometry, Kind
-from hal._cache.keys import Column, Keys
-from hal._cache.lists import PageLists
-from hal._cache.retention import Recurrent
-from hal._cache.sequence import Sequence
-from hal._cache.table import BlockTable
-from hal._cache.tiers import Found, Tier
-from hal._core.arithmetic import cdiv
+from hal._cache.blocks import BlockPool, Keyed
+from hal._cache.geometry import Geometry
+from hal._cache.groups.base import CacheGroup
+from hal._cache.host import HostPages
+from hal._cache.request import Request
+from hal._cache.tables import NO_PAGES, BlockTable, pages_of
+from hal._core.prefix_keys import longest_without_gap
 
 DEVICE = "device"
 _TRIES = 3  # after a failure a tier offers a shorter prefix, which may be damaged too
+_log = logging.getLogger(__name__)
+
+
+class Column(NamedTuple):
+    """One page of each of a group's lists."""
+
+    group: CacheGroup
+    number: int
+    key: bytes | None
+    """None if the column is only partly filled."""
+
+
+Wanted = list[tuple[Column, np.ndarray]]
+"""Columns that the pool lacks, each with the pages that it has taken for them."""
+
+
+class Found(NamedTuple):
+    """A prefix that a tier can supply.
+
+    `fill` copies it into the pool's pages and returns None. If that fails, it returns a shorter length to try.
+    """
+
+    length: int
+    fill: Callable[[Wanted], int | None]
+    lasting_length: int = 0
+    """The hit that the layers which keep every token would allow. The prompt leaves the known prefixes there."""
+
+
+class Tier(Protocol):
+    """Keeps prefixes outside the pool. Its calls never raise, because a failure must cost no more than a miss."""
+
+    name: str
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the pool has put there."""
+
+    def find(self, request: Request, most: int) -> Found:
+        """The longest prefix of up to `most` tokens that it can supply."""
+
+    def on_publish(self, keys: Collection[bytes]) -> None:
+        """These keys are now in the pool's index."""
+
+    def on_reclaim(self, pages: Keyed, worth_saving: Collection[bytes], keep: Collection[bytes]) -> None:
+        """These pages are about to be overwritten. The tier must not drop the keys in `keep` to save them."""
+
+    def on_free(self, request: Request) -> None:
+        """A request has ended, so its prefixes have just been used."""
+
+    def clear(self) -> None:
+        """The pool's prefixes are stale."""
+
+
+def resumable(geometry: Geometry, request: Request, length: int) -> int:
+    """Rounds a length down to one at which a hit could end."""
+    return min(length, len(request.tokens)) // geometry.resume_unit * geometry.resume_unit
+
+
+def columns_of_hit(geometry: Geometry, request: Request, length: int) -> list[Column]:
+    def key(group: CacheGroup, column: int) -> bytes | None:
+        end = (column + 1) * group.span
+        return group.key(request, column) if end <= length and end % geometry.hash_unit == 0 else None
+
+    return [
+        Column(group, column, key(group, column)) for group in geometry.groups for column in group.hit_columns(length)
+    ]
+
+
+def longest_known(geometry: Geometry, request: Request, known: Callable[[bytes], bool], most: int) -> tuple[int, int]:
+    """The longest hit of up to `most` tokens whose keys are all `known`, and that of the lasting groups alone."""
+
+    def gaps(expiring: bool, length: int) -> Iterator[int]:
+        for group in geometry.groups:
+            for column in group.hit_columns(length) if group.expires == expiring else ():
+                if not known(group.key(request, column)):
+                    yield column * group.span
+
+    lasting = longest_without_gap(most, geometry.resume_unit, partial(gaps, False))
+    return longest_without_gap(lasting, geometry.resume_unit, partial(gaps, True)), lasting
 
 
 class Prefixes:
     """`tiers` are in the order in which they are asked, the nearest first."""
 
-    def __init__(self, geometry: Geometry, allocator: Allocator) -> None:
-        self._geometry, self._allocator = geometry, allocator
+    def __init__(self, geometry: Geometry, blocks: BlockPool) -> None:
+        self._geometry, self._blocks = geometry, blocks
+        self.expiring = [group for group in geometry.groups if group.expires]
         self.tiers: list[Tier] = []
-        self.keys = Keys(geometry)
-        self._returning: list[bytes] = []
+
+    def add_tier(self, tier: Tier) -> None:
+        self.tiers.append(tier)
+        self._blocks.on_publish.append(tier.on_publish)
+        self._blocks.on_reclaim.append(tier.on_reclaim)
 
     # Publishing and reclaiming.
 
-    def publish(self, sequences: dict[int, Sequence], lists: PageLists) -> None:
-        """Publishes the full pages that these sequences have not offered yet. Each is given by its place in `lists`."""
-        offering = [
-            (place, sequence, min(sequence.length, len(sequence.tokens)))
-            for place, sequence in sequences.items()
-            if not sequence.barred
-        ]
-        for kind in self._geometry.attention_kinds:
-            keys, places, columns = [], [], []
-            for place, sequence, end in offering:
-                first = sequence.published // kind.span
-                if kind.retention.expires:
-                    first = max(first, self._first_whole_column(sequence, kind, lists, place))
-                for column in range(first, end // kind.span):
-                    keys.append(self.keys.of(sequence, kind, column))
-                    places.append(place)
-                    columns.append(column)
+    def publish(self, requests: Sequence[Request], tables: Sequence[Sequence[BlockTable]]) -> None:
+        """Publishes the full pages that these requests have not offered yet. tables: by group, and then by request."""
+        ends = [0 if request.barred else min(request.length, len(request.tokens)) for request in requests]
+        for group, own in zip(self._geometry.groups, tables, strict=True):
+            keys, pages, nbytes = [], [], 4 * group.width
+            for request, table, end in zip(requests, own, ends, strict=True):
+                for column in group.full_columns(table, request.published, end):
+                    keys.append(group.key(request, column))
+                    pages.append(table.data[(at := (column - table.first) * nbytes) : at + nbytes])
             if keys:
-                numbers = self._geometry.list_numbers(np.array(places), kind.lanes)
-                self.publish_pages(keys, lists.at(numbers, np.array(columns)[:, None]))
-        for _, sequence, end in offering:
-            sequence.published = end
+                self._blocks.publish(keys, np.frombuffer(b"".join(pages), np.int32).reshape(-1, group.width))
+        for request, end in zip(requests, ends, strict=True):
+            request.published = end
 
-    def publish_pages(self, keys: list[bytes], pages: np.ndarray) -> None:
-        """Publishes pages [keys, lanes] of one kind, and tells the tiers."""
-        new = self._allocator.publish(keys, pages)
-        for tier in self.tiers:
-            tier.on_publish(new)
-
-    def _first_whole_column(self, sequence: Sequence, kind: Kind, lists: PageLists, place: int) -> int:
-        held, received = lists.first[place * len(self._geometry.spans) + kind.lanes[0]], sequence.received_from
-        return max(int(held), 0 if isinstance(received, int) else cdiv(int(received[kind.lanes].max()), kind.span))
-
-    def demote_passed(self, sequence: Sequence, start: int) -> None:
+    def demote_passed(self, request: Request, start: int) -> None:
         """After a step from `start`, marks the expired pages that no likely hit needs as the first to be reclaimed."""
-        keys = self.keys
-        before, now = keys.resumable(sequence, start), keys.resumable(sequence, sequence.length)
-        for kind in self._geometry.expiring_kinds:
-            if isinstance(kind.retention, Recurrent):
-                passed = keys.columns(kind, before)
-            else:
-                passed = range(keys.columns(kind, before).start, keys.columns(kind, now).start)
-            wanted = [keys.columns(kind, point) for point in (now, *sequence.resume_points)]
-            unwanted = (column for column in passed if not any(column in columns for columns in wanted))
-            self._allocator.demote(self._keys_of(sequence, kind, unwanted))
+        before, now = (resumable(self._geometry, request, length) for length in (start, request.length))
+        for group in self.expiring:
+            wanted = [group.hit_columns(point) for point in (now, *request.resume_points)]
+            unwanted = (x for x in group.passed_columns(before, now) if not any(x in columns for columns in wanted))
+            self._blocks.demote(group.key(request, column) for column in unwanted)
 
-    def on_free(self, sequence: Sequence) -> None:
+    def on_free(self, request: Request) -> None:
         """Marks the expired pages that a likely hit needs as just used, so that they last as long as the others."""
-        latest = self.keys.resumable(sequence, sequence.length)
-        for point in (*(point for point in sequence.resume_points if point <= latest), latest):
-            for kind in self._geometry.expiring_kinds:
-                self._allocator.refresh(self._keys_of(sequence, kind, reversed(self.keys.columns(kind, point))))
+        latest = resumable(self._geometry, request, request.length)
+        for point in (*(point for point in request.resume_points if point <= latest), latest):
+            for group in self.expiring:
+                self._blocks.refresh(group.key(request, column) for column in reversed(group.hit_columns(point)))
         for tier in self.tiers:
-            tier.on_free(sequence)
-
-    def on_reclaim(self, pages: Keyed, worth_saving: Collection[bytes]) -> None:
-        for tier in self.tiers if pages else ():
-            tier.on_reclaim(pages, worth_saving, self._returning)
+            tier.on_free(request)
 
     def clear(self) -> None:
-        self._allocator.unpublish_all()
+        self._blocks.unpublish_all()
         for tier in self.tiers:
             tier.clear()
 
     # Finding.
 
-    def attach(self, table: BlockTable, sequence: Sequence, most: int) -> tuple[PageLists, Counter[str]]:
-        """Moves a new sequence to the end of its longest known prefix of up to `most` tokens.
+    def attach(self, request: Request) -> tuple[list[BlockTable], Counter[str]]:
+        """Moves a new request to the end of its longest known prefix.
 
-        Returns its pages, which are loose in the table, and how many tokens each tier added to the hit.
+        Returns each group's table, whose pages are loose or published, and how many tokens each tier added to the hit.
         """
-        keys, geometry, known = self.keys, self._geometry, self._allocator.index.__contains__
-        branch = keys.longest(sequence, geometry.lasting_kinds, known, most)
-        length = keys.longest(sequence, geometry.expiring_kinds, known, branch)
-        lists, hits = self._lists(keys.needed(sequence, length), {}, length), Counter({DEVICE: length})
+        geometry = self._geometry
+        most = max(0, min(group.longest_hit(request) for group in geometry.groups))
+        length, branch = longest_known(geometry, request, self._blocks.index.__contains__, most)
+        tables, hits = self._tables(columns_of_hit(geometry, request, length), [], length), Counter({DEVICE: length})
         for tier in self.tiers:
             bound: int | None = most
             for _ in range(_TRIES):
                 if bound is None or bound <= length:
                     break
-                found = tier.find(sequence, bound)
+                found = tier.find(request, bound)
                 branch = max(branch, found.lasting_length)
                 if found.length <= length:
                     break
-                fetched, bound = self._fetch(table, sequence, found, lists)
+                fetched, bound = self._fetch(request, found, tables)
                 if fetched is not None:
-                    lists, hits[tier.name], length = fetched, found.length - length, found.length
-        sequence.length = sequence.published = sequence.hit = length
+                    tables, hits[tier.name], length = fetched, found.length - length, found.length
+        request.length = request.published = request.hit = length
         # Later requests are likely to resume where this prompt left a known prefix, or at its end.
-        points = length, branch, most, sequence.prompt_length
-        sequence.resume_points = tuple({keys.resumable(sequence, point) for point in points})
-        del sequence.digests[length // geometry.hash_unit + 1 :]  # later steps may run other tokens
-        return lists, hits
+        points = length, branch, most, request.prompt_length
+        request.resume_points = tuple({resumable(geometry, request, point) for point in points})
+        del request.digests[length // geometry.hash_unit + 1 :]  # later steps may run other tokens
+        return tables, hits
 
-    def held_run(self, sequence: Sequence, kind: Kind, first: int) -> list[np.ndarray]:
-        """The pool's pages for the sequence's columns from `first` on, up to the first that it lacks."""
+    def held_run(self, request: Request, group: CacheGroup, table: BlockTable) -> list[np.ndarray]:
+        """The pool's pages for a table's first columns, up to the first that it lacks."""
         found: list[np.ndarray] = []
-        for key in self._keys_of(sequence, kind, range(first, len(sequence.tokens) // kind.span)):
-            if key not in self._allocator.index:
+        for column in range(table.first, group.full_columns(table, 0, len(request.tokens)).stop):
+            if (pages := self._blocks.index.get(group.key(request, column))) is None:
                 break
-            found.append(self._allocator.index[key])
+            found.append(pages)
         return found
 
-    def _keys_of(self, sequence: Sequence, kind: Kind, columns: Iterable[int]) -> Iterable[bytes]:
-        return (self.keys.of(sequence, kind, column) for column in columns)
-
     def _fetch(
-        self, table: BlockTable, sequence: Sequence, found: Found, fallback: PageLists
-    ) -> tuple[PageLists | None, int | None]:
+        self, request: Request, found: Found, fallback: Iterable[BlockTable]
+    ) -> tuple[list[BlockTable] | None, int | None]:
         """Loads a tier's prefix into the pool, without reclaiming the `fallback` pages.
 
-        Returns its lists and None. If that fails, it returns None and a shorter length to try, if there is one.
+        Returns its tables and None. If that fails, it returns None and a shorter length to try, if there is one.
         """
-        index, needed = self._allocator.index, self.keys.needed(sequence, found.length)
-        absent = [column for column in needed if column.key not in index]
-        present = [page for column in needed if column.key in index for page in index[column.key]]
-        table.drop_loose()
-        table.borrow(np.concatenate([fallback.pages, np.array(present, dtype=np.int32)]))
-        counts = [len(column.kind.lanes) for column in absent]
-        if sum(counts) > self._allocator.available:
+        blocks, needed = self._blocks, columns_of_hit(self._geometry, request, found.length)
+        absent = [column for column in needed if column.key not in blocks.index]
+        present = [blocks.index[column.key] for column in needed if column.key in blocks.index]
+        earlier = len(blocks.loose)
+        blocks.borrow(np.concatenate([pages_of(fallback), *present]))
+        for _ in range(earlier):  # such as what a failed attempt took
+            blocks.release(blocks.loose.pop(0))
+        counts = [column.group.width for column in absent]
+        if sum(counts) > blocks.available:
             return None, None
-        self._returning = [column.key for column in absent if column.key]
-        wanted = list(zip(absent, np.split(table.take(sum(counts)), np.cumsum(counts)), strict=False))
-        self._returning = []
+        taken = blocks.take(sum(counts), spared=[column.key for column in absent if column.key])
+        wanted = list(zip(absent, np.split(taken, np.cumsum(counts)), strict=False))
         if (shorter := found.fill(wanted)) is not None:
             return None, shorter
         for column, pages in wanted:
             if column.key is not None:
-                self._allocator.publish([column.key], pages[None])
-        taken = {(column.kind.tag, column.number): pages for column, pages in wanted}
-        return self._lists(needed, taken, found.length), None
+                blocks.publish([column.key], pages[None], announce=False)
+        return self._tables(needed, wanted, found.length), None
 
-    def _lists(self, needed: list[Column], taken: dict[tuple[bytes, int], np.ndarray], length: int) -> PageLists:
-        first, end = np.zeros((2, len(self._geometry.spans)), dtype=np.int64)
-        for kind in self._geometry.kinds:
-            columns = self.keys.columns(kind, length)
-            first[kind.lanes], end[kind.lanes] = columns.start, columns.stop
-        lists, index = PageLists(first, end, np.empty((end - first).sum(), dtype=np.int32)), self._allocator.index
-        for kind in self._geometry.kinds:
-            if own := [column for column in needed if column.kind is kind]:
-                indices = lists.locate(kind.lanes, np.array([column.number for column in own])[:, None])
-                lists.pages[indices] = [index[key] if key else taken[kind.tag, number] for _, number, key in own]
-        return lists
+    def _tables(self, needed: list[Column], taken: Wanted, length: int) -> list[BlockTable]:
+        index, unfilled = self._blocks.index, {column: pages for column, pages in taken if column.key is None}
+        tables = []
+        for group in self._geometry.groups:
+            own = [index[column.key] if column.key else unfilled[column] for column in needed if column.group is group]
+            table = BlockTable(group.size, group.width, group.hit_columns(length).start * group.size)
+            tables.append(table.with_pages(np.concatenate([NO_PAGES, *own])))
+        return tables
+
+
+class HostTier:
+    """Keeps the prefixes that the pool reclaims in host memory."""
+
+    name = "host"
+
+    def __init__(self, geometry: Geometry, index: Keyed, pages: HostPages) -> None:
+        self._geometry, self._index, self._pages = geometry, index, pages
+
+    @property
+    def nbytes(self) -> int:
+        return self._pages.nbytes
+
+    def find(self, request: Request, most: int) -> Found:
+        length, lasting = longest_known(self._geometry, request, lambda x: x in self._index or x in self._pages, most)
+        return Found(length, self._fill, lasting)
+
+    def on_publish(self, keys: Collection[bytes]) -> None:
+        """The host gets a copy only when the pool lets go of its own."""
+
+    def on_reclaim(self, pages: Keyed, worth_saving: Collection[bytes], keep: Collection[bytes]) -> None:
+        try:
+            self._pages.put({key: pages[key] for key in worth_saving}, [key for key in keep if key in self._pages])
+        except Exception:
+            _log.warning("Reclaimed prefixes could not be copied to the host, and are lost.", exc_info=True)
+
+    def on_free(self, request: Request) -> None:
+        """The host's copies were marked as used when they came back."""
+
+    def clear(self) -> None:
+        self._pages.clear()
+
+    def _fill(self, wanted: Wanted) -> int | None:
+        try:
+            self._pages.get({column.key: pages for column, pages in wanted if column.key})
+        except Exception:
+            _log.warning("A prefix could not be copied back from the host, and is computed again.", exc_info=True)
+            return 0
+        return None

@@ -1,8 +1,8 @@
-"""A step as the engine holds it."""
+"""One forward pass over the pool: reserving its pages, writing and attending, and the commit."""
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
@@ -13,16 +13,19 @@ from torch.compiler import is_dynamo_compiling
 
 from hal._backend.plan import Plan
 from hal._cache import compiled
-from hal._cache.copies import index_on
-from hal._cache.state import State
-from hal._cache.steps.commit import commit
-from hal._cache.steps.opened import OpenStep
-from hal._cache.steps.trees import ByRequest
-from hal._cache.storage import as_words
+from hal._cache.batch import Batch
+from hal._cache.buffers import Part, as_words, index_on
+from hal._cache.groups.base import Deferred, State
+from hal._cache.groups.compaction import WHAT
+from hal._cache.groups.recurrent import Recurrent
+from hal._cache.pool import Pool
+from hal._cache.questions import demand
+from hal._cache.request import Task
+from hal._cache.trees import ByRequest, Trees, is_empty
 from hal._core import values
 from hal._core.errors import HalError
 from hal._core.fields import Field
-from hal._core.tensors import require_tensor
+from hal._core.tensors import Indices, require_tensor
 from hal._core.tracing import untraced
 
 
@@ -58,11 +61,51 @@ class CacheStep(compiled.CompiledStep):
     positions: torch.Tensor
     """Each token's position, as int64 `[tokens]` on the device. Evicted tokens still count."""
 
-    def __init__(self, _step: OpenStep) -> None:
-        super().__init__(_step.pool.geometry.specs)
-        self._step, self._pool, self._lock = _step, _step.pool, threading.RLock()
-        self._exit_call: weakref.ref[object] | None = None
-        self.requests, self.q_lens, self.positions = _step.batch.requests, _step.batch.q_lens, _step.positions
+    _batch: Batch
+    _exit_call: "weakref.ref[object] | None" = None
+    _trees: Trees | None = None
+
+    def __init__(self, _pool: Pool, _given: object, _parents: object, _key_ranges: "Indices | None") -> None:
+        super().__init__(_pool.geometry.value_dims)
+        self._pool, self._lock = _pool, threading.RLock()
+        try:
+            _pool.run(self._open, _given, _parents, _key_ranges)
+            for watch in tuple(_pool.on_step):
+                watch(self._batch)
+        except BaseException:
+            if hasattr(self, "_batch"):  # the traceback may keep this object alive, and so the step open
+                self.abandon()
+            raise
+
+    def _open(self, pool: Pool, given: object, parents: object, key_ranges: "Indices | None") -> None:
+        if pool.batch is not None and pool.step_goes_on():
+            raise HalError("The last step is still open. Commit or abandon it, or use `with cache.step(...) as step`.")
+        self._batch = batch = Batch(pool.requests, given)
+        blocks, needed = pool.blocks, 0
+        for group in pool.groups:
+            if group.behind(batch):
+                _catch_up(pool, batch)
+        for group in pool.groups:
+            needed += group.needs(blocks, batch)
+        blocks.require(needed, "This step")
+        for group in pool.groups:
+            group.reserve(blocks, batch)
+        owners, offsets = batch.by_token()
+        positions = batch.starts[owners] + offsets
+        if not is_empty(parents):
+            self._trees = Trees(pool.geometry, batch, parents)
+            positions = self._trees.positions
+        self._work = pool.planner.plan(batch, self._trees, key_ranges)
+        self.requests, self.q_lens = batch.names, batch.q_lens
+        self.positions = pool.planner.keep("positions", positions, 0)
+        self._loadings = [loading for index in batch.unsteady if (loading := batch.requests[index].loading)]
+        batch.unwritten, self._failed = pool.geometry.parts.copy(), set[int]()
+        self._by_hand = self._is_scrubbed = False
+        if pool.planner.capacity is not None or pool.backend.capabilities.reads_whole_blocks:
+            self._scrub()  # a graph may write without a call, and such a backend reads the unused slots
+        if pool.planner.capacity is not None:
+            self._wait_for_restores()
+        pool.open(batch, self)
 
     @property
     def slots(self) -> tuple[torch.Tensor, ...]:
@@ -70,14 +113,17 @@ class CacheStep(compiled.CompiledStep):
 
         Reading this waits for any background restore.
         """
-        self._step.wait_for_restores()
-        return tuple(work.slots for work in self._step.work)
+        with self._lock:
+            self._hand_over()
+            self._batch.given_slots = slots = tuple([self._work[index].slots for index in self._pool.planner.work_of])
+            return slots
 
     @property
     def plans(self) -> tuple[Plan, ...]:
         """Each layer's plan. Reading this waits for any background restore."""
-        self._step.wait_for_restores()
-        return tuple(work.plan for work in self._step.work)
+        with self._lock:
+            self._hand_over()
+            return tuple([self._work[index].plan for index in self._pool.planner.work_of])
 
     def attend(
         self,
@@ -114,25 +160,28 @@ class CacheStep(compiled.CompiledStep):
         if is_dynamo_compiling():
             return compiled.attend(self, layer, q, key, value, out, (sinks, alibi_slopes, mask, indices))
         with self._lock:
-            step, layer = self._step, self._loaded_layer(layer)
-            cache, (slots, plan, tree_mask) = self._pool.storage.layers[layer], step.work[layer]
+            pool, batch, layer = self._pool, self._batch, self._loaded_layer(layer)
+            cache, (slots, plan, tree_mask) = pool.buffers.layers[layer], self._work[pool.planner.work_of[layer]]
             if tree_mask is not None:
                 if mask is not None:
                     raise HalError("A step with draft trees makes its own mask. Drop mask.")
                 mask = tree_mask
-            options = {}
-            if not (sinks is alibi_slopes is out is mask is indices is None):  # an old plugin's `run` lacks some
-                given = {"sinks": sinks, "alibi_slopes": alibi_slopes, "out": out, "mask": mask, "indices": indices}
-                options = {name: tensor for name, tensor in given.items() if tensor is not None}
-            step.unfinished_layers.add(layer)
+            self._failed.add(layer)
             if key is not None:
-                self._pool.backend.write(cache, key, value, slots)
+                pool.backend.write(cache, key, value, slots)
+                batch.unwritten.discard((layer, None))
             elif value is not None:
                 raise HalError("value was passed without key. Pass both, or neither to attend without writing.")
-            result = step.scores.run(layer, plan, q, cache, options)
-            step.unfinished_layers.remove(layer)
-            for notify in step.on_layer:
-                notify(layer)
+            elif (layer, None) in batch.unwritten:
+                self._scrub()
+            result = pool.geometry.group_of[layer].attend(
+                layer, plan, q, cache, sinks=sinks, alibi_slopes=alibi_slopes, out=out, mask=mask, indices=indices
+            )
+            self._failed.remove(layer)
+            if batch.on_layer:  # the layer is about to be sent
+                self._find_incomplete([part for part in batch.unwritten if part[0] == layer])
+                for notify in batch.on_layer:
+                    notify(layer)
             return result
 
     @untraced("a field")
@@ -151,7 +200,8 @@ class CacheStep(compiled.CompiledStep):
             layer = self._loaded_layer(layer)
             field, by_slot = self._token_field(layer, name)
             data = require_tensor(name, data, (len(self.positions), *field.shape), (field.dtype,), by_slot.device)
-            as_words(by_slot)[self._step.work[layer].slots] = as_words(data.detach())
+            as_words(by_slot)[self._slots(layer)] = as_words(data.detach())
+            self._batch.unwritten.discard((layer, field))
 
     @untraced("a field's copy")
     def read_field(self, layer: int, name: str, request: Hashable) -> torch.Tensor:
@@ -169,13 +219,17 @@ class CacheStep(compiled.CompiledStep):
             HalError: If the step has ended, the layer has no such field, or the request is not in the step.
         """
         with self._lock:
-            step, geometry, layer = self._step, self._pool.geometry, self._loaded_layer(layer)
-            (field, by_slot), place = self._token_field(layer, name), step.batch.place_of(request)
-            lists, lanes = step.lists_of(place), np.asarray(geometry.lanes[layer])
-            first = self._pool.first_entries(step.batch.sequences[place], lists)[lanes]
-            slots = geometry.slots(lists, lanes, first, step.reserved.kv_lens[place, lanes])[0]
+            layer, index = self._loaded_layer(layer), self._batch.index_of(request)
+            (field, by_slot), group = self._token_field(layer, name), self._pool.geometry.group_of[layer]
+            if (layer, field) in self._batch.unwritten:
+                self._scrub()
+            table, lengths = (
+                group.step_tables[index],
+                group.lengths(self._batch.requests[index], self._batch.ends[index]),
+            )
+            slots = table.slots(lengths, group.lists[layer])[0]
             data = as_words(by_slot).index_select(0, index_on(slots.clip(0), by_slot.device))
-            data[: first[0]] = 0
+            data[: table.start] = 0
             return data.view(field.dtype)
 
     @untraced("a state's copy")
@@ -193,10 +247,9 @@ class CacheStep(compiled.CompiledStep):
             HalError: If the step has ended, there is no such recurrent layer, or the request is not in the step.
         """
         with self._lock:
-            step, layer = self._step, self._state_layer(layer)
-            sequence = step.batch.sequences[step.batch.place_of(request)]
-            step.wait_for_restores(0)
-            return self._pool.state.read(self._pool.state.pages(self._pool.table[sequence], sequence.length), layer)
+            group, layer = self._state_layer(layer)
+            self._wait_for_restores(0)
+            return group.stored(self._pool.buffers, self._batch.requests[self._batch.index_of(request)], layer)
 
     def state_stops(self, request: Hashable) -> tuple[int, ...]:
         """Returns the points in this step at which the pool wants a request's recurrent state.
@@ -207,9 +260,8 @@ class CacheStep(compiled.CompiledStep):
         Raises:
             HalError: If the step has ended, the pool has no `states`, or the request is not in the step.
         """
-        self._state_layer(0)
-        states = self._step.states[self._step.batch.place_of(request)]
-        return tuple(length - states.start for length in states.stops)
+        with self._lock:
+            return self._state_layer(0)[0].stops(self._batch.index_of(request))
 
     @untraced("a state's copy")
     def set_state(
@@ -227,13 +279,16 @@ class CacheStep(compiled.CompiledStep):
             HalError: If the step has ended, `tokens` is not a stop, or `state` does not match the layer's fields.
         """
         with self._lock:
-            layer, states = self._state_layer(layer), self._step.states[self._step.batch.place_of(request)]
-            states.give(layer, state, states.end if tokens is None else states.start + values.integer("tokens", tokens))
+            (group, layer), index = self._state_layer(layer), self._batch.index_of(request)
+            count = self.q_lens[index] if tokens is None else values.integer("tokens", tokens)
+            group.give(self._pool.buffers, index, layer, state, count)
 
     def commit(self, accepted: ByRequest | None = None) -> None:
         """Ends the step, and counts its tokens as stored.
 
         Full blocks become prefixes, blocks behind a window or a chunk are freed, and due evictions are carried out.
+        If a layer or a token field was left unwritten for a request, it reads as zeros and the request offers no more
+        prefixes.
 
         Args:
             accepted: For each request with a draft tree, the indices of the tokens to keep, from a root downwards.
@@ -244,21 +299,58 @@ class CacheStep(compiled.CompiledStep):
         """
         with self._lock:
             try:
-                self._pool.run(commit, self._step, accepted)
+                self._pool.run(self._commit, accepted)
             except BaseException:
                 self.abandon()
                 raise
 
+    def _commit(self, pool: Pool, accepted: object) -> None:
+        """Everything that can fail comes before the first change."""
+        batch, blocks = self._batch, pool.blocks
+        batch.require_open()
+        ends, paths = batch.ends, {}
+        if self._trees is not None:
+            ends, paths = ends.copy(), self._trees.paths(accepted)
+            ends[[*paths]] = batch.starts[[*paths]] + [len(path) for path in paths.values()]
+        elif not is_empty(accepted):
+            raise HalError("accepted was passed, but this step has no draft tree. Pass parents= to cache.step.")
+        self._wait_for_restores()
+        if self._by_hand or pool.geometry.takes_indices:  # only then can an index on the device be the caller's own
+            pool.backend.check_errors()
+        if self._failed:
+            batch.incomplete.update(batch.requests)
+        if batch.unwritten:
+            self._find_incomplete(batch.unwritten)
+
+        tasks: list[Task] = [partial(batch.advance, ends.tolist(), paths)]
+        assignments, deferred = list[Task](), list[Deferred]()
+        for group in pool.groups:
+            writes, tables, later = group.commit(blocks, batch, ends, paths)
+            tasks += writes
+            deferred += later
+            if tables:
+                assignments.append(partial(group.assign, blocks, tables))
+        unit = pool.geometry.hash_unit
+        filled = (ends // unit > batch.starts // unit).nonzero()[0].tolist() if blocks.prefix_caching else []
+        # A restored request publishes its pages again.
+        if offering := [*{*filled, *batch.unsteady}] if batch.unsteady and blocks.prefix_caching else filled:
+            own = [[group.step_tables[index] for index in offering] for group in pool.groups]
+            tasks.append(partial(pool.prefixes.publish, [batch.requests[index] for index in offering], own))
+        tasks += *assignments, partial(pool.close, batch)
+        for index in filled if pool.prefixes.expiring else ():
+            tasks.append(partial(pool.prefixes.demote_passed, batch.requests[index], int(batch.starts[index])))
+        pool.apply(*tasks, deferred=deferred)
+
     def abandon(self) -> None:
         """Gives the step's blocks back, and leaves every request as it was. It does nothing once the step has ended."""
         with self._lock:
-            self._pool.run(lambda _: self._step.abandon())
+            self._pool.run(Pool.abandon, self._batch)
 
     def __enter__(self) -> Self:
         try:
-            self._step.require_open()
+            self._batch.require_open()
             if (call := self._exit_call) is not None and call() is not None:
-                self._pool.run(lambda _: self._step.lease_to(call))
+                self._batch.owner = call  # which abandons the step if its `with` block ends without ending it
             return self
         except KeyboardInterrupt:
             self.abandon()
@@ -267,29 +359,88 @@ class CacheStep(compiled.CompiledStep):
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if kind is not None:
             self.abandon()
-        elif self._step.is_open or self._step.taken_away:
+        elif self._batch.is_open or self._batch.taken_away:
             self.commit()
 
     if not TYPE_CHECKING:
         __exit__ = _WatchedExit(__exit__)
 
+    # Rows that the pool did not see being written. Their pages may have been another request's.
+
+    def _hand_over(self) -> None:
+        """From here on, the engine may write and attend without the pool."""
+        self._wait_for_restores()
+        if self._batch.is_open:
+            self._scrub()
+            self._by_hand = True
+
+    def _scrub(self) -> None:
+        """Zeroes whatever others left in the step's unwritten slots, and in the rest of its pages."""
+        if self._is_scrubbed:
+            return
+        pool = self._pool
+        for group in pool.geometry.attention_groups:
+            if (found := group.stale_slots(pool.blocks)) is None:
+                continue
+            self._wait_for_restores()
+            for part in pool.geometry.parts:
+                if (lists := group.lists.get(part[0])) is not None:
+                    own = np.concatenate(found[part not in self._batch.unwritten :], 1)[lists.start : lists.stop]
+                    pool.buffers.zero_slots(part, own[own >= 0])
+            pool.blocks.stale[group.slots // group.size] = False
+        self._is_scrubbed = True
+
+    def _find_incomplete(self, parts: Iterable[Part]) -> None:
+        """Notes the requests that lack some of these parts. Rows written by hand show by no longer being zero."""
+        pool, batch = self._pool, self._batch
+        if pool.planner.capacity is not None and not pool.planner.on_host and batch.unwritten == pool.geometry.parts:
+            return  # a graph ran the whole step, and looking would make the host wait for it
+        for part in parts:
+            self._scrub()
+            if not self._by_hand and pool.planner.capacity is None:
+                batch.incomplete.update(batch.requests)
+            if all(request.barred or request in batch.incomplete for request in batch.requests):
+                return
+            blank = batch.runs[0][pool.buffers.all_zero(part, self._slots(part[0]))]
+            batch.incomplete.update(batch.requests[index] for index in np.unique(blank).tolist())
+
+    # Checks.
+
+    def _slots(self, layer: int) -> torch.Tensor:
+        return self._work[self._pool.planner.work_of[layer]].slots
+
+    def _wait_for_restores(self, layer: int | None = None) -> None:
+        for loading in self._loadings:
+            loading.wait(layer)
+
     def _loaded_layer(self, layer: int) -> int:
-        step = self._step
-        if not (step.is_open and type(layer) is int and 0 <= layer < len(step.work)):
-            step.require_open()
-            layer = values.integer("layer", layer, least=0, most=len(step.work) - 1)
-        if step.loadings:
-            step.wait_for_restores(layer)
+        count = len(self._pool.buffers.layers)
+        if not (self._batch.is_open and type(layer) is int and 0 <= layer < count):
+            self._batch.require_open()
+            layer = values.integer("layer", layer, least=0, most=count - 1)
+        if self._loadings:
+            self._wait_for_restores(layer)
         return layer
 
-    def _state_layer(self, layer: int) -> int:
-        self._step.require_open()
-        if not (states := self._pool.geometry.states):
+    def _state_layer(self, layer: int) -> tuple[Recurrent, int]:
+        self._batch.require_open()
+        if (group := self._pool.geometry.recurrent) is None:
             raise HalError("This cache has no recurrent state. Declare it with KVCache(states=...).")
-        return values.integer("layer", layer, least=0, most=len(states) - 1)
+        return group, values.integer("layer", layer, least=0, most=len(group.states) - 1)
 
     def _token_field(self, layer: int, name: str) -> tuple[Field, torch.Tensor]:
         for field in self._pool.geometry.token_fields[layer]:
             if field.name == name:
-                return field, self._pool.storage.by_slot(layer, [field])[0]
+                return field, self._pool.buffers.by_slot(layer, field)
         raise HalError(f"Layer {layer} has no field {values.show(name)}. Declare it with KVCache(token_fields=...).")
+
+
+def _catch_up(pool: Pool, batch: Batch) -> None:
+    """Carries out the work that had to wait for room, but only if the step then fits."""
+    demands = [demand(pool, request) for request in batch.requests]
+    pool.blocks.require(sum(max(0, pages(0)) for pages in demands), WHAT)
+    pool.blocks.require(sum(pages(tokens) for pages, tokens in zip(demands, batch.q_lens, strict=True)), "This step")
+    for group in pool.groups:
+        for request in group.behind(batch):
+            request.finish_loading()
+            pool.apply(*group.catch_up(pool.blocks, request))

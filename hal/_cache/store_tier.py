@@ -1,21 +1,23 @@
-"""The prefix store as one of a pool's tiers. It turns the pool's pages into the plain slots that the store takes."""
+"""The prefix store as one of a pool's tiers."""
 
 import functools
 import itertools
 from collections.abc import Collection, Iterator
 
 import numpy as np
+from torch import distributed
 
-from hal._cache.allocator import Keyed
-from hal._cache.geometry import Kind
-from hal._cache.keys import Keys
+from hal._cache.blocks import Keyed
+from hal._cache.groups.base import CacheGroup
 from hal._cache.pool import Pool
-from hal._cache.sequence import Sequence
-from hal._cache.tiers import Found, Wanted
+from hal._cache.prefixes import Found, Wanted, columns_of_hit, resumable
+from hal._cache.request import Request
+from hal._cache.transfers import side_of
+from hal._core.errors import HalError
 from hal._store.prefixes import LayerGroup, Missing, StoredPrefixes, StoredPrompt
 from hal._store.records import Records
-from hal._store.schema import LayerSlots, Schema
-from hal.transfer._rows.side import Shards, Side
+from hal._store.schema import Schema
+from hal.transfer._rows.side import Shards
 
 _NOTHING = Found(0, lambda _: 0)
 
@@ -27,19 +29,12 @@ class StoreTier:
 
     def __init__(self, pool: Pool, records: Records, shard: Shards) -> None:
         # It keeps only the pool's parts, because a reference cycle would delay the freeing of the pool's memory.
-        self._geometry, self._index, self._records = pool.geometry, pool.allocator.index, records
-        self._keys, self._state = pool.prefixes.keys, pool.state
-        geometry, storage = pool.geometry, pool.storage
-        pairs = zip(geometry.token_fields, storage.extras, strict=True)
-        extras = [{field: tensors[field] for field in fields} for fields, tensors in pairs]
-        self._side = Side(storage.backend, storage.layers, shard, extras, geometry.states)
+        self._geometry, self._index, self._buffers = pool.geometry, pool.blocks.index, pool.buffers
+        self._records, self._side, self._has_shard = records, side_of(pool, shard, None), shard is not None
+        self.require_shard()
         self._groups = [
-            LayerGroup(
-                tuple(layer for layer, lanes in enumerate(geometry.lanes) if lanes.start in kind.lanes),
-                kind.span,
-                functools.partial(_first_needed, self._keys, kind) if kind.retention.expires else None,
-            )
-            for kind in geometry.kinds
+            LayerGroup(tuple(sorted(x.lists)), x.span, functools.partial(_first_needed, x) if x.expires else None)
+            for x in pool.groups
         ]
         self._store: StoredPrefixes | None = None
         self._waiting: dict[bytes, None] = {}
@@ -57,18 +52,21 @@ class StoreTier:
         self._store = None
         self._waiting.clear()
 
-    def _slots(self, kind: Kind, pages: np.ndarray) -> LayerSlots:
-        """Each layer's slots in the columns `pages` [columns, the kind's lanes]."""
-        slots = (pages.T[:, :, None].astype(np.int64) * kind.span + np.arange(kind.span)).reshape(len(kind.lanes), -1)
-        of_lanes = functools.cache(lambda lanes: slots[np.searchsorted(kind.lanes, lanes)])
-        return lambda layer: of_lanes(self._geometry.lanes[layer])
+    def require_shard(self) -> None:
+        ranks = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+        if ranks > 1 and not self._has_shard:
+            raise HalError(
+                f"This process is one of {ranks} ranks, so a prefix_store needs shard=, or the ranks could load each "
+                "other's heads. Pass hal.transfer.HeadShard(total_kv_heads, tp_size, tp_rank), or only "
+                "HeadShard(total_kv_heads) if this rank has all heads."
+            )
 
     # Reading.
 
-    def find(self, sequence: Sequence, most: int) -> Found:
+    def find(self, request: Request, most: int) -> Found:
         if self._store is not None and not self._records.resting and most >= self._geometry.hash_unit:
             with self._records.reporting():
-                stored, length, lasting = self._store.find(sequence, most, self._geometry.resume_unit)
+                stored, length, lasting = self._store.find(request, most, self._geometry.resume_unit)
                 return Found(length, functools.partial(self._fill, stored, length), lasting)
         return _NOTHING
 
@@ -76,13 +74,8 @@ class StoreTier:
         assert self._store is not None
         with self._records.reporting():
             try:
-                for kind, tokens, pages in _runs(wanted, length):
-                    if self._groups[kind.number].layers:
-                        stored.load(kind.number, tokens, self._slots(kind, pages))
-                    else:
-                        whole, layers = self._state.blank(), range(len(self._geometry.states))
-                        stored.load_state(kind.number, length, [self._state.fields(whole, x) for x in layers])
-                        self._state.write(pages[0], whole)
+                for group, tokens, pages in _runs(wanted, length):
+                    group.load(self._buffers, stored, tokens, pages)
             except Missing as missing:
                 return missing.token
             stored.touch()
@@ -104,15 +97,16 @@ class StoreTier:
             for key in leaving:
                 self._waiting.pop(key, None)
 
-    def on_free(self, sequence: Sequence) -> None:
+    def on_free(self, request: Request) -> None:
         if self._store is None or self._records.resting:
             return
         self.enqueue_waiting()
         with self._records.reporting():
-            needed, named = self._keys.needed(sequence, self._keys.resumable(sequence, sequence.length)), []
-            for kind in self._geometry.kinds:
-                keys = {x.number * kind.span: x.key for x in needed if x.kind is kind and x.key}
-                named += list(zip(keys, _names(self._store, kind, keys.values()), strict=True))
+            needed = columns_of_hit(self._geometry, request, resumable(self._geometry, request, request.length))
+            named: list[tuple[int, str]] = []
+            for group in self._geometry.groups:
+                keys = {x.number * group.span: x.key for x in needed if x.group is group and x.key}
+                named += zip(keys, _names(self._store, group, keys.values()), strict=True)
             self._records.touch([name for _, name in sorted(named)])
 
     def enqueue_waiting(self) -> bool:
@@ -129,34 +123,29 @@ class StoreTier:
     def _enqueue(self, pages: Keyed) -> None:
         if (store := self._store) is None:
             return
-        for kind in self._geometry.kinds:
-            keys, count = [key for key in pages if key.endswith(kind.tag)], store.batch_size(kind.number)
+        for group in self._geometry.groups:
+            keys, count = [key for key in pages if key.endswith(group.tag)], store.batch_size(group.number)
             for batch in (keys[at : at + count] for at in range(0, len(keys), count)):
                 if not self._records.has_room:
                     return
                 with self._records.reporting():
-                    names, own = _names(store, kind, batch), np.array([pages[key] for key in batch])
-                    if self._groups[kind.number].layers:
-                        store.save(kind.number, names, self._slots(kind, own))
-                    else:
-                        layers = range(len(self._geometry.states))
-                        states = ([self._state.read(each, layer) for layer in layers] for each in own)
-                        store.save_states(kind.number, names, states)
+                    own = np.array([pages[key] for key in batch])
+                    group.save(self._buffers, store, _names(store, group, batch), own)
                 for key in batch:
                     self._waiting.pop(key, None)
 
 
-def _first_needed(keys: Keys, kind: Kind, length: int) -> int:
-    return keys.columns(kind, length).start * kind.span
+def _first_needed(group: CacheGroup, length: int) -> int:
+    return group.hit_columns(length).start * group.span
 
 
-def _names(store: StoredPrefixes, kind: Kind, keys: Collection[bytes]) -> list[str]:
-    return store.names(kind.number, [key.removesuffix(kind.tag) for key in keys])
+def _names(store: StoredPrefixes, group: CacheGroup, keys: Collection[bytes]) -> list[str]:
+    return store.names(group.number, [key.removesuffix(group.tag) for key in keys])
 
 
-def _runs(wanted: Wanted, length: int) -> Iterator[tuple[Kind, range, np.ndarray]]:
-    """Each run of neighbouring columns of one kind: its tokens up to `length`, and its pages [columns, lanes]."""
-    for _, run in itertools.groupby(enumerate(wanted), lambda x: (x[1][0].kind.number, x[1][0].number - x[0])):
+def _runs(wanted: Wanted, length: int) -> Iterator[tuple[CacheGroup, range, np.ndarray]]:
+    """Each run of neighbouring columns of one group: its tokens up to `length`, and its pages [columns, width]."""
+    for _, run in itertools.groupby(enumerate(wanted), lambda x: (x[1][0].group.number, x[1][0].number - x[0])):
         columns, pages = zip(*(each for _, each in run), strict=True)
-        kind, first = columns[0].kind, columns[0].number
-        yield kind, range(first * kind.span, min(length, (first + len(columns)) * kind.span)), np.array(pages)
+        group, first = columns[0].group, columns[0].number
+        yield group, range(first * group.span, min(length, (first + len(columns)) * group.span)), np.array(pages)

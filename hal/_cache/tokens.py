@@ -1,7 +1,6 @@
 """Token ids, in the forms in which callers give them."""
 
 import array
-import contextlib
 import numbers
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -37,28 +36,26 @@ def token_array(tokens: object) -> TokenArray:
 
 
 class StepTokens:
-    """Each request's tokens in a step, by its place in the batch."""
+    """Each request's tokens in a step, by its index in the batch."""
 
-    def __init__(self, given: Collection[object]) -> None:
-        self.single_ids = _single_ids(given)
+    def __init__(self, given: Collection[Any]) -> None:
+        self.single_ids: TokenArray | None = None
         """In a decode step, each request's one id. That is the common case, so it takes no array for each."""
-        self._each = [_ids_or_count(tokens) for tokens in given] if self.single_ids is None else []
-        counts = [tokens if isinstance(tokens, int) else len(tokens) for tokens in self._each]
-        self.counts = tuple(counts) if self.single_ids is None else (1,) * len(given)
+        if {*map(type, given)} == {list}:
+            try:  # noqa: SIM105 (`suppress` would be a tenth of a small step's time)
+                self.single_ids, self.counts = array.array("q", [token for (token,) in given]), (1,) * len(given)
+            except (ValueError, TypeError, OverflowError):
+                pass
+        if self.single_ids is None:
+            self._each = [_ids_or_count(tokens) for tokens in given]
+            self.counts = tuple([tokens if isinstance(tokens, int) else len(tokens) for tokens in self._each])
 
-    def __getitem__(self, place: int) -> NewTokens:
-        return self._each[place] if self.single_ids is None else self.single_ids[place : place + 1]
-
-
-def _single_ids(given: Collection[Any]) -> "TokenArray | None":
-    if {*map(type, given)} == {list}:
-        with contextlib.suppress(ValueError, TypeError, OverflowError):
-            return array.array("q", [token for (token,) in given])
-    return None
+    def __getitem__(self, index: int) -> NewTokens:
+        return self._each[index] if self.single_ids is None else self.single_ids[index : index + 1]
 
 
 def _ids_or_count(tokens: object) -> NewTokens:
-    if isinstance(tokens, numbers.Integral):
+    if isinstance(tokens, int | numbers.Integral):
         return values.integer("A request's count of tokens", tokens)
     return token_array(tokens)
 

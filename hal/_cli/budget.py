@@ -29,7 +29,7 @@ class Budget:
         if self._pool is None:
             return 0
         if self._windows_freed:
-            pages = self._pool.peak_pages(context, self._step_tokens) - len(self._pool.state_lanes)
+            pages = self._pool.peak_pages(context, self._step_tokens, self._pool.attention_groups)
             return pages * self._pool.page_bytes
         block_size = self._model.layers[0].cache.block_size
         return cdiv(context, block_size) * block_size * self._model.bytes_per_token

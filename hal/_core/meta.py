@@ -129,7 +129,7 @@ class ForwardMeta(_MetaFields):
         vars(self).update(
             kv_lens=keys,
             q_lens=queries,
-            key_ranges=_ranges(key_ranges),
+            key_ranges=ranges_tensor(key_ranges),
             max_kv_len=_bounds(max_kv_len, queries.numel()),
         )
         _check_shapes(self)
@@ -200,7 +200,7 @@ class ForwardMeta(_MetaFields):
             ragged_tables=tables,
             kv_lens=keys,
             q_lens=queries,
-            key_ranges=_ranges(key_ranges),
+            key_ranges=ranges_tensor(key_ranges),
             _block_size=None if block_size is None else integer("block_size", block_size),
         )
         _check_shapes(meta)
@@ -308,7 +308,7 @@ def _differences(name: str, offsets: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(numbers[1:] - numbers[:-1])
 
 
-def _ranges(key_ranges: object) -> torch.Tensor | None:
+def ranges_tensor(key_ranges: object) -> torch.Tensor | None:
     if key_ranges is None:
         return None
     ranges = index_tensor("key_ranges", key_ranges)

@@ -10,7 +10,7 @@ import torch
 from hal._core.arithmetic import cdiv, largest
 from hal._core.errors import HalError
 from hal._core.memory import allocating
-from hal._core.meta import Capacity, ForwardMeta, check_again, checked_lengths
+from hal._core.meta import Capacity, ForwardMeta, check_again, checked_lengths, ranges_tensor
 from hal._core.ragged import RaggedTables
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal._core.values import INT32_MAX, instance
@@ -84,6 +84,52 @@ class Step(_StepFields):
         return _dense_starts(*self.block_tables.shape)
 
 
+class CheckedMeta(ForwardMeta):
+    """A batch whose maker vouches for its tables and lengths, as the pool does. A plan takes its `step` as it is."""
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        attention: AttentionSpec,
+        block_ids: np.ndarray,
+        table_ends: np.ndarray,
+        table_starts: np.ndarray,
+        kv_lens: np.ndarray,
+        q_lens: np.ndarray,
+        key_ranges: object,
+    ) -> None:
+        """block_ids: int32, the lists back to back. table_ends, table_starts: int64 [lists]. kv_lens: [seqs, L]."""
+        tokens, longest = sum(q_lens.tolist()), largest(kv_lens)
+        if max(tokens, longest) > INT32_MAX:
+            raise HalError(f"A step and a sequence hold at most {INT32_MAX} tokens, not {max(tokens, longest)}.")
+        if key_ranges is not None:
+            key_ranges = _copy_ranges(attention, ranges_tensor(key_ranges), kv_lens, q_lens)
+        offsets = np.zeros(len(table_ends) + 1, np.int64)
+        offsets[1:] = table_ends
+        tables = RaggedTables(torch.from_numpy(block_ids), torch.from_numpy(offsets))
+        step = Step.from_ragged(
+            tables,
+            torch.from_numpy(table_starts.reshape(kv_lens.shape)),
+            kv_lens=_int32(kv_lens),
+            q_lens=_int32(q_lens),
+            tokens=tokens,
+            max_kv_len=longest,
+            blocks_needed=largest(block_ids) + 1 if tokens else 0,
+            key_ranges=key_ranges,
+        )
+        vars(self).update(
+            step=step, ragged_tables=tables, q_lens=step.q_lens, key_ranges=key_ranges, _block_size=spec.block_size
+        )
+        vars(self)["_per_head"] = spec.per_head
+
+    step: Step
+    _per_head: bool
+
+    @cached_property
+    def kv_lens(self) -> torch.Tensor:
+        return self.step.kv_lens if self._per_head else self.step.kv_lens[:, 0]
+
+
 def _dense_starts(seqs: int, lists: int, width: int) -> torch.Tensor:
     return torch.from_numpy(np.arange(seqs * lists, dtype=np.int64).reshape(seqs, lists) * width)
 
@@ -92,6 +138,8 @@ def make_step(
     spec: CacheSpec, attention: AttentionSpec, meta: ForwardMeta, keep_on: torch.device | None, keep_lengths: bool
 ) -> Step:
     """Copies and checks a batch. Tables on `keep_on` stay there unchecked, as do lengths with `keep_lengths`."""
+    if type(meta) is CheckedMeta:
+        return meta.step
     check_again(instance("meta", meta, ForwardMeta))
     q_lens = checked_lengths("q_lens", meta.q_lens)
     tokens, lists = int(q_lens.sum()), (len(q_lens), _lists_per_sequence(spec, meta))

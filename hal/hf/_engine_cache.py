@@ -13,7 +13,7 @@ from hal.hf import _old_snapshots
 from hal.hf._hooks import HookedModel
 from hal.hf._identity import Identity
 from hal.hf._recipe import Recipe
-from hal.transfer import Snapshot
+from hal.transfer import HeadShard, Snapshot
 from hal.transfer._rows.manifest import Manifest
 from hal.transfer._rows.match import ModelRule
 from hal.transfer._snapshot import snapshot_list
@@ -67,7 +67,9 @@ class EngineCache(KVCache):
         self._prefix_digests: dict[str | None, str] = {}
         """For each adapter, the digest of the model that made its prefixes."""
         self._store_digest: str | None = None
-        super().__init__(**arguments, model="hal.hf" if self._has_store else None)
+        # A rank that holds a part of a model has other weights than its peers, and so another name.
+        shard = [HeadShard(spec.num_kv_heads) for spec, _ in arguments["layers"]]
+        super().__init__(**arguments, model="hal.hf" if self._has_store else None, shard=shard)
         if self._has_store:
             self.reset_prefixes()
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hal
-from hal._cache.exchange.leaving import Sending
+from hal._cache.transfers import Sending
 from hal.transfer._snapshot import take
 from tests.pool import toy
 
@@ -231,7 +231,7 @@ def test_a_prompt_sent_during_its_step_is_evicted_from_alike_on_arrival():
     tokens, policy = list(range(50)), hal.Eviction(16)
     sender, receiver = toy.pool(LAYERS, 200), toy.pool(LAYERS, 200)
     sender.add("a", tokens, eviction=policy)
-    with sender.step({"a": 50}) as step, Sending(sender._pool, "a", None, None, sender._stepper.current) as source:
+    with sender.step({"a": 50}) as step, Sending(sender._pool, "a", None, None, sender._pool.batch) as source:
         toy.attend(sender, step, LAYERS, {"a": tokens})
         receiver.import_sequence("a", take(source), eviction=policy)
     assert torch.equal(kept(sender, LAYERS, "a", tokens), kept(receiver, LAYERS, "a", tokens))

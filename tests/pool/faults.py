@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import hal
+from hal._cache.tables import pages_of
 
 _SOURCES = str(Path(hal.__file__).parent / "_cache")
 
@@ -34,8 +35,8 @@ def interrupt(call, moment, error=KeyboardInterrupt):
 
 def assert_counts_follow_from_the_tables(cache):
     used, pool = cache.stats().used_blocks, cache._pool
-    held = pool.table.joined(pool.table.holders()).pages.tolist()
-    assert pool.allocator.holders.tolist() == [held.count(page) for page in range(pool.allocator.num_pages)]
+    held = [page for group in pool.groups for page in pages_of(group.tables.values()).tolist()]
+    assert pool.blocks.holders.tolist() == [held.count(page) for page in range(pool.blocks.num_pages)]
     assert used == len(set(held))
 
 
@@ -44,4 +45,4 @@ def assert_nothing_leaks(cache):
         cache.free(request)
     total = cache.stats().num_blocks
     assert cache.free_blocks == total
-    assert sorted(cache._pool.allocator.take(total).pages) == list(range(total))
+    assert sorted(cache._pool.blocks.take(total)) == list(range(total))

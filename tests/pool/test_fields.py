@@ -32,7 +32,7 @@ def run(cache, request, tokens, chunk=None, layers=LAYERS):
 def test_scores_lie_within_the_budget():
     cache = hal.KVCache([toy.layer(per_head=True)], 100 * (256 + 32))
     assert cache.stats().num_blocks == 100
-    assert sum(shelf.nbytes for shelf in cache._pool.storage.shelves) == cache.stats().nbytes == 28_800
+    assert sum(tensor.nbytes for tensor in cache._pool.buffers.tensors) == cache.stats().nbytes == 28_800
 
 
 def test_forks_keep_scores_of_their_own():

@@ -104,7 +104,7 @@ def test_a_with_block_that_an_interrupt_keeps_from_ending_is_abandoned_though_it
 
 def test_a_step_that_an_interrupt_cuts_short_is_abandoned_though_the_traceback_is_kept(monkeypatch):
     cache = scene()
-    monkeypatch.setattr(cache._stepper, "watchers", [lambda _: signal.default_int_handler(signal.SIGINT, None)])
+    monkeypatch.setattr(cache._pool, "on_step", [lambda _: signal.default_int_handler(signal.SIGINT, None)])
     with pytest.raises(KeyboardInterrupt) as kept:
         cache.step({"plain": 3})
     faults.assert_nothing_leaks(cache)

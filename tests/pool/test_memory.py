@@ -18,7 +18,7 @@ def real(heads, dim, window=None, dtype="bfloat16"):
 
 def allocated(cache):
     tensors = [t for layer in cache.layers for t in (layer.key, layer.value, layer.k_scale, layer.v_scale)]
-    tensors += [tensor for extras in cache._pool.storage.extras for tensor in extras.values()]
+    tensors += [tensor for extras in cache._pool.buffers.extras for tensor in extras.values()]
     starts = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors if t is not None}
     return sum(starts.values())
 

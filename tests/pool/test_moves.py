@@ -5,9 +5,8 @@ import threading
 import pytest
 
 import hal
-from hal._cache.exchange.arriving import Arrival
-from hal._cache.exchange.leaving import Sending
-from hal._cache.loading import Loading
+from hal._cache.host import Loading
+from hal._cache.transfers import Arrival, Sending
 from hal.transfer import HeadShard, export_kv
 from hal.transfer._snapshot import fill, take
 from tests.pool import toy
@@ -48,7 +47,7 @@ def loading(monkeypatch):
     cache.offload("a")
     toy.run(cache, LAYERS, "b", range(100, 118))
     cache.free("b")
-    monkeypatch.setattr("hal._cache.offload.Loading", gated)
+    monkeypatch.setattr("hal._cache.lifecycle.Loading", gated)
     yield cache, cache.restore("a", background=True), gate, faults
     gate.set()
 
@@ -148,7 +147,7 @@ def test_blocks_that_are_being_sent_outlive_their_request():
 def test_only_an_exact_import_serves_as_a_prefix(dtype, hit):
     source, target = toy.pool([toy.layer(dtype=dtype)], 8), toy.pool([toy.layer()], 8)
     source.add("a", range(18))
-    source.step({"a": 18}).commit()
+    toy.fill(source, {"a": 18})
     target.import_sequence("a", source.export_sequence("a"))
     assert target.add("b", range(18)) == hit
 
@@ -160,7 +159,7 @@ def test_barred_blocks_stay_barred_through_any_number_of_moves(cause):
         toy.pool(LAYERS[1:2], 8),
     )
     source.add("a", range(18))
-    source.step({"a": 18}).commit()
+    toy.fill(source, {"a": 18})
     if cause == "reset":
         source.reset_prefixes()
     first.import_sequence("a", source.export_sequence("a"))
@@ -205,3 +204,15 @@ def test_an_id_that_cannot_be_hashed_is_no_request():
     assert (1, [2]) not in cache
     with pytest.raises(hal.HalError, match="no request"):
         cache.free((1, [2]))
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "asked", "hit"),
+    [(None, None, None, 16), ("m", None, None, 16), ("m", "m", None, 16), (None, "m", None, 0), ("x", "m", "x", 0)],
+)
+def test_an_import_becomes_a_prefix_of_a_named_pool_only_if_it_names_the_same_model(source, target, asked, hit):
+    source, target, third = (toy.pool([toy.layer()], 10, model=name) for name in (source, target, target))
+    toy.run(source, [toy.layer()], "a", range(18))
+    target.import_sequence("a", source.export_sequence("a"), model=asked)
+    third.import_sequence("a", target.export_sequence("a"))
+    assert (target.add("b", range(18)), third.add("b", range(18))) == (hit, hit)

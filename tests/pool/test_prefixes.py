@@ -92,9 +92,9 @@ def test_expired_blocks_do_not_push_out_what_conversations_resume_from(rule):
 
     def turn(prompt, reply):
         for start in range(hit := cache.add("r", prompt), len(prompt), 16):
-            cache.step({"r": prompt[start : start + 16]}).commit()
+            toy.fill(cache, {"r": prompt[start : start + 16]})
         for token in reply:
-            cache.step({"r": [token]}).commit()
+            toy.fill(cache, {"r": [token]})
         cache.free("r")
         return hit
 
@@ -106,10 +106,11 @@ def test_expired_blocks_do_not_push_out_what_conversations_resume_from(rule):
 
 def test_keys_are_the_same_in_another_process():
     script = (
-        "import hal; spec = hal.CacheSpec(num_kv_heads=1, head_dim=8, block_size=4, dtype='float32');"
+        "import hal, torch; spec = hal.CacheSpec(num_kv_heads=1, head_dim=8, block_size=4, dtype='float32');"
         "cache = hal.KVCache([(spec, hal.AttentionSpec(num_heads=1))], '1m', 'cpu');"
-        "cache.add(0, range(9), adapter='a', salt='s'); cache.step({0: 9}).commit();"
-        "keys = [key.hex() for key in cache._pool.allocator.index]"
+        "cache.add(0, range(9), adapter='a', salt='s'); step = cache.step({0: 9});"
+        "step.attend(0, *torch.ones(3, 9, 1, 8)); step.commit();"
+        "keys = [key.hex() for key in cache._pool.blocks.index]"
     )
     here = {}
     exec(script, here)
@@ -132,7 +133,7 @@ def test_all_layers_resume_at_one_length():
     layers = [toy.layer(window=4), toy.layer()]
     cache = toy.pool(layers, 20)
     toy.run(cache, layers, "a", range(8))
-    cache._pool.allocator.unpublish(cache.block_table("a", 0)[1:].numpy())  # the window can now resume only at 4
+    cache._pool.blocks.unpublish(cache.block_table("a", 0)[1:].numpy())  # the window can now resume only at 4
     assert serve(cache, range(9), layers) == 4
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hal
-from hal._cache.eviction.scores import add_step
+from hal._cache.groups.scores import add_step
 from tests.pool import toy
 
 

@@ -195,7 +195,7 @@ class PoolMachine(RuleBasedStateMachine):
             restore = functools.partial(self.cache.restore, background=background)
             outcome = self.attempt(lambda: (restore if offloaded else self.cache.offload)(name), moment)
             self.cache.stats()
-            self.model[name].offloaded = self.cache._pool.sequences[name].offloaded is not None
+            self.model[name].offloaded = self.cache._pool.requests[name].offloaded is not None
             assert outcome == "interrupted" or (self.model[name].offloaded != offloaded) == (outcome == "done")
 
     @precondition(lambda self: self.layers[0][0].per_head)
@@ -229,7 +229,7 @@ class PoolMachine(RuleBasedStateMachine):
     @invariant()
     def counts_every_holder(self):
         faults.assert_counts_follow_from_the_tables(self.cache)
-        assert len(self.cache._pool.table.holders()) == sum(not request.offloaded for request in self.model.values())
+        assert len(self.cache._pool.groups[0].tables) == sum(not request.offloaded for request in self.model.values())
 
     def teardown(self):
         if hasattr(self, "cache"):

@@ -65,5 +65,5 @@ def test_entries_move_through_its_store_and_load(backend):
     with cache.step({"a": 4}) as step:
         cache.set_kv_buffer(0, step.slots[0], *[torch.arange(4.0)[:, None, None].expand(4, 2, 8)] * 2)
     slots = cache.slots("a", 0).numpy()
-    EntryMove(cache._pool.storage, 0, slots[[7, 9]], slots[[6, 7]])()
+    EntryMove(cache._pool.buffers, 0, slots[[7, 9]], slots[[6, 7]])()
     assert backend.read(cache.layers[0], slots[6:8])[1][:, 1, 5].tolist() == [1, 3]

@@ -88,6 +88,14 @@ def run(cache, layers, request, tokens, chunk=None):
     return outs
 
 
+def fill(cache, batch):
+    """Runs a step that writes ones, for tests of which blocks are kept."""
+    with cache.step(batch) as step:
+        for index, slots in enumerate(step.slots):
+            spec = cache.layers[index].spec
+            cache.set_kv_buffer(index, slots, *torch.ones(2, len(slots), spec.num_kv_heads, spec.head_dim))
+
+
 def check_next_token(cache, layers, request, tokens):
     """Decodes the last of `tokens`, and compares every layer with dense attention."""
     for index, out in enumerate(run(cache, layers, request, tokens)):

@@ -223,3 +223,15 @@ def test_version_1_records_are_still_found(tmp_path):
     assert record.read_bytes()[32:] == torch.arange(32.0).numpy().tobytes()
     assert record.name == "bb15c16dfa73dfac1dbf7ed02d846773cc66748971852b5baca4b33516ef2484"
     assert record.read_bytes()[:32] == hashlib.sha256(record.name.encode() + record.read_bytes()[32:]).digest()
+
+
+def test_a_rank_of_a_process_group_must_say_which_heads_it_has(tmp_path, monkeypatch):
+    specs = [toy.layer()]
+    earlier = stored(specs, tmp_path, range(9))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    for call in (lambda: cache_of(specs, tmp_path), lambda: earlier.add("b", range(9))):
+        with pytest.raises(hal.HalError, match="needs shard="):
+            call()
+    shards = HeadShard(2), HeadShard(4, 2, 1)
+    assert [cache_of(specs, tmp_path, shard=shard).add("a", range(9)) for shard in shards] == [8, 0]

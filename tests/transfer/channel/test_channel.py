@@ -188,6 +188,19 @@ def test_a_pool_resumes_what_another_prefilled(streamed, per_head, transport):
         assert cache.stats().used_blocks == 0
 
 
+def test_a_committed_step_that_left_a_layer_out_is_not_received():
+    first, second, (sender, receiver) = pool(), pool(), channels()
+    first.add("a", list(range(21)))
+
+    def prefill():
+        with first.stream_sequence("a", sender), first.step({"a": 21}) as step:
+            forward(step, range(1))
+
+    sent, received = together(prefill, lambda: second.receive_sequence("a", receiver))
+    assert "unwritten" in str(sent) and isinstance(received, hal.HalError)
+    assert ("a" in second, second.add("again", list(range(21)))) == (False, 0)
+
+
 def test_a_chunked_prefill_is_sent_with_its_last_chunk():
     first, second, (sender, receiver) = pool(), pool(), channels()
     first.add("a", list(range(21)))

@@ -1,0 +1,146 @@
+"""The pool's record of a step: its requests and their tokens, and how far it has come."""
+
+import array
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from hal._cache.buffers import Part
+from hal._cache.request import Request
+from hal._cache.tables import runs
+from hal._cache.tokens import NewTokens, StepTokens
+from hal._core import values
+from hal._core.errors import HalError
+
+_ONE_EACH = slice(None), 0
+
+
+class Batch:
+    """Its requests do not change before the commit. Everything that is listed by request has their order."""
+
+    # Set as the step opens.
+    owner: Callable[[], object]
+    """A weak reference to what could end the step. Once that is gone, the pool abandons the step."""
+    thread: int
+    interrupt: int
+    """What `interrupt_in_hand` returned."""
+    pages: list[np.ndarray]
+    """The pages that it has taken."""
+    unwritten: set[Part]
+    """What the step is not known to have written."""
+    given_slots: Sequence[torch.Tensor] = ()
+    """Each layer's slots, once the engine has asked for them."""
+
+    is_open = abandoned = False
+    taken_away = False
+    """The pool itself abandoned it, so its `with` block must not end as if it had been committed."""
+
+    def __init__(self, known: Mapping[Hashable, Request], given: object) -> None:
+        if type(given) is not dict and not isinstance(given, Mapping):
+            raise HalError(f"A step takes a dict from each request to its token ids, not {values.show(given)}.")
+        self.names: tuple[Hashable, ...] = tuple(given)
+        try:
+            self.requests = [known[name] for name in self.names]
+        except KeyError as error:
+            raise HalError(f"The cache has no request {values.show(error.args[0])}. Add it first.") from None
+        lengths = [request.length for request in self.requests if request.steady]
+        self.unsteady: list[int] = []
+        """The indices of the requests that may need more than new pages, such as a copy or a restore."""
+        self.tokens = StepTokens(given.values())
+        self.q_lens = self.tokens.counts
+        if self.tokens.single_ids is None and 0 in self.q_lens:
+            raise HalError(f"Request {values.show(self.names[self.q_lens.index(0)])} has no token. Leave it out.")
+        if len(lengths) < len(self.requests):
+            lengths = [request.length for request in self.requests]
+            self.unsteady = [index for index, request in enumerate(self.requests) if not request.steady]
+            for index in self.unsteady:
+                self.requests[index].require_resident(self.names[index])
+                _require_prompt_goes_on(self.names[index], self.requests[index], self.tokens[index])
+        self.counts = np.fromiter(self.q_lens, np.int64, len(self.q_lens))
+        self.starts = np.fromiter(lengths, np.int64, len(lengths))
+        self.ends = self.starts + self.counts
+        self.parents: dict[int, list[int]] = {}
+        """For each request whose tokens are a tree of drafts, each token's parent."""
+        self.on_layer: list[Callable[[int], None]] = []
+        """Called with each layer's number once it is attended."""
+        self.sent: list[Request] = []
+        """Those of its requests that are being sent, and so share their pages."""
+        self.incomplete: set[Request] = set()
+        """Those whose new rows are not all what the model would compute."""
+
+    def by_token(self) -> tuple[np.ndarray | slice, np.ndarray | int]:
+        """An index that gives each token's request, and each token's offset in it. Ask only once the tokens fit."""
+        return _ONE_EACH if self.tokens.single_ids is not None else self.runs
+
+    @cached_property
+    def runs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The same, always as arrays [tokens]."""
+        return runs(self.counts)
+
+    @cached_property
+    def _indices(self) -> dict[Hashable, int]:
+        return {name: index for index, name in enumerate(self.names)}
+
+    def index_of(self, name: Hashable) -> int:
+        try:
+            return self._indices[name]
+        except (KeyError, TypeError):
+            raise HalError(f"Request {values.show(name)} is not in this step. Use one of step.requests.") from None
+
+    def require_open(self) -> None:
+        if not self.is_open:
+            raise HalError("This step has been committed or abandoned. Start another with cache.step(...).")
+
+    def advance(self, ends: list[int], paths: dict[int, list[int]]) -> None:
+        """The commit's task that gives the requests their new tokens: all, or of a tree those on its path."""
+        requests, ids = self.requests, self.tokens.single_ids
+        for request in self.incomplete:
+            request.barred = True
+        if ids is not None and not paths:
+            for request, end, token in zip(requests, ends, ids, strict=True):
+                request.length, known = end, len(request.tokens)
+                if known == end - 1:
+                    request.tokens.append(token)
+                elif known >= end:
+                    request.tokens[end - 1] = token
+        else:
+            for index, (request, start, end) in enumerate(zip(requests, self.starts.tolist(), ends, strict=True)):
+                request.length = end
+                _record_ids(request, start, self.tokens[index], paths.get(index))
+        for index in self.unsteady:
+            request = requests[index]
+            if request.length >= request.prompt_length:
+                request.hit = 0
+            request.loading, request.steady = None, not request.hit
+        for request in self.sent:
+            request.steady = False  # a transfer holds its pages too
+        for index in paths:
+            requests[index].steady = False  # its last pages hold rejected drafts
+
+
+def _record_ids(request: Request, start: int, ids: NewTokens, path: list[int] | None) -> None:
+    if isinstance(ids, int):
+        if path is not None:
+            del request.tokens[start:]  # drafts that were only counted need not be the prompt's tokens
+    elif len(request.tokens) >= start:
+        request.tokens[start : request.length] = ids if path is None else array.array("q", [ids[at] for at in path])
+
+
+def _require_prompt_goes_on(name: Hashable, request: Request, tokens: NewTokens) -> None:
+    """Refuses a caller that ignored a hit and gives the prompt's start again, which would be stored after the hit."""
+    if not request.hit:
+        return
+    start, prompt = request.length, request.tokens
+    if isinstance(tokens, int):
+        wrong = start == request.hit and tokens == len(prompt)
+    else:
+        expected = prompt[start : start + len(tokens)]
+        wrong = tokens[: len(expected)] != expected or (start == request.hit and tokens == prompt)
+    if wrong:
+        raise HalError(
+            f"Request {values.show(name)} hit a stored prefix and is at token {start}, but these tokens are not "
+            "the next of its prompt. Pass prompt[cache.length(request):], or first drop the rest of the prompt "
+            "with cache.truncate(request, cache.length(request))."
+        )

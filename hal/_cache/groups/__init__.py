@@ -1,0 +1,33 @@
+"""One cache group class for each kind of layer. This is the only place that asks which kind a layer is."""
+
+from collections.abc import Hashable, Sequence
+
+from hal._cache.groups.evicting import Evicting
+from hal._cache.groups.full import FullAttention
+from hal._cache.groups.windows import ChunkedAttention, SlidingWindow
+from hal._core.specs import AttentionSpec, CacheSpec
+
+
+def kind_of(spec: CacheSpec, attention: AttentionSpec) -> tuple[type[FullAttention], Hashable]:
+    """A layer's group class, and what else layers must agree in to share a group."""
+    if attention.chunk is not None:
+        return ChunkedAttention, (attention.chunk, attention.window)
+    if attention.window is not None:  # it finds its keys by their order, which eviction does not keep
+        return SlidingWindow, attention.window
+    return Evicting if spec.per_head else FullAttention, None
+
+
+def attention_groups(
+    layers: Sequence[tuple[CacheSpec, AttentionSpec]], tables: list[list[int]], repeats: list[int], max_truncate: int
+) -> list[FullAttention]:
+    """Joins the layers of one kind and page size into a group. `tables` and `repeats` are those of a `Packing`."""
+    lists: dict[tuple[type[FullAttention], Hashable, int], dict[int, range]] = {}
+    for shared, repeat in sorted(zip(tables, repeats, strict=True)):
+        spec, attention = layers[shared[0]]
+        own = lists.setdefault((*kind_of(spec, attention), spec.block_size * repeat), {})
+        start = next(reversed(own.values()), range(0)).stop
+        own |= dict.fromkeys(shared, range(start, start + (spec.num_kv_heads if spec.per_head else 1)))
+    return [
+        kind({layer: layers[layer][1] for layer in own}, own, size, max_truncate)
+        for (kind, _, size), own in lists.items()
+    ]

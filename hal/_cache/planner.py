@@ -1,0 +1,103 @@
+"""Turns the groups' tables for a step into each layer's slots and plan."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from hal._backend.plan import Plan
+from hal._cache.batch import Batch
+from hal._cache.buffers import Buffers
+from hal._cache.geometry import Geometry
+from hal._cache.trees import Trees
+from hal._core.errors import HalError
+from hal._core.meta import Capacity
+from hal._core.step import CheckedMeta
+from hal._core.tensors import Indices
+
+
+class LayerWork(NamedTuple):
+    slots: torch.Tensor
+    plan: Plan
+    tree_mask: torch.Tensor | None
+
+
+class Planner:
+    """Keeps one plan for each set of layers with the same lists and specs, and updates it every step.
+
+    With a capacity, the slots and positions stay in place too, so that a captured graph can read them.
+    """
+
+    def __init__(self, geometry: Geometry, buffers: Buffers, capacity: Capacity | None) -> None:
+        self._geometry, self._buffers, self.capacity = geometry, buffers, capacity
+        self.on_host = buffers.device.type == "cpu"
+        first: dict[object, int] = {}
+        for layer, (group, *specs) in enumerate(
+            zip(geometry.group_of, geometry.specs, geometry.attentions, strict=True)
+        ):
+            first.setdefault((group, group.lists[layer], *specs), layer)
+        numbers = {key: number for number, key in enumerate(first)}
+        self._leaders = list(first.values())
+        self.work_of = [
+            numbers[group, group.lists[layer], geometry.specs[layer], geometry.attentions[layer]]
+            for layer, group in enumerate(geometry.group_of)
+        ]
+        """For each layer, its index in what `plan` returns."""
+        self._takes_ranges = any(attention.key_ranges for attention in geometry.attentions)
+        self._plans: dict[tuple[int, bool], Plan] = {}
+        self._kept: dict[object, torch.Tensor] = {}
+
+    def plan(self, batch: Batch, trees: Trees | None, key_ranges: "Indices | None") -> list[LayerWork]:
+        if (key_ranges is not None) != self._takes_ranges:
+            raise HalError("Pass key_ranges to a step if a layer's AttentionSpec has key_ranges=True, and only then.")
+        geometry, work = self._geometry, []
+        for layer in self._leaders:
+            group, spec, attention = (
+                geometry.group_of[layer],
+                self._buffers.layers[layer].spec,
+                geometry.attentions[layer],
+            )
+            lists, kv_lens, mask = group.lists[layer], group.layer_lengths(layer), None
+            ranges = key_ranges if attention.key_ranges else None
+            ids, stops, origins = group.block_ids(layer, spec.block_size)
+            if trees is not None:
+                attention = dataclasses.replace(attention, window=None, chunk=None, mask=True, key_ranges=group.expires)
+                mask = self._send(trees.mask(group))
+                if group.expires:
+                    # A plan without a window wants every block, so keys are counted from the first page that is held.
+                    expired, owners = np.asarray(group.first) * group.size, batch.runs[0]
+                    kv_lens, origins = (
+                        kv_lens - expired[:, None],
+                        origins + expired.repeat(len(lists)) // spec.block_size,
+                    )
+                    ranges = np.stack([trees.first_keys(group) - expired[owners], kv_lens[owners, 0]], 1)
+            meta = CheckedMeta(spec, attention, ids, stops, origins, kv_lens, batch.counts, ranges)
+            if (plan := self._plans.get((layer, trees is None))) is None:
+                plan = self._buffers.backend.plan(spec, attention, meta, capacity=self.capacity)
+                self._plans[layer, trees is None] = plan
+            else:
+                plan.update(meta)
+            slots = group.slots[lists.start : lists.stop].T if geometry.per_head else group.slots[lists.start]
+            work.append(LayerWork(self.keep((group, lists), slots, -1), plan, mask))
+        return work
+
+    def keep(self, name: object, array: np.ndarray, padding: int) -> torch.Tensor:
+        """Sends int64 [tokens, ...] to the device. With a capacity, it goes to the start of a padded, fixed buffer."""
+        if self.capacity is None:
+            return self._send(array)
+        padded = np.full((self.capacity.tokens, *array.shape[1:]), padding, dtype=np.int64)
+        padded[: len(array)] = array
+        if name not in self._kept:
+            with torch.inference_mode(False):
+                self._kept[name] = torch.empty(padded.shape, dtype=torch.int64, device=self._buffers.device)
+        return self._send(padded, self._kept[name])[: len(array)]
+
+    def _send(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
+        """A copy of the array on the device. From pinned memory, the host does not wait for it."""
+        tensor = torch.from_numpy(array.copy())
+        if not self.on_host:
+            tensor = tensor.pin_memory()
+        if into is not None:
+            return into.copy_(tensor, non_blocking=True)
+        return tensor if self.on_host else tensor.to(self._buffers.device, non_blocking=True)

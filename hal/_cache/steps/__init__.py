@@ -1,1 +1,0 @@
-"""One forward pass over the pool: checking its batch, reserving pages, planning attention, and committing."""
