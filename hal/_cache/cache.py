@@ -27,8 +27,8 @@ from hal._core import values
 from hal._core.errors import HalError
 from hal._core.layer import LayerCache
 from hal._core.meta import Capacity
-from hal._core.sizes import parse_bytes
 from hal._core.tensors import Indices
+from hal._core.values import parse_bytes
 from hal._store.records import Records, checked_timeout
 from hal.transfer._channel import Channel, endpoint_of
 from hal.transfer._rows.side import Shards

@@ -11,7 +11,7 @@ from hal._cli.progress import Progress, counted
 from hal._cli.prompts import gather_prompts
 from hal._cli.reply import Reply, Transcript
 from hal._core import values
-from hal._core.sizes import parse_bytes
+from hal._core.values import parse_bytes
 
 _ENGINE_OPTIONS = (
     *("backend", "memory", "max_batch_tokens", "evict_to_tokens", "block_size", "prefix_store"),

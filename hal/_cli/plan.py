@@ -4,7 +4,7 @@ import argparse
 import json
 
 from hal._core import values
-from hal._core.sizes import parse_bytes
+from hal._core.values import parse_bytes
 
 
 def run(args: argparse.Namespace) -> None:

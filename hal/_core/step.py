@@ -10,8 +10,7 @@ import torch
 from hal._core.arithmetic import cdiv, largest
 from hal._core.errors import HalError
 from hal._core.memory import allocating
-from hal._core.meta import Capacity, ForwardMeta, check_again, checked_lengths, ranges_tensor
-from hal._core.ragged import RaggedTables
+from hal._core.meta import Capacity, ForwardMeta, RaggedTables, check_again, checked_lengths, ranges_tensor
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal._core.values import INT32_MAX, instance
 

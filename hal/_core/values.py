@@ -4,9 +4,11 @@ import dataclasses
 import functools
 import math
 import numbers
+import re
 import reprlib
 import typing
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Annotated, Any, TypeVar
 
 from hal._core.errors import HalError
@@ -17,6 +19,7 @@ SMALLEST_FLOAT32 = 2.0**-126
 MOST_INDICES = 2**28
 """The most slots, block ids, lengths or token ids that one argument may hold."""
 
+_SIZE = re.compile(r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(e\d{1,2})?\s*(?:([kmgtp])(i?b?)|b|bytes?)?", re.ASCII)
 _T = TypeVar("_T")
 
 
@@ -65,6 +68,20 @@ def instance(name: str, value: object, kind: type[_T]) -> _T:
     if not isinstance(value, kind):
         raise HalError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}.")
     return value
+
+
+def parse_bytes(name: str, size: object, least: int = 1) -> int:
+    """Bytes from a number or a text. "GB" is 10^9 bytes; "GiB", "Gi" and a bare "g" are 2^30."""
+    if isinstance(size, float) and size.is_integer():
+        size = int(size)
+    if isinstance(size, str):
+        found = _SIZE.fullmatch(" ".join(size.lower().replace("_", "").split()))
+        if not found:
+            raise HalError(f"{name} is {show(size)}, which is no size. Write it as 40GiB, '40 GB' or 40g.")
+        number, exponent, prefix, suffix = found.groups("")
+        power = "kmgtp".index(prefix) + 1 if prefix else 0
+        size = int(Decimal(number + exponent) * (1000 if suffix == "b" else 1024) ** power)
+    return integer(f"{name} in bytes", size, least=least, most=2**60)
 
 
 Count = Annotated[int, integer]

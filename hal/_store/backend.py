@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from hal._core.errors import HalError
-from hal._core.sizes import parse_bytes
+from hal._core.values import parse_bytes
 from hal._store.folder import FolderBackend
 from hal._store.redis import SCHEMES, RedisBackend
 

@@ -10,8 +10,8 @@ from hal._backend.backend import Backend
 from hal._core import values
 from hal._core.errors import HalError
 from hal._core.prefix_keys import digest
-from hal._core.sizes import parse_bytes
 from hal._core.tensors import Indices, index_tensor
+from hal._core.values import parse_bytes
 from hal._store.prefixes import LayerGroup, Missing, PlainPrompt, StoredPrefixes, slots_at
 from hal._store.records import Records
 from hal._store.schema import LayerSlots, Schema

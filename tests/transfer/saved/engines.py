@@ -1,6 +1,6 @@
 """Models whose engines saved a request each, before a model's name covered its buffers, classes and code.
 
-To make the files again, run this with that release installed: python -m tests.released.engines
+To make the files again, run this with that release installed: python -m tests.transfer.saved.engines
 """
 
 from pathlib import Path

@@ -1,14 +1,16 @@
 """What a pool of release 0.1.0 exported opens whole. tests/transfer/snapshot opens a file of `export_kv`."""
 
 import hashlib
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 
 from hal.transfer import Snapshot
-from tests.released import exports
-from tests.released.surface import HERE
+from tests.transfer.saved import exports
+
+HERE = Path(__file__).parent
 
 
 def imported(name, snapshot):
@@ -40,5 +42,5 @@ def test_its_tokens_adapter_and_salt_still_make_a_prefix():
 
 
 def test_the_first_file_was_never_regenerated():
-    digest = hashlib.sha256((HERE.parent / "transfer/version-1.safetensors").read_bytes()).hexdigest()
+    digest = hashlib.sha256((HERE.parent / "version-1.safetensors").read_bytes()).hexdigest()
     assert digest == "3bed20fd15830d14119516083e01e192b4f8d1253d86c3d728f2346e68db975d"

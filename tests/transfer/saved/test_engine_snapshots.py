@@ -7,7 +7,7 @@ import hal
 import hal.hf
 from hal.transfer import Snapshot
 from tests.hf.tiny import own_logits
-from tests.released.engines import PROMPT, WAYS, file_of, model_for
+from tests.transfer.saved.engines import PROMPT, WAYS, file_of, model_for
 
 
 @pytest.mark.parametrize("way", WAYS)
