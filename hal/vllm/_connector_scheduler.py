@@ -4,8 +4,17 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    KVConnectorWorkerMetadata,
+)
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
+
+from hal.vllm._connector_setup import layer_specs
+from hal.vllm._support import logger
 
 
 @dataclass(frozen=True)
@@ -59,68 +68,76 @@ class _Prompt:
         return Job(request.request_id, tokens, start, blocks, request.cache_salt, request.lora_request, reused)
 
 
-class SchedulerSide:
-    """Decides what the workers look up, load and save."""
+class SchedulerSide(KVConnectorBase_V1):
+    """The half of the connector that decides what the workers look up, load and save."""
 
-    def __init__(self, config: VllmConfig, block_size: int) -> None:
-        self._block_size, self._most_lookups = block_size, config.scheduler_config.max_num_seqs
+    def __init__(self, config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
+        super().__init__(config, role, kv_cache_config)
+        self._specs = layer_specs(kv_cache_config)
+        self._block_size: int = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
+        self._most_lookups = config.scheduler_config.max_num_seqs
         self._loads, self._saves = config.kv_transfer_config.is_kv_consumer, config.kv_transfer_config.is_kv_producer
         self._loads &= config.model_config.is_prefix_caching_supported  # MEAN pooling, say, needs every token to run
         self._jobs = Jobs()
         self._prompts: dict[str, _Prompt] = {}
         self._hits: dict[str, int | None] = {}  # of requests that wait for blocks; None until the workers answer
 
-    def enter(self, request: Request) -> None:
+    def on_new_request(self, request: Request) -> None:
         """Only a request whose keys follow from its token ids, adapter and salt is ever looked up or saved."""
         if not (request.mm_features or request.prompt_embeds is not None or request.resumable):
             self._prompts[request.request_id] = _Prompt(request)
 
-    def forget(self, request_id: str) -> None:
-        self._prompts.pop(request_id, None)
-        self._hits.pop(request_id, None)
+    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, None]:
+        """Forgets the request. vLLM may free its blocks at once, as they have already been copied."""
+        self._prompts.pop(request.request_id, None)
+        self._hits.pop(request.request_id, None)
+        return False, None
 
-    def stop(self) -> None:
-        """Neither present requests nor later ones use the store."""
+    def reset_cache(self) -> bool:
+        """Stops using the store, as vLLM asks for when the model may have changed."""
+        logger.warning("The connector was reset, so this engine no longer uses the prefix store.")
         self._loads = self._saves = False
+        return True
 
-    def matched(self, request: Request, computed: int) -> int | None:
-        """How many tokens the store has after the `computed` ones, or None while that is not known."""
-        prompt = self._prompts.get(request.request_id)
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
+        """The tokens that the store adds, or None while the workers look, and whether a load must come first."""
+        prompt, computed = self._prompts.get(request.request_id), num_computed_tokens
         if prompt is None or not self._loads or request.skip_reading_prefix_cache:
-            return 0
+            return 0, False
         most = self._whole_blocks(request.num_prompt_tokens - 1)  # the last token must run, to give logits
         if computed >= most or prompt.admitted_at == request.num_preemptions:  # a load that failed is not tried again
-            return 0
+            return 0, False
         # Lookups read what they find, so they do not run far ahead of the requests that can be admitted.
         if request.request_id not in self._hits and len(self._hits) < self._most_lookups:
             self._hits[request.request_id] = None
             self._jobs.lookups.append(prompt.job(computed, most, []))
         hit = self._hits.get(request.request_id)
-        return None if hit is None else max(0, hit - computed)
+        return (None, False) if hit is None else (max(0, hit - computed), hit > computed)
 
-    def hear(self, hits: Hits) -> None:
+    def update_connector_output(self, connector_output: Any) -> None:
         """Takes the workers' answers to the lookups."""
+        hits: Hits = connector_output.kv_connector_worker_meta or Hits({})
         for request_id in hits.ends.keys() & self._hits.keys():
             self._hits[request_id] = self._whole_blocks(hits.ends[request_id])
 
-    def admit(self, request: Request, blocks: list[int], to_load: int) -> None:
-        """The request has its blocks, and the last `to_load` tokens of its hit are to be loaded into them."""
+    def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
+        """Schedules the load of the hit's last `num_external_tokens` into the request's new blocks."""
         hit = self._hits.pop(request.request_id, None)
         if (prompt := self._prompts.get(request.request_id)) is not None:
             prompt.admitted_at = request.num_preemptions
-            if hit and to_load:
-                self._jobs.loads.append(prompt.job(hit - to_load, hit, blocks))
+            if hit and num_external_tokens:
+                self._jobs.loads.append(prompt.job(hit - num_external_tokens, hit, blocks.get_block_ids()[0]))
 
-    def take_jobs(self, step: Any) -> Jobs:
-        """The jobs so far, and a save of whatever `step` adds to each prompt."""
+    def build_connector_meta(self, scheduler_output: Any) -> Jobs:
+        """The jobs so far, and a save of whatever the step adds to each prompt."""
         jobs, self._jobs = self._jobs, Jobs()
-        for request_id, count in step.num_scheduled_tokens.items() if self._saves else ():
+        for request_id, count in scheduler_output.num_scheduled_tokens.items() if self._saves else ():
             if (prompt := self._prompts.get(request_id)) is None:
                 continue
             computed = prompt.request.num_computed_tokens
             stop = min(computed + count, prompt.request.num_prompt_tokens)
             if stop > prompt.saved:
-                (blocks,) = step.kv_connector_block_state.get_block_ids(request_id)
+                (blocks,) = scheduler_output.kv_connector_block_state.get_block_ids(request_id)
                 jobs.saves.append(prompt.job(prompt.saved, stop, blocks, reused=computed))
                 prompt.saved = stop
         return jobs

@@ -6,20 +6,19 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.request import Request
 
 import hal
 from hal.vllm._connector_identity import Identity
-from hal.vllm._connector_scheduler import Hits, Job, Jobs, SchedulerSide
-from hal.vllm._connector_setup import layer_specs, open_store, own_layers, read_options, require_engine
-from hal.vllm._support import RUNNERS, chosen_backend, logger
+from hal.vllm._connector_scheduler import Hits, Job, SchedulerSide
+from hal.vllm._connector_setup import open_store, own_layers, read_options, require_engine
+from hal.vllm._support import RUNNERS, chosen_backend
 
 __all__ = ["PrefixStoreConnector"]
 
 
-class PrefixStoreConnector(KVConnectorBase_V1):
+class PrefixStoreConnector(SchedulerSide):
     """Saves vLLM's prompts in a prefix store, and loads them from it.
 
     Name it in vLLM's `KVTransferConfig`. vLLM makes one for its scheduler and one for each worker, and is the only
@@ -39,16 +38,12 @@ class PrefixStoreConnector(KVConnectorBase_V1):
     """
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
-        super().__init__(vllm_config, role, kv_cache_config)
         self._options = read_options(vllm_config)
         require_engine(vllm_config)
-        self._specs = layer_specs(kv_cache_config)
-        self._block_size: int = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
-        if role is KVConnectorRole.SCHEDULER:
-            self._scheduler = SchedulerSide(vllm_config, self._block_size)
+        super().__init__(vllm_config, role, kv_cache_config)
         self._store: hal.PrefixStore | None = None
-        self._saves: list[Job] = []
-        self._hits: dict[str, int] = {}
+        self._due: list[Job] = []
+        self._ends: dict[str, int] = {}
         self._loaded: set[str] = set()
         self._unfilled: set[int] = set()
 
@@ -56,43 +51,6 @@ class PrefixStoreConnector(KVConnectorBase_V1):
     def requires_kv_delivery(self) -> bool:
         """False, because a prompt that is not saved is only a miss."""
         return False
-
-    # In the scheduler.
-
-    def on_new_request(self, request: Request) -> None:
-        """Notes a request whose prompt may be looked up and saved."""
-        self._scheduler.enter(request)
-
-    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
-        """The tokens that the store adds, or None while the workers look, and whether a load must come first."""
-        matched = self._scheduler.matched(request, num_computed_tokens)
-        return matched, bool(matched)
-
-    def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
-        """Schedules the load of a hit into the request's new blocks."""
-        self._scheduler.admit(request, blocks.get_block_ids()[0], num_external_tokens)
-
-    def build_connector_meta(self, scheduler_output: Any) -> Jobs:
-        """The workers' lookups, loads and saves for this step."""
-        return self._scheduler.take_jobs(scheduler_output)
-
-    def update_connector_output(self, connector_output: Any) -> None:
-        """Takes the workers' answers to the lookups."""
-        if connector_output.kv_connector_worker_meta is not None:
-            self._scheduler.hear(connector_output.kv_connector_worker_meta)
-
-    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, None]:
-        """Forgets the request. vLLM may free its blocks at once, as they have already been copied."""
-        self._scheduler.forget(request.request_id)
-        return False, None
-
-    def reset_cache(self) -> bool:
-        """Stops using the store, as vLLM asks for when the model may have changed."""
-        logger.warning("The connector was reset, so this engine no longer uses the prefix store.")
-        self._scheduler.stop()
-        return True
-
-    # In each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         """Takes vLLM's cache tensors, and refuses an attention backend whose byte order is unknown."""
@@ -105,14 +63,14 @@ class PrefixStoreConnector(KVConnectorBase_V1):
         """Carries out this step's loads and lookups."""
         assert self._store is not None
         jobs = self._identity.named(self._get_connector_metadata())
-        self._saves = [job for job in jobs.saves if job.named]
+        self._due = [job for job in jobs.saves if job.named]
         for job in jobs.loads:  # before further lookups take their room in staging memory
             slots = self._slots(job)[job.start :]
             end = self._store.load(job.tokens, slots, **_keywords(job)) if job.named else job.start
             self._unfilled.update(job.blocks[end // self._block_size : len(job.tokens) // self._block_size])
             self._loaded.add(job.request)
         for job in jobs.lookups:
-            self._hits[job.request] = self._store.find(job.tokens, **_keywords(job)) if job.named else job.start
+            self._ends[job.request] = self._store.find(job.tokens, **_keywords(job)) if job.named else job.start
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Does nothing, because a request runs only after its whole load."""
@@ -123,7 +81,7 @@ class PrefixStoreConnector(KVConnectorBase_V1):
     def wait_for_save(self) -> None:
         """Copies the step's new prompt tokens out of vLLM's cache. A pure producer also waits for the store."""
         assert self._store is not None
-        saves, self._saves = self._saves, []
+        saves, self._due = self._due, []
         if not saves or sys.exception() is not None:  # vLLM calls this even while a failed forward pass unwinds
             return
         chosen_backend().check_errors()
@@ -133,7 +91,7 @@ class PrefixStoreConnector(KVConnectorBase_V1):
 
     def build_connector_worker_meta(self) -> Hits | None:
         """This step's answers to the lookups, if there were any."""
-        hits, self._hits = self._hits, {}
+        hits, self._ends = self._ends, {}
         return Hits(hits) if hits else None
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:

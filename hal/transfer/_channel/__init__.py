@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from hal._backend.backend import Backend
 from hal._core import values
 from hal._core.errors import HalError
-from hal.transfer._channel.endpoint import Endpoint
+from hal.transfer._channel.endpoint import Endpoint, OpenSource
 from hal.transfer._channel.protocol import Progress
 from hal.transfer._rows.manifest import Manifest
 from hal.transfer._rows.match import match
@@ -113,7 +113,7 @@ class Channel:
             TransferError: If a peer dies or stalls.
             HalError: If any rank refuses the transfer, or this rank is not a sender.
         """
-        self.endpoint.send(lambda: _source(backend, layers, slot_mapping, shard, model, num_tokens, first_position))
+        self.endpoint.send(_opener(backend, layers, shard, slot_mapping, num_tokens, first_position, model=model))
 
     def stream(
         self,
@@ -139,8 +139,8 @@ class Channel:
 
         @contextlib.contextmanager
         def streaming() -> Iterator[LayerStream]:
-            arguments = backend, layers, slot_mapping, shard, model, num_tokens, first_position
-            with self.endpoint.stream(lambda: _source(*arguments)) as progress:
+            opener = _opener(backend, layers, shard, slot_mapping, num_tokens, first_position, model=model)
+            with self.endpoint.stream(opener) as progress:
                 yield LayerStream(progress)
 
         return streaming()
@@ -184,17 +184,8 @@ def endpoint_of(channel: Channel) -> Endpoint:
     return values.instance("channel", channel, Channel).endpoint
 
 
-def _source(
-    backend: Backend,
-    layers: Layers,
-    slot_mapping: SlotMapping,
-    shard: Shards,
-    model: str | None,
-    num_tokens: int | None,
-    first_position: int | Sequence[int] | None,
-) -> AbstractContextManager[Source]:
-    side = Side(backend, layers, shard)
-    return contextlib.nullcontext(Source(side, slot_mapping, num_tokens, first_position, model=model))
+def _opener(backend: Backend, layers: Layers, shard: Shards, *arguments: Any, model: str | None) -> OpenSource:
+    return lambda: contextlib.nullcontext(Source(Side(backend, layers, shard), *arguments, model=model))
 
 
 def _ranks(name: str, ranks: Sequence[int]) -> list[int]:

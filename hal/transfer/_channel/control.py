@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -14,6 +15,7 @@ from hal.transfer._rows.shards import StateBytes
 from hal.transfer._transports import DeviceRoute, Transport
 
 _VERSION = 1
+logger = logging.getLogger(__name__)
 
 MessageBytes = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -145,5 +147,6 @@ class Conversation:
         )
 
     def _fail(self, error: Exception, told: str) -> None:
+        logger.debug("%s", told)  # only the first failure is raised
         if self.error is None:
             self.error, self._told = error, told

@@ -13,10 +13,10 @@ from hal._core.errors import HalError, summarise
 from hal._core.waiting import in_background, wait_for_any
 from hal.transfer._channel import protocol
 from hal.transfer._channel.control import Conversation
-from hal.transfer._channel.protocol import OpenTarget, Progress, Wire
-from hal.transfer._channel.staging import Staging
+from hal.transfer._channel.protocol import OpenTarget, Progress
+from hal.transfer._channel.staging import Wire
 from hal.transfer._rows.source import Source
-from hal.transfer._transports import BUFFERS, Transport
+from hal.transfer._transports import Transport
 
 OpenSource = Callable[[], AbstractContextManager[Source]]
 
@@ -29,7 +29,7 @@ class Endpoint:
     ) -> None:
         self._sends, self._busy = transport.rank in senders, threading.Lock()
         self._peers = receivers if self._sends else senders
-        self._wire = Wire(transport, Staging(transport), staging_bytes // BUFFERS)
+        self._wire = Wire(transport, staging_bytes)
 
     def send(self, open_source: OpenSource) -> None:
         """Sends a source whose layers are all written."""

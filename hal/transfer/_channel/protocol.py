@@ -9,14 +9,13 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 
 import torch
 
 from hal._core import values
 from hal._core.errors import HalError
 from hal.transfer._channel.control import ControlMessage, Conversation, Offer, Reply, Verdict
-from hal.transfer._channel.staging import Cut, Message, Staging, cut
+from hal.transfer._channel.staging import Cut, Message, Wire, cut
 from hal.transfer._channel.zero_copy import BlockReader, expose_blocks, turns_of
 from hal.transfer._rows import carve
 from hal.transfer._rows.manifest import Manifest
@@ -24,18 +23,9 @@ from hal.transfer._rows.match import Piece
 from hal.transfer._rows.shards import StateBytes
 from hal.transfer._rows.source import Source
 from hal.transfer._rows.target import Target
-from hal.transfer._transports import OneSidedTransport, Transport, can_send_directly
+from hal.transfer._transports import OneSidedTransport, can_send_directly
 
 OpenTarget = Callable[[Sequence[Manifest]], AbstractContextManager[Target]]
-
-
-@dataclass(frozen=True)
-class Wire:
-    """How this rank's data travels."""
-
-    transport: Transport
-    staging: Staging
-    message_bytes: int
 
 
 class Progress:
@@ -90,11 +80,7 @@ def send(wire: Wire, talk: Conversation, source: Source, progress: Progress) -> 
     offers = []
     with talk.catching():
         route, manifest = wire.transport.device_route(source.side.backend), source.manifest.to_object()
-        exposed = (
-            expose_blocks(wire.transport, source, progress.streamed)
-            if isinstance(wire.transport, OneSidedTransport)
-            else None
-        )
+        exposed = expose_blocks(wire.transport, source, progress.streamed)
         offer = Offer(manifest=manifest, library=route, message_bytes=wire.message_bytes, exposed=exposed)
         offers = [offer] * len(talk.peers)
     replies, direct = agree(talk, offers)
@@ -102,7 +88,7 @@ def send(wire: Wire, talk: Conversation, source: Source, progress: Progress) -> 
         return
     wanted = dict(zip(talk.peers, replies, strict=True))
     with wire.transport.serving():
-        wire.staging.send(_outgoing(wire, talk, source, wanted, progress), source.side.backend.device, direct)
+        wire.send(_outgoing(wire, talk, source, wanted, progress), source.side.backend.device, direct)
         with talk.catching():
             progress.wait(len(source.manifest.layers))
         talk.tell()
@@ -132,7 +118,7 @@ def receive(wire: Wire, talk: Conversation, open_target: OpenTarget, held: conte
     if target is None or talk.error is not None:
         return
     direct, device = verdicts[0].direct, target.side.backend.device
-    wire.staging.receive(_incoming(wire, talk, target, offers, readers), device, direct)
+    wire.receive(_incoming(wire, talk, target, offers, readers), device, direct)
     if device.type != "cpu":
         with talk.catching():
             torch.accelerator.current_stream(device).synchronize()

@@ -47,11 +47,11 @@ def cut(layer: SnapshotLayer, heads: range, per: str, most_bytes: int) -> Iterat
         yield Cut(entries, dict.fromkeys(fields, sum(clip(lengths, entries))))
 
 
-class Staging:
-    """A channel's buffers, kept from one transfer to the next. `device` is the cache's, and theirs if `direct`."""
+class Wire:
+    """A transport and its buffers, which outlast a transfer. `device` is the cache's, and theirs if `direct`."""
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, transport: Transport, staging_bytes: int) -> None:
+        self.transport, self.message_bytes = transport, staging_bytes // BUFFERS
         self._buffers: dict[int, torch.Tensor] = {}
         self._made_for: tuple[torch.device, bool] | None = None
 
@@ -60,7 +60,7 @@ class Staging:
             self._buffers, self._made_for = {}, (device, direct)
         held = self._buffers.get(turn % BUFFERS)
         if held is None or len(held) < size:
-            held = self._buffers[turn % BUFFERS] = self._transport.buffer(turn % BUFFERS, size, device, direct)
+            held = self._buffers[turn % BUFFERS] = self.transport.buffer(turn % BUFFERS, size, device, direct)
         return held[:size]
 
     def send(self, messages: Iterable[Message], device: torch.device, direct: bool) -> None:
@@ -70,7 +70,7 @@ class Staging:
                 flying.popleft()()
             data = self._take(turn, message.nbytes, device, direct)
             message.copy(data)
-            flying.append(self._transport.send(message.peer, data, direct))
+            flying.append(self.transport.send(message.peer, data, direct))
         for wait in flying:
             wait()
 
@@ -79,7 +79,7 @@ class Staging:
 
         def post(turn: int, message: Message) -> tuple[Message, torch.Tensor, Wait]:
             data = self._take(turn, max(message.nbytes, message.room), device, direct)
-            return message, data, self._transport.receive(message.peer, data[: message.nbytes], direct)
+            return message, data, self.transport.receive(message.peer, data[: message.nbytes], direct)
 
         posted = itertools.starmap(post, enumerate(messages))
         flying = collections.deque(itertools.islice(posted, BUFFERS))

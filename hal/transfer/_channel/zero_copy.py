@@ -25,7 +25,7 @@ from hal.transfer._rows.convert import Format
 from hal.transfer._rows.manifest import Manifest, packed_fields
 from hal.transfer._rows.source import Source
 from hal.transfer._rows.target import Target
-from hal.transfer._transports import READERS, OneSidedTransport, Reads
+from hal.transfer._transports import READERS, OneSidedTransport, Reads, Transport
 
 SHORTEST_RUN_BYTES = 32 << 10
 """Each run of neighbouring bytes is a read of its own. If runs are shorter than this on average, packing is faster."""
@@ -37,8 +37,10 @@ _DIRECT_BYTES = 8 << 20
 # The sender.
 
 
-def expose_blocks(transport: OneSidedTransport, source: Source, streamed: bool) -> ExposedBlocks | None:
+def expose_blocks(transport: Transport, source: Source, streamed: bool) -> ExposedBlocks | None:
     """Exposes each layer that is faster to read in place than to pack, if there is one."""
+    if not isinstance(transport, OneSidedTransport):
+        return None
     side = source.side
     tables: list[BlockList] = []
     numbers: dict[tuple[int, int], int | None] = {}  # layers that share their slots share a table

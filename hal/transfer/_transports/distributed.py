@@ -1,6 +1,7 @@
 """The transport over torch.distributed. It has process groups of its own, so that a fault spares the engine's."""
 
 import contextlib
+import logging
 import os
 import socket
 import threading
@@ -27,6 +28,7 @@ _LONGEST_CONTROL = 1 << 30
 _GRACE_SECONDS = 0.5  # for a call to end by itself, and give its own reason
 _POLL_SECONDS = 0.01
 _environment_lock = threading.Lock()
+logger = logging.getLogger(__name__)
 
 
 def connect(name: str, ranks: list[int], timeout: float, store: Any, rank: int | None) -> "DistributedTransport":
@@ -111,12 +113,14 @@ class DistributedTransport(Transport):
             self._closed.set_result(None)
         groups, self._groups = self._groups, {}
         for name, group in groups.items():
-            with contextlib.suppress(RuntimeError):
+            try:
                 if name == "host":
                     # gloo has no call for this, but a wait that times out shuts every socket, and so tells the peers.
                     group.recv_anysource([torch.empty(1)], _NEVER_SENT).wait(timedelta(milliseconds=1))
                 else:
                     group.abort()
+            except RuntimeError as error:
+                logger.debug("The channel's %s group closed: %s", name, str(error))
 
     def _call(self, peer: str, blocking: Callable[[], _T]) -> _T:
         """Every call that may block goes through here. Some have no time-out, and none of them sees Ctrl-C."""

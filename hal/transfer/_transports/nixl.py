@@ -5,6 +5,7 @@ notices a lost peer.
 """
 
 import contextlib
+import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,7 @@ _LEAST_BUFFER_BYTES = 1 << 20  # a message holds at least one token, however sma
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.0001, 0.002
 _IDLE_POLL_SECONDS = 0.00005  # a poll that takes longer has served a read
 _HELD_UP_SECONDS = 0.2
+logger = logging.getLogger(__name__)
 
 
 class NixlTransport(OneSidedTransport):
@@ -108,7 +110,8 @@ class NixlTransport(OneSidedTransport):
     def expose(self, tensors: Sequence[torch.Tensor]) -> bytes | None:
         try:
             self._register(tensors)
-        except OSError:  # as when the system limits how much memory may be locked
+        except OSError as error:  # as when the system limits how much memory may be locked
+            logger.info("NIXL cannot register a cache (%s), so its rows go through buffers.", str(error))
             with self._closing_on_faults(self.rank):
                 self._register([])
             return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 import secrets
 import threading
 import time
@@ -16,6 +17,7 @@ from hal._core.errors import UnavailableError, summarise
 
 _POLL_SECONDS = 0.0002
 _GRACE_SECONDS = 0.2  # for a read to end before its agent does, as a peer over TCP is still answering it
+logger = logging.getLogger(__name__)
 
 
 class Agent:
@@ -89,10 +91,13 @@ class Agent:
         """No read goes on after this. It gives up the registered memory last, so NIXL never touches freed memory."""
         with self._lock:
             if self._reading is not None:
-                with contextlib.suppress(OSError):
-                    self._wait(_GRACE_SECONDS)
-                with contextlib.suppress(Exception):  # NIXL may be unable to cancel it; it then ends with the agent
-                    self._reading.release()
+                try:
+                    try:
+                        self._wait(_GRACE_SECONDS)
+                    finally:
+                        self._reading.release()
+                except Exception as error:  # NIXL may be unable to cancel it; it then ends with the agent
+                    logger.debug("A read outlasted its channel: %s", summarise(error))
             self._reading = self._agent = None
             self._registered = {}
 

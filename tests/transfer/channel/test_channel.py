@@ -59,7 +59,7 @@ def test_staging_is_bounded_whatever_the_length(tokens):
     ends, target = channels(staging_bytes=40_000), Rank(HeadShard(2), tokens)
     assert transfer(ends, [Rank(HeadShard(2), tokens).filled()], [target]) == [None, None]
     target.check()
-    assert all(0 < sum(x.nbytes for x in end.endpoint._wire.staging._buffers.values()) <= 40_000 for end in ends)
+    assert all(0 < sum(x.nbytes for x in end.endpoint._wire._buffers.values()) <= 40_000 for end in ends)
 
 
 def test_staging_bytes_may_be_any_number(transport):

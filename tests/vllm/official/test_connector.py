@@ -21,7 +21,7 @@ from vllm.v1.kv_cache_interface import SlidingWindowSpec
 from vllm.v1.request import Request
 
 import hal
-from hal.vllm._connector_scheduler import Hits, SchedulerSide
+from hal.vllm._connector_scheduler import Hits
 from hal.vllm._connector_setup import Options, open_store
 from hal.vllm._support import chosen_backend
 from hal.vllm.connector import PrefixStoreConnector
@@ -166,16 +166,17 @@ def test_ranks(engine, monkeypatch):
 
 
 def test_which_requests_use_the_store(engine):
-    scheduler = SchedulerSide(engine.config, 16)
+    scheduler = PrefixStoreConnector(engine.config, KVConnectorRole.SCHEDULER, engine.caches)
 
     def saved(**inputs):
         """The tokens that are saved for such a request. It is looked up only if there are some."""
         request = Request("a", list(range(40)), SamplingParams(), None, **inputs)
-        scheduler.enter(request)
-        matched = scheduler.matched(request, 0)
+        scheduler.on_new_request(request)
+        matched, _ = scheduler.get_num_new_matched_tokens(request, 0)
         blocks = SimpleNamespace(get_block_ids=lambda _: ([1, 2, 3],))
-        jobs = scheduler.take_jobs(SimpleNamespace(num_scheduled_tokens={"a": 40}, kv_connector_block_state=blocks))
-        scheduler.forget("a")
+        step = SimpleNamespace(num_scheduled_tokens={"a": 40}, kv_connector_block_state=blocks)
+        jobs = scheduler.build_connector_meta(step)
+        scheduler.request_finished(request, [])
         assert len(jobs.lookups) == len(jobs.saves) == (matched is None)
         return jobs.saves[0].tokens if jobs.saves else None
 
