@@ -15,7 +15,9 @@ from hal.hf._masks import Formula, LazyMask
 
 IMPLEMENTATION = "kv_hal"
 
-_HONOURED = {"scaling", "softcap", "s_aux", "is_causal", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "position_ids"}
+PACKING = "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "position_ids"
+"""The options that may say where packed documents begin."""
+_HONOURED = {"scaling", "softcap", "s_aux", "is_causal", *PACKING}
 # These say nothing about the result, or only what the mask says too.
 _HARMLESS = {"sliding_window", "cache_position", "position_embeddings", "deterministic", "use_cache"}
 _HARMLESS |= {"return_dict", "output_hidden_states", "output_router_logits", "output_attentions", "logits_to_keep"}
@@ -48,22 +50,17 @@ class Call:
     @property
     def formula(self) -> Formula | None:
         """What the mask was made from, if transformers made it for a call of this size."""
-        mask, shape = self.mask, self.q.shape
-        return mask.formula if type(mask) is LazyMask and mask.sizes == (shape[0], shape[2], self.keys) else None
+        mask, (batch, _, queries, _), keys = self.mask, self.q.shape, self.past + self.key.shape[2]
+        return mask.formula if type(mask) is LazyMask and mask.sizes == (batch, queries, keys) else None
 
     @property
     def is_causal(self) -> bool:
         stated = self.options.get("is_causal")
         return bool(getattr(self.module, "is_causal", False) if stated is None else stated)
 
-    def packing(self) -> tuple[Any, ...]:
-        """The options that may say where packed documents begin."""
-        get = self.options.get
-        return get("cu_seq_lens_q"), get("cu_seq_lens_k"), get("seq_idx"), get("position_ids")
-
     def once(self, formula: Formula, key: object, work_out: Callable[..., _Result], argument: object) -> _Result:
         """`work_out(self, formula, argument)`, shared by the layers that have the same mask, packing and `key`."""
-        packing, known = self.packing(), formula.memo.get(key)
+        packing, known = tuple(map(self.options.get, PACKING)), formula.memo.get(key)
         if known is None or not all(map(operator.is_, packing, known[0])):
             known = formula.memo[key] = packing, work_out(self, formula, argument)
         result: _Result = known[1]

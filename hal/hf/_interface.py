@@ -47,19 +47,18 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.route: Callable[[], Route | None] = type(None)
         """transformers does not pass its cache to attention, so a cache's `update` leaves a weak reference here."""
-        self.previous = 0, 0
-        """The ids of the module that last attended in this forward pass, and of its config."""
+        self.previous = 0
+        """The id of the module that last attended in this forward pass."""
         self.backends: set[Backend] = set()
         """Those that have attended in place since their last check."""
 
 
 running = _Thread()
 
-_ends_pass: dict[int, bool] = {}
-"""By id, the living modules whose own attention function matches its arguments, and whether each is its model's last.
-
-transformers does not say when a forward pass ends, so a module counts as the last until a new one follows it.
-"""
+_checked: dict[int, int] = {}
+"""For the id of each living module whose own attention function matches its arguments, the id of its config."""
+_last: set[int] = set()
+"""transformers does not say when a forward pass ends. So a module counts as its last until a new one follows it."""
 
 
 def forget_running() -> None:
@@ -72,7 +71,7 @@ def forget_running() -> None:
 def _mask(dtype: torch.dtype = torch.float32, **arguments: Any) -> torch.Tensor | None:
     if (ours := interception.get()) is None or id(arguments.get("config")) not in ours.parts:
         forget_running()  # a forward pass makes its masks first, so any earlier one is over
-        running.previous = 0, 0
+        running.previous = 0
     elif not ours.has_masks:
         return None
     return LazyMask(Formula({"dtype": dtype, **arguments}), arguments["q_length"], dtype)
@@ -91,10 +90,9 @@ def _attention(
     if (ours := interception.get()) is not None and id(module) in ours.parts:
         return ours.attend(call), None
     is_usual = USUAL_OPTIONS.issuperset(options) and not (options.get("dropout") or options.get("output_attentions"))
-    if not is_usual or id(module) not in _ends_pass:
+    if (module_id := id(module)) not in _checked or not is_usual:
         _require_honoured(call)
-    running.previous = id(module), id(vars(module).get("config"))
-    route = running.route()
+    running.previous, route = module_id, running.route()
     attend = route.attend if route is not None and not route.ended and route.serves(module) else _attend_and_check
     if not torch.is_grad_enabled():
         return attend(call), None
@@ -106,7 +104,7 @@ def _attention(
 def _attend_and_check(call: Call) -> torch.Tensor:
     out, used = attend_in_place(call)
     running.backends.add(used)
-    if _ends_pass[id(call.module)]:
+    if running.previous in _last:
         capturing = getattr(torch.get_device_module(out.device), "is_current_stream_capturing", bool)
         while running.backends and not capturing():
             running.backends.pop().check_errors()
@@ -122,14 +120,15 @@ def _require_honoured(call: Call) -> None:
             raise UnsupportedError("it does not give attention weights")
         if unknown := call.unknown_option(*HONOURED):
             raise UnsupportedError(f"{name} passes {unknown}= to attention, which the contract does not have")
-        if id(call.module) not in _ends_pass:
+        if id(call.module) not in _checked:
             with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
                 check_formula(call, name)
-            weakref.finalize(call.module, _ends_pass.pop, id(call.module), None)
-            previous, its_config = running.previous
-            if previous in _ends_pass and its_config == id(vars(call.module).get("config")):
-                _ends_pass[previous] = False
-            _ends_pass[id(call.module)] = True
+            _checked[id(call.module)] = config = id(getattr(call.module, "config", None))
+            weakref.finalize(call.module, _checked.pop, id(call.module), None)
+            weakref.finalize(call.module, _last.discard, id(call.module))
+            if _checked.get(running.previous) == config:
+                _last.discard(running.previous)
+            _last.add(id(call.module))
     except UnsupportedError as error:
         raise UnsupportedError(f"kv_hal cannot run this call: {error}. Use another attn_implementation.") from None
 

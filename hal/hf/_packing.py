@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from hal._core.errors import HalError
-from hal.hf._call import Call
+from hal.hf._call import PACKING, Call
 
 
 def document_ranges(call: Call) -> torch.Tensor | None:
@@ -13,7 +13,8 @@ def document_ranges(call: Call) -> torch.Tensor | None:
 
     Under chunked attention it is the keys of the query's chunk, because chunks count from each document's start.
     """
-    bounds_q, bounds_k, numbers, positions = call.packing()
+    stated: list[Any] = [call.options.get(name) for name in PACKING]
+    bounds_q, bounds_k, numbers, positions = stated
     formula, (batch, _, queries, _) = call.formula, call.q.shape
     # In transformers, a mask that the caller passes overrules the positions.
     by_positions = positions is not None and formula is not None and not formula.has_attention_mask
