@@ -13,5 +13,5 @@ $(OLD_TRANSFORMERS)/installed: | setup
 transformers-5.17-check: $(OLD_TRANSFORMERS)/installed
 	PYTHONPATH=$(<D) $(PYTHON) -c "import transformers; assert transformers.__version__.startswith('5.17.')"
 	PYTHONPATH=$(<D) OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m pytest -q -p pytest_timeout \
-		tests/hf --ignore tests/hf/test_command.py \
-		-k "gemma3_text and not narrow or deepseek_v3 and usual or qwen3_next or honoured or encoders or checkpoint"
+		tests/hf \
+		-k "gemma3_text and not narrow or deepseek_v3 and usual or qwen3_next or honoured or encoders or checkpoint or arguments_of"

@@ -15,8 +15,7 @@ class _MissingExtraError(UnavailableError, ImportError):
 if find_spec("transformers") is None:
     raise _MissingExtraError('hal.hf needs transformers. In the folder of kv-hal, run: pip install ".[hf]"')
 
-from hal.hf._engine import Engine  # noqa: E402
-from hal.hf._generate import generate  # noqa: E402
-from hal.hf._paged_cache import PagedCache  # noqa: E402
+from hal.hf._cache import PagedCache  # noqa: E402
+from hal.hf._engine import Engine, generate  # noqa: E402
 
 __all__ = ["Engine", "PagedCache", "generate"]

@@ -1,0 +1,274 @@
+"""The sequences of a `PagedCache`, and the attention of a forward pass over them."""
+
+import copy
+import dataclasses
+import logging
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self
+
+import torch
+
+from hal._cache.cache import KVCache
+from hal._cache.policy import Eviction
+from hal._core.errors import HalError, OutOfBlocksError, UnsupportedError
+from hal.hf._attention import Route, forget_running, running
+from hal.hf._attention.call import Call
+from hal.hf._cache.config import spare_memory
+from hal.hf._cache.padded import PaddedPass
+from hal.hf._inspect import ModelInfo
+from hal.transfer._snapshot import Snapshot
+
+_MOST_DRAFTS = 256
+
+_log = logging.getLogger(__name__)
+_SMALLEST_DEFAULT_POOL = 64 << 20
+_SECONDS_BETWEEN_LOOKS = 0.05
+
+
+class SharedPool:
+    """`arguments` are KVCache's keywords. If they give no memory, there is room for `context` tokens a sequence."""
+
+    def __init__(self, arguments: dict[str, Any], context: int) -> None:
+        self.arguments, self.context = arguments, context
+        self.cache = None if arguments["memory"] is None else KVCache(**arguments)
+        self.dropped: list[Hashable] = []
+        """The requests of copies that no longer exist. They are freed when the next turn begins."""
+        self.turns = threading.Condition()
+        self._turn: tuple[weakref.ref[Route], int] | None = None
+        """The forward pass that has the turn, and its thread."""
+
+    def for_batch(self, sequences: int) -> KVCache:
+        if self.cache is None:
+            sizing = {name: self.arguments[name] for name in ("layers", "backend", "max_truncate")}
+            whole = KVCache.memory_for(lengths=[self.context] * sequences, **sizing)
+            memory = spare_memory(self.arguments["backend"].device, max(whole, _SMALLEST_DEFAULT_POOL))
+            self.cache = KVCache(**dict[str, Any](self.arguments, memory=memory))
+        return self.cache
+
+    def take_turn(self, route: Route) -> None:
+        """Waits until no other copy has a step open. Nothing tells a cache that a forward pass failed, so it looks."""
+        with self.turns:
+            while self._turn is not None and (holder := self._turn[0]()) is not None and not holder.ended:
+                if self._turn[1] == threading.get_ident() or not _runs_a_model(self._turn[1]):
+                    holder.abandon()
+                else:
+                    self.turns.wait(_SECONDS_BETWEEN_LOOKS)
+            self._turn = weakref.ref(route), threading.get_ident()
+        while self.cache is not None and self.dropped:
+            self.cache.free(self.dropped.pop())
+
+
+def _runs_a_model(thread: int) -> bool:
+    top = sys._current_frames().get(thread)  # noqa: SLF001 (it is documented)
+    return top is not None and any(frame.f_code.co_name == "forward" for frame, _ in traceback.walk_stack(top))
+
+
+class PagedBatch:
+    """A padded batch, each of whose sequences is a request in the pool."""
+
+    info: ModelInfo
+
+    def __init__(self, shared: SharedPool, eviction: Eviction | None) -> None:
+        self.shared, self.eviction = shared, eviction
+        self.requests: list[Hashable] = []
+        self.length = 0
+        """The number of tokens so far, padding included."""
+        self.stored: torch.Tensor | None = None
+        """bool [batch, length]: the tokens that are not padding. It is None if there is no padding."""
+        self.drafts = False
+        """Whether a step may be followed by a `truncate` that rejects some of its tokens."""
+        self.unevicted = 0
+        """How many tokens that call for an eviction have run since the last one."""
+        self._route: Route | None = None
+        self._pass: PaddedPass | None = None
+        self._updated: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def __del__(self) -> None:
+        self.shared.dropped.extend(self.requests)  # this may run in the middle of one of the pool's calls
+
+    @property
+    def pool(self) -> KVCache:
+        if self.shared.cache is None:
+            raise HalError("A PagedCache without memory= has no pool until the model has run.")
+        return self.shared.cache
+
+    # Between forward passes.
+
+    def select(self, indices: torch.Tensor) -> None:
+        """Keeps the sequences at these indices, in this order. One that is named twice is forked."""
+        parents = [self.requests[index] for index in indices.tolist()]
+        children = [self._fork(parent) if parent in parents[:index] else parent for index, parent in enumerate(parents)]
+        self._replace_requests(children)
+        self.stored = None if self.stored is None else self.stored[indices.to(self.stored.device)]
+
+    def truncate(self, length: int, truncate_state: Callable[[], None]) -> None:
+        """Keeps the first `length` tokens. If the pool or `truncate_state` refuses, nothing changes."""
+        stored = None if self.stored is None else self.stored[:, :length]
+        lengths = [length] * len(self.requests) if stored is None else stored.sum(1).tolist()
+        shorter = [self._fork(request) for request in self.requests]
+        try:
+            for request, own_length in zip(shorter, lengths, strict=True):
+                self.pool.truncate(request, own_length)
+            truncate_state()
+        except BaseException:
+            self.shared.dropped.extend(shorter)
+            raise
+        self._replace_requests(shorter)
+        self.length, self.stored = length, stored
+
+    def clear(self) -> None:
+        self.abandon()
+        self._replace_requests([])
+        self.length, self.stored, self.drafts, self.unevicted = 0, None, False, 0
+
+    def forked(self) -> Self:
+        """A copy that lives in the same pool, and shares the blocks so far."""
+        self.abandon()
+        requests = [self._fork(request) for request in self.requests]
+        twin = copy.copy(self)
+        twin.requests = requests
+        if self.shared.cache is None:
+            twin.shared = SharedPool(self.shared.arguments, self.shared.context)
+        return twin
+
+    def expect_drafts(self) -> None:
+        """Makes windows keep more tokens, and evictions wait, so that drafts can be taken back."""
+        self.abandon()
+        shared, arguments = self.shared, self.shared.arguments
+        if not arguments["max_truncate"] and any(each.window or each.chunk for _, each in arguments["layers"]):
+            if self.requests and set(self.pool.requests) - {*self.requests, *shared.dropped}:
+                raise UnsupportedError(
+                    "Drafts need windows that keep more tokens, and this cache shares its pool with a copy. "
+                    f"Make the first cache with max_truncate={_MOST_DRAFTS}."
+                )
+            shared = SharedPool(arguments | {"max_truncate": _MOST_DRAFTS}, shared.context)
+        if shared is not self.shared or self._policy(drafts=True) != self._policy(self.drafts):
+            self.take_in(self.snapshots(), shared, drafts=True)
+        self.drafts = True
+
+    def snapshots(self) -> list[Snapshot | None]:
+        """One for each sequence, or None if it has had only padding."""
+        return [self.pool.export_sequence(each) if self.pool.length(each) else None for each in self.requests]
+
+    def take_in(self, snapshots: Sequence[Snapshot | None], shared: SharedPool, drafts: bool) -> None:
+        """Replaces the requests with these, in that pool."""
+        requests: list[Hashable] = []
+        try:
+            for snapshot in snapshots:
+                pool, request = shared.for_batch(len(snapshots)), object()
+                if snapshot is None:
+                    pool.add(request, [0], eviction=self._policy(drafts))
+                else:
+                    pool.import_sequence(request, snapshot, eviction=self._policy(drafts))
+                requests.append(request)
+        except BaseException:
+            shared.dropped.extend(requests)
+            raise
+        self._replace_requests(requests)
+        self.shared, self.drafts = shared, drafts
+
+    def evict_if_due(self, requests: Sequence[Hashable]) -> None:
+        if self.eviction is None or self.unevicted <= self.eviction.slack:
+            return
+        try:
+            for request in requests:
+                if self.pool.length(request) > self.eviction.evict_to_tokens:
+                    self.pool.compress(request)
+            self.unevicted = 0
+        except OutOfBlocksError as error:
+            _log.info("An eviction waits for the next step: %s", error)
+
+    # In a forward pass.
+
+    def update(self, key: torch.Tensor, value: torch.Tensor) -> bool:
+        """Notes a layer's new keys and values, and says whether attention has taken those of the layer before."""
+        if self._route is None or running.route() is not self._route:
+            forget_running()
+            self.abandon()
+            self._route = Route(self._serves, self._attend, self.abandon)
+            running.route = weakref.ref(self._route)
+        unattended, self._updated = self._updated, (key, value)
+        return unattended is None
+
+    @property
+    def in_pass(self) -> bool:
+        return self._pass is not None
+
+    def _serves(self, module: torch.nn.Module) -> bool:
+        """Whether the module's call of attention is part of a forward pass over this batch."""
+        if self._updated is not None:
+            return True
+        # A layer that reads an earlier layer's keys does not call `update`.
+        return self._pass is not None and module is self.info.layers[self._pass.calls].module
+
+    def _attend(self, call: Call) -> torch.Tensor:
+        """Gives [batch, queries, heads, value_dim]. The first layer opens a step, and the last one commits it."""
+        given, self._updated, call.past, layers = self._updated, None, self.length, self.info.layers
+        try:
+            if self._pass is not None and layers[0].module is call.module is not layers[self._pass.calls].module:
+                self.abandon()  # it failed, and this one was given its mask instead of making one
+                self.update(call.key, call.value)
+                self._updated = None
+            paged = self._pass = self._pass or self._begin(call)
+            out = paged.attend_call(call, given)
+            if paged.calls == len(layers):
+                self._commit(paged, call.key.shape[2])
+                self.abandon()
+        except BaseException:
+            self.abandon()
+            raise
+        return out
+
+    def abandon(self) -> None:
+        """Forgets a forward pass that did not reach its last layer, and lets the next copy run."""
+        with self.shared.turns:
+            if self._pass is not None:
+                self._pass.abandon()
+            if self._route is not None:
+                self._route.ended = True
+            self._route = self._pass = self._updated = None
+            self.shared.turns.notify()
+
+    def _begin(self, call: Call) -> PaddedPass:
+        batch, formula = len(call.q), call.formula
+        if self.requests and batch != len(self.requests):
+            raise HalError(
+                f"The cache holds {len(self.requests)} sequences, not {batch}. Call reset(), or make another."
+            )
+        kept = None if formula is None else formula.kept
+        self.info.require_length(call.keys if kept is None else int(kept.sum(1).max()))
+        assert self._route is not None
+        self.shared.take_turn(self._route)
+        pool = self.shared.for_batch(batch)
+        self.evict_if_due(self.requests)
+        return PaddedPass(self.info.layers, pool, call, self.requests, self.stored, self._policy(self.drafts))
+
+    def _commit(self, paged: PaddedPass, tokens: int) -> None:
+        distinct = paged.commit()
+        if self.eviction is not None and (self.drafts or self.eviction.when == "prompt"):
+            self.unevicted += tokens if tokens > 1 or not self.length or self.eviction.when == "continual" else 0
+            # The caller may still take back a few tokens, unless they are the first. Then the next step evicts.
+            if not self.drafts and (not self.length or tokens > self.eviction.queries):
+                self.evict_if_due(distinct)
+        paged.fork_copies()
+        self._pass, self.requests, self.length, self.stored = None, paged.requests, self.length + tokens, paged.stored
+
+    def _policy(self, drafts: bool) -> Eviction | None:
+        """The pool cannot know where a prompt ends, or which drafts stay. So `evict_if_due` tells it when to evict."""
+        if self.eviction is None or (self.eviction.when == "continual" and not drafts):
+            return self.eviction
+        return dataclasses.replace(self.eviction, when="manual", slack=0)
+
+    def _fork(self, parent: Hashable) -> Hashable:
+        child = object()
+        self.pool.fork(parent, child)
+        return child
+
+    def _replace_requests(self, requests: list[Hashable]) -> None:
+        dropped, self.requests = set(self.requests) - set(requests), requests
+        for request in dropped:
+            self.pool.free(request)

@@ -1,0 +1,152 @@
+"""The specs, backend and scales from which a model's pool is made."""
+
+import dataclasses
+import logging
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from hal._backend.backend import Backend
+from hal._backend.registry import backend_for, get_backend
+from hal._cache.cache import KVCache
+from hal._cache.policy import Eviction
+from hal._core.errors import UnsupportedError
+from hal._core.fields import row_formats, scale_names
+from hal._core.meta import Capacity
+from hal._core.specs import AttentionSpec, CacheSpec
+from hal.hf._cache.scales import UnknownScalesError, calibrated_scales
+from hal.hf._inspect import ModelInfo
+from hal.hf._inspect.runner import ModelRunner
+
+Specs = list[tuple[CacheSpec, AttentionSpec]]
+
+
+class Quantisation(NamedTuple):
+    """How rows are stored, in the words of `Engine`'s options. By default they keep the model's own dtype."""
+
+    kv_dtype: str | torch.dtype | None = None
+    kv_scales: str | None = None
+    value_dtype: str | torch.dtype | None = None
+    rotate: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheOptions:
+    """What `Engine` and `PagedCache` are told about their pool, except its size."""
+
+    backend: Backend | str | None
+    evict_to_tokens: int | Eviction | None
+    format: Quantisation
+    block_size: int
+    layout: str | None
+    prefix_caching: bool
+    host_memory: int | str
+    max_truncate: int
+    capacity: Capacity | None
+
+
+class PoolConfig:
+    """All that is needed to make a pool for a model. It holds the attention modules, but not the model itself."""
+
+    def __init__(self, runner: ModelRunner, info: ModelInfo, options: CacheOptions) -> None:
+        self.info, self.options = info, options
+        budget = options.evict_to_tokens
+        self.eviction = budget if isinstance(budget, Eviction | None) else Eviction(budget)
+        if any(layer.attention.chunk for layer in info.layers) and not _has_chunks(options.backend, runner.device):
+            info.keep_to_first_chunk()
+        self.specs = self.specs_in(options.format, per_head=self.eviction is not None)
+        self.spec = self.specs[0][0]
+        """The first layer's. All layers have its format and block size."""
+        _require_known_scales(self.spec)
+        self.backend = backend_for(self.specs + self.specs_in(Quantisation()), options.backend, runner.device)
+        found = info.specs
+        self.fields: dict[str, Any] = {"token_fields": found.token_fields or None, "states": found.states or None}
+        self.scales = self._calibrated(runner) if self.spec.scale_kind == "layer" else {}
+
+    def specs_in(self, stored: Quantisation, per_head: bool = False) -> Specs:
+        """The pool's layers, if they were stored in this format."""
+        changes: dict[str, Any] = {"block_size": self.options.block_size, "layout": self.options.layout}
+        changes |= {"scales": stored.kv_scales, "value_dtype": stored.value_dtype, "rotate": stored.rotate}
+        changes |= {"per_head": per_head} | ({} if stored.kv_dtype is None else {"dtype": stored.kv_dtype})
+        return [(dataclasses.replace(layer.cache, **changes), layer.attention) for layer in self.info.stored]
+
+    def arguments(self, memory: int | str | None) -> dict[str, Any]:
+        """The keywords that make the `KVCache`."""
+        passed_on = ("prefix_caching", "host_memory", "max_truncate", "capacity")
+        options = {name: getattr(self.options, name) for name in passed_on}
+        return {
+            "layers": self.specs,
+            "memory": memory,
+            "backend": self.backend,
+            **options,
+            **self.scales,
+            **self.fields,
+        }
+
+    def memory_for(self, lengths: Sequence[int], chunk: int | None = None) -> int:
+        most_back = self.options.max_truncate
+        return KVCache.memory_for(
+            self.specs, lengths, chunk, backend=self.backend, max_truncate=most_back, **self.fields
+        )
+
+    def trial_pool(self, specs: Specs, tokens: int, **scales: Any) -> KVCache:
+        """A pool with room for two sequences of `tokens` tokens."""
+        memory = KVCache.memory_for(specs, [tokens] * 2, backend=self.backend, **self.fields)
+        return KVCache(specs, memory, self.backend, prefix_caching=False, **scales, **self.fields)
+
+    def _calibrated(self, runner: ModelRunner) -> dict[str, list[float | None]]:
+        """KVCache's `k_scales` and `v_scales`, if the checkpoint has any."""
+        if (scales := calibrated_scales(runner.model, [layer.module for layer in self.info.stored])) is None:
+            return {}
+        keywords = {}
+        for name, rows, numbers in zip(("k_scale", "v_scale"), ("key", "value"), scales, strict=True):
+            keywords[f"{name}s"] = [
+                scale * _headroom(spec, rows) if name in scale_names(spec) else None
+                for (spec, _), scale in zip(self.specs, numbers, strict=True)
+            ]
+        return keywords
+
+
+def configure(runner: ModelRunner, info: ModelInfo, options: CacheOptions) -> PoolConfig:
+    """Where a checkpoint's scales are the default but are unknown, each token gets a scale of its own."""
+    try:
+        return PoolConfig(runner, info, options)
+    except UnknownScalesError as error:
+        if options.format.kv_scales is not None:
+            raise
+        logging.getLogger(__name__).info("The cache takes a scale for each token. %s", error)
+    return PoolConfig(runner, info, dataclasses.replace(options, format=options.format._replace(kv_scales="token")))
+
+
+def spare_memory(device: torch.device, wanted: int) -> int:
+    """Limits `wanted` to the share of the device's memory that a pool may take by default."""
+    if device.type == "cpu":
+        return min(wanted, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
+    return min(wanted, int(torch.get_device_module(device).mem_get_info(device)[0] * 0.8))
+
+
+def _headroom(spec: CacheSpec, rows: str) -> float:
+    """The factor on a checkpoint's scale for "key" or "value" rows. It was calibrated for unrotated rows in e4m3fn."""
+    factor = 2.0 if row_formats(spec)[rows] == "float8_e4m3fnuz" else 1.0  # that format has about half of the range
+    if spec.rotate:
+        # A rotation can gather a row's whole length in one element.
+        factor *= math.sqrt(spec.head_dim if rows == "key" else spec.value_dim)
+    return factor
+
+
+def _require_known_scales(spec: CacheSpec) -> None:
+    integers = [stored for stored in row_formats(spec).values() if stored.startswith("int")]
+    if spec.scale_kind == "layer" and integers:
+        raise UnsupportedError(
+            f"{integers[0]} with 'layer' scales needs calibrated scales, which hal.hf lacks. Use kv_scales='token'."
+        )
+    if spec.scale_kind not in (None, "layer", "token"):
+        raise UnsupportedError(f"hal.hf has no {spec.scale_kind!r} scales. Use kv_scales='layer' or 'token'.")
+
+
+def _has_chunks(backend: Backend | str | None, device: torch.device) -> bool:
+    return (backend if isinstance(backend, Backend) else get_backend(backend, device=device)).capabilities.chunk

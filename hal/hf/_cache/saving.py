@@ -1,0 +1,84 @@
+"""A `PagedCache` as pickle keeps it: plain data and snapshot files, which every later release must read."""
+
+import dataclasses
+import hashlib
+import tempfile
+import traceback
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from hal._backend.registry import backend_for
+from hal._cache.policy import Eviction
+from hal._core.errors import HalError, UnsupportedError
+from hal._core.meta import Capacity
+from hal._core.specs import AttentionSpec, CacheSpec
+from hal.hf._cache.batch import PagedBatch, SharedPool
+from hal.transfer._snapshot import Snapshot
+
+_VERSION = 1
+_PLAIN = "length", "stored", "drafts", "unevicted"
+
+
+def state_of(batch: PagedBatch) -> dict[str, Any]:
+    batch.abandon()
+    arguments, files = batch.shared.arguments, list[torch.Tensor | None]()
+    with tempfile.TemporaryDirectory() as folder:
+        for snapshot in batch.snapshots():
+            if snapshot is not None:
+                snapshot.save(path := Path(folder, "snapshot"))
+            files.append(None if snapshot is None else torch.from_numpy(np.fromfile(path, np.uint8)))
+    return {name: getattr(batch, name) for name in _PLAIN} | {
+        "version": _VERSION,
+        "snapshots": files,
+        "pool": {name: arguments.get(name) for name in ("memory", "max_truncate", "k_scales", "v_scales")},
+        "layers": [(cache.to_json(), attention.to_json()) for cache, attention in arguments["layers"]],
+        "capacity": arguments["capacity"] and dataclasses.asdict(arguments["capacity"]),
+        "eviction": batch.eviction and dict(vars(batch.eviction)),
+        "context": batch.shared.context,
+        "device": torch.empty(0, device=arguments["backend"].device),  # a tensor follows torch.load's map_location
+    }
+
+
+def batch_from(state: dict[str, Any]) -> PagedBatch:
+    if state["version"] > _VERSION:
+        raise UnsupportedError("A later release of kv-hal saved this PagedCache. Upgrade kv-hal to load it.")
+    layers = [(CacheSpec.from_json(cache), AttentionSpec.from_json(attention)) for cache, attention in state["layers"]]
+    arguments = state["pool"] | {
+        "layers": layers,
+        "backend": backend_for(layers, state["backend"], state["device"].device),
+        "capacity": state["capacity"] and Capacity(**state["capacity"]),
+        "prefix_caching": False,
+    }
+    batch = PagedBatch(SharedPool(arguments, state["context"]), state["eviction"] and Eviction(**state["eviction"]))
+    vars(batch).update({name: state[name] for name in _PLAIN})
+    snapshots: list[Snapshot | None] = []
+    with tempfile.TemporaryDirectory() as folder:
+        for file in state["snapshots"]:
+            if file is not None:
+                file.cpu().numpy().tofile(path := Path(folder, "snapshot"))
+            snapshots.append(None if file is None else Snapshot.load(path))
+    batch.take_in(snapshots, batch.shared, batch.drafts)
+    return batch
+
+
+def name_of(model: Any) -> tuple[str, str]:
+    """A model's class, and a hash of its weights and its RoPE, which depends on no release's code."""
+    digest = hashlib.sha256(repr(getattr(model.config.get_text_config(), "rope_parameters", None)).encode())
+    for tensor in model.parameters():
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return type(model).__name__, digest.hexdigest()
+
+
+def calling_model(name: tuple[str, str]) -> Any:
+    """transformers does not tell a cache which model calls it, so a loaded one finds that model on the stack."""
+    for frame, _ in traceback.walk_stack(None):
+        model = frame.f_locals.get("self")
+        if isinstance(model, PreTrainedModel) and type(model).__name__ == name[0]:
+            if name_of(model) == name:
+                return model
+            break
+    raise HalError(f"This PagedCache holds the keys of another model. Pass it to the {name[0]} that it was saved from.")

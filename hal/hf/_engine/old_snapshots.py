@@ -1,0 +1,118 @@
+"""Opens the snapshots that engines saved before a model's name covered its buffers, classes and code."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import torch
+from transformers import PreTrainedModel
+
+from hal.hf._cache.config import PoolConfig, Quantisation
+from hal.hf._cache.forward import paged_logits
+from hal.hf._inspect.observers import only_watches
+from hal.hf._inspect.overrides import Override
+from hal.hf._inspect.runner import ModelRunner
+from hal.transfer import Snapshot
+
+_ROUNDED_TO = {"hal.hf:any": torch.bfloat16, "hal.hf:float16": torch.float16}
+_INCIDENTAL = {"architectures", "dtype", "transformers_version", "use_cache", "training", "gradient_checkpointing"}
+_INCIDENTAL |= {"pad_token_id", "bos_token_id", "eos_token_id", "padding_idx"}
+_ADAPTER_STATE = {"_active_adapter", "_disable_adapters"}
+_CHUNK = 1024
+# How far a typical row may lie from the one that the same model computes now, as relative L2, by its stored dtype.
+_ROUNDING = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1, "int8": 1e-1}
+_COARSE_ROUNDING = 0.4
+
+
+def without_copies(snapshot: Snapshot, pool_config: PoolConfig) -> Snapshot:
+    """Release 0.1.0 stored the layers that read an earlier one's keys too, and its snapshots have them."""
+    stores = [layer.writes for layer in pool_config.info.layers]
+    if all(stores) or len(snapshot.layers) != len(stores):
+        return snapshot
+    layers = tuple(itertools.compress(snapshot.layers, stores))
+    rows = list(itertools.compress(snapshot.rows, stores))
+    return Snapshot(msgspec.structs.replace(snapshot.manifest, layers=layers), rows)
+
+
+def is_old_name(name: str | None) -> bool:
+    return (name or "").rpartition(":")[0] in _ROUNDED_TO
+
+
+def came_from(runner: ModelRunner, pool_config: PoolConfig, snapshots: Sequence[Snapshot], has_own_code: bool) -> bool:
+    """Whether snapshots with an old name are this model's.
+
+    That name missed much, so their tokens are run again and the rows compared. That cannot be done after eviction.
+    """
+    manifest = snapshots[0].manifest
+    named = manifest.model == _old_name(runner.model, str(manifest.model).rpartition(":")[0])
+    evicted = any(set(x.lengths) != {(manifest.num_tokens or 0) - x.first_position} for x in manifest.layers)
+    if evicted or not manifest.token_ids or len(manifest.token_ids) != manifest.num_tokens:
+        return named and not has_own_code
+    # Under hooks the name held numbers from a trial run, so the rows alone decide, with no room for rounding.
+    return (named or has_own_code) and _rows_agree(runner, pool_config, snapshots, strictly=not named)
+
+
+def _rows_agree(runner: ModelRunner, pool_config: PoolConfig, snapshots: Sequence[Snapshot], strictly: bool) -> bool:
+    manifest = snapshots[0].manifest
+    tokens = list(manifest.token_ids or ())
+    if max(tokens) >= runner.vocab_size:
+        return False
+    pool = pool_config.trial_pool(pool_config.specs_in(Quantisation()), len(tokens))
+    pool.import_sequence("saved", snapshots)
+    pool.add("again", tokens)
+    overrides = [*runner.adapters.switched_to(manifest.adapter), *_without_observers(runner)]
+    for start in range(0, len(tokens), _CHUNK):
+        paged_logits(runner, pool_config.info, pool, {"again": tokens[start : start + _CHUNK]}, overrides=overrides)
+    saved, again = (pool.export_sequence(request) for request in ("saved", "again"))
+    for stored, layer, theirs, ours in zip(manifest.layers, again.layers, saved.rows, again.rows, strict=False):
+        dtypes = ["float32"] if strictly else [stored.dtype, stored.value_dtype or stored.dtype, layer.dtype]
+        most = max(_ROUNDING.get(dtype, _COARSE_ROUNDING) for dtype in dtypes)
+        for name in ours.keys() & {"key", "value"}:
+            # Each head's rows lie together, and in a window the two may start at different tokens.
+            first, second = (rows[name].float().unflatten(0, (len(layer.heads), -1)) for rows in (theirs, ours))
+            if count := min(first.shape[1], second.shape[1]):
+                first, second = first[:, -count:], second[:, -count:]
+                errors = (first - second).norm(dim=(0, 2)) / second.norm(dim=(0, 2)).clamp_min(1e-30)
+                if not (errors.max() if most <= _ROUNDING["float32"] else errors.median()) <= most:
+                    return False
+    return True
+
+
+def _without_observers(runner: ModelRunner) -> list[Override]:
+    return [
+        (module, name, {key: hook for key, hook in hooks.items() if not only_watches(hook)})
+        for module in runner.modules
+        for name in ("_forward_pre_hooks", "_forward_hooks")
+        if (hooks := vars(module)[name])
+    ]
+
+
+def _old_name(model: Any, family: str) -> str:
+    """A hash of the config, the modules' plain attributes and the state dict, rounded to bfloat16."""
+    parts = [module for module in model.modules() if not isinstance(module, PreTrainedModel)]
+    settings = [_settings(model.config.to_dict()), *(_plain(_settings(vars(module))) for module in parts)]
+    digest = hashlib.sha256(json.dumps(settings, default=lambda _: None).encode())
+    for tensor in model.state_dict().values():
+        if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+            tensor = tensor.to(_ROUNDED_TO[family]).bfloat16() if tensor.is_floating_point() else tensor
+            digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return f"{family}:{digest.hexdigest()}"
+
+
+def _settings(attributes: dict[Any, Any]) -> dict[str, Any]:
+    named = sorted(((str(name), value) for name, value in attributes.items()), key=lambda pair: pair[0])
+    return {
+        name: _settings(value) if isinstance(value, dict) else value
+        for name, value in named
+        if name in _ADAPTER_STATE or not (name.startswith("_") or name in _INCIDENTAL)
+    }
+
+
+def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value for name, value in settings.items() if isinstance(value, int | float | str | list | tuple | dict)
+    }

@@ -1,0 +1,47 @@
+"""Every causal model that transformers has is right or refused. Those in families.txt must run."""
+
+import contextlib
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import hal
+import hal.hf
+from tests.hf.inspect.shrinking import shrunk_model
+from tests.hf.tiny import own_tokens, prompts_of
+
+MUST_RUN = set(Path(__file__).with_name("families.txt").read_text().split())
+MANUAL = (Path(__file__).parents[3] / "docs/engine.md").read_text()
+REFUSED = set(re.findall(r"`([\w-]+)`", MANUAL.partition("### Refused families")[2]))
+PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mlp"}
+
+
+def is_hybrid_or_sparse(family):
+    with contextlib.suppress(Exception):  # some have no default config, or several text configs
+        return bool(set(transformers.AutoConfig.for_model(family).get_text_config().layer_types) - PLAIN_LAYERS)
+    return False
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def test_it_is_right_or_refused(family):
+    prompts = prompts_of(45, 3, 20)
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            model = shrunk_model(family)
+            right = own_tokens(model, prompts, 6)
+        except Exception as error:
+            if family in MUST_RUN | REFUSED or is_hybrid_or_sparse(family):
+                raise
+            pytest.skip(f"no tiny model: {type(error).__name__}")
+        # A family that is newer than both lists may go either way.
+        with contextlib.suppress(*() if family in MUST_RUN else (hal.UnsupportedError,)):
+            assert hal.hf.generate(model, prompts, 6, max_batch_tokens=17) == right
+            assert family not in REFUSED, "it runs now, so move it from docs/engine.md to families.txt"
+        model.set_attn_implementation("kv_hal")
+        with contextlib.suppress(*() if family in MUST_RUN else (hal.UnsupportedError,)):
+            assert own_tokens(model, prompts[2:], 6) == right[2:]
