@@ -52,4 +52,4 @@ $(VENV)/dev-tools: pyproject.toml constraints.txt | $(VENV)/built
 	$(PIP) --no-deps nixl nixl-cu13  # with its requirements, NIXL would bring its build for every CUDA release
 	touch $@
 
-include docs.mk gpu.mk hf.mk vllm.mk
+include $(wildcard make/*.mk)

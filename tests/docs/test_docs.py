@@ -94,7 +94,7 @@ def unknown_names(line):
         case ["hal-conformance", *_]:
             return options - options_of(conformance_command)
         case ["make", target, *_]:
-            rules = "\n".join(file.read_text() for file in (ROOT / "Makefile", *ROOT.glob("*.mk")))
+            rules = "\n".join(file.read_text() for file in (ROOT / "Makefile", *ROOT.glob("make/*.mk")))
             return {target} - set(re.findall(r"^([\w.-]+):", rules, re.MULTILINE))
     paths = (word for word in words if re.match(r"(\./)?(examples|benchmarks|docs)/", word))
     return {path for path in paths if not (ROOT / path).exists()}
