@@ -15,19 +15,25 @@ SPEC = hal.CacheSpec(num_kv_heads=8, head_dim=128, block_size=BLOCK, dtype="bflo
 LAYERS = [(SPEC, hal.AttentionSpec(num_heads=32))] * 32
 
 
-def filled(memory: int, staggered: bool = False) -> hal.KVCache:
+def commit(step: hal.CacheStep) -> None:
+    """Commits a step as if every layer had been written, since a step with rows missing would publish nothing."""
+    step._batch.unwritten.clear()  # noqa: SLF001
+    step.commit()
+
+
+def filled(memory: int, staggered: bool = False, seqs: int = SEQS) -> hal.KVCache:
     """If `staggered`, some sequences fill a block in every step. Otherwise all do, in one step of 16."""
     cache = hal.KVCache(LAYERS, memory, "cpu")
-    for request in range(SEQS):
+    for request in range(seqs):
         length = TOKENS - staggered * (request % BLOCK)
         cache.add(request, range(request * TOKENS, request * TOKENS + length))
-        cache.step({request: length}).commit()
+        commit(cache.step({request: length}))
     return cache
 
 
-def decode_step(cache: hal.KVCache) -> None:
+def decode_step(cache: hal.KVCache, seqs: int = SEQS) -> None:
     """All that is not a kernel: blocks, slots, positions and plans, then hashing and publishing."""
-    cache.step({request: [7] for request in range(SEQS)}).commit()
+    commit(cache.step({request: [7] for request in range(seqs)}))
 
 
 def long_sequence(length: int, window: int | None) -> Callable[[], None]:
@@ -63,6 +69,13 @@ def main() -> None:
     show(turns, f"{SEQS} sequences of {TOKENS} tokens", "bookkeeping", "one layer's attention")
     show(turns, "The same, with unequal lengths", "staggered", "one layer's attention")
     show(turns, "Pool size", "with 10x the blocks", "bookkeeping")
+    one = filled(memory, seqs=1)
+    meta = [list(range(TOKENS // BLOCK))], [TOKENS], [1]
+    calls = {
+        "a step": lambda: decode_step(one, 1),
+        "a plan of one's own": lambda: one.backend.plan(*LAYERS[0], hal.ForwardMeta(*meta)),
+    }
+    show(take_turns(calls, turns=25, repeats=4 * BLOCK), "One sequence", *calls)
     for title, window in (("A window of 128", 128), ("Continual eviction to 128", None)):
         steps = {f"at {length:,} tokens": long_sequence(length, window) for length in (1_000_000, 10_000)}
         show(take_turns(steps, turns=7, repeats=BLOCK), title, *steps)

@@ -88,7 +88,7 @@ class BlockPool:
             self.stale[index] = False
         return pages
 
-    def borrow(self, pages: np.ndarray) -> None:
+    def pin(self, pages: np.ndarray) -> None:
         """Makes published pages loose, which keeps them from being reclaimed during this operation."""
         self.loose.append(pages)
         self.retain(pages)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from hal._backend.backend import Backend
 from hal._backend.registry import backend_for
@@ -125,7 +126,7 @@ class KVCache:
         Raises:
             HalError: If there is no such layer, or a tensor or a slot does not fit it.
         """
-        layer, batch = self._layer(layer), self._pool.batch
+        layer, batch = self._layer(layer), None if is_dynamo_compiling() else self._pool.batch
         self.backend.write(self.layers[layer], key, value, slots)
         if batch is not None and batch.given_slots and slots is batch.given_slots[layer]:
             batch.unwritten.discard((layer, None))

@@ -50,6 +50,7 @@ class Geometry:
         self.per_head = self.specs[0].per_head
         widths = tuple(spec.value_dim for spec in self.specs)
         self.value_dims = widths[:1] if len(set(widths)) == 1 else widths
+        """For torch.compile: each layer's output width, or a single one if all agree, so one graph serves them all."""
         self.takes_indices = any(attention.top_k for attention in self.attentions)
         self.parts: set[Part] = {(layer, x) for layer, own in enumerate(self.token_fields) for x in (None, *own)}
         """All that a step must write."""

@@ -30,19 +30,13 @@ class Planner:
     """
 
     def __init__(self, geometry: Geometry, buffers: Buffers, capacity: Capacity | None) -> None:
-        self._geometry, self._buffers, self.capacity = geometry, buffers, capacity
+        self._buffers, self.capacity = buffers, capacity
         self.on_host = buffers.device.type == "cpu"
         first: dict[object, int] = {}
-        for layer, (group, *specs) in enumerate(
-            zip(geometry.group_of, geometry.specs, geometry.attentions, strict=True)
-        ):
-            first.setdefault((group, group.lists[layer], *specs), layer)
-        numbers = {key: number for number, key in enumerate(first)}
-        self._leaders = list(first.values())
-        self.work_of = [
-            numbers[group, group.lists[layer], geometry.specs[layer], geometry.attentions[layer]]
-            for layer, group in enumerate(geometry.group_of)
-        ]
+        keys = list(zip(geometry.group_of, (layer.spec for layer in buffers.layers), geometry.attentions, strict=True))
+        leaders = [first.setdefault((*key, key[0].lists[layer]), layer) for layer, key in enumerate(keys)]
+        self._leaders = {layer: keys[layer] for layer in first.values()}
+        self.work_of: list[int] = np.searchsorted([*self._leaders], leaders).tolist()
         """For each layer, its index in what `plan` returns."""
         self._takes_ranges = any(attention.key_ranges for attention in geometry.attentions)
         self._plans: dict[tuple[int, bool], Plan] = {}
@@ -51,13 +45,8 @@ class Planner:
     def plan(self, batch: Batch, trees: Trees | None, key_ranges: "Indices | None") -> list[LayerWork]:
         if (key_ranges is not None) != self._takes_ranges:
             raise HalError("Pass key_ranges to a step if a layer's AttentionSpec has key_ranges=True, and only then.")
-        geometry, work = self._geometry, []
-        for layer in self._leaders:
-            group, spec, attention = (
-                geometry.group_of[layer],
-                self._buffers.layers[layer].spec,
-                geometry.attentions[layer],
-            )
+        work = []
+        for layer, (group, spec, attention) in self._leaders.items():
             lists, kv_lens, mask = group.lists[layer], group.layer_lengths(layer), None
             ranges = key_ranges if attention.key_ranges else None
             ids, stops, origins = group.block_ids(layer, spec.block_size)
@@ -67,10 +56,8 @@ class Planner:
                 if group.expires:
                     # A plan without a window wants every block, so keys are counted from the first page that is held.
                     expired, owners = np.asarray(group.first) * group.size, batch.runs[0]
-                    kv_lens, origins = (
-                        kv_lens - expired[:, None],
-                        origins + expired.repeat(len(lists)) // spec.block_size,
-                    )
+                    kv_lens = kv_lens - expired[:, None]
+                    origins = origins + expired.repeat(len(lists)) // spec.block_size
                     ranges = np.stack([trees.first_keys(group) - expired[owners], kv_lens[owners, 0]], 1)
             meta = CheckedMeta(spec, attention, ids, stops, origins, kv_lens, batch.counts, ranges)
             if (plan := self._plans.get((layer, trees is None))) is None:
@@ -78,7 +65,7 @@ class Planner:
                 self._plans[layer, trees is None] = plan
             else:
                 plan.update(meta)
-            slots = group.slots[lists.start : lists.stop].T if geometry.per_head else group.slots[lists.start]
+            slots = group.slots[lists.start : lists.stop].T if spec.per_head else group.slots[lists.start]
             work.append(LayerWork(self.keep((group, lists), slots, -1), plan, mask))
         return work
 

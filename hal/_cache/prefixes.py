@@ -200,7 +200,7 @@ class Prefixes:
         absent = [column for column in needed if column.key not in blocks.index]
         present = [blocks.index[column.key] for column in needed if column.key in blocks.index]
         earlier = len(blocks.loose)
-        blocks.borrow(np.concatenate([pages_of(fallback), *present]))
+        blocks.pin(np.concatenate([pages_of(fallback), *present]))
         for _ in range(earlier):  # such as what a failed attempt took
             blocks.release(blocks.loose.pop(0))
         counts = [column.group.width for column in absent]

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from hal._backend import traced
 from hal._backend.plan import Plan
 from hal._cache import compiled
 from hal._cache.batch import Batch
@@ -26,7 +27,7 @@ from hal._core import values
 from hal._core.errors import HalError
 from hal._core.fields import Field
 from hal._core.tensors import Indices, require_tensor
-from hal._core.tracing import untraced
+from hal._core.tracing import HasHandle, untraced
 
 
 class _WatchedExit:
@@ -46,7 +47,7 @@ class _WatchedExit:
         return call
 
 
-class CacheStep(compiled.CompiledStep):
+class CacheStep(HasHandle):
     """One forward pass over the pool, with the blocks that `KVCache.step` reserved for it.
 
     A `with` block commits the step, or abandons it if the block raises. In every tensor, the requests' tokens lie back
@@ -66,8 +67,8 @@ class CacheStep(compiled.CompiledStep):
     _trees: Trees | None = None
 
     def __init__(self, _pool: Pool, _given: object, _parents: object, _key_ranges: "Indices | None") -> None:
-        super().__init__(_pool.geometry.value_dims)
-        self._pool, self._lock = _pool, threading.RLock()
+        self.take_handle()
+        self._pool, self._lock, self._value_dims = _pool, threading.RLock(), _pool.geometry.value_dims
         try:
             _pool.run(self._open, _given, _parents, _key_ranges)
             for watch in tuple(_pool.on_step):
@@ -100,11 +101,12 @@ class CacheStep(compiled.CompiledStep):
         self.positions = pool.planner.keep("positions", positions, 0)
         self._loadings = [loading for index in batch.unsteady if (loading := batch.requests[index].loading)]
         batch.unwritten, self._failed = pool.geometry.parts.copy(), set[int]()
-        self._by_hand = self._is_scrubbed = False
-        if pool.planner.capacity is not None or pool.backend.capabilities.reads_whole_blocks:
-            self._scrub()  # a graph may write without a call, and such a backend reads the unused slots
-        if pool.planner.capacity is not None:
+        self._is_scrubbed = False
+        if pool.planner.capacity is not None:  # a graph may write and attend without a call
             self._wait_for_restores()
+            self._scrub()
+        elif pool.backend.capabilities.reads_whole_blocks:
+            self._scrub()
         pool.open(batch, self)
 
     @property
@@ -113,17 +115,14 @@ class CacheStep(compiled.CompiledStep):
 
         Reading this waits for any background restore.
         """
-        with self._lock:
-            self._hand_over()
-            self._batch.given_slots = slots = tuple([self._work[index].slots for index in self._pool.planner.work_of])
-            return slots
+        self._hand_over()
+        return tuple([self._work[index].slots for index in self._pool.planner.work_of])
 
     @property
     def plans(self) -> tuple[Plan, ...]:
         """Each layer's plan. Reading this waits for any background restore."""
-        with self._lock:
-            self._hand_over()
-            return tuple([self._work[index].plan for index in self._pool.planner.work_of])
+        self._hand_over()
+        return tuple([self._work[index].plan for index in self._pool.planner.work_of])
 
     def attend(
         self,
@@ -158,7 +157,8 @@ class CacheStep(compiled.CompiledStep):
             HalError: If the step has ended, or a tensor is missing or does not fit the layer.
         """
         if is_dynamo_compiling():
-            return compiled.attend(self, layer, q, key, value, out, (sinks, alibi_slopes, mask, indices))
+            options = sinks, alibi_slopes, mask, indices
+            return compiled.attend(self.compile_handle, self._value_dims, layer, q, key, value, out, options)
         with self._lock:
             pool, batch, layer = self._pool, self._batch, self._loaded_layer(layer)
             cache, (slots, plan, tree_mask) = pool.buffers.layers[layer], self._work[pool.planner.work_of[layer]]
@@ -315,7 +315,7 @@ class CacheStep(compiled.CompiledStep):
         elif not is_empty(accepted):
             raise HalError("accepted was passed, but this step has no draft tree. Pass parents= to cache.step.")
         self._wait_for_restores()
-        if self._by_hand or pool.geometry.takes_indices:  # only then can an index on the device be the caller's own
+        if batch.given_slots or pool.geometry.takes_indices:  # only then can an index on the device be the caller's own
             pool.backend.check_errors()
         if self._failed:
             batch.incomplete.update(batch.requests)
@@ -369,10 +369,14 @@ class CacheStep(compiled.CompiledStep):
 
     def _hand_over(self) -> None:
         """From here on, the engine may write and attend without the pool."""
-        self._wait_for_restores()
-        if self._batch.is_open:
-            self._scrub()
-            self._by_hand = True
+        if is_dynamo_compiling():
+            torch.ops.hal.hand_over(traced.ORDER, self.compile_handle)
+        elif not self._batch.given_slots:
+            with self._lock:
+                self._wait_for_restores()
+                if self._batch.is_open:
+                    self._scrub()
+                    self._batch.given_slots = [self._slots(layer) for layer in range(len(self._pool.buffers.layers))]
 
     def _scrub(self) -> None:
         """Zeroes whatever others left in the step's unwritten slots, and in the rest of its pages."""
@@ -397,7 +401,7 @@ class CacheStep(compiled.CompiledStep):
             return  # a graph ran the whole step, and looking would make the host wait for it
         for part in parts:
             self._scrub()
-            if not self._by_hand and pool.planner.capacity is None:
+            if not batch.given_slots and pool.planner.capacity is None:
                 batch.incomplete.update(batch.requests)
             if all(request.barred or request in batch.incomplete for request in batch.requests):
                 return

@@ -54,13 +54,7 @@ class _PoolSource(Source):
     """With a `batch`, `request` is what the one at `index` becomes, and is read as that step's layers finish."""
 
     def __init__(
-        self,
-        pool: Pool,
-        request: Request,
-        shard: Shards,
-        model: str | None,
-        batch: Batch | None = None,
-        index: int | None = None,
+        self, pool: Pool, request: Request, shard: Shards, model: str | None, batch: Batch | None, index: int | None
     ) -> None:
         for group in pool.groups:
             group.require_can_leave(request)
@@ -92,7 +86,7 @@ class _PoolSource(Source):
 
 
 def export(pool: Pool, name: Hashable, shard: Shards, model: str | None) -> Snapshot:
-    return take(_PoolSource(pool, pool.settled(name), shard, model))
+    return take(_PoolSource(pool, pool.settled(name), shard, model, None, None))
 
 
 class Sending:
@@ -123,7 +117,7 @@ class Sending:
         if batch is None:
             for group in pool.groups:
                 group.fork(pool.blocks, request, twin)
-            return _PoolSource(pool, twin, self._shard, self._model)
+            return _PoolSource(pool, twin, self._shard, self._model, None, None)
         batch.require_open()
         if (index := batch.index_of(self._name)) in batch.parents:
             raise UnsupportedError("A draft tree cannot be sent during its step. Send the request after the commit.")
@@ -206,8 +200,8 @@ class Arrival:
 
     def _reserve(self, pool: Pool) -> tuple[Request, Target]:
         manifests, first, side = self._manifests, self._manifests[0], side_of(pool, self._shard, None)
-        # By default a source may name the pool's model, or none.
-        matches = match(side, manifests, first.model and pool.model if self._model is None else self._model)
+        by_default = None if first.model is None else pool.model  # a source may name the pool's model, or none
+        matches = match(side, manifests, by_default if self._model is None else self._model)
         pool.require_new(self._name)
         if first.num_tokens is None:
             raise HalError(
@@ -262,12 +256,11 @@ def _tables_for(pool: Pool, request: Request, starts: list[int]) -> tuple[list[B
     shared = np.concatenate([NO_PAGES, *(pages for found in held for pages in found)])
     needed = sum(int(each.sum()) for each in missing) + int((blocks.holders[shared] == 0).sum())
     blocks.require(needed, "Importing this sequence")
-    blocks.borrow(shared)
-    tables = []
+    blocks.pin(shared)
+    tables, entries = [], []
     for table, found, lacks in zip(empty, held, missing, strict=True):
         pages = np.full(lacks.shape, -1, np.int32)
         pages[lacks] = blocks.take(int(lacks.sum()))
         tables.append(table.with_pages(np.concatenate([*found, pages.ravel()])))
-    return tables, [
-        (table.first + len(found)) * table.size * bool(found) for table, found in zip(empty, held, strict=True)
-    ]
+        entries.append((table.first + len(found)) * table.size if found else 0)
+    return tables, entries

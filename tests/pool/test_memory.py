@@ -1,6 +1,8 @@
 """What the pool allocates, and what sequences take of it."""
 
 import dataclasses
+import gc
+import weakref
 
 import pytest
 import torch
@@ -138,3 +140,17 @@ def test_memory_as_people_write_it(text, size):
 def test_refusals(options, named):
     with pytest.raises(hal.HalError, match=named):
         hal.KVCache(**{"layers": [toy.layer()], "memory": "1m"} | options)
+
+
+def test_a_pool_that_is_dropped_frees_its_memory_at_once(tmp_path):
+    layers = [toy.layer(), toy.layer(window=6)]
+    cache = hal.KVCache(layers, "1m", host_memory="1m", prefix_store=tmp_path, model="toy")
+    toy.run(cache, layers, "a", range(9))
+    cache.flush()
+    layer = weakref.ref(cache.layers[0])
+    gc.disable()
+    try:
+        del cache
+        assert layer() is None
+    finally:
+        gc.enable()

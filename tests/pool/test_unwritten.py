@@ -155,3 +155,21 @@ def test_an_error_that_the_device_reports_late_abandons_a_step_that_was_written_
     with pytest.raises(hal.HalError, match="out of range"):
         toy.fill(cache, {"a": 9})
     assert cache.length("a") == 0
+
+
+@pytest.mark.parametrize("written", [1, 2])
+def test_one_compiled_graph_may_write_by_hand_in_every_step(written):
+    torch.compiler.reset()
+    cache, graphs = used_pool(MODELS["plain"]), []
+
+    @torch.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    def forward(step, q, key, value):
+        for layer in range(written):
+            cache.set_kv_buffer(layer, step.slots[layer], key, value)
+        return step.plans[1].run(q, cache.layers[1])
+
+    cache.add("a", range(9))
+    for _ in range(3):
+        with cache.step({"a": 3}) as step:
+            torch.testing.assert_close(forward(step, *rows(1.0, 3)), rows(written - 1.0, 3)[0])
+    assert (len(graphs), cache.add("b", range(9))) == (1, 8 if written == 2 else 0)
