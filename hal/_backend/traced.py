@@ -72,7 +72,19 @@ def _slots(slot_mapping: Any) -> torch.Tensor:
         return torch.from_numpy(slot_mapping)
     if isinstance(slot_mapping, range):
         return torch.arange(slot_mapping.start, slot_mapping.stop, slot_mapping.step, device="cpu")
-    # A graph would be compiled again for each length of a list, so it is converted between graphs.
+    if _may_compile_again():
+        return torch.tensor(slot_mapping, device="cpu")
+    # Each length of a list takes a graph of its own, and past its limit torch would give up without naming the cause.
     convert = torch.compiler.disable(index_tensor, reason="slot_mapping is a list. Pass an integer tensor instead.")
     slots: torch.Tensor = convert("slot_mapping", slot_mapping)
     return slots
+
+
+def _may_compile_again() -> bool:
+    """Whether torch would make a further graph of the function that it is now compiling."""
+    compiling = torch._guards.CompileContext.current_compile_id()  # noqa: SLF001 (torch has no public count)
+    made = 0 if compiling is None else compiling.frame_compile_id or 0
+    return made + 1 < torch._dynamo.config.recompile_limit  # noqa: SLF001
+
+
+vars(_may_compile_again)["_dynamo_marked_constant"] = True  # `assume_constant_result` would import the compiler

@@ -152,7 +152,7 @@ def test_a_dynamic_graph_serves_any_number_of_tokens_in_any_layer():
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize(("kind", "fullgraph"), [(list, False), (np.array, True), (lambda slots: slots, True)])
+@pytest.mark.parametrize(("kind", "fullgraph"), [(list, False), (list, True), (np.array, True), (lambda slots: slots, True)])
 def test_slots_that_are_no_tensor(kind, fullgraph):
     layer = CPU.allocate(SPEC, 2)
 
@@ -166,7 +166,9 @@ def test_slots_that_are_no_tensor(kind, fullgraph):
         assert torch.equal(compiled(rows, kind(range(1, 1 + tokens))), rows)
 
 
-def test_a_full_graph_names_the_fix_for_a_list_of_slots():
+def test_a_full_graph_names_the_fix_for_lists_of_many_lengths():
     layer = CPU.allocate(SPEC, 1)
+    read = torch.compile(lambda slots: CPU.read(layer, slots), backend="eager", fullgraph=True)
     with pytest.raises(Exception, match=r"is a list\. Pass an integer tensor"):
-        torch.compile(lambda slots: CPU.read(layer, slots), backend="eager", fullgraph=True)([0, 1])
+        for length in range(1, 12):
+            read([0] * length)
