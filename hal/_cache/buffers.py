@@ -86,7 +86,7 @@ class Buffers:
         """bool [tokens]: which of a step's `slots` hold nothing but zeros."""
         layer, field = part
         rows = self.backend.read(self.layers[layer], slots) if field is None else (self.by_slot(layer, field)[slots],)
-        nonzero = [as_words(each).reshape(len(slots), -1).any(1).bool() for each in rows if each is not None]
+        nonzero = [as_words(each)[..., None].flatten(1).any(1).bool() for each in rows if each is not None]
         return ~torch.stack(nonzero).any(0).cpu().numpy()
 
     def slot_mapping(self, layer: int, slots: np.ndarray) -> torch.Tensor:

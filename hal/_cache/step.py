@@ -199,8 +199,9 @@ class CacheStep(HasHandle):
         with self._lock:
             layer = self._loaded_layer(layer)
             field, by_slot = self._token_field(layer, name)
-            data = require_tensor(name, data, (len(self.positions), *field.shape), (field.dtype,), by_slot.device)
-            as_words(by_slot)[self._slots(layer)] = as_words(data.detach())
+            slots = self._slots(layer)
+            data = require_tensor(name, data, (len(slots), *field.shape), (field.dtype,), by_slot.device)
+            as_words(by_slot)[slots] = as_words(data.detach())
             self._batch.unwritten.discard((layer, field))
 
     @untraced("a field's copy")
@@ -405,7 +406,8 @@ class CacheStep(HasHandle):
                 batch.incomplete.update(batch.requests)
             if all(request.barred or request in batch.incomplete for request in batch.requests):
                 return
-            blank = batch.runs[0][pool.buffers.all_zero(part, self._slots(part[0]))]
+            owners = np.arange(len(batch.requests))[pool.geometry.group_of[part[0]].new_entries(batch)[0]]
+            blank = owners[pool.buffers.all_zero(part, self._slots(part[0]))]
             batch.incomplete.update(batch.requests[index] for index in np.unique(blank).tolist())
 
     # Checks.

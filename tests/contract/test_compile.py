@@ -152,7 +152,9 @@ def test_a_dynamic_graph_serves_any_number_of_tokens_in_any_layer():
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize(("kind", "fullgraph"), [(list, False), (list, True), (np.array, True), (lambda slots: slots, True)])
+@pytest.mark.parametrize(
+    ("kind", "fullgraph"), [(list, False), (list, True), (np.array, True), (lambda slots: slots, True)]
+)
 def test_slots_that_are_no_tensor(kind, fullgraph):
     layer = CPU.allocate(SPEC, 2)
 

@@ -58,8 +58,8 @@ class CacheGroup(ABC):
     # The rule of its kind. These need no device.
 
     def entries(self, length: Length) -> Length:
-        """How many entries `length` tokens make."""
-        return length
+        """How many entries `length` tokens make. There is one for each token unless a page spans more tokens."""
+        return length if self.span == self.size else length // (self.span // self.size)
 
     def first_needed(self, length: Length) -> Length:
         """The first entry that a request needs in order to go on from `length` tokens."""
@@ -71,7 +71,7 @@ class CacheGroup(ABC):
 
     def peak_columns(self, length: int, step_tokens: int) -> int:
         """The most pages that a list holds as it grows to `length`, by at most `step_tokens` at a time."""
-        return cdiv(length, self.span)
+        return cdiv(self.entries(length), self.size)
 
     def peaks(self, prompt: int, new: int, chunk: int, eviction: Eviction | None) -> tuple[int, int]:
         """The same during a prompt that runs in chunks, and during the `new` tokens after it."""

@@ -15,7 +15,7 @@ from hal._cache.buffers import Buffers
 from hal._cache.copies import EntryMove, copy_pages
 from hal._cache.groups.base import CacheGroup, Deferred
 from hal._cache.request import Request, Task
-from hal._cache.tables import NO_PAGES, BlockTable
+from hal._cache.tables import NO_PAGES, BlockTable, runs
 from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
 from hal._core.layer import LayerCache
@@ -146,8 +146,14 @@ class FullAttention(CacheGroup):
             self.first = np.array([table.start for table in tables], np.int64) // self.size
         self.stops = (last - self.first if self.expires else last).cumsum()
         self.origins = self.stops - last
-        owners, offsets = batch.by_token()
+        owners, offsets = self.new_entries(batch)
         self.slots = self._slots(owners, self._held[:, owners] + offsets)
+
+    def new_entries(self, batch: Batch) -> tuple[np.ndarray | slice, np.ndarray | int]:
+        """An index that gives each new entry's request, and each one's offset among that request's new entries."""
+        return (
+            batch.by_token() if self.span == self.size else runs(self.entries(batch.ends) - self.entries(batch.starts))
+        )
 
     def _slots(self, owners: np.ndarray | slice, entries: np.ndarray) -> np.ndarray:
         """[width, n]: where `entries` [1 or width, n] of the requests `owners` [n] lie."""
@@ -192,7 +198,8 @@ class FullAttention(CacheGroup):
         """
         if not np.count_nonzero(stale := blocks.stale[self.slots // self.size]):
             return None
-        last = self._slots(slice(None), self.kv_lens - 1)[:, :, None]
+        written = (self.kv_lens > self._held).any(0).nonzero()[0]
+        last = self._slots(written, self.kv_lens[:, written] - 1)[:, :, None]
         after = last + np.arange(1, self.size)
         unused = (after // self.size == last // self.size) & blocks.stale[last // self.size]
         return np.where(stale, self.slots, -1), np.where(unused, after, -1).reshape(self.width, -1)
