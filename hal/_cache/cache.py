@@ -227,6 +227,16 @@ class KVCache:
         """
         return self._pool.run(lifecycle.compress, request, evict_to_tokens)
 
+    def extend_prompt(self, request: Hashable, tokens: int) -> None:
+        """Says that a request's prompt ends `tokens` tokens from now, as in a chat's next turn.
+
+        Of those tokens, only the last `queries` then score keys. The request's `Eviction` must be "manual".
+
+        Raises:
+            HalError: If the request is unknown, offloaded or in the open step, or has no such eviction.
+        """
+        self._pool.run(lifecycle.extend_prompt, request, tokens)
+
     def reset_prefixes(self, *, model: str | None = None) -> None:
         """Forgets every prefix, and stops the present requests from offering more. Call it when the weights change.
 

@@ -90,6 +90,13 @@ def truncate(pool: Pool, name: Hashable, length: int) -> None:
     pool.apply(*[group.truncate(pool.blocks, request, length, prompt) for group in pool.groups], record)
 
 
+def extend_prompt(pool: Pool, name: Hashable, tokens: int) -> None:
+    request = pool.settled(name)
+    if request.eviction is None or request.eviction.when != "manual":
+        raise HalError(f"Request {values.show(name)} has one prompt. Add it with hal.Eviction(tokens, when='manual').")
+    pool.apply(partial(setattr, request, "prompt_length", request.length + values.integer("tokens", tokens, least=0)))
+
+
 def compress(pool: Pool, name: Hashable, evict_to_tokens: int | None) -> int:
     request, group = pool.settled(name), pool.geometry.evicting
     if group is None:

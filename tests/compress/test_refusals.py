@@ -77,3 +77,19 @@ def test_what_an_evicted_sequence_cannot_do():
     toy.run(cache, LAYERS, "whole", TOKENS)
     with pytest.raises(hal.HalError, match="no scores from its prompt"):
         cache.import_sequence("b", cache.export_sequence("whole"), eviction=hal.Eviction(8))
+
+
+def test_only_a_request_that_is_evicted_from_by_hand_takes_a_further_prompt():
+    spec = hal.CacheSpec(num_kv_heads=1, head_dim=16, dtype="float32", per_head=True)
+    cache = hal.KVCache([(spec, hal.AttentionSpec(num_heads=1))], "1MiB")
+    cache.add("once", range(4), eviction=hal.Eviction(16))
+    with pytest.raises(hal.HalError, match="when='manual'"):
+        cache.extend_prompt("once", 60)
+    cache.add("chat", range(4), eviction=hal.Eviction(16, when="manual"))
+    cache.extend_prompt("chat", 64)
+    for _ in range(2):
+        with pytest.raises(hal.HalError, match="rest of its prompt"):
+            cache.compress("chat")
+        with cache.step({"chat": 32}) as step:
+            step.attend(0, *torch.randn(3, 32, 1, 16))
+    assert cache.compress("chat") == 3
