@@ -11,7 +11,6 @@ from typing import Any
 
 from hal._core import values
 from hal._core.errors import HalError, summarise
-from hal.models import _declared
 
 _log = logging.getLogger(__name__)
 
@@ -25,11 +24,16 @@ _MOST_DEPTH = 32
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # transformers builds lists as long as these keys say, so a huge value is refused before it gets there.
 _COUNT = re.compile(r"layers?$|(^n|num)_.*(layer|block|loop)|layers_per|attention_types|_cycles$|first_k_dense")
+# Each tool that quantises a checkpoint declares the cache's format under a key of its own.
+_FORMAT_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo", "kv_cache_dtype", "kv_cache_quant_config")
 _UNUSED = {
     *("num_labels", "id2label", "label2id", "auto_map", "vision_config", "audio_config", "vocabulary_map"),
-    *("quantization_config", "compression_config", *_declared.KEYS),
+    *("quantization_config", "compression_config", *_FORMAT_KEYS),
 }
 _SPECIAL_FLOATS = [{"__float__": name} for name in ("Infinity", "-Infinity", "NaN")]  # as transformers saves them
+_PARENTS = ("text_config", "quantization_config", "compression_config", "quantization")
+_MOST_PARENTS = 3
+_FORMATS = {"fp8": "fp8", "float8": "fp8", "int8": "int8", "int4": "int4"}
 
 
 def load(source: object) -> tuple[dict[str, Any], str | None]:
@@ -44,7 +48,7 @@ def load(source: object) -> tuple[dict[str, Any], str | None]:
             data = {key: value for key, value in data.items() if key != "layer_types"}
     else:
         raise HalError(f"A model is a path, a hub name, a dict or a transformers config, not {values.show(source)}.")
-    return _cleaned("", data, 0, itertools.count(1)), _declared.declared_format(data)
+    return _cleaned("", data, 0, itertools.count(1)), _declared_format(data)
 
 
 def _locate(name: str) -> str:
@@ -151,3 +155,22 @@ def _repeated_length(pair: Any) -> int:
 def _require_at_most(most: int, what: str, count: int, key: str) -> None:
     if count > most:
         raise HalError(f"The config has more than {most:,} {what}, the limit, at {values.show(key)}. Mend the config.")
+
+
+def _declared_format(config: Mapping[str, Any]) -> str | None:
+    """A note for the user that names the declared format, or None if the config declares none."""
+    for key, declared in _declarations(config, _MOST_PARENTS):
+        if isinstance(declared, Mapping) and "num_bits" in declared:
+            declared = f"{declared.get('type', 'int')}{declared['num_bits']}"
+        name = next((name for word, name in _FORMATS.items() if word in str(declared).lower()), None)
+        if name is None:
+            return f"The config declares a cache format of {values.show(declared)} in {key}, which is not applied."
+        return f"The config declares an {name} cache in {key}. That format is used only if you ask for it by dtype."
+    return None
+
+
+def _declarations(part: Mapping[str, Any], depth: int) -> Iterator[tuple[str, Any]]:
+    yield from ((key, part[key]) for key in _FORMAT_KEYS if part.get(key) and part[key] != "auto")
+    for parent in _PARENTS if depth else ():
+        if isinstance(part.get(parent), Mapping):
+            yield from _declarations(part[parent], depth - 1)
