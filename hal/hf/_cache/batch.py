@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import inspect
+import itertools
 import logging
 import sys
 import threading
@@ -83,6 +85,8 @@ class PagedBatch:
         """Whether a step may be followed by a `truncate` that rejects some of its tokens."""
         self.unevicted = 0
         """How many tokens that call for an eviction have run since the last one."""
+        self._in_prompt = False
+        """Whether the last step left more chunks of its prompt to come."""
         self._route: Route | None = None
         self._pass: PaddedPass | None = None
         self._updated: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -123,7 +127,7 @@ class PagedBatch:
     def clear(self) -> None:
         self.abandon()
         self._replace_requests([])
-        self.length, self.stored, self.drafts, self.unevicted = 0, None, False, 0
+        self.length, self.stored, self.drafts, self.unevicted, self._in_prompt = 0, None, False, 0, False
 
     def forked(self) -> Self:
         """A copy that lives in the same pool, and shares the blocks so far."""
@@ -172,7 +176,7 @@ class PagedBatch:
         self.shared, self.drafts = shared, drafts
 
     def evict_if_due(self, requests: Sequence[Hashable]) -> None:
-        if self.eviction is None or self.unevicted <= self.eviction.slack:
+        if self.eviction is None or self._in_prompt or self.unevicted <= self.eviction.slack:
             return
         try:
             for request in requests:
@@ -245,14 +249,19 @@ class PagedBatch:
         self.shared.take_turn(self._route)
         pool = self.shared.for_batch(batch)
         self.evict_if_due(self.requests)
-        return PaddedPass(self.info.layers, pool, call, self.requests, self.stored, self._policy(self.drafts))
+        tokens, ahead = call.key.shape[2], None
+        if self.eviction is not None and self.eviction.when == "prompt":
+            goes_on = self._in_prompt or not self.length
+            rest = _rest_of_prompt(call) if goes_on or tokens > 1 else [0]
+            ahead = rest if goes_on or any(rest) or tokens > self.eviction.queries else None
+        return PaddedPass(self.info.layers, pool, call, self.requests, self.stored, self._policy(self.drafts), ahead)
 
     def _commit(self, paged: PaddedPass, tokens: int) -> None:
         distinct = paged.commit()
+        self._in_prompt = any(paged.ahead or ())
         if self.eviction is not None and (self.drafts or self.eviction.when == "prompt"):
-            self.unevicted += tokens if tokens > 1 or not self.length or self.eviction.when == "continual" else 0
-            # The caller may still take back a few tokens, unless they are the first. Then the next step evicts.
-            if not self.drafts and (not self.length or tokens > self.eviction.queries):
+            self.unevicted += tokens if tokens > 1 or paged.ahead or self.eviction.when == "continual" else 0
+            if paged.ahead and not self.drafts:  # otherwise `crop` may still take tokens back, so the next step evicts
                 self.evict_if_due(distinct)
         paged.fork_copies()
         self._pass, self.requests, self.length, self.stored = None, paged.requests, self.length + tokens, paged.stored
@@ -272,3 +281,19 @@ class PagedBatch:
         dropped, self.requests = set(self.requests) - set(requests), requests
         for request in dropped:
             self.pool.free(request)
+
+
+def _rest_of_prompt(call: Call) -> list[int]:
+    """How many tokens of each sequence `generate` has yet to prefill. Only its frame says so.
+
+    If a release of transformers hides them, the count is 0, and each chunk is evicted from as a prompt of its own.
+    """
+    frames = (
+        frame.f_locals
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+        if frame.f_code.co_name == "_prefill"
+    )
+    known = next((each for each in frames if each.get("current_length") == call.keys and "input_chunk" in each), {})
+    later = itertools.takewhile(lambda chunk: chunk is not known["input_chunk"], known.get("input_chunks", ())[::-1])
+    count, mask = sum(chunk.shape[-1] for chunk in later), known.get("attention_mask")
+    return [count] * len(call.q) if mask is None or not count else list(map(int, mask[:, -count:].sum(1)))

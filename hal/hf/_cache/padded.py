@@ -25,6 +25,7 @@ class PaddedPass(PagedPass):
     call: the pass's first. Its mask says which of the new tokens are padding.
     requests: those of the batch so far. If there are none, the pass adds them.
     stored: bool [batch, past], the earlier tokens that were not padding, or None for all.
+    ahead: if the step is part of a prompt that will be evicted from, how many tokens each sequence has after the step.
     """
 
     def __init__(
@@ -35,9 +36,11 @@ class PaddedPass(PagedPass):
         requests: list[Hashable],
         stored: torch.Tensor | None,
         eviction: Eviction | None,
+        ahead: list[int] | None,
     ) -> None:
         self.layers, self.backend, self.calls = layers, pool.backend, 0
         self._pool, self._eviction, self._is_first = pool, eviction, not requests
+        self.ahead = ahead
         batch, _, tokens, _ = call.key.shape
         self.requests = requests or [object() for _ in range(batch)]
         self.stored = None if (formula := call.formula) is None else formula.kept
@@ -104,12 +107,14 @@ class PaddedPass(PagedPass):
 
     def abandon(self) -> None:
         self.step.abandon()
-        self._free_new_requests()
+        self._undo_open()
 
-    def _free_new_requests(self) -> None:
-        for request in self.requests if self._is_first else ():
-            if request in self._pool:
+    def _undo_open(self) -> None:
+        for request in self.requests:
+            if self._is_first and request in self._pool:
                 self._pool.free(request)
+            elif not self._is_first and self.ahead is not None:
+                self._pool.extend_prompt(request, 0)
 
     def _open(self, originals: list[int]) -> None:
         """`originals` has, for each sequence, the first one that is like it."""
@@ -124,9 +129,15 @@ class PaddedPass(PagedPass):
             for index in distinct if self._is_first else ():
                 # transformers tells a cache no token ids. Eviction needs only a prompt's length, and more than none.
                 self._pool.add(self.requests[index], [0] * (self.counts[index] or 1), eviction=self._eviction)
+            if self.ahead is not None:
+                needs = (self._pool.blocks_needed(self.requests[i], self.counts[i] + self.ahead[i]) for i in distinct)
+                if any(self.ahead) and sum(needs) > self._pool.free_blocks:  # then each chunk is evicted from
+                    self.ahead = [0] * len(originals)
+                for index in distinct:
+                    self._pool.extend_prompt(self.requests[index], self.counts[index] + self.ahead[index])
             self.step = self._pool.step({self.requests[i]: self.counts[i] for i in distinct if self.counts[i]})
         except BaseException:
-            self._free_new_requests()
+            self._undo_open()
             raise
 
     def _alike(self, tensors: Tensors, one: int, other: int) -> bool:

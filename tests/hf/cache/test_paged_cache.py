@@ -3,6 +3,7 @@ import inspect
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -231,6 +232,30 @@ def test_the_budget_holds_over_chunks_and_turns(pair, when, options):
         batch = {"input_ids": ids, "attention_mask": ids.cummax(1).values.ne(0).long()}
 
 
+@pytest.mark.parametrize("lengths", [(121,), (121, 60)])
+def test_chunks_change_no_eviction_unless_the_prompt_does_not_fit(pair, lengths):
+    ours, batch = pair[1], padded(prompts_of(*lengths))
+    whole, chunked = (hal.hf.PagedCache(ours, evict_to_tokens=32) for _ in range(2))
+    right = generated(ours, batch, past_key_values=whole)
+    assert generated(ours, batch, past_key_values=chunked, prefill_chunk_size=20) == right
+    small = hal.hf.PagedCache(ours, evict_to_tokens=32, memory=len(lengths) * 6 * BLOCK_BYTES)
+    with pytest.raises(hal.OutOfBlocksError):
+        generated(ours, batch, past_key_values=small)
+    generated(ours, batch, past_key_values=small, prefill_chunk_size=20)
+    assert entries(small) <= 32 + 8
+
+
+def test_a_later_turn_is_scored_as_a_prompt(pair):
+    ours, ids = pair[1], torch.tensor(prompts_of(140))
+    whole, in_turns = (hal.hf.PagedCache(ours, evict_to_tokens=hal.Eviction(64, queries=8)) for _ in range(2))
+    ours(ids[:, :1], past_key_values=in_turns)
+    kept = []
+    for cache in (whole, in_turns):
+        ours(ids[:, cache.get_seq_length() : 139], past_key_values=cache)
+        kept.append([layer.lengths for layer in cache.pool.export_sequence(*cache.pool.requests).layers])
+    assert kept[0] == kept[1]
+
+
 @pytest.mark.parametrize("when", ["prompt", "continual"])
 @pytest.mark.parametrize("way", ["prompt lookup", "assisted"])
 def test_drafts_beside_eviction(pair, way, when):
@@ -314,3 +339,11 @@ def test_a_saved_cache_serves_no_other_model(pair):
     ours.model.layers[0].mlp.up_proj.weight.data[0, 0] += 1
     with pytest.raises(hal.HalError, match="keys of another model"):
         ours(ids, past_key_values=pickle.loads(saved))
+
+
+def test_a_cache_that_was_saved_in_version_1_still_opens(pair):
+    """The file is never regenerated. It holds the first 27 columns of the last two prompts."""
+    cache = torch.load(Path(__file__).with_name("paged-cache-1.pt"), weights_only=False)
+    batch = {name: each[1:] for name, each in BATCH.items()}
+    assert cache.get_seq_length() == 27
+    assert generated(pair[1], batch, past_key_values=cache) == generated(pair[0], batch)
