@@ -11,6 +11,7 @@ from hal._cache.policy import Eviction
 from hal._cache.step import CacheStep
 from hal._core.errors import HalError, OutOfBlocksError, UnavailableError, UnsupportedError
 from hal._core.fields import Field
+from hal._core.formats import Format
 from hal._core.layer import LayerCache
 from hal._core.merge import merge_states
 from hal._core.meta import Capacity, ForwardMeta, ForwardMode
@@ -29,6 +30,7 @@ __all__ = [
     "Capacity",
     "Eviction",
     "Field",
+    "Format",
     "ForwardMeta",
     "ForwardMode",
     "HalError",

@@ -75,7 +75,7 @@ class Flag(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Format:
+class CacheShape:
     """A cache's geometry and number format, as a kernel's compile-time constant."""
 
     dtype: str
@@ -91,7 +91,7 @@ class Format:
     mla: bool
 
     @classmethod
-    def of(cls, spec: hal.CacheSpec) -> "Format":
+    def of(cls, spec: hal.CacheSpec) -> "CacheShape":
         heads, mla = spec.num_kv_heads, spec.latent_dim is not None
         block_size = spec.block_size if spec.block_size.bit_count() == 1 else 0
         sizes = block_size, spec.head_dim, spec.value_dim, heads, 1 if spec.per_head else heads

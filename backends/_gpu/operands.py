@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 import hal
-from hal_backends._gpu.layouts import Format
+from hal_backends._gpu.layouts import CacheShape
 
 Operand = tuple[torch.Tensor, *tuple[int, ...]]
 _Derived = TypeVar("_Derived")
@@ -55,8 +55,8 @@ def mask_operand(mask: torch.Tensor | None) -> tuple[Operand | None, int]:
 
 
 @once_for_each_layer
-def format_of(layer: hal.LayerCache) -> Format:
-    return Format.of(layer.spec)
+def format_of(layer: hal.LayerCache) -> CacheShape:
+    return CacheShape.of(layer.spec)
 
 
 @once_for_each_layer

@@ -8,7 +8,7 @@ import torch
 import hal
 from hal_backends._gpu.arithmetic import cdiv
 from hal_backends._gpu.buffers import Buffers, Lists
-from hal_backends._gpu.layouts import Format, Options
+from hal_backends._gpu.layouts import CacheShape, Options
 from hal_backends._gpu.proof import Proven
 from hal_backends._gpu.runtime import Runtime, triton_kernels
 from hal_backends._gpu.schedule import Scheduler, Sizes, Tiling
@@ -52,7 +52,7 @@ class GpuPlan(hal.BasePlan):
         self.gpu: Gpu = backend
         if backend.proves_kernels:
             self.kernels = [Proven(kernel, spec, attention) for kernel in self.kernels]
-        self.format, self.options = Format.of(spec), Options.of(spec, attention)
+        self.format, self.options = CacheShape.of(spec), Options.of(spec, attention)
         rules = attention.window or 0, attention.chunk or 0, attention.top_k or 0
         self.constants = (
             spec.block_size,

@@ -11,7 +11,6 @@ import torch
 
 import hal
 from hal_backends._gpu.arithmetic import cdiv
-from hal_backends._gpu.operands import LARGEST
 
 _ROUNDING = {torch.float32: 1e-5, torch.float16: 2**-11, torch.bfloat16: 2**-8}  # as the contract has it
 _LOGIT_SPREAD = 2.0  # a few keys then decide each output, so that one wrong key shows
@@ -59,7 +58,7 @@ class _Sample:
         self.reference = hal.get_backend("reference", device=device)
         scales = {}
         if spec.scale_kind in ("layer", "head"):
-            unit = max(1 / LARGEST[str(spec.dtype)], 1 / 128)
+            unit = max(1 / spec.formats["key"].largest, 1 / 128)
             count = spec.num_kv_heads if spec.scale_kind == "head" else 1
             scales["k_scale"] = np.linspace(1.1 * unit, 1.7 * unit, count).tolist()
             if not spec.latent_dim:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from hal_backends._gpu.layouts import Format, Options
+from hal_backends._gpu.layouts import CacheShape, Options
 
 _LEAST = 16  # the smallest side of a matrix instruction
 
@@ -77,7 +77,7 @@ def power_of_two(size: int) -> int:
 
 
 @functools.cache
-def attention_tiles(chip: Chip, cache: Format, options: Options) -> Mapping[tuple[bool, bool], Tile]:
+def attention_tiles(chip: Chip, cache: CacheShape, options: Options) -> Mapping[tuple[bool, bool], Tile]:
     """The tile for each pair (wide, single), where wide means prefill and single means float32 queries."""
     return {
         (wide, single): _choose(chip, cache, options, wide=wide, single=single)
@@ -86,14 +86,14 @@ def attention_tiles(chip: Chip, cache: Format, options: Options) -> Mapping[tupl
     }
 
 
-def scoring_tile(chip: Chip, cache: Format, options: Options, *, single: bool) -> Tile:
+def scoring_tile(chip: Chip, cache: CacheShape, options: Options, *, single: bool) -> Tile:
     """The tile for scoring keys. Queries are read again for each tile of keys, so few are held at once."""
     tile = attention_tiles(chip, cache, replace(options, group=1, top_k=False))[False, single]
     tile = replace(tile, stages=min(tile.stages, 3))  # its inner loop reads no table
     return tile.frugal() if tile.main > 256 else tile  # a whole latent row of each query and key would spill
 
 
-def _choose(chip: Chip, cache: Format, options: Options, *, wide: bool, single: bool) -> Tile:
+def _choose(chip: Chip, cache: CacheShape, options: Options, *, wide: bool, single: bool) -> Tile:
     values = power_of_two(cache.value_dim)
     main = max(power_of_two(cache.key_dim + 1) // 2, _LEAST, values if cache.mla else 0)
     tail = power_of_two(cache.key_dim - main) if cache.key_dim > main else 0

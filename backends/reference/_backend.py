@@ -69,6 +69,7 @@ class FullReferenceBackend(ReferenceBackend):
 
     capabilities = dataclasses.replace(
         ReferenceBackend.capabilities,
+        dtypes=hal.Format.names(),
         chunk=True,
         key_ranges=True,
         mask=True,

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias, TypedDict
 import numpy as np
 import torch
 
-from hal._core.dtypes import FLOATS, storage_dtype
 from hal._core.errors import HalError
+from hal._core.formats import FLOATS, storage_dtype
 from hal._core.layer import LayerCache, Spans, within
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal._core.step import Step, longest_lists

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from hal._core.dtypes import FLOATS, dtype_name
 from hal._core.errors import HalError
+from hal._core.formats import FLOATS, dtype_name
 from hal._core.specs import AttentionSpec, CacheSpec, parse_layout
 from hal._core.values import integer
 

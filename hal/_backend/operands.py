@@ -7,7 +7,6 @@ import torch
 
 from hal._core import values
 from hal._core.errors import HalError
-from hal._core.fields import attention_fields, row_formats
 from hal._core.layer import Spans, within
 from hal._core.specs import CacheSpec
 from hal._core.tensors import TensorForm, index_tensor, leading, require_dense, require_made, require_tensor
@@ -19,26 +18,20 @@ def stored_tensors(
     spec: CacheSpec, key: torch.Tensor, value: torch.Tensor | None, may_be_packed: bool
 ) -> dict[str, torch.Tensor]:
     """Views of an engine's cache as "key" and "value", in the spec's storage dtype."""
-    fields = {each.name: each for each in attention_fields(spec) if each.shape}
-    widths = [each.shape[0] for each in fields.values()]
+    dtypes = {side: stored.dtype for side, stored in spec.formats.items()}
+    lengths = [stored.row_length(spec.width(side)) for side, stored in spec.formats.items()]
+    # The sides for which uint8 may stand. It may not for int8, whose sign would be in doubt.
+    as_bytes = {side for side, dtype in dtypes.items() if dtype.itemsize == 1 and dtype is not torch.int8}
     if value is not None:
         tensors = {"key": key, "value": require_dense("value", value)}
-    elif may_be_packed and len(widths) == 2 and key.shape[-1:] == (sum(widths),):
-        if fields["key"].dtype != fields["value"].dtype and not _is_raw_bytes(spec, key):
+    elif may_be_packed and len(lengths) == 2 and key.shape[-1:] == (sum(lengths),):
+        if dtypes["key"] != dtypes["value"] and not (key.dtype is torch.uint8 and len(as_bytes) == 2):
             raise HalError("Keys and values of different dtypes cannot share a tensor. Pass the values as value=.")
-        tensors = {"key": key[..., : widths[0]], "value": key[..., widths[0] :]}
+        tensors = {"key": key[..., : lengths[0]], "value": key[..., lengths[0] :]}
     else:
         tensors = {"key": key}
-    for name, stored in row_formats(spec).items():
-        if stored.startswith("float8") and name in tensors and tensors[name].dtype is torch.uint8:
-            tensors[name] = tensors[name].view(fields[name].dtype)
-    return tensors
-
-
-def _is_raw_bytes(spec: CacheSpec, packed: torch.Tensor) -> bool:
-    """Whether the tensor is uint8, and each side is fp8 or int4, for which that may stand."""
-    formats = row_formats(spec).values()
-    return packed.dtype is torch.uint8 and all(each.startswith("float8") or each == "int4" for each in formats)
+    raw = (side for side in as_bytes & tensors.keys() if tensors[side].dtype is torch.uint8 is not dtypes[side])
+    return tensors | {side: tensors[side].view(dtypes[side]) for side in raw}
 
 
 def fixed_scale(name: str, given: Scale, spec: CacheSpec, device: torch.device, live: bool) -> torch.Tensor:

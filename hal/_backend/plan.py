@@ -24,8 +24,8 @@ from hal._backend.capabilities import input_dtypes, missing_feature
 from hal._backend.kernel import Choice, Kernels, eligible
 from hal._backend.storage import Storage
 from hal._core import memory
-from hal._core.dtypes import storage_dtype
 from hal._core.errors import HalError, UnsupportedError
+from hal._core.formats import storage_dtype
 from hal._core.layer import LayerCache, require_layer
 from hal._core.meta import Capacity, ForwardMeta
 from hal._core.specs import AttentionSpec, CacheSpec

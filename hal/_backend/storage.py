@@ -21,9 +21,9 @@ from hal._backend.operands import (
     stored_tensors,
 )
 from hal._core import memory, values
-from hal._core.dtypes import dtype_name, storage_dtype
 from hal._core.errors import HalError, UnavailableError, UnsupportedError, summarise
 from hal._core.fields import attention_fields
+from hal._core.formats import dtype_name, storage_dtype
 from hal._core.layer import (
     LayerCache,
     Shape,
@@ -214,7 +214,7 @@ class Storage(HasHandle):
         self.check_layer(layer)
         spec = layer.spec
         native = spec.storage_dtype if spec.verbatim else torch.float32
-        wanted = read_dtype(spec) if dtype is None else storage_dtype(dtype_name(dtype))
+        wanted = read_dtype(layer) if dtype is None else storage_dtype(dtype_name(dtype))
         if wanted not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
             raise HalError(f"read cannot give dtype {dtype}. Ask for float32, float16, bfloat16 or float64.")
         with memory.allocating("a read"):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hal._core.dtypes import dtype_name, storage_dtype
+from hal._core.formats import dtype_name, storage_dtype
 from hal._core.layer import LayerCache, read_dtype
 from hal._core.tensors import index_tensor
 
@@ -25,7 +25,7 @@ def write(backend: Any, layer: LayerCache, key: Any, value: Any, slot_mapping: A
 def read(backend: Any, layer: LayerCache, slot_mapping: Any, dtype: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
     spec, handles = layer.spec, (backend.compile_handle, layer.compile_handle)
     if dtype is None:
-        dtype = read_dtype(spec)
+        dtype = read_dtype(layer)
     widths = [spec.head_dim, 0 if spec.latent_dim else spec.value_dim]
     wanted = dtype if isinstance(dtype, torch.dtype) else storage_dtype(dtype_name(dtype))
     key, value = torch.ops.hal.read(

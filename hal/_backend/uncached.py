@@ -38,7 +38,7 @@ class UncachedPlan:
         check_again(instance("meta", meta, ForwardMeta))
         if spec.value_dtype or spec.rotate:
             raise HalError("Attention with no cache stores nothing, so it has no format. Drop value_dtype and rotate.")
-        if spec.scale_kind or spec.per_head or meta.kv_lens.ndim != 1:
+        if not spec.verbatim or spec.per_head or meta.kv_lens.ndim != 1:
             raise HalError(
                 "Attention with no cache takes float keys, and one length for each sequence. "
                 "Give the spec the queries' dtype, and drop per_head."

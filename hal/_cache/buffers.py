@@ -12,9 +12,9 @@ from hal._backend.capabilities import input_dtypes
 from hal._cache.packing import ALIGNMENT, Packing, Place, places, tensor_bytes
 from hal._core import memory, values
 from hal._core.arithmetic import round_up
-from hal._core.dtypes import FLOATS, storage_dtype
 from hal._core.errors import HalError
 from hal._core.fields import Field, attention_fields
+from hal._core.formats import FLOATS, storage_dtype
 from hal._core.layer import LayerCache
 from hal._core.specs import CacheSpec
 

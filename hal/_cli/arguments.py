@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 from hal import __version__
 from hal._core.errors import HalError
+from hal._core.formats import FLOATS, FORMATS, dtype_name
 
-_MODEL_DTYPES = ("float32", "float16", "bfloat16")
-_QUANTISED_FORMATS = "fp8 (float8_e4m3fn), float8_e5m2, float8_e4m3fnuz, int8 or int4"
 _SIZE_UNITS = "40GiB and 40g are powers of 1024, and '40 GB' of 1000"
 
 
@@ -55,8 +54,8 @@ def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     add("--backend", metavar="NAME", help="default: HAL_BACKEND, or else the best that is available")
     add("--device", help="such as cuda:1 (default: the backend's)")
     default = "float32 on a CPU, else as saved"
-    add("--dtype", type=_model_dtype, choices=_MODEL_DTYPES, help=f"the model's dtype (default: {default})")
-    _add_format_flags(add, "--kv-dtype", _QUANTISED_FORMATS)
+    add("--dtype", type=_model_dtype, choices=FLOATS, help=f"the model's dtype (default: {default})")
+    _add_format_flags(add, "--kv-dtype")
     add("--kv-scales", choices=("layer", "token"), help="default: layer for fp8, and token for integers")
     add("--block-size", type=int, default=16, metavar="N", help="tokens in a block (default: 16)")
     add("--memory", metavar="SIZE", help="the cache's size, such as 2GiB (default: what the prompts need)")
@@ -74,7 +73,7 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     add("--sequences", type=int, metavar="N", help="sequences held at once (default: 1)")
 
     add = parser.add_argument_group("the cache").add_argument
-    _add_format_flags(add, "--dtype", f"bfloat16, float16, float32, {_QUANTISED_FORMATS}")
+    _add_format_flags(add, "--dtype")
     add("--tp", type=int, default=1, metavar="N", help="tensor-parallel ranks; every figure is for one of them")
     add("--block-size", type=int, default=16, metavar="N", help="tokens in a block (default: 16)")
     add(
@@ -86,7 +85,8 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_format_flags(add: Callable[..., object], dtype_flag: str, formats: str) -> None:
+def _add_format_flags(add: Callable[..., object], dtype_flag: str) -> None:
+    formats = ", ".join(f"{x.name} ({x.aliases[0]})" if x.aliases else x.name for x in FORMATS.values())
     add(dtype_flag, type=_unless_auto, metavar="DTYPE", help=f"the cache's format: {formats} (default: the model's)")
     add("--value-dtype", type=_unless_auto, metavar="DTYPE", help="another format for the values (default: the keys')")
     add("--rotate", action="store_true", help="store rows rotated, which makes int4 and int8 more accurate")
@@ -97,9 +97,6 @@ def _unless_auto(dtype: str) -> str | None:
 
 
 def _model_dtype(dtype: str) -> str:
-    if dtype not in _MODEL_DTYPES:
-        from hal._core.dtypes import dtype_name  # it imports torch, so only an alias or a mistake waits for it
-
-        with contextlib.suppress(HalError):  # argparse then lists the choices
-            return dtype_name(dtype)
+    with contextlib.suppress(HalError):  # argparse then lists the choices
+        return dtype_name(dtype)
     return dtype

@@ -93,7 +93,7 @@ def _check_sizes(args: argparse.Namespace) -> None:
 
 def _check_choices(sampling: Mapping[str, Any], formats: Iterable[str | None]) -> None:
     """Makes those of the engine's checks that need torch, but no model."""
-    from hal._core.dtypes import dtype_name
+    from hal._core.formats import dtype_name
     from hal.hf._engine.sampling import Sampling
 
     Sampling(**sampling)

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 from hal._cli.budget import Budget
 from hal._core.errors import HalError
+from hal._core.formats import FORMATS
 from hal._core.layer import cache_shapes
 from hal._core.specs import CacheSpec, get_kv_cache_layout
 from hal.models import ModelSpecs
 from hal.models._model import token_bytes
-
-_QUANTISED = ("float8_e4m3fn", "int8", "int4")
 
 
 class Question(NamedTuple):
@@ -44,7 +43,7 @@ def plan_report(model: ModelSpecs, question: Question, tp: int, block_size: int)
         "quantised": {},
         "notes": list(model.notes),
     }
-    for dtype in _QUANTISED if spec else ():
+    for dtype in (name for name, each in FORMATS.items() if spec and each.compared):
         try:
             report["quantised"][dtype] = _sizes(_stored_as(model, dtype), question)
         except HalError as error:

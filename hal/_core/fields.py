@@ -8,8 +8,8 @@ from typing import Literal
 import torch
 
 from hal._core import values
-from hal._core.dtypes import QUANTISED_MAX, storage_dtype
 from hal._core.errors import HalError
+from hal._core.formats import storage_dtype
 from hal._core.specs import CacheSpec
 
 
@@ -67,24 +67,16 @@ SCORE_FIELDS = Field("scores", torch.float32), Field("positions", torch.int32)
 """What eviction ranks an entry by, and the position of the entry's token."""
 
 
-def row_formats(spec: CacheSpec) -> dict[str, str]:
-    """The name of the number format of the "key" field, and of the "value" field unless the cache is MLA's."""
-    return {"key": str(spec.dtype)} if spec.latent_dim else {"key": str(spec.dtype), "value": spec.value_format}
-
-
 def scale_names(spec: CacheSpec) -> tuple[str, ...]:
-    """Those of "k_scale" and "v_scale" that a layer has. Rows in a float format have no scale."""
-    return tuple(f"{name[0]}_scale" for name, stored in row_formats(spec).items() if stored in QUANTISED_MAX)
+    """Those of "k_scale" and "v_scale" that a layer has."""
+    return tuple(f"{side[0]}_scale" for side, stored in spec.formats.items() if stored.scales)
 
 
 @functools.lru_cache(maxsize=256)
 def attention_fields(spec: CacheSpec) -> tuple[Field, ...]:
     """Lists the fields that attention reads, in the order of a `LayerCache`'s `block_tensors`."""
-    widths = {"key": spec.head_dim, "value": spec.value_dim}
-    fields = [
-        Field(name, storage_dtype(stored), (widths[name] // 2 if stored == "int4" else widths[name],))
-        for name, stored in row_formats(spec).items()
-    ]
+    formats = spec.formats.items()
+    fields = [Field(side, stored.dtype, (stored.row_length(spec.width(side)),)) for side, stored in formats]
     if spec.scale_kind == "token":
-        fields += [Field(name, torch.float32) for name in scale_names(spec)]
+        fields += [Field(f"{side[0]}_scale", storage_dtype(each.token_scale)) for side, each in formats if each.scales]
     return tuple(fields)

@@ -6,7 +6,6 @@ from dataclasses import InitVar, dataclass, field
 
 import torch
 
-from hal._core.dtypes import storage_dtype
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.fields import attention_fields, scale_names
 from hal._core.specs import CacheSpec
@@ -46,12 +45,6 @@ def fixed_scales(spec: CacheSpec) -> tuple[str, ...]:
     return scale_names(spec) if spec.scale_kind in ("layer", "head") else ()
 
 
-def read_dtype(spec: CacheSpec) -> torch.dtype:
-    """What `read` gives by default: the cache's dtype if it has a single float one, and otherwise float32."""
-    # torch.compile traces this, and cannot enter a cached property that has not been asked for yet.
-    return torch.float32 if spec.scale_kind or spec.value_dtype else storage_dtype(str(spec.dtype))
-
-
 Spans = tuple[range, ...]
 """The addresses over which each of a layer's tensors stretches."""
 
@@ -71,7 +64,7 @@ class LayerCache(HasHandle):
     key: torch.Tensor
     """The keys, which are `[blocks, block_size, kv_heads, head_dim]` in the NHD layout.
 
-    HND swaps the two middle axes, and per-head paging has no `kv_heads` axis. int4 halves the last axis.
+    HND swaps the two middle axes, and per-head paging has no `kv_heads` axis. A packed format's last axis is bytes.
     """
     value: torch.Tensor | None = None
     """The values, which are shaped like the keys but for their width. An MLA cache has none."""
@@ -203,6 +196,12 @@ class LayerCache(HasHandle):
 
     def __repr__(self) -> str:
         return f"LayerCache({self.spec}, num_blocks={self.num_blocks}, device={self.device})"
+
+
+def read_dtype(layer: LayerCache) -> torch.dtype:
+    """What `read` gives by default: the cache's dtype if it has a single float one, and otherwise float32."""
+    # torch.compile traces this, and cannot enter a cached property that has not been asked for yet.
+    return torch.float32 if layer.spec.formats["key"].quantised or layer.spec.value_dtype else layer.key.dtype
 
 
 def layer_like(layer: LayerCache, key: torch.Tensor, value: torch.Tensor | None, spans: Spans) -> LayerCache:

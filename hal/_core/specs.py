@@ -11,8 +11,8 @@ from typing import Self
 import torch
 
 from hal._core import rotation, values
-from hal._core.dtypes import QUANTISED_MAX, dtype_name, storage_dtype
 from hal._core.errors import HalError, UnsupportedError, summarise
+from hal._core.formats import Format, dtype_name
 from hal._core.tracing import untraced
 from hal._core.values import Count, Flag, Positive, Real
 
@@ -61,7 +61,7 @@ class CacheSpec(_Spec):
     block_size: Count = 16
     """The number of tokens in a block."""
     dtype: str | torch.dtype
-    """The format of keys, and by default of values: a torch dtype, its name or `"int4"`. It is kept as a name."""
+    """The format of keys, and by default of values: a torch dtype, or a format's name. It is kept as a name."""
     value_head_dim: Count | None = None
     """The width of a value, if that differs from `head_dim`."""
     layout: str | None = None
@@ -109,11 +109,10 @@ class CacheSpec(_Spec):
             if not isinstance(self.scales, str) or self.scales not in ("layer", "head", "token"):
                 raise HalError(f"scales must be 'layer', 'head', 'token' or None, not {values.show(self.scales)}.")
             if self.scale_kind is None:
-                raise HalError(f"A {self.dtype} cache has no scales. Ask for none, or use a quantised dtype.")
-        if (self.dtype == "int4" and self.head_dim % 2) or (self.value_format == "int4" and self.value_dim % 2):
-            raise HalError(
-                f"int4 packs two elements a byte: head sizes must be even, not {self.head_dim} and {self.value_dim}."
-            )
+                raise HalError(f"A {self.dtype} cache has no scales to choose. Ask for none, or use another dtype.")
+        for side, stored in self.formats.items():
+            if reason := stored.misfit(self.width(side)):
+                raise HalError(reason)
 
     @classmethod
     def mla(
@@ -163,9 +162,19 @@ class CacheSpec(_Spec):
         return self.latent_dim or self.value_head_dim or self.head_dim
 
     @cached_property
+    def formats(self) -> dict[str, Format]:
+        """The formats of the `"key"` and of the `"value"` tensor. An MLA cache has only the first."""
+        keys = Format.named(self.dtype)
+        return {"key": keys} if self.latent_dim else {"key": keys, "value": Format.named(self.value_format)}
+
+    def width(self, side: str) -> int:
+        """Returns the width of a `"key"` or of a `"value"`."""
+        return self.head_dim if side == "key" else self.value_dim
+
+    @cached_property
     def storage_dtype(self) -> torch.dtype:
         """The torch dtype of the key tensor, which is uint8 for int4. Without a `value_dtype`, values have it too."""
-        return storage_dtype(str(self.dtype))
+        return self.formats["key"].dtype
 
     @cached_property
     def value_format(self) -> str:
@@ -175,15 +184,13 @@ class CacheSpec(_Spec):
     @cached_property
     def verbatim(self) -> bool:
         """Whether rows are stored bit for bit as they are written: in one float dtype, and not rotated."""
-        return self.scale_kind is None and self.value_dtype is None and not self.rotate
+        return not (self.formats["key"].quantised or self.value_dtype or self.rotate)
 
     @cached_property
     def scale_kind(self) -> str | None:
-        """`scales` with its default filled in, or None if neither keys nor values are quantised."""
-        quantised = {self.dtype, self.value_format} & QUANTISED_MAX.keys()
-        if not quantised:
-            return None
-        return self.scales or ("token" if quantised & {"int8", "int4"} else "layer")
+        """`scales` with its default filled in, or None if neither keys nor values take scales."""
+        defaults = {stored.scales for stored in self.formats.values()} - {None}
+        return (self.scales or ("token" if "token" in defaults else defaults.pop())) if defaults else None
 
     @cached_property
     def geometry(self) -> tuple[object, ...]:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hal._core.dtypes import dtype_name
 from hal._core.errors import HalError
+from hal._core.formats import dtype_name
 from hal._core.values import MOST_INDICES
 
 Indices: TypeAlias = (

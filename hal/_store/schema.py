@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 import torch
 
-from hal._core.dtypes import dtype_name
 from hal._core.errors import HalError
 from hal._core.fields import Field, attention_fields
+from hal._core.formats import dtype_name
 from hal._store.records import CHECKSUM_BYTES
 from hal.transfer._rows import Chunks, Places, Rows, as_bytes, new_bytes
 from hal.transfer._rows.shards import HeadShard, state_runs

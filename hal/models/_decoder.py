@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from hal._core import values
-from hal._core.dtypes import FLOATS
 from hal._core.errors import HalError, UnsupportedError
+from hal._core.formats import FLOATS
 from hal.models import _hosted, _stated
 from hal.models._families import KNOWN
 from hal.models._view import View

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from hal._core import values
-from hal._core.dtypes import FLOATS, QUANTISED_MAX, dtype_name, storage_dtype
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.fields import Field, attention_fields
+from hal._core.formats import FLOATS, FORMATS, dtype_name, storage_dtype
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal.models import _source
 from hal.models._decoder import Decoder, find_decoder, max_context, own_dtype
@@ -180,8 +180,8 @@ def _describe(
 
 def _cache_format(dtype: str | torch.dtype | None) -> str | None:
     name = None if dtype is None else dtype_name(dtype)
-    if name not in (None, *FLOATS, *QUANTISED_MAX):
-        raise HalError(f"A cache cannot be {name}. Use one of: {', '.join((*FLOATS, *QUANTISED_MAX))}.")
+    if name not in (None, *FORMATS):
+        raise HalError(f"A cache cannot be {name}. Use one of: {', '.join(FORMATS)}.")
     return name
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from hal._core import values
 from hal._core.errors import HalError, summarise
+from hal._core.formats import FORMATS
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +34,6 @@ _UNUSED = {
 _SPECIAL_FLOATS = [{"__float__": name} for name in ("Infinity", "-Infinity", "NaN")]  # as transformers saves them
 _PARENTS = ("text_config", "quantization_config", "compression_config", "quantization")
 _MOST_PARENTS = 3
-_FORMATS = {"fp8": "fp8", "float8": "fp8", "int8": "int8", "int4": "int4"}
 
 
 def load(source: object) -> tuple[dict[str, Any], str | None]:
@@ -162,7 +162,9 @@ def _declared_format(config: Mapping[str, Any]) -> str | None:
     for key, declared in _declarations(config, _MOST_PARENTS):
         if isinstance(declared, Mapping) and "num_bits" in declared:
             declared = f"{declared.get('type', 'int')}{declared['num_bits']}"
-        name = next((name for word, name in _FORMATS.items() if word in str(declared).lower()), None)
+        text = str(declared).lower().replace("float", "fp")
+        words = (word for each in FORMATS.values() if each.quantised for word in (each.name, *each.aliases))
+        name = min((word for word in words if word in text), key=len, default=None)
         if name is None:
             return f"The config declares a cache format of {values.show(declared)} in {key}, which is not applied."
         return f"The config declares an {name} cache in {key}. That format is used only if you ask for it by dtype."

@@ -7,8 +7,8 @@ import torch
 
 from hal._backend.backend import Backend
 from hal._core import values
-from hal._core.dtypes import dtype_name, storage_dtype
 from hal._core.errors import HalError, UnsupportedError, summarise
+from hal._core.formats import dtype_name, storage_dtype
 from hal._core.layer import LayerCache
 from hal._core.specs import CacheSpec
 from hal.transfer._rows.convert import layer_scales

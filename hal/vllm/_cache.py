@@ -13,16 +13,17 @@ from hal.vllm._support import ANOTHER_BACKEND, chosen_backend, refusal
 
 # HND comes first because a head's keys then lie together in a block, which is how decoding reads them.
 LAYOUTS = {"HND": KVCacheLayout.LBHNC, "NHD": KVCacheLayout.LBNHC}
+# vLLM's names. One is listed only once we lay its rows out as vLLM does.
 _FORMATS = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
 
 
-def cache_dtype(name: str, model_dtype: torch.dtype) -> str | torch.dtype:
+def cache_dtype(name: str, model_dtype: torch.dtype) -> str:
     """The dtype that vLLM's `kv_cache_dtype` stands for."""
     if name not in _FORMATS:
         raise refusal(f"kv_cache_dtype {name}", f"It takes {', '.join(_FORMATS)}.")
-    e4m3: torch.dtype = current_platform.fp8_dtype()  # ROCm's differs
-    meanings = {"auto": model_dtype, "fp8": e4m3, "fp8_e4m3": e4m3, "fp8_e5m2": torch.float8_e5m2}
-    return meanings.get(name, name)
+    stored = hal.Format.named(model_dtype if name == "auto" else name)
+    e4m3 = hal.Format.named("fp8")
+    return str(current_platform.fp8_dtype()) if stored == e4m3 else stored.name  # ROCm's e4m3 differs
 
 
 class BorrowedCache:
@@ -40,7 +41,7 @@ class BorrowedCache:
         self.spec = dataclasses.replace(spec, layout=layout, scales="head" if by_head else None)
         self._layer: hal.LayerCache | None = None
 
-        width = spec.head_dim if spec.latent_dim else spec.head_dim + spec.value_dim
+        width = sum(stored.row_length(spec.width(side)) for side, stored in spec.formats.items())
         shape = 2, spec.num_kv_heads, spec.block_size, width
         try:
             self._wrap(torch.zeros(shape, dtype=spec.storage_dtype, device=self._backend.device))

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 from hal._cli import arguments, main
-from hal._core.dtypes import FLOATS
 
 ANSWER_AT_ONCE = """
 import sys
@@ -34,10 +33,6 @@ def test_help_and_usage_errors_import_no_torch():
     command = [sys.executable, "-c", ANSWER_AT_ONCE]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-
-
-def test_the_model_dtypes_on_offer_are_the_librarys():
-    assert arguments._MODEL_DTYPES == FLOATS
 
 
 def test_prompts_may_follow_flags():

@@ -10,7 +10,7 @@ import torch
 
 import hal
 from hal_backends._gpu.buffers import Buffers
-from hal_backends._gpu.layouts import Format, Item
+from hal_backends._gpu.layouts import CacheShape, Item
 from hal_backends._gpu.runtime import Runtime, StreamOrder
 from hal_backends._gpu.schedule import Work
 from hal_backends.cuda import _nvrtc
@@ -158,4 +158,4 @@ def test_a_layer_whose_memory_moves_is_followed():
 
 def test_contiguous_caches_of_growing_length_share_their_compiled_kernels():
     specs = (hal.CacheSpec(num_kv_heads=1, head_dim=8, dtype="float16", block_size=size) for size in range(65, 128))
-    assert len(set(map(Format.of, specs))) == 1
+    assert len(set(map(CacheShape.of, specs))) == 1

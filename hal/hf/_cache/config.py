@@ -15,12 +15,15 @@ from hal._backend.registry import backend_for, get_backend
 from hal._cache.cache import KVCache
 from hal._cache.policy import Eviction
 from hal._core.errors import UnsupportedError
-from hal._core.fields import row_formats, scale_names
+from hal._core.fields import scale_names
+from hal._core.formats import Format
 from hal._core.meta import Capacity
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._cache.scales import UnknownScalesError, calibrated_scales
 from hal.hf._inspect import ModelInfo
 from hal.hf._inspect.runner import ModelRunner
+
+_CALIBRATED_FOR = Format.named("fp8")
 
 Specs = list[tuple[CacheSpec, AttentionSpec]]
 
@@ -131,15 +134,13 @@ def spare_memory(device: torch.device, wanted: int) -> int:
 
 def _headroom(spec: CacheSpec, rows: str) -> float:
     """The factor on a checkpoint's scale for "key" or "value" rows. It was calibrated for unrotated rows in e4m3fn."""
-    factor = 2.0 if row_formats(spec)[rows] == "float8_e4m3fnuz" else 1.0  # that format has about half of the range
-    if spec.rotate:
-        # A rotation can gather a row's whole length in one element.
-        factor *= math.sqrt(spec.head_dim if rows == "key" else spec.value_dim)
-    return factor
+    narrower = _CALIBRATED_FOR.largest / spec.formats[rows].largest
+    # A rotation can gather a row's whole length in one element.
+    return math.ceil(narrower) * (math.sqrt(spec.width(rows)) if spec.rotate else 1.0)
 
 
 def _require_known_scales(spec: CacheSpec) -> None:
-    integers = [stored for stored in row_formats(spec).values() if stored.startswith("int")]
+    integers = [stored.name for stored in spec.formats.values() if stored.integer]
     if spec.scale_kind == "layer" and integers:
         raise UnsupportedError(
             f"{integers[0]} with 'layer' scales needs calibrated scales, which hal.hf lacks. Use kv_scales='token'."

@@ -10,6 +10,7 @@ import msgspec
 import torch
 from transformers import PreTrainedModel
 
+from hal._core.formats import Format
 from hal.hf._cache.config import PoolConfig, Quantisation
 from hal.hf._cache.forward import paged_logits
 from hal.hf._inspect.observers import only_watches
@@ -23,8 +24,8 @@ _INCIDENTAL |= {"pad_token_id", "bos_token_id", "eos_token_id", "padding_idx"}
 _ADAPTER_STATE = {"_active_adapter", "_disable_adapters"}
 _CHUNK = 1024
 # How far a typical row may lie from the one that the same model computes now, as relative L2, by its stored dtype.
-_ROUNDING = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1, "int8": 1e-1}
-_COARSE_ROUNDING = 0.4
+_ROUNDING = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+_FINE_ROUNDING, _COARSE_ROUNDING = 0.1, 0.4  # for integers of 8 bits, and for other quantised formats
 
 
 def without_copies(snapshot: Snapshot, pool_config: PoolConfig) -> Snapshot:
@@ -69,7 +70,7 @@ def _rows_agree(runner: ModelRunner, pool_config: PoolConfig, snapshots: Sequenc
     saved, again = (pool.export_sequence(request) for request in ("saved", "again"))
     for stored, layer, theirs, ours in zip(manifest.layers, again.layers, saved.rows, again.rows, strict=False):
         dtypes = ["float32"] if strictly else [stored.dtype, stored.value_dtype or stored.dtype, layer.dtype]
-        most = max(_ROUNDING.get(dtype, _COARSE_ROUNDING) for dtype in dtypes)
+        most = max(_rounding(Format.named(dtype)) for dtype in dtypes)
         for name in ours.keys() & {"key", "value"}:
             # Each head's rows lie together, and in a window the two may start at different tokens.
             first, second = (rows[name].float().unflatten(0, (len(layer.heads), -1)) for rows in (theirs, ours))
@@ -79,6 +80,10 @@ def _rows_agree(runner: ModelRunner, pool_config: PoolConfig, snapshots: Sequenc
                 if not (errors.max() if most <= _ROUNDING["float32"] else errors.median()) <= most:
                     return False
     return True
+
+
+def _rounding(stored: Format) -> float:
+    return _ROUNDING.get(stored.name, _FINE_ROUNDING if stored.integer and stored.bits >= 8 else _COARSE_ROUNDING)
 
 
 def _without_observers(runner: ModelRunner) -> list[Override]:

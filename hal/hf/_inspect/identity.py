@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from hal._core.dtypes import dtype_name
 from hal._core.errors import HalError
+from hal._core.formats import dtype_name
 from hal.hf._inspect.checksum import checksums
 from hal.hf._inspect.description import Description
 from hal.hf._inspect.runner import ModelRunner

@@ -21,7 +21,7 @@ from hal._core.waiting import in_background, wait_for_any
 from hal.transfer._channel.control import BlockList, Conversation, ExposedBlocks, ExposedLayer
 from hal.transfer._channel.staging import Message
 from hal.transfer._rows import ALIGNMENT, Chunks, Places, Rows, as_bytes, carve, padding_bytes
-from hal.transfer._rows.convert import Format
+from hal.transfer._rows.convert import Encoding
 from hal.transfer._rows.manifest import Manifest, packed_fields
 from hal.transfer._rows.source import Source
 from hal.transfer._rows.target import Target
@@ -214,7 +214,7 @@ class BlockReader:
             and offered.heads == tuple(side.shards[index].heads)
             and (first.source, first.theirs) == (self._source, heads)
             and not any(field.per == "entry" for field in side.extras[index])
-            and Format.described(offered, heads).equals(side.format(index, heads))
+            and Encoding.described(offered, heads).equals(side.format(index, heads))
         )
 
     def _plan(self, index: int, table: int, blocks: _Blocks) -> list[_Batch]:

@@ -5,10 +5,10 @@ from typing import NamedTuple, Self
 
 import torch
 
-from hal._core.dtypes import QUANTISED_MAX, storage_dtype
-from hal._core.fields import row_formats
+from hal._core.formats import storage_dtype
 from hal._core.layer import LayerCache
 from hal._core.specs import CacheSpec
+from hal._core.values import FLOAT32_MAX
 from hal.transfer._rows import Rows
 from hal.transfer._rows.manifest import FIXED_SCALES, FixedScale, SnapshotLayer, spec_of
 
@@ -26,7 +26,7 @@ def layer_scales(layer: LayerCache) -> dict[str, FixedScale]:
     return {name: numbers(getattr(layer, name)) for name in FIXED_SCALES}
 
 
-class Format(NamedTuple):
+class Encoding(NamedTuple):
     """How some heads' rows are stored. `scales` has, by name, each head's fixed scale, if they have one."""
 
     spec: CacheSpec
@@ -45,28 +45,31 @@ class Format(NamedTuple):
     def described(cls, layer: SnapshotLayer, heads: Sequence[int]) -> Self:
         return cls.of(spec_of(layer), {name: getattr(layer, name) for name in FIXED_SCALES}, heads)
 
-    def equals(self, other: "Format") -> bool:
+    def equals(self, other: "Encoding") -> bool:
         """Whether `convert` leaves every row as it is."""
-        same_numbers = (row_formats(self.spec), self.scales) == (row_formats(other.spec), other.scales)
-        return same_numbers and self.spec.rotate == other.spec.rotate
+        same_numbers = self.spec.formats == other.spec.formats and self.spec.rotate == other.spec.rotate
+        return same_numbers and self.scales == other.scales
 
 
-def convert(rows: Rows, lengths: Sequence[int], old: Format, new: Format) -> Rows:
+def convert(rows: Rows, lengths: Sequence[int], old: Encoding, new: Encoding) -> Rows:
     """`rows`, of heads with `lengths`, as `new` stores them. Its fixed scales are never changed."""
     converted = dict(rows)
-    for name, stored_as in row_formats(new.spec).items():
+    for name, stored_as in new.spec.formats.items():
         scale = f"{name[0]}_scale"
-        same_numbers = row_formats(old.spec)[name] == stored_as and old.spec.rotate == new.spec.rotate
+        same_numbers = old.spec.formats[name] == stored_as and old.spec.rotate == new.spec.rotate
         if same_numbers and old.scales.get(scale) == new.scales.get(scale):
             continue
         stored, factors = rows[name], converted.pop(scale, None)
         if scale in old.scales:
             factors = _for_each_row(old.scales[scale], lengths, stored.device)
-        if not same_numbers or new.spec.scale_kind != "token":
+        elif factors is not None:
+            factors = factors.view(storage_dtype(old.spec.formats[name].token_scale))
+        # A fixed scale can serve as each row's token scale, if that is as precise.
+        if not same_numbers or new.spec.scale_kind != "token" or storage_dtype(stored_as.token_scale).itemsize < 4:
             divisors = _for_each_row(new.scales[scale], lengths, stored.device) if scale in new.scales else None
             converted[name], factors = _by_value(name, stored, factors, old.spec, new.spec, divisors)
         if factors is not None:
-            converted[scale] = factors
+            converted[scale] = _packed(factors)
     return converted
 
 
@@ -87,66 +90,30 @@ def _by_value(
 
     factors, divisors: [entries], the old scales and the new fixed scales.
     """
-    was, becomes = row_formats(old)[name], row_formats(new)[name]
-    entries, width, quantised = len(stored), new.head_dim if name == "key" else new.value_dim, becomes in QUANTISED_MAX
-    shape = entries, width // 2 if becomes == "int4" else width
-    out = stored.new_empty(shape, dtype=torch.int8 if quantised else storage_dtype(becomes))
-    token_scales = stored.new_empty(entries, dtype=torch.float32) if quantised and divisors is None else None
+    was, becomes, width = old.formats[name], new.formats[name], new.width(name)
+    out = _packed(stored.new_empty((len(stored), becomes.row_length(width)), dtype=becomes.dtype))
+    computed = becomes.scales is not None and divisors is None
+    token_scales = stored.new_empty(len(stored), dtype=storage_dtype(becomes.token_scale)) if computed else None
     tile = max(1, _TILE_ELEMENTS // width)
-    for start in range(0, entries, tile):
+    for start in range(0, len(stored), tile):
         part = slice(start, start + tile)
-        numbers = _decode(stored[part], was)
-        if factors is not None:
-            numbers = numbers * factors[part, None]
+        numbers = was.decode(stored[part], width, None if factors is None else factors[part])
         if old.rotate != new.rotate:
-            numbers = new.rotated(old.unrotated(_saturate(numbers, torch.float32)))
-        if divisors is not None:
-            out[part] = _encode(_clamp(numbers / divisors[part, None], becomes), becomes)
-        elif token_scales is not None:
-            levels, token_scales[part] = _with_token_scales(numbers, becomes, new.rotate)
-            out[part] = _encode(levels, becomes)
-        else:
-            out[part] = torch.where(numbers.isinf(), numbers, _saturate(numbers, out.dtype))
+            numbers = new.rotated(old.unrotated(_finite(numbers)))
+        if computed or becomes.parts:
+            numbers = _finite(numbers)
+        encoded, scales = becomes.encode(numbers, None if divisors is None else divisors[part], new.rotate)
+        out[part] = _packed(encoded)
+        if token_scales is not None and scales is not None:
+            token_scales[part] = scales
     return out, token_scales
 
 
-def _with_token_scales(numbers: torch.Tensor, stored_as: str, rotated: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """The levels [entries, width] and the scales [entries] that a write would store."""
-    numbers = _saturate(numbers, torch.float32)  # an infinity would make every number of its row NaN
-    if stored_as != "int4" or not rotated:
-        scales = numbers.abs().amax(1) / numbers.new_tensor(QUANTISED_MAX[stored_as])
-        return _clamp(_divide(numbers, scales), stored_as), scales
-    # By clause 5.7 of the contract, rotated int4 has levels from -8 to 7, and a scale that may be negative.
-    above, below = numbers.amax(1), -numbers.amin(1)
-    upright, mirrored = torch.maximum(above / 7, below / 8), torch.maximum(below / 7, above / 8)
-    units = torch.where(upright <= mirrored, upright, -mirrored)
-    exact = _divide(numbers, units)
-    levels = exact.round().clamp(-8, 7)
-    return levels, units * (exact.square().sum(1) / (exact * levels).sum(1).clamp(min=1))
+def _finite(numbers: torch.Tensor) -> torch.Tensor:
+    """An infinity would make NaN of every number that is rotated or scaled with it."""
+    return numbers.clamp(-FLOAT32_MAX, FLOAT32_MAX)
 
 
-def _divide(numbers: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return numbers / scales.masked_fill(scales == 0, 1.0)[:, None]
-
-
-def _saturate(numbers: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return numbers.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
-
-
-def _clamp(levels: torch.Tensor, stored_as: str) -> torch.Tensor:
-    return levels.clamp(-QUANTISED_MAX[stored_as], QUANTISED_MAX[stored_as])
-
-
-def _decode(stored: torch.Tensor, stored_as: str) -> torch.Tensor:
-    if stored_as != "int4":
-        return stored.view(storage_dtype(stored_as)).float()
-    pairs = stored.view(torch.int8)
-    return torch.stack([(pairs << 4) >> 4, pairs >> 4], dim=2).flatten(1).float()
-
-
-def _encode(levels: torch.Tensor, stored_as: str) -> torch.Tensor:
-    """Levels that are within the format's range, as bytes."""
-    if storage_dtype(stored_as).is_floating_point:
-        return levels.to(storage_dtype(stored_as)).view(torch.int8)
-    whole = levels.nan_to_num(0.0).round().to(torch.int8)
-    return (whole[:, 0::2] & 0xF) | (whole[:, 1::2] << 4) if stored_as == "int4" else whole
+def _packed(tensor: torch.Tensor) -> torch.Tensor:
+    """Packed rows keep numbers of one byte as uint8."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor

@@ -14,9 +14,9 @@ import msgspec
 import torch
 
 from hal._core import values
-from hal._core.dtypes import FLOATS, QUANTISED_MAX, dtype_name, storage_dtype
 from hal._core.errors import HalError, UnsupportedError, summarise
 from hal._core.fields import SCORE_FIELDS, Field, attention_fields
+from hal._core.formats import FORMATS, dtype_name, storage_dtype
 from hal._core.layer import fixed_scales
 from hal._core.specs import CacheSpec
 from hal.transfer._rows.shards import HeadShard
@@ -96,8 +96,8 @@ class SnapshotLayer:
         if not ascending or not 0 < len(self.heads) == len(self.lengths):
             raise HalError("heads must ascend below total_kv_heads, with one entry of lengths for each.")
         for dtype in (self.dtype,) if self.value_dtype is None else (self.dtype, self.value_dtype):
-            if dtype not in (*FLOATS, *QUANTISED_MAX):
-                known = ", ".join((*FLOATS, *QUANTISED_MAX))
+            if dtype not in FORMATS:
+                known = ", ".join(FORMATS)
                 raise UnsupportedError(f"A snapshot cannot hold dtype {values.show(dtype)}. It takes {known}.")
         spec = spec_of(self)
         if (spec.scale_kind, spec.value_dim) != (self.scales, self.value_dim):

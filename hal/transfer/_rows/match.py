@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hal._core import values
-from hal._core.dtypes import dtype_name
 from hal._core.errors import HalError
 from hal._core.fields import Field
-from hal.transfer._rows.convert import Format
+from hal._core.formats import dtype_name
+from hal.transfer._rows.convert import Encoding
 from hal.transfer._rows.manifest import Manifest, SnapshotLayer
 from hal.transfer._rows.own_layout import stores_exactly
 from hal.transfer._rows.shards import HeadShard, StateBytes, state_runs
@@ -76,7 +76,7 @@ def arrives_exact(side: Side, manifests: Sequence[Manifest], model: str | None) 
         for index, (layer, shard) in enumerate(zip(manifest.layers, side.shards, strict=True)):
             theirs = [place for place, head in enumerate(layer.heads) if head in shard.heads]
             ours = [shard.heads.index(layer.heads[place]) for place in theirs]
-            if not Format.described(layer, theirs).equals(side.format(index, ours)):
+            if not Encoding.described(layer, theirs).equals(side.format(index, ours)):
                 return False
     return True
 

@@ -10,12 +10,13 @@ import dataclasses
 import torch
 
 from hal._backend.backend import Backend
+from hal._core.formats import Format
 from hal._core.layer import LayerCache
 from hal.transfer._rows import Places, Rows
-from hal.transfer._rows.convert import Format, convert
+from hal.transfer._rows.convert import Encoding, convert
 
 
-def gather(backend: Backend, layer: LayerCache, stored: Format, heads: range, places: Places, rows: Rows) -> None:
+def gather(backend: Backend, layer: LayerCache, stored: Encoding, heads: range, places: Places, rows: Rows) -> None:
     """Fills attention's fields in `rows`. `stored` is the format of those heads."""
     held = places.held().to(layer.device)
     plain = _plain(stored, "float32")
@@ -25,7 +26,7 @@ def gather(backend: Backend, layer: LayerCache, stored: Format, heads: range, pl
         rows[name].copy_(tensor.view(rows[name].dtype))
 
 
-def scatter(backend: Backend, layer: LayerCache, stored: Format, heads: range, places: Places, rows: Rows) -> None:
+def scatter(backend: Backend, layer: LayerCache, stored: Encoding, heads: range, places: Places, rows: Rows) -> None:
     """The inverse of `gather`."""
     slots, held = _slots(layer, heads, places), places.held().to(layer.device)
     plain = _plain(stored, _input_dtype(backend))
@@ -42,7 +43,7 @@ def stores_exactly(backend: Backend, layer: LayerCache) -> bool:
     """Rotation rounds numbers on their way into an own layout, and so may a backend that takes no float32."""
     if layer.own_layout is None or layer.spec.verbatim:
         return True
-    return _input_dtype(backend) == "float32" and not layer.spec.rotate
+    return Format.named(_input_dtype(backend)).bits == 32 and not layer.spec.rotate
 
 
 def _input_dtype(backend: Backend) -> str:
@@ -50,11 +51,11 @@ def _input_dtype(backend: Backend) -> str:
     return next((name for name in ("float32", "bfloat16") if name in accepted), accepted[0])
 
 
-def _plain(stored: Format, dtype: str) -> Format:
+def _plain(stored: Encoding, dtype: str) -> Encoding:
     """The format of the numbers that `read` gives and `write` takes: `dtype`, unless they are stored as they are."""
     if stored.spec.verbatim:
         return stored
-    return Format(dataclasses.replace(stored.spec, dtype=dtype, scales=None, value_dtype=None, rotate=False), {})
+    return Encoding(dataclasses.replace(stored.spec, dtype=dtype, scales=None, value_dtype=None, rotate=False), {})
 
 
 def _by_head(tensor: torch.Tensor, heads: range) -> torch.Tensor:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from hal._core import values
-from hal._core.dtypes import dtype_name
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.fields import Field
+from hal._core.formats import dtype_name
 from hal.transfer._rows import Rows, as_bytes
 
 

@@ -15,7 +15,7 @@ from hal._core.layer import LayerCache, require_layer
 from hal._core.specs import CacheSpec
 from hal._core.tensors import Indices, index_tensor
 from hal.transfer._rows import ALIGNMENT, Chunks, Places, Rows, as_bytes, host_bytes, own_layout
-from hal.transfer._rows.convert import Format, layer_scales
+from hal.transfer._rows.convert import Encoding, layer_scales
 from hal.transfer._rows.shards import HeadShard
 
 Layers: TypeAlias = LayerCache | Sequence[LayerCache]
@@ -102,8 +102,8 @@ class Side:
             )
         return list(given)
 
-    def format(self, index: int, heads: Sequence[int]) -> Format:
-        return Format.of(self.layers[index].spec, self.scales[index], heads)
+    def format(self, index: int, heads: Sequence[int]) -> Encoding:
+        return Encoding.of(self.layers[index].spec, self.scales[index], heads)
 
     def gather(self, index: int, heads: range, places: Places, rows: Rows) -> None:
         """Fills the fields in `rows` from some heads of a layer."""

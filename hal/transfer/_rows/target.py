@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from hal._core.dtypes import dtype_name
 from hal._core.errors import HalError
+from hal._core.formats import dtype_name
 from hal.transfer._rows import Rows, new_bytes
-from hal.transfer._rows.convert import Format, convert
+from hal.transfer._rows.convert import Encoding, convert
 from hal.transfer._rows.manifest import Manifest
 from hal.transfer._rows.match import LayerMatch, Piece, match_states
 from hal.transfer._rows.side import Side, SlotMapping, Slots, leading_padding, without_padding
@@ -46,7 +46,7 @@ class Target:
 
     def convert(self, index: int, piece: Piece, entries: range | None, rows: Rows) -> Rows:
         """`rows` in this side's format: the same rows if they need no change, and else new ones on its device."""
-        old = Format.described(self.manifests[piece.source].layers[index], piece.theirs)
+        old = Encoding.described(self.manifests[piece.source].layers[index], piece.theirs)
         new = self.side.format(index, piece.ours)
         if old.equals(new) or piece.per != "entry":
             return rows

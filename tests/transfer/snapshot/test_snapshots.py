@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import hal
 from hal.transfer import HeadShard, _rows, attach, export_kv, import_kv, share
-from hal.transfer._rows import convert
 from hal.transfer._transports.distributed import DistributedTransport
 from tests.transfer.support import DIM, Rank, channels, group, together
 
@@ -130,8 +129,8 @@ def test_shared_memory_is_not_read_in_another_byte_order():
 @pytest.mark.parametrize("failing", [1, 4])
 def test_running_out_of_memory_in_an_import_writes_nothing(monkeypatch, failing):
     snapshot, target = export_kv(*Rank(HeadShard(2)).filled().cache), Rank(HeadShard(2), dtype="int8")
-    calls, decode = itertools.count(1), convert._decode
-    monkeypatch.setattr(convert, "_decode", lambda *a: torch.empty(2**60) if next(calls) == failing else decode(*a))
+    calls, decode = itertools.count(1), hal.Format.decode
+    monkeypatch.setattr(hal.Format, "decode", lambda *a: torch.empty(2**60) if next(calls) == failing else decode(*a))
     with pytest.raises(hal.HalError, match="Cannot allocate memory for an import"):
         import_kv(*target.cache, snapshot)
     assert target.untouched()
