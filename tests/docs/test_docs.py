@@ -19,7 +19,7 @@ from hal_conformance._cli import main as conformance_command
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
-PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCE = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 COMMAND_LINE = re.compile(r"""(?:#.*|'[^']*'|"[^"]*"|.)+""")  # a quotation may span lines
 

@@ -45,7 +45,7 @@ class Engine:
         evict_to_tokens: A budget of tokens for each sequence, or a `hal.Eviction`. It switches on per-head paging.
         kv_dtype: The format of the keys, and by default of the values. None is the model's dtype.
         kv_scales: `"layer"` or `"token"`, for a quantised format. The default is `"token"` if keys or values are
-            integers, and otherwise `"layer"`, which takes the checkpoint's calibrated scales, if that is info.
+            integers, and otherwise `"layer"`, which takes the checkpoint's calibrated scales if it is found.
         value_dtype: The format of the values, if it differs from that of the keys.
         rotate: Whether rows are rotated before they are stored, which makes integer formats more accurate.
         block_size: The number of slots in a block.
