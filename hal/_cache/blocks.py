@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
-from hal._cache.buffers import Buffers
+from hal._cache.buffers import Buffers, index_on
 from hal._cache.tables import NO_PAGES
 from hal._core.errors import OutOfBlocksError
 
@@ -84,9 +84,16 @@ class BlockPool:
         for save in self.on_reclaim if reclaimed else ():
             save(reclaimed, worth_saving, spared)
         if self.buffers.backend.capabilities.reads_whole_blocks:
-            self.buffers.zero_pages(pages)
-            self.stale[index] = False
+            self.zero(pages)
         return pages
+
+    def zero(self, pages: np.ndarray) -> None:
+        """Zero bytes read as zeros in every format and layout."""
+        if len(pages):
+            index = index_on(pages, self.buffers.device)
+            for tensor in self.buffers.tensors:
+                tensor.index_fill_(0, index, 0)
+            self.stale[pages] = False
 
     def pin(self, pages: np.ndarray) -> None:
         """Makes published pages loose, which keeps them from being reclaimed during this operation."""

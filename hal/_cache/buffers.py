@@ -64,12 +64,6 @@ class Buffers:
         """One of the layer's extra fields, as a view [slots, ...]."""
         return self.extras[layer][field].flatten(0, 1)
 
-    def zero_pages(self, pages: np.ndarray) -> None:
-        """Zero bytes are finite numbers in every format and layout."""
-        index = index_on(pages, self.device)
-        for tensor in self.tensors:
-            tensor.index_fill_(0, index, 0)
-
     def zero_slots(self, part: Part, slots: np.ndarray) -> None:
         layer, field = part
         if field is not None:
@@ -85,8 +79,11 @@ class Buffers:
     def all_zero(self, part: Part, slots: torch.Tensor) -> np.ndarray:
         """bool [tokens]: which of a step's `slots` hold nothing but zeros."""
         layer, field = part
-        rows = self.backend.read(self.layers[layer], slots) if field is None else (self.by_slot(layer, field)[slots],)
-        nonzero = [as_words(each)[..., None].flatten(1).any(1).bool() for each in rows if each is not None]
+        if field is None:  # as numbers, since undoing a rotation turns some zeros into -0
+            rows = self.backend.read(self.layers[layer], slots, dtype=self.row_dtype(layer))
+        else:
+            rows = as_words(self.by_slot(layer, field))[slots], None
+        nonzero = [each[..., None].flatten(1).any(1).bool() for each in rows if each is not None]
         return ~torch.stack(nonzero).any(0).cpu().numpy()
 
     def slot_mapping(self, layer: int, slots: np.ndarray) -> torch.Tensor:

@@ -383,14 +383,17 @@ class CacheStep(HasHandle):
         """Zeroes whatever others left in the step's unwritten slots, and in the rest of its pages."""
         if self._is_scrubbed:
             return
-        pool = self._pool
+        pool, unwritten = self._pool, self._batch.unwritten
         for group in pool.geometry.attention_groups:
+            if len(unwritten) == len(pool.geometry.parts):  # its new pages hold nothing yet, and whole ones are quicker
+                new = group.slots[group.slots % group.size == 0] // group.size
+                pool.blocks.zero(new[pool.blocks.stale[new]])
             if (found := group.stale_slots(pool.blocks)) is None:
                 continue
             self._wait_for_restores()
             for part in pool.geometry.parts:
                 if (lists := group.lists.get(part[0])) is not None:
-                    own = np.concatenate(found[part not in self._batch.unwritten :], 1)[lists.start : lists.stop]
+                    own = np.concatenate([each[lists.start : lists.stop] for each in found[part not in unwritten :]], 1)
                     pool.buffers.zero_slots(part, own[own >= 0])
             pool.blocks.stale[group.slots // group.size] = False
         self._is_scrubbed = True

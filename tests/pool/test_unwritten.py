@@ -13,6 +13,7 @@ MODELS = {
     "window": [toy.layer(), toy.layer(window=6)],
     "per_head": [toy.layer(per_head=True)] * 2,
     "int8": [toy.layer(dtype="int8")] * 2,
+    "rotated": [toy.layer(dtype="int8", value_dtype="int4", rotate=True)] * 2,
 }
 CAPACITY = hal.Capacity(seqs=2, tokens=32, kv_len=32)
 

@@ -97,7 +97,7 @@ class FullAttention(CacheGroup):
 
     def _growth(self, request: Request, held: np.ndarray, tokens: int) -> int:
         new = self.entries(request.length + tokens) - self.entries(request.length)
-        return sum(cdiv(each + new, self.size) - cdiv(each, self.size) for each in held.tolist())
+        return int((cdiv(held + new, self.size) - cdiv(held, self.size)).sum())
 
     # The open step.
 
