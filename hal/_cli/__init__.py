@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from hal._cli.arguments import build_parser
+from hal._cli.arguments import parse
 from hal._cli.output import ClosedPipe, guarded_streams
 from hal._core.errors import HalError, summarise
 
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str] | None) -> int:
     stderr = sys.stderr  # the guarded one, even while progress bars have the terminal
     try:
-        args = build_parser().parse_args(argv)
+        args = parse(argv)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"hal: warning: {message}", file=stderr)
             importlib.import_module(f"{__name__}.{args.command}").run(args)

@@ -2,13 +2,32 @@
 
 import argparse
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from hal import __version__
+from hal._core import values
 from hal._core.errors import HalError
 from hal._core.formats import FLOATS, FORMATS, dtype_name
 
 _SIZE_UNITS = "40GiB and 40g are powers of 1024, and '40 GB' of 1000"
+_LEAST = {"max_new_tokens": 0} | dict.fromkeys(
+    ("context", "sequences", "step_tokens", "tp", "block_size", "max_batch_tokens", "evict_to_tokens"), 1
+)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """The library would refuse a bad size or format too, but only once torch and the model have loaded."""
+    args = build_parser().parse_args(argv)
+    for name, given in vars(args).items():
+        if given is None:
+            continue
+        if name in _LEAST:
+            values.integer(f"--{name.replace('_', '-')}", given, _LEAST[name])
+        elif name == "memory":
+            args.memory = values.parse_bytes("--memory", given)
+        elif name.endswith("dtype"):
+            dtype_name(given)
+    return args
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -10,7 +10,7 @@ from rich import box
 from rich.table import Table
 
 from hal._backend.registry import CONTRACT_VERSION, Offer, construct, discover, get_backend, why_unavailable
-from hal._cli.tables import print_table
+from hal._cli.output import print_table
 from hal._core.errors import HalError, summarise
 
 

@@ -4,14 +4,11 @@ import argparse
 import json
 import time
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
-from hal._cli.progress import Progress, counted
+from hal._cli.output import Progress, counted
 from hal._cli.prompts import gather_prompts
 from hal._cli.reply import Reply, Transcript
-from hal._core import values
-from hal._core.values import parse_bytes
 
 _ENGINE_OPTIONS = (
     *("backend", "memory", "max_batch_tokens", "evict_to_tokens", "block_size", "prefix_store"),
@@ -21,16 +18,16 @@ _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penal
 
 
 def run(args: argparse.Namespace) -> None:
-    _check_sizes(args)
     progress = Progress(args.quiet)
     texts, chat = gather_prompts(args, progress), args.chat or args.system is not None
 
     progress.stage("importing torch and transformers")
     import hal.hf  # before `checkpoint`, because it explains a missing transformers
     from hal._cli import checkpoint
+    from hal.hf._engine.sampling import Sampling
 
     sampling = {name: getattr(args, name) for name in _SAMPLING_OPTIONS}
-    _check_choices(sampling, (args.kv_dtype, args.value_dtype))
+    Sampling(**sampling)  # the engine would refuse these too, but only once the model has loaded
     device = hal.get_backend(args.backend, device=args.device).device
     progress.stage(f"loading {args.model}")
     tokenizer, context = checkpoint.load_tokenizer(args.model, args.quiet)
@@ -79,27 +76,6 @@ def run(args: argparse.Namespace) -> None:
         for number, reply in enumerate(replies, 1):
             progress.result(_why_it_stopped(reply, "The reply" if len(replies) == 1 else f"Reply {number}"))
         progress.result(f"{count} tokens in {seconds:.2f} s on {backend}: {count / seconds:.1f} tokens/s")
-
-
-def _check_sizes(args: argparse.Namespace) -> None:
-    """The engine would refuse these too, but only once the model has loaded."""
-    values.integer("--max-new-tokens", args.max_new_tokens, least=0)
-    for name in ("block_size", "max_batch_tokens", "evict_to_tokens"):
-        if getattr(args, name) is not None:
-            values.integer(f"--{name.replace('_', '-')}", getattr(args, name))
-    if args.memory is not None:
-        parse_bytes("--memory", args.memory)
-
-
-def _check_choices(sampling: Mapping[str, Any], formats: Iterable[str | None]) -> None:
-    """Makes those of the engine's checks that need torch, but no model."""
-    from hal._core.formats import dtype_name
-    from hal.hf._engine.sampling import Sampling
-
-    Sampling(**sampling)
-    for name in formats:
-        if name is not None:
-            dtype_name(name)
 
 
 def _collect(tokens: Iterable[tuple[int, int]], replies: list[Reply], most_tokens: int, progress: Progress) -> None:

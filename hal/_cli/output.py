@@ -1,23 +1,26 @@
-"""Standard streams on which any text is safe to print, whether it came from a config, a model or a plugin."""
+"""Progress, tables, and standard streams on which any text is safe, be it a config's, a model's or a plugin's."""
 
 import contextlib
 import io
 import os
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from typing import TextIO
 
 _CONTROLS = (*range(0x20), *range(0x7F, 0xA0))
 _SPELLED_OUT = {code: repr(chr(code))[1:-1] for code in _CONTROLS if chr(code) not in "\n\t"}
 _ERASE_LINE = "\r\x1b[K"
+_SECONDS_BETWEEN_REDRAWS = 0.1
+_SECONDS_BETWEEN_LOG_LINES = 5.0
 
 
 class ClosedPipe(BaseException):
     """Nobody reads the output any more. It is no OSError, because rich and argparse would deal with that themselves."""
 
 
-class StatusLine:
+class _StatusLine:
     """A line on a terminal that stays only until the next one, or until anything else is printed."""
 
     def __init__(self, terminal: TextIO) -> None:
@@ -44,7 +47,7 @@ class _GuardedStream(io.TextIOBase):
     It never claims to be a terminal, so that libraries send it no escape codes of their own.
     """
 
-    def __init__(self, stream: TextIO, status_line: StatusLine | None) -> None:
+    def __init__(self, stream: TextIO, status_line: _StatusLine | None) -> None:
         self.unguarded, self.status_line = stream, status_line
 
     @property
@@ -72,17 +75,12 @@ def guarded_streams() -> Iterator[None]:
     """Guards stdout and stderr."""
     # Python makes a stream None if the process started with it closed.
     stdout, stderr = (stream or io.StringIO() for stream in (sys.stdout, sys.stderr))
-    line = StatusLine(stderr) if stderr.isatty() and os.environ.get("TERM") != "dumb" else None
+    line = _StatusLine(stderr) if stderr.isatty() and os.environ.get("TERM") != "dumb" else None
     with (
         contextlib.redirect_stdout(_GuardedStream(stdout, line)),
         contextlib.redirect_stderr(_GuardedStream(stderr, line)),
     ):
         yield
-
-
-def status_line() -> StatusLine | None:
-    """The status line of the guarded stderr, which has one only if it is a terminal."""
-    return sys.stderr.status_line if isinstance(sys.stderr, _GuardedStream) else None
 
 
 @contextlib.contextmanager
@@ -94,3 +92,44 @@ def progress_bars() -> Iterator[bool]:
             yield True
     else:
         yield False
+
+
+class Progress:
+    """A terminal gets one line that is rewritten. A log gets a line for each stage, and a count now and then."""
+
+    def __init__(self, quiet: bool) -> None:
+        self.quiet = quiet
+        self._line = sys.stderr.status_line if isinstance(sys.stderr, _GuardedStream) else None
+        self._shown_at = time.monotonic()
+
+    def stage(self, text: str) -> None:
+        self._shown_at = time.monotonic()
+        if self.quiet:
+            return
+        if self._line is None:
+            print(f"hal: {text}", file=sys.stderr)
+        else:
+            self._line.show(f"hal: {text}...")
+
+    def count(self, text: str) -> None:
+        """Shows how far a stage has come, unless something was shown a moment ago."""
+        pause = _SECONDS_BETWEEN_LOG_LINES if self._line is None else _SECONDS_BETWEEN_REDRAWS
+        if time.monotonic() - self._shown_at >= pause:
+            self.stage(text)
+
+    def result(self, text: str) -> None:
+        """Prints a line that stays."""
+        if not self.quiet:
+            print(text, file=sys.stderr)
+
+
+def counted(number: int, noun: str) -> str:
+    """For example "1 token" or "2,048 tokens"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def print_table(table: object, width: int | None = None) -> None:
+    """Prints the cells as they are, with no markup, and with no styles even if the environment forces colour."""
+    from rich.console import Console
+
+    Console(markup=False, highlight=False, emoji=False, color_system=None, width=width).print(table)

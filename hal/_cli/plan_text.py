@@ -8,8 +8,7 @@ from rich import box
 from rich.table import Table
 
 from hal._cli.budget import LONGEST_CONTEXT
-from hal._cli.progress import counted
-from hal._cli.tables import print_table
+from hal._cli.output import counted, print_table
 from hal._core.arithmetic import cdiv
 from hal.models._model import ranges
 

@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 
-from hal._cli.progress import Progress
+from hal._cli.output import Progress
 from hal._core.errors import HalError
 
 _STDIN = "-"

@@ -10,7 +10,7 @@ import tokenizers
 import transformers
 
 import hal.hf
-from hal._cli import checkpoint, generate, main, progress
+from hal._cli import checkpoint, generate, main, output
 from hal._cli.reply import Reply, Transcript
 from tests.hf.tiny import own_tokens, tiny_model
 
@@ -78,7 +78,7 @@ def test_a_reply_streams_once_those_before_it_have_ended(capsys):
 
 
 def test_a_log_gets_a_plain_line_for_each_stage(run, monkeypatch):
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LOG_LINES", 0)
+    monkeypatch.setattr(output, "_SECONDS_BETWEEN_LOG_LINES", 0)
     _, err = run("w9", "--json", "--temperature", 0)
     stages = [line.removeprefix("hal: ").split()[0] for line in err.splitlines()]
     assert stages == ["importing", "loading", "checking", "running", *["generated"] * 3]
