@@ -72,17 +72,6 @@ class AttentionCall:
     indices: torch.Tensor | None = None
 
 
-def require_option(name: str, given: object, option: str, planned: object, needs: str) -> None:
-    """Refuses a tensor whose option is off, and an option without its tensor."""
-    if not planned:
-        switch = "..." if planned is None else "True"
-        raise HalError(
-            f"{name} was passed, but the plan has {option}={planned}. Plan AttentionSpec({option}={switch})."
-        )
-    if given is None:
-        raise HalError(f"The plan has {option}={planned}, so run needs {name}= {needs}.")
-
-
 class QueryChecks:
     """Checks a plan's `q` and `out`, and keeps their forms, so that later layers need only be compared with them."""
 
@@ -113,12 +102,37 @@ class QueryChecks:
         return AttentionCall(q, layer, require_made(q.new_empty(tokens, self._heads, self._value_dim)))
 
 
-def checked_per_head(name: str, given: object, call: AttentionCall) -> torch.Tensor:
+def add_options(call: AttentionCall, attention: AttentionSpec, step: Step, options: Options, on_host: bool) -> None:
+    """With `on_host`, the values of indices are checked too. Otherwise the kernels bound them."""
+    sinks, slopes, _, _, mask, indices = options
+    if attention.sinks or sinks is not None:
+        _require_option("sinks", sinks, "sinks", attention.sinks, "with one number for each query head")
+        call.sinks = _checked_per_head("sinks", sinks, call)
+    if attention.alibi or slopes is not None:
+        _require_option("alibi_slopes", slopes, "alibi", attention.alibi, "with one number for each query head")
+        call.alibi_slopes = _checked_per_head("alibi_slopes", slopes, call)
+    if attention.mask or mask is not None:
+        _require_option("mask", mask, "mask", attention.mask, "of shape [tokens, heads or 1, width]")
+        call.mask = _checked_mask(mask, call)
+    if attention.top_k or indices is not None:
+        _require_option("indices", indices, "top_k", attention.top_k, "of shape [tokens, top_k]")
+        call.indices = _checked_indices(indices, attention.top_k or 0, call, step, on_host)
+
+
+def _require_option(name: str, given: object, option: str, planned: object, needs: str) -> None:
+    if not planned:
+        fix = f"Plan AttentionSpec({option}={'...' if planned is None else True})."
+        raise HalError(f"{name} was passed, but the plan has {option}={planned}. {fix}")
+    if given is None:
+        raise HalError(f"The plan has {option}={planned}, so run needs {name}= {needs}.")
+
+
+def _checked_per_head(name: str, given: object, call: AttentionCall) -> torch.Tensor:
     tensor = require_tensor(name, given, (call.q.shape[1],), _FLOAT_DTYPES, call.layer.device)
     return require_made(tensor.detach().float().contiguous())
 
 
-def checked_mask(given: object, call: AttentionCall) -> torch.Tensor:
+def _checked_mask(given: object, call: AttentionCall) -> torch.Tensor:
     mask, (tokens, heads, _) = require_dense("mask", given), call.q.shape
     if mask.ndim != 3 or mask.shape[0] != tokens or mask.shape[1] not in (1, heads):
         raise HalError(f"mask has shape {tuple(mask.shape)}, but must be [{tokens}, {heads} or 1, width].")
@@ -133,8 +147,7 @@ def checked_mask(given: object, call: AttentionCall) -> torch.Tensor:
     return require_made(distinct.new_empty(distinct.shape, dtype=dtype).copy_(distinct)).expand(mask.shape)
 
 
-def checked_indices(given: object, top_k: int, call: AttentionCall, step: Step, on_host: bool) -> torch.Tensor:
-    """With `on_host`, their values are checked too. Otherwise the kernels bound them."""
+def _checked_indices(given: object, top_k: int, call: AttentionCall, step: Step, on_host: bool) -> torch.Tensor:
     indices = require_tensor("indices", given, (step.tokens, top_k), INDEX_DTYPES, call.layer.device)
     if not on_host:
         bounded = indices if indices.dtype is torch.int32 else indices.clamp(-2, INT32_MAX).int()

@@ -1,7 +1,8 @@
 """What a backend declares that it serves, and the reasons for refusal that follow from that."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from hal._core.errors import HalError
 from hal._core.formats import FLOATS, dtype_name
@@ -99,26 +100,27 @@ class Capabilities:
             raise HalError("Capabilities.layouts is empty. Declare 'NHD', 'HND' or both.")
 
 
-_FEATURE_NAMES = {
-    "mla": "MLA",
-    "value_head_dim": "a value_head_dim other than head_dim",
-    "per_head": "per-head paging (per_head)",
-    "strided": "cache tensors that are not contiguous",
-    "non_causal": "attention that is not causal",
-    "window": "a sliding window",
-    "softcap": "softcap",
-    "sinks": "attention sinks",
-    "alibi": "ALiBi (alibi)",
-    "lse": "return_lse",
-    "scores": "key scores",
-    "chunk": "chunked attention (chunk)",
-    "key_ranges": "a range of keys for each query (key_ranges)",
-    "mask": "a mask",
-    "top_k": "attention over chosen keys (top_k)",
-    "head_scales": "scales for each head (head_scales)",
-    "value_dtype": "a value_dtype other than dtype",
-    "rotate": "rotated rows (rotate)",
+# Each flag that a spec may need: its name in a refusal, and whether a spec needs it.
+_CACHE_FEATURES: dict[str, tuple[str, Callable[[CacheSpec], object]]] = {
+    "mla": ("MLA", lambda spec: spec.latent_dim),
+    "value_head_dim": ("a value_head_dim other than head_dim", lambda x: x.value_head_dim not in (None, x.head_dim)),
+    "per_head": ("per-head paging (per_head)", lambda spec: spec.per_head),
+    "head_scales": ("scales for each head (head_scales)", lambda spec: spec.scale_kind == "head"),
+    "value_dtype": ("a value_dtype other than dtype", lambda spec: spec.value_dtype),
+    "rotate": ("rotated rows (rotate)", lambda spec: spec.rotate),
 }
+_ATTENTION_FEATURES: dict[str, tuple[str, Callable[[AttentionSpec], object]]] = {
+    "non_causal": ("attention that is not causal", lambda attention: not attention.causal),
+    "window": ("a sliding window", lambda attention: attention.window),
+    "softcap": ("softcap", lambda attention: attention.softcap),
+    "sinks": ("attention sinks", lambda attention: attention.sinks),
+    "alibi": ("ALiBi (alibi)", lambda attention: attention.alibi),
+    "chunk": ("chunked attention (chunk)", lambda attention: attention.chunk),
+    "key_ranges": ("a range of keys for each query (key_ranges)", lambda attention: attention.key_ranges),
+    "mask": ("a mask", lambda attention: attention.mask),
+    "top_k": ("attention over chosen keys (top_k)", lambda attention: attention.top_k),
+}
+_OTHER_FEATURES = {"strided": "cache tensors that are not contiguous", "lse": "return_lse", "scores": "key scores"}
 
 
 def _refusal(name: str, declared: Capabilities, key: str, what: str, offer: str = "") -> str:
@@ -127,7 +129,7 @@ def _refusal(name: str, declared: Capabilities, key: str, what: str, offer: str 
 
 
 def missing_feature(name: str, declared: Capabilities, feature: str) -> str:
-    return _refusal(name, declared, feature, _FEATURE_NAMES[feature])
+    return _refusal(name, declared, feature, _OTHER_FEATURES[feature])
 
 
 def _not_among(name: str, declared: Capabilities, what: str, value: object, offered: tuple[object, ...]) -> list[str]:
@@ -136,9 +138,9 @@ def _not_among(name: str, declared: Capabilities, what: str, value: object, offe
     return [_refusal(name, declared, str(value), f"{what} {value}", ", ".join(map(str, offered)) or "none")]
 
 
-def _missing_features(name: str, declared: Capabilities, **needed: bool) -> list[str]:
-    lacking = (feature for feature, need in needed.items() if need and not getattr(declared, feature))
-    return [missing_feature(name, declared, feature) for feature in lacking]
+def _missing_features(name: str, declared: Capabilities, features: Mapping[str, Any], spec: object) -> list[str]:
+    lacking = (flag for flag, (_, needs) in features.items() if not getattr(declared, flag) and needs(spec))
+    return [_refusal(name, declared, flag, features[flag][0]) for flag in lacking]
 
 
 def cache_reasons(name: str, declared: Capabilities, spec: CacheSpec) -> Iterator[str]:
@@ -158,32 +160,11 @@ def cache_reasons(name: str, declared: Capabilities, spec: CacheSpec) -> Iterato
             yield _refusal(name, declared, "head_dim", f"{what} {width}", f"multiples of {declared.head_dim_multiple}")
         if declared.max_head_dim is not None and width > declared.max_head_dim:
             yield _refusal(name, declared, "head_dim", f"{what} {width}", f"at most {declared.max_head_dim}")
-    yield from _missing_features(
-        name,
-        declared,
-        mla=spec.latent_dim is not None,
-        value_head_dim="value_head_dim" in widths,
-        per_head=spec.per_head,
-        head_scales=spec.scale_kind == "head",
-        value_dtype=spec.value_dtype is not None,
-        rotate=spec.rotate,
-    )
+    yield from _missing_features(name, declared, _CACHE_FEATURES, spec)
 
 
 def attention_reasons(name: str, declared: Capabilities, attention: AttentionSpec) -> list[str]:
-    return _missing_features(
-        name,
-        declared,
-        non_causal=not attention.causal,
-        window=attention.window is not None,
-        softcap=attention.softcap is not None,
-        sinks=attention.sinks,
-        alibi=attention.alibi,
-        chunk=attention.chunk is not None,
-        key_ranges=attention.key_ranges,
-        mask=attention.mask,
-        top_k=attention.top_k is not None,
-    )
+    return _missing_features(name, declared, _ATTENTION_FEATURES, attention)
 
 
 def pairing_reasons(name: str, declared: Capabilities, spec: CacheSpec, attention: AttentionSpec) -> Iterator[str]:

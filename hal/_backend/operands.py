@@ -7,7 +7,7 @@ import torch
 
 from hal._core import values
 from hal._core.errors import HalError
-from hal._core.layer import Spans, within
+from hal._core.layer import LayerCache, Spans, fixed_scales, within
 from hal._core.specs import CacheSpec
 from hal._core.tensors import TensorForm, index_tensor, leading, require_dense, require_made, require_tensor
 
@@ -34,7 +34,12 @@ def stored_tensors(
     return tensors | {side: tensors[side].view(dtypes[side]) for side in raw}
 
 
-def fixed_scale(name: str, given: Scale, spec: CacheSpec, device: torch.device, live: bool) -> torch.Tensor:
+def settled_scales(spec: CacheSpec, device: torch.device, live: bool, **given: Scale) -> dict[str, Any]:
+    """Fixed scales as tensors. Any others stay as they were given, for `LayerCache` to check."""
+    return given | {name: _fixed_scale(name, given[name], spec, device, live) for name in fixed_scales(spec)}
+
+
+def _fixed_scale(name: str, given: Scale, spec: CacheSpec, device: torch.device, live: bool) -> torch.Tensor:
     """A "layer" or "head" scale. With `live`, a tensor is kept, so that the engine may change its numbers later."""
     tensor = require_dense(name, given) if isinstance(given, torch.Tensor) else None
     if tensor is not None and tensor.is_meta:
@@ -70,19 +75,24 @@ def checked_slots(spec: CacheSpec, slot_mapping: Any, tokens: int | None) -> tor
 
 
 def checked_rows(
-    name: str,
-    given: Any,
-    shape: tuple[int, int, int],
-    padded: bool,
-    dtypes: Collection[torch.dtype],
-    device: torch.device,
-    spans: Spans,
-) -> torch.Tensor:
-    """Rows that a kernel can read while it writes the layer whose tensors lie in `spans`."""
-    rows = require_tensor(name, leading(name, given, shape[0]) if padded else given, shape, dtypes, device)
-    if rows.stride(2) != 1 or within(rows.data_ptr(), spans):
-        return require_made(rows.detach().clone(memory_format=torch.contiguous_format))
-    return rows
+    layer: LayerCache, key: Any, value: Any, tokens: int, padded: bool, dtypes: Collection[torch.dtype], spans: Spans
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Keys and values that a kernel can read while it writes the layer, whose tensors lie in `spans`."""
+    spec = layer.spec
+
+    def checked(name: str, given: Any, width: int, dtypes: Collection[torch.dtype]) -> torch.Tensor:
+        given = leading(name, given, tokens) if padded else given
+        rows = require_tensor(name, given, (tokens, spec.num_kv_heads, width), dtypes, layer.device)
+        if rows.stride(2) != 1 or within(rows.data_ptr(), spans):
+            return require_made(rows.detach().clone(memory_format=torch.contiguous_format))
+        return rows
+
+    if spec.latent_dim and isinstance(key, tuple | list):
+        key = _joined_latent(layer, key, tokens, padded, dtypes)
+    keys = checked("key", key, spec.head_dim, dtypes)
+    if spec.latent_dim and value is not None:
+        raise HalError("An MLA cache has no value: the latent is the key's leading columns. Pass value=None.")
+    return keys, None if spec.latent_dim else checked("value", value, spec.value_dim, (keys.dtype,))
 
 
 class WriteForms:
@@ -107,17 +117,13 @@ class WriteForms:
         return bool(key_address and value_address and self._slots.address_of(slots))
 
 
-def joined_latent(
-    spec: CacheSpec,
-    parts: Sequence[object],
-    tokens: int,
-    padded: bool,
-    dtypes: Collection[torch.dtype],
-    device: torch.device,
+def _joined_latent(
+    layer: LayerCache, parts: Sequence[object], tokens: int, padded: bool, dtypes: Collection[torch.dtype]
 ) -> torch.Tensor:
     """MLA's keys [tokens, 1, head_dim], from a latent and a rotary part, each [tokens, dim] or [tokens, 1, dim]."""
     if len(parts) != 2:
         raise HalError(f"key has {len(parts)} parts, but must be one tensor, or MLA's latent and rotary parts.")
+    spec, device = layer.spec, layer.device
     widths = {"The latent part": spec.value_dim, "The rotary part": spec.head_dim - spec.value_dim}
     checked = []
     for given, (name, width) in zip(parts, widths.items(), strict=True):

@@ -68,16 +68,12 @@ def _refuse_out(out: torch.Tensor, result: torch.Tensor) -> None:
     require_tensor("out", out, tuple(result.shape), (result.dtype,), result.device)
 
 
-def _nothing(*arguments: object) -> None:
-    return None
-
-
 define(
     "write",
     "Tensor backend, Tensor layer, Tensor[] key, Tensor? value, Tensor slots, SymInt? tokens",
     "()",
     _write,
-    _nothing,
+    lambda *_: None,
 )
 define(
     "read",
@@ -94,4 +90,4 @@ define(
     _run,
     _fake_run,
 )
-define("refuse_out", "Tensor out, Tensor result", "()", _refuse_out, _nothing)
+define("refuse_out", "Tensor out, Tensor result", "()", _refuse_out, lambda *_: None)

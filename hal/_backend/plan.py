@@ -9,17 +9,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from hal._backend import traced
-from hal._backend.call import (
-    AttentionCall,
-    Options,
-    QueryChecks,
-    RunOptions,
-    add_scores,
-    checked_indices,
-    checked_mask,
-    checked_per_head,
-    require_option,
-)
+from hal._backend.call import AttentionCall, Options, QueryChecks, RunOptions, add_options, add_scores
 from hal._backend.capabilities import input_dtypes, missing_feature
 from hal._backend.kernel import Choice, Kernels, eligible
 from hal._backend.storage import Storage
@@ -249,7 +239,10 @@ class BasePlan(HasHandle):
         call = self._query_checks.call(step.tokens, q, layer, spans, out)
         sinks, slopes, scores, score_queries, mask, indices = options
         if self._needs_options or not (sinks is slopes is scores is score_queries is mask is indices is None):
-            self._add_options(call, options)
+            add_options(call, self.attention, step, options, on_host=not self.bounds_block_ids)
+            if scores is not None or score_queries is not None:
+                self._require("scores")
+                add_scores(call, step, scores, score_queries)
         if return_lse is not False and flag("return_lse", return_lse):
             self._require("lse")
         if return_lse or call.scores is not None:
@@ -261,24 +254,6 @@ class BasePlan(HasHandle):
                 out.copy_(call.out)
         result = call.out if out is None else out
         return (result, call.lse) if return_lse else result
-
-    def _add_options(self, call: AttentionCall, options: Options) -> None:
-        attention, (sinks, slopes, scores, score_queries, mask, indices) = self.attention, options
-        if attention.sinks or sinks is not None:
-            require_option("sinks", sinks, "sinks", attention.sinks, "with one number for each query head")
-            call.sinks = checked_per_head("sinks", sinks, call)
-        if attention.alibi or slopes is not None:
-            require_option("alibi_slopes", slopes, "alibi", attention.alibi, "with one number for each query head")
-            call.alibi_slopes = checked_per_head("alibi_slopes", slopes, call)
-        if attention.mask or mask is not None:
-            require_option("mask", mask, "mask", attention.mask, "of shape [tokens, heads or 1, width]")
-            call.mask = checked_mask(mask, call)
-        if attention.top_k or indices is not None:
-            require_option("indices", indices, "top_k", attention.top_k, "of shape [tokens, top_k]")
-            call.indices = checked_indices(indices, attention.top_k or 0, call, self.step, not self.bounds_block_ids)
-        if scores is not None or score_queries is not None:
-            self._require("scores")
-            add_scores(call, self.step, scores, score_queries)
 
     def _run_padded(
         self, q: torch.Tensor, layer: LayerCache, return_lse: bool, out: torch.Tensor | None, options: Options

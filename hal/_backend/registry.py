@@ -199,10 +199,9 @@ def why_unavailable(backend: Backend) -> str | None:
 
 def _named(name: str, origin: str) -> Offer:
     offers = discover()
-    for matches in (lambda known: known == name, lambda known: known.lower() == name.strip().lower()):
-        for offer in offers:
-            if matches(offer.name):  # type: ignore[no-untyped-call]
-                return offer
+    found = [offer for offer in offers if offer.name.lower() == name.strip().lower() or offer.name == name]
+    if found:
+        return min(found, key=lambda offer: offer.name != name)
     known = ", ".join(offer.name for offer in offers if offer.backend_class) or "none: install kv-hal with pip"
     broken = "".join(f" {offer.error}" for offer in offers if offer.error)
     raise UnavailableError(f"There is no backend with {origin} {values.show(name)}. Installed: {known}.{broken}")

@@ -11,29 +11,12 @@ from torch.compiler import is_dynamo_compiling
 from hal._backend import capabilities as declared
 from hal._backend import traced
 from hal._backend.capabilities import Capabilities
-from hal._backend.operands import (
-    Scale,
-    WriteForms,
-    checked_rows,
-    checked_slots,
-    fixed_scale,
-    joined_latent,
-    stored_tensors,
-)
+from hal._backend.operands import Scale, WriteForms, checked_rows, checked_slots, settled_scales, stored_tensors
 from hal._core import memory, values
 from hal._core.errors import HalError, UnavailableError, UnsupportedError, summarise
 from hal._core.fields import attention_fields
 from hal._core.formats import dtype_name, storage_dtype
-from hal._core.layer import (
-    LayerCache,
-    Shape,
-    Spans,
-    cache_shapes,
-    field_shapes,
-    fixed_scales,
-    read_dtype,
-    require_layer,
-)
+from hal._core.layer import LayerCache, Shape, cache_shapes, field_shapes, read_dtype, require_layer
 from hal._core.specs import CacheSpec, get_kv_cache_layout
 from hal._core.tensors import Indices, index_tensor, require_dense, require_made
 from hal._core.tracing import HasHandle, untraced
@@ -106,7 +89,7 @@ class Storage(HasHandle):
         shapes = self._block_shapes(spec, values.integer("num_blocks", num_blocks))
         if spec.scale_kind == "token" and (k_scale is not None or v_scale is not None):
             raise HalError("'token' scales are computed by write. Drop k_scale and v_scale, or use scales='layer'.")
-        tensors = self._settle_scales(spec, live=False, k_scale=k_scale, v_scale=v_scale)
+        tensors = settled_scales(spec, self.device, live=False, k_scale=k_scale, v_scale=v_scale)
         tensors |= {
             each.name: memory.zeros(shapes[each.name], each.dtype, self.device) for each in attention_fields(spec)
         }
@@ -147,7 +130,7 @@ class Storage(HasHandle):
             raise HalError(f"key is on device {key.device}, but this backend is on {self.device}. Move it with .to().")
         tensors = stored_tensors(spec, key, value, may_be_packed=self._own_layout is None)
         spec = self._settle_own(spec, tensors) if self._own_layout else self._settle_standard(spec, key)
-        tensors |= self._settle_scales(spec, live=True, k_scale=k_scale, v_scale=v_scale)
+        tensors |= settled_scales(spec, self.device, live=True, k_scale=k_scale, v_scale=v_scale)
         layer = LayerCache(spec, **tensors, own_layout=self._own_layout, read_only=False)
         self.check_layer(layer)
         self.admit(layer)
@@ -186,7 +169,13 @@ class Storage(HasHandle):
             last = self._last_writes.get(layer.form)
             if last is not None and tokens is None and last.fit(key, value, slot_mapping, spans):
                 return self.store(layer, key, value, self.check_slots(layer, slot_mapping))  # type: ignore[arg-type]
-            return self._check_and_store(layer, key, value, slot_mapping, tokens, spans)
+            dtypes, given_slots = self.check_layer(layer), checked_slots(layer.spec, slot_mapping, tokens)
+            slots = self.check_slots(layer, given_slots)
+            rows = checked_rows(layer, key, value, slots.shape[0], tokens is not None, dtypes, spans)
+            if slots.shape[0]:
+                if tokens is None and rows[0] is key and rows[1] is value and given_slots is slot_mapping:
+                    self._last_writes[layer.form] = WriteForms(*rows, given_slots)
+                self.store(layer, *rows, slots)
         except memory.OUT_OF_MEMORY_TYPES as error:
             memory.raise_if_out_of_memory(error, "a write")
             raise
@@ -318,33 +307,6 @@ class Storage(HasHandle):
     def _own_layout(self) -> str | None:
         return self.name if self.capabilities.own_layout else None
 
-    def _check_and_store(
-        self,
-        layer: LayerCache,
-        key: Key,
-        value: torch.Tensor | None,
-        slot_mapping: Indices,
-        tokens: int | None,
-        spans: Spans,
-    ) -> None:
-        spec, padded, dtypes = layer.spec, tokens is not None, self.check_layer(layer)
-        given_slots = checked_slots(spec, slot_mapping, tokens)
-        slots = self.check_slots(layer, given_slots)
-        entries, keys, value_rows = (slots.shape[0], spec.num_kv_heads), key, None
-        if spec.latent_dim and isinstance(key, tuple | list):
-            keys = joined_latent(spec, key, entries[0], padded, dtypes, self.device)
-        key_rows = checked_rows("key", keys, (*entries, spec.head_dim), padded, dtypes, self.device, spans)
-        if not spec.latent_dim:
-            shape = *entries, spec.value_dim
-            value_rows = checked_rows("value", value, shape, padded, (key_rows.dtype,), self.device, spans)
-        elif value is not None:
-            raise HalError("An MLA cache has no value: the latent is the key's leading columns. Pass value=None.")
-        if not entries[0]:
-            return
-        if not padded and key_rows is key and value_rows is value and given_slots is slot_mapping:
-            self._last_writes[layer.form] = WriteForms(key_rows, value_rows, given_slots)
-        self.store(layer, key_rows, value_rows, slots)
-
     def _require_support(self, spec: CacheSpec) -> None:
         if reasons := self.unsupported(spec):
             raise UnsupportedError(" ".join(reasons))
@@ -374,7 +336,7 @@ class Storage(HasHandle):
 
     def _block_shapes(self, spec: CacheSpec, num_blocks: int) -> dict[str, Shape]:
         """By name, each block tensor's shape. The key's and the value's may be the backend's own."""
-        shapes = field_shapes(spec, num_blocks)
+        shapes = field_shapes(spec, spec.layout, num_blocks)
         for name, shape in zip(("key", "value"), self.get_kv_cache_shape(spec, num_blocks), strict=True):
             if name in shapes:
                 if tuple(shape[:1]) != (num_blocks,):
@@ -402,8 +364,3 @@ class Storage(HasHandle):
             if tensor.shape != shapes.get(name, tensor.shape):
                 raise HalError(f"{name} has shape {tuple(tensor.shape)}, but must have shape {shapes[name]}.")
         return spec
-
-    def _settle_scales(self, spec: CacheSpec, live: bool, **given: Scale) -> dict[str, torch.Tensor]:
-        """Fixed scales as tensors. Any others stay as they were given, for `LayerCache` to check."""
-        fixed = {name: fixed_scale(name, given[name], spec, self.device, live) for name in fixed_scales(spec)}
-        return given | fixed  # type: ignore[return-value]

@@ -18,26 +18,17 @@ Shape = tuple[int, ...]
 _CHANGED = "One of the layer's tensors was resized or replaced in place. Wrap the tensors again."
 
 
-def _entry_axes(spec: CacheSpec, layout: str | None, num_blocks: int) -> Shape:
-    """The axes that come before a field's own."""
-    if spec.per_head:
-        return num_blocks, spec.block_size
-    if layout == "NHD":
-        return num_blocks, spec.block_size, spec.num_kv_heads
-    return num_blocks, spec.num_kv_heads, spec.block_size
+def field_shapes(spec: CacheSpec, layout: str | None, num_blocks: int) -> dict[str, Shape]:
+    """By name, the standard shape of each block tensor, in storage elements."""
+    tokens, heads = (spec.block_size,), () if spec.per_head else (spec.num_kv_heads,)
+    axes = tokens + heads if layout == "NHD" else heads + tokens
+    return {each.name: (num_blocks, *axes, *each.shape) for each in attention_fields(spec)}
 
 
 def cache_shapes(spec: CacheSpec, layout: str, num_blocks: int) -> tuple[Shape, Shape]:
-    """The key's and the value's standard shapes in storage elements; the value's is () for MLA."""
-    axes = _entry_axes(spec, layout, num_blocks)
-    shapes = {each.name: (*axes, *each.shape) for each in attention_fields(spec)}
+    """Those of the key and the value. MLA's value has ()."""
+    shapes = field_shapes(spec, layout, num_blocks)
     return shapes["key"], shapes.get("value", ())
-
-
-def field_shapes(spec: CacheSpec, num_blocks: int) -> dict[str, Shape]:
-    """By name, the standard shape of each block tensor, in storage elements."""
-    axes = _entry_axes(spec, spec.layout, num_blocks)
-    return {each.name: (*axes, *each.shape) for each in attention_fields(spec)}
 
 
 def fixed_scales(spec: CacheSpec) -> tuple[str, ...]:
@@ -98,7 +89,7 @@ class LayerCache(HasHandle):
         if not key.ndim or not len(key):
             raise HalError(f"key has shape {tuple(key.shape)}, which holds no block. A cache needs at least one.")
         held.update(num_blocks=len(key), device=key.device)
-        shapes = field_shapes(spec, len(key))
+        shapes = field_shapes(spec, spec.layout, len(key))
         tensors = {each.name: self._field(each.name, shapes[each.name], each.dtype) for each in attention_fields(spec)}
         if not read_only:
             _require_own_memory(tensors)
@@ -136,10 +127,8 @@ class LayerCache(HasHandle):
     def _unwanted(self, name: str) -> HalError:
         if self.spec.latent_dim and name != "k_scale":
             return HalError("An MLA cache has no value tensor and no v_scale. Pass None.")
-        if self.spec.scale_kind:
-            rows, stored = ("keys", self.spec.dtype) if name == "k_scale" else ("values", self.spec.value_format)
-            return HalError(f"This cache's {rows} are {stored}, which has no scales. Drop {name}.")
-        return HalError(f"A {self.spec.dtype} cache has no scales. Drop {name}.")
+        rows, stored = ("keys", self.spec.dtype) if name == "k_scale" else ("values", self.spec.value_format)
+        return HalError(f"This cache's {rows} are {stored}, which has no scales. Drop {name}.")
 
     @property
     def nbytes(self) -> int:

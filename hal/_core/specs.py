@@ -42,9 +42,6 @@ class _Spec:
                 f"This is not a {cls.__name__} in JSON ({summarise(error)}). Pass what to_json() gave."
             ) from None
 
-    def _settle(self, field: str, value: object) -> None:
-        object.__setattr__(self, field, value)
-
 
 @dataclass(frozen=True, kw_only=True)
 class CacheSpec(_Spec):
@@ -85,12 +82,12 @@ class CacheSpec(_Spec):
 
     def __post_init__(self) -> None:
         _validate(self)
-        self._settle("dtype", dtype_name(self.dtype))
+        vars(self)["dtype"] = dtype_name(self.dtype)
         if self.value_dtype is not None:
             name = dtype_name(self.value_dtype)
-            self._settle("value_dtype", None if name == self.dtype else name)
+            vars(self)["value_dtype"] = None if name == self.dtype else name
         if self.layout is not None:
-            self._settle("layout", parse_layout(self.layout))
+            vars(self)["layout"] = parse_layout(self.layout)
         if self.latent_dim is not None and (
             self.num_kv_heads != 1 or self.value_head_dim is not None or self.latent_dim > self.head_dim
         ):
@@ -102,9 +99,6 @@ class CacheSpec(_Spec):
             raise UnsupportedError(
                 "An MLA cache stores no values of its own: they are the key's leading columns. Drop value_dtype."
             )
-        self._check_quantisation()
-
-    def _check_quantisation(self) -> None:
         if self.scales is not None:
             if not isinstance(self.scales, str) or self.scales not in ("layer", "head", "token"):
                 raise HalError(f"scales must be 'layer', 'head', 'token' or None, not {values.show(self.scales)}.")
@@ -268,7 +262,7 @@ class AttentionSpec(_Spec):
                 f"softcap is {self.softcap:g}, and dividing logits by it would underflow. For no cap, pass None."
             )
         if self.dtype is not None:
-            self._settle("dtype", dtype_name(self.dtype))
+            vars(self)["dtype"] = dtype_name(self.dtype)
         for rule in ("window", "chunk"):
             if getattr(self, rule) is not None and not self.causal:
                 raise HalError(f"A {rule} needs causal=True. Drop {rule}=, or make the attention causal.")
