@@ -5,7 +5,7 @@ from hal.transfer._rows.manifest import SnapshotLayer
 from hal.transfer._rows.shards import HeadShard
 from hal.transfer._shared import attach, share
 from hal.transfer._snapshot import Snapshot, export_kv, import_kv
-from hal.transfer._transports import TransferError
+from hal.transfer._transports.distributed import TransferError
 
 __all__ = [
     "Channel",

@@ -15,13 +15,13 @@ from hal.transfer._rows.match import match
 from hal.transfer._rows.side import Layers, Shards, Side, SlotMapping
 from hal.transfer._rows.source import Source
 from hal.transfer._rows.target import Target
-from hal.transfer._transports import Transport, distributed
+from hal.transfer._transports.distributed import Transport
 from hal.transfer._transports.nixl import NixlTransport
-from hal.transfer._transports.nixl_agent import Agent
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
+_TRANSPORTS = {"torch": Transport, "nixl": NixlTransport}
 _MOST_RANKS = 65536
 
 
@@ -82,16 +82,9 @@ class Channel:
         if not 0.001 <= values.real("timeout", timeout) <= 1e6:
             raise HalError(f"timeout must be from 0.001 to 1e6 seconds, not {timeout}.")
         staging_bytes = values.integer("staging_bytes", staging_bytes, least=1024, most=2**62)
-        name, ranks = f"kv-hal/{senders} to {receivers}", [*senders, *receivers]
-        if transport == "torch":
-            opened: Transport = distributed.connect(name, ranks, timeout, store, rank)
-        elif transport == "nixl":
-            agent = Agent()  # first, so that a missing NIXL is reported without waiting for the peers
-            control = distributed.connect(f"{name} by nixl", ranks, timeout, store, rank)
-            opened = NixlTransport(agent, control, senders, receivers, staging_bytes, timeout)
-        else:
+        if not isinstance(transport, str) or transport not in _TRANSPORTS:
             raise HalError(f"transport must be 'torch' or 'nixl', not {values.show(transport)}.")
-        self.endpoint = Endpoint(opened, senders, receivers, staging_bytes)
+        self.endpoint = Endpoint(_TRANSPORTS[transport](senders, receivers, staging_bytes, timeout, store, rank))
         """The pool's way into the channel. It is no part of the public API."""
 
     def send(
@@ -115,6 +108,7 @@ class Channel:
         """
         self.endpoint.send(_opener(backend, layers, shard, slot_mapping, num_tokens, first_position, model=model))
 
+    @contextlib.contextmanager
     def stream(
         self,
         backend: Backend,
@@ -125,25 +119,22 @@ class Channel:
         model: str | None = None,
         num_tokens: int | None = None,
         first_position: int | Sequence[int] | None = None,
-    ) -> AbstractContextManager[LayerStream]:
+    ) -> Iterator[LayerStream]:
         """Sends a sequence while its forward pass runs. The arguments are those of `export_kv`.
 
-        Returns:
-            A context manager that yields a `LayerStream`. Run the forward pass inside it, and call `ready` after each
-                layer is written. Leaving the block waits for the receivers. If the block raises, they get an error.
+        It is a context manager. Run the forward pass inside it, and call `ready` after each layer is written. Leaving
+        the block waits for the receivers. If the block raises, they get an error.
+
+        Yields:
+            A `LayerStream`.
 
         Raises:
             TransferError: If a peer dies or stalls.
             HalError: If any rank refuses the transfer, or the block ends before every layer is ready.
         """
-
-        @contextlib.contextmanager
-        def streaming() -> Iterator[LayerStream]:
-            opener = _opener(backend, layers, shard, slot_mapping, num_tokens, first_position, model=model)
-            with self.endpoint.stream(opener) as progress:
-                yield LayerStream(progress)
-
-        return streaming()
+        opener = _opener(backend, layers, shard, slot_mapping, num_tokens, first_position, model=model)
+        with self.endpoint.stream(opener) as progress:
+            yield LayerStream(progress)
 
     def receive(
         self,
@@ -171,7 +162,7 @@ class Channel:
 
     def close(self) -> None:
         """Drops the connections. Peers that are waiting for this rank get a `TransferError`."""
-        self.endpoint.close()
+        self.endpoint.transport.close()
 
     def __enter__(self) -> Self:
         return self

@@ -12,7 +12,7 @@ from hal._core.errors import HalError, summarise
 from hal._core.memory import allocating
 from hal.transfer._rows.manifest import Count, Size
 from hal.transfer._rows.shards import StateBytes
-from hal.transfer._transports import DeviceRoute, Transport
+from hal.transfer._transports.distributed import DeviceRoute, Transport
 
 _VERSION = 1
 logger = logging.getLogger(__name__)
@@ -91,8 +91,8 @@ _Kind = TypeVar("_Kind", bound=ControlMessage)
 class Conversation:
     """This rank's control messages in one transfer. `error` is the first failure that it has had or heard of."""
 
-    def __init__(self, transport: Transport, peers: Sequence[int]) -> None:
-        self._transport, self.peers = transport, peers
+    def __init__(self, transport: Transport) -> None:
+        self.transport, self.peers = transport, transport.peers
         self.error: Exception | None = None
         self._told: str | None = None
 
@@ -103,7 +103,7 @@ class Conversation:
             with allocating("a transfer"):
                 yield
         except Exception as error:
-            self._fail(error, f"Rank {self._transport.rank} stopped the transfer: {summarise(error)}")
+            self._fail(error, f"Rank {self.transport.rank} stopped the transfer: {summarise(error)}")
 
     def guarded(self, work: Callable[..., object], *arguments: Any) -> Callable[..., None]:
         """`work`, with its first arguments, as a call that keeps its error and does nothing after a failure."""
@@ -120,31 +120,27 @@ class Conversation:
         if self.error is not None or not messages:
             messages = [ControlMessage(error=self._told)] * len(self.peers)
         for peer, message in zip(self.peers, messages, strict=True):
-            self._transport.tell(peer, json.dumps(msgspec.to_builtins(message)).encode())
+            self.transport.tell(peer, json.dumps(msgspec.to_builtins(message)).encode())
 
     def hear(self, kind: type[_Kind]) -> list[_Kind]:
         """Each peer's next message, or none at all if there has been a failure."""
-        texts, messages = [self._transport.hear(peer) for peer in self.peers], []
+        texts, messages = [self.transport.hear(peer) for peer in self.peers], []
         for peer, text in zip(self.peers, texts, strict=True):
             try:
                 data = json.loads(text)
                 message = msgspec.convert(data, ControlMessage)
-                told = (
-                    message.error if message.version == _VERSION else self._mismatch(peer, f"version {message.version}")
-                )
-                if told is None:
+                if message.version != _VERSION:
+                    raise ValueError(f"they are of version {message.version}, not {_VERSION}")
+                if (told := message.error) is None:
                     messages.append(msgspec.convert(data, kind))
             except (ValueError, msgspec.ValidationError) as error:
-                told = self._mismatch(peer, f"messages of an unknown form ({summarise(error)})")
+                told = (
+                    f"Rank {self.transport.rank} cannot read the messages of rank {peer} ({summarise(error)}). "
+                    "Install the same kv-hal release on both."
+                )
             if told is not None:
                 self._fail(HalError(told), told)
         return messages if self.error is None else []
-
-    def _mismatch(self, peer: int, spoken: str) -> str:
-        return (
-            f"Rank {peer} speaks transfer {spoken}, and rank {self._transport.rank} version {_VERSION}. "
-            "Install the same kv-hal release on both."
-        )
 
     def _fail(self, error: Exception, told: str) -> None:
         logger.debug("%s", told)  # only the first failure is raised

@@ -1,8 +1,9 @@
 """One rank's end of a channel: it sends any `Source` and receives into any `Target`, over any transport."""
 
 import contextlib
+import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import NoReturn
@@ -14,22 +15,18 @@ from hal._core.waiting import in_background, wait_for_any
 from hal.transfer._channel import protocol
 from hal.transfer._channel.control import Conversation
 from hal.transfer._channel.protocol import OpenTarget, Progress
-from hal.transfer._channel.staging import Wire
 from hal.transfer._rows.source import Source
-from hal.transfer._transports import Transport
+from hal.transfer._transports.distributed import Transport
 
 OpenSource = Callable[[], AbstractContextManager[Source]]
+logger = logging.getLogger(__name__)
 
 
 class Endpoint:
     """Sources and targets are opened inside the transfer, so that the peers hear of a refusal to open one."""
 
-    def __init__(
-        self, transport: Transport, senders: Sequence[int], receivers: Sequence[int], staging_bytes: int
-    ) -> None:
-        self._sends, self._busy = transport.rank in senders, threading.Lock()
-        self._peers = receivers if self._sends else senders
-        self._wire = Wire(transport, staging_bytes)
+    def __init__(self, transport: Transport) -> None:
+        self.transport, self._busy = transport, threading.Lock()
 
     def send(self, open_source: OpenSource) -> None:
         """Sends a source whose layers are all written."""
@@ -55,29 +52,27 @@ class Endpoint:
         def fail() -> NoReturn:
             raise HalError(summarise(error))
 
-        with contextlib.suppress(HalError):
+        try:
             self.send(fail)
+        except HalError as ended:  # the caller raises the cause
+            logger.debug("A refused transfer ended: %s", str(ended))
 
     def receive(self, open_target: OpenTarget) -> None:
         """Receives into a target. If any rank fails, the target's context ends with that error."""
         with self._turn(sends=False) as (talk, held), self._closing_on_failure():
-            protocol.receive(self._wire, talk, open_target, held)
-
-    def close(self) -> None:
-        self._wire.transport.close()
+            protocol.receive(talk, open_target, held)
 
     @contextlib.contextmanager
     def _turn(self, sends: bool) -> Iterator[tuple[Conversation, contextlib.ExitStack]]:
         """Reserves the channel for one transfer. What is entered on the stack sees its error on exit."""
-        transport = self._wire.transport
-        if sends != self._sends:
-            role = "sender" if self._sends else "receiver"
-            raise HalError(f"Rank {transport.rank} is a {role} on this channel. Make another for the other direction.")
+        if sends != self.transport.sends:
+            rank, role = self.transport.rank, "receiver" if sends else "sender"
+            raise HalError(f"Rank {rank} is a {role} on this channel. Make another for the other direction.")
         if not self._busy.acquire(blocking=False):
             raise HalError("This channel is in the middle of a transfer. Wait for it, or make another Channel.")
         with contextlib.ExitStack() as held:
             held.callback(self._busy.release)
-            talk = Conversation(transport, self._peers)
+            talk = Conversation(self.transport)
             yield talk, held
             if talk.error is not None:
                 raise talk.error
@@ -88,7 +83,7 @@ class Endpoint:
         try:
             yield
         except BaseException:
-            self.close()
+            self.transport.close()
             raise
 
     def _send_alongside(self, talk: Conversation, source: Source, streamed: bool) -> Iterator[Progress]:
@@ -99,7 +94,7 @@ class Endpoint:
             # On a stream of its own, packing does not queue behind the later layers' kernels.
             own_stream = None if device.type == "cpu" else torch.Stream(device)
             with self._closing_on_failure(), own_stream or contextlib.nullcontext(), torch.inference_mode():
-                protocol.send(self._wire, talk, source, progress)
+                protocol.send(talk, source, progress)
                 if own_stream is not None:
                     own_stream.synchronize()
 
@@ -118,6 +113,6 @@ class Endpoint:
             if not sent.done():  # Ctrl-C does not wait for the peers, only until the source is no longer read
                 sent.cancel()
                 progress.abort()
-                self.close()
+                self.transport.close()
                 wait_for_any(sent)
         sent.result()

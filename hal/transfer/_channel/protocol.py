@@ -15,7 +15,7 @@ import torch
 from hal._core import values
 from hal._core.errors import HalError
 from hal.transfer._channel.control import ControlMessage, Conversation, Offer, Reply, Verdict
-from hal.transfer._channel.staging import Cut, Message, Wire, cut
+from hal.transfer._channel.staging import Cut, Message, cut, receive_all, send_all
 from hal.transfer._channel.zero_copy import BlockReader, expose_blocks, turns_of
 from hal.transfer._rows import carve
 from hal.transfer._rows.manifest import Manifest
@@ -23,7 +23,8 @@ from hal.transfer._rows.match import Piece
 from hal.transfer._rows.shards import StateBytes
 from hal.transfer._rows.source import Source
 from hal.transfer._rows.target import Target
-from hal.transfer._transports import OneSidedTransport, can_send_directly
+from hal.transfer._transports.distributed import can_send_directly
+from hal.transfer._transports.nixl import NixlTransport
 
 OpenTarget = Callable[[Sequence[Manifest]], AbstractContextManager[Target]]
 
@@ -75,20 +76,20 @@ class Progress:
             self._changed.notify_all()
 
 
-def send(wire: Wire, talk: Conversation, source: Source, progress: Progress) -> None:
+def send(talk: Conversation, source: Source, progress: Progress) -> None:
     """Sends each layer once `progress` says that it is written."""
     offers = []
     with talk.catching():
-        route, manifest = wire.transport.device_route(source.side.backend), source.manifest.to_object()
-        exposed = expose_blocks(wire.transport, source, progress.streamed)
-        offer = Offer(manifest=manifest, library=route, message_bytes=wire.message_bytes, exposed=exposed)
+        route, manifest = talk.transport.device_route(source.side.backend), source.manifest.to_object()
+        exposed = expose_blocks(talk.transport, source, progress.streamed)
+        offer = Offer(manifest=manifest, library=route, message_bytes=talk.transport.message_bytes, exposed=exposed)
         offers = [offer] * len(talk.peers)
     replies, direct = agree(talk, offers)
     if talk.error is not None:
         return
     wanted = dict(zip(talk.peers, replies, strict=True))
-    with wire.transport.serving():
-        wire.send(_outgoing(wire, talk, source, wanted, progress), source.side.backend.device, direct)
+    with talk.transport.serving():
+        send_all(talk.transport, _outgoing(talk, source, wanted, progress), source.side.backend.device, direct)
         with talk.catching():
             progress.wait(len(source.manifest.layers))
         talk.tell()
@@ -105,20 +106,20 @@ def agree(talk: Conversation, offers: Sequence[Offer] = ()) -> tuple[list[Reply]
     return replies, direct
 
 
-def receive(wire: Wire, talk: Conversation, open_target: OpenTarget, held: contextlib.ExitStack) -> None:
+def receive(talk: Conversation, open_target: OpenTarget, held: contextlib.ExitStack) -> None:
     """Enters the target on `held`. The data is whole, on every rank, if `talk` has no error afterwards."""
     target, replies, readers = None, [], {}
     if offers := talk.hear(Offer):
         with talk.catching():
             target = held.enter_context(open_target([Manifest.from_object(offer.manifest) for offer in offers]))
-            readers = _readers(wire, talk, target, offers)
-            replies = [_reply(wire, target, offers, source, readers.get(source)) for source in range(len(offers))]
+            readers = _readers(talk, target, offers)
+            replies = [_reply(talk, target, offers, source, readers.get(source)) for source in range(len(offers))]
     talk.tell(replies)
     verdicts = talk.hear(Verdict)
     if target is None or talk.error is not None:
         return
     direct, device = verdicts[0].direct, target.side.backend.device
-    wire.receive(_incoming(wire, talk, target, offers, readers), device, direct)
+    receive_all(talk.transport, _incoming(talk, target, offers, readers), device, direct)
     if device.type != "cpu":
         with talk.catching():
             torch.accelerator.current_stream(device).synchronize()
@@ -127,28 +128,27 @@ def receive(wire: Wire, talk: Conversation, open_target: OpenTarget, held: conte
     talk.hear(ControlMessage)
 
 
-def _readers(wire: Wire, talk: Conversation, target: Target, offers: Sequence[Offer]) -> dict[int, BlockReader]:
-    """By source, for those that expose a layer which is worth reading in place."""
-    readers = {}
-    for source, offer in enumerate(offers):
-        if offer.exposed is not None and isinstance(wire.transport, OneSidedTransport):
-            reader = BlockReader(wire.transport, target, source, offer.exposed, wire.message_bytes)
-            if reader.layers:
-                wire.transport.add_remote(talk.peers[source], offer.exposed.key)
-                readers[source] = reader
-    return readers
+def _readers(talk: Conversation, target: Target, offers: Sequence[Offer]) -> dict[int, BlockReader]:
+    """By source, for those that expose their blocks."""
+    if not isinstance(talk.transport, NixlTransport):
+        return {}
+    return {
+        source: BlockReader(talk.transport, target, source, offer.exposed)
+        for source, offer in enumerate(offers)
+        if offer.exposed is not None
+    }
 
 
-def _reply(wire: Wire, target: Target, offers: Sequence[Offer], source: int, reader: BlockReader | None) -> Reply:
+def _reply(talk: Conversation, target: Target, offers: list[Offer], source: int, reader: BlockReader | None) -> Reply:
     wanted = [[piece for piece in found.pieces if piece.source == source] for found in target.matches]
     return Reply(
         heads=[[(x.theirs.start, x.theirs.stop) for x in pieces if x.per == "entry"] for pieces in wanted],
         token_fields=tuple(index for index, pieces in enumerate(wanted) if any(x.per == "token" for x in pieces)),
         states=tuple(piece.theirs for piece in target.state_pieces if piece.source == source),
         zero_copy=reader.layers if reader else (),
-        library=wire.transport.device_route(target.side.backend),
+        library=talk.transport.device_route(target.side.backend),
         senders=[offer.library for offer in offers],
-        message_bytes=wire.message_bytes,
+        message_bytes=talk.transport.message_bytes,
     )
 
 
@@ -156,9 +156,7 @@ def _reply(wire: Wire, target: Target, offers: Sequence[Offer], source: int, rea
 # Recurrent state counts as a last layer.
 
 
-def _outgoing(
-    wire: Wire, talk: Conversation, source: Source, replies: dict[int, Reply], progress: Progress
-) -> Iterator[Message]:
+def _outgoing(talk: Conversation, source: Source, replies: dict[int, Reply], progress: Progress) -> Iterator[Message]:
     def pack(index: int, heads: range, part: Cut, data: torch.Tensor) -> None:
         progress.wait(index)
         source.read(index, heads, part.entries, carve(data, part.counts))
@@ -171,15 +169,12 @@ def _outgoing(
         progress.wait(len(source.manifest.layers))
         data.copy_(part.of(source.states))
 
-    most_bytes = {peer: min(wire.message_bytes, reply.message_bytes) for peer, reply in replies.items()}
+    most_bytes = {peer: min(talk.transport.message_bytes, reply.message_bytes) for peer, reply in replies.items()}
     turns = {peer: turns_of(source.manifest, reply.zero_copy, progress.streamed) for peer, reply in replies.items()}
     for index, layer in enumerate(source.manifest.layers):
         for peer, reply in replies.items():
-            pieces = []
-            if index in reply.zero_copy:
-                yield from [Message(peer, 0, talk.guarded(announce, index)) for _ in turns[peer].get(index, ())]
-            else:
-                pieces += [(range(start, stop), "entry") for start, stop in reply.heads[index]]
+            yield from [Message(peer, 0, talk.guarded(announce, index)) for _ in turns[peer].get(index, ())]
+            pieces = [] if index in reply.zero_copy else [(range(*heads), "entry") for heads in reply.heads[index]]
             pieces += [(range(1), "token")] if index in reply.token_fields else []
             for heads, per in pieces:
                 for part in cut(layer, heads, per, most_bytes[peer]):
@@ -191,17 +186,17 @@ def _outgoing(
 
 
 def _incoming(
-    wire: Wire, talk: Conversation, target: Target, offers: Sequence[Offer], readers: dict[int, BlockReader]
+    talk: Conversation, target: Target, offers: Sequence[Offer], readers: dict[int, BlockReader]
 ) -> Iterator[Message]:
     def unpack(index: int, piece: Piece, part: Cut, data: torch.Tensor) -> None:
         target.write(index, piece, part.entries, carve(data, part.counts))
 
-    most_bytes = [min(wire.message_bytes, offer.message_bytes) for offer in offers]
+    most_bytes = [min(talk.transport.message_bytes, offer.message_bytes) for offer in offers]
     for index, found in enumerate(target.matches):
         for piece in sorted(found.pieces, key=lambda piece: piece.source):
             peer, layer = talk.peers[piece.source], target.manifests[piece.source].layers[index]
             if piece.per == "entry" and piece.source in readers and index in readers[piece.source].layers:
-                yield from readers[piece.source].messages(index, peer, talk)
+                yield from readers[piece.source].messages(index, talk)
                 continue
             for part in cut(layer, piece.theirs, piece.per, most_bytes[piece.source]):
                 yield Message(peer, part.nbytes, talk.guarded(unpack, index, piece, part))

@@ -10,7 +10,7 @@ import torch
 from hal.transfer._rows import Counts, packed_bytes, padding_bytes
 from hal.transfer._rows.manifest import SnapshotLayer, packed_fields
 from hal.transfer._rows.side import clip
-from hal.transfer._transports import BUFFERS, Transport, Wait
+from hal.transfer._transports.distributed import BUFFERS, Transport, Wait
 
 
 class Message(NamedTuple):
@@ -47,44 +47,30 @@ def cut(layer: SnapshotLayer, heads: range, per: str, most_bytes: int) -> Iterat
         yield Cut(entries, dict.fromkeys(fields, sum(clip(lengths, entries))))
 
 
-class Wire:
-    """A transport and its buffers, which outlast a transfer. `device` is the cache's, and theirs if `direct`."""
+def send_all(transport: Transport, messages: Iterable[Message], device: torch.device, direct: bool) -> None:
+    """`device` is the cache's, and the buffers' too if `direct`."""
+    flying: collections.deque[Wait] = collections.deque()
+    for turn, message in enumerate(messages):
+        if len(flying) == BUFFERS:
+            flying.popleft()()
+        data = transport.buffer(turn % BUFFERS, message.nbytes, device, direct)
+        message.copy(data)
+        flying.append(transport.send(message.peer, data, direct))
+    for wait in flying:
+        wait()
 
-    def __init__(self, transport: Transport, staging_bytes: int) -> None:
-        self.transport, self.message_bytes = transport, staging_bytes // BUFFERS
-        self._buffers: dict[int, torch.Tensor] = {}
-        self._made_for: tuple[torch.device, bool] | None = None
 
-    def _take(self, turn: int, size: int, device: torch.device, direct: bool) -> torch.Tensor:
-        if self._made_for != (device, direct):
-            self._buffers, self._made_for = {}, (device, direct)
-        held = self._buffers.get(turn % BUFFERS)
-        if held is None or len(held) < size:
-            held = self._buffers[turn % BUFFERS] = self.transport.buffer(turn % BUFFERS, size, device, direct)
-        return held[:size]
+def receive_all(transport: Transport, messages: Iterable[Message], device: torch.device, direct: bool) -> None:
+    """Only a message's `copy` writes to a cache, so nothing can land in one once this has returned or raised."""
 
-    def send(self, messages: Iterable[Message], device: torch.device, direct: bool) -> None:
-        flying: collections.deque[Wait] = collections.deque()
-        for turn, message in enumerate(messages):
-            if len(flying) == BUFFERS:
-                flying.popleft()()
-            data = self._take(turn, message.nbytes, device, direct)
-            message.copy(data)
-            flying.append(self.transport.send(message.peer, data, direct))
-        for wait in flying:
-            wait()
+    def post(turn: int, message: Message) -> tuple[Message, torch.Tensor, Wait]:
+        data = transport.buffer(turn % BUFFERS, max(message.nbytes, message.room), device, direct)
+        return message, data, transport.receive(message.peer, data[: message.nbytes], direct)
 
-    def receive(self, messages: Iterable[Message], device: torch.device, direct: bool) -> None:
-        """Only a message's `copy` writes to a cache, so nothing can land in one once this has returned or raised."""
-
-        def post(turn: int, message: Message) -> tuple[Message, torch.Tensor, Wait]:
-            data = self._take(turn, max(message.nbytes, message.room), device, direct)
-            return message, data, self.transport.receive(message.peer, data[: message.nbytes], direct)
-
-        posted = itertools.starmap(post, enumerate(messages))
-        flying = collections.deque(itertools.islice(posted, BUFFERS))
-        while flying:
-            message, data, wait = flying.popleft()
-            wait()
-            message.copy(data)
-            flying.extend(itertools.islice(posted, 1))
+    posted = itertools.starmap(post, enumerate(messages))
+    flying = collections.deque(itertools.islice(posted, BUFFERS))
+    while flying:
+        message, data, wait = flying.popleft()
+        wait()
+        message.copy(data)
+        flying.extend(itertools.islice(posted, 1))

@@ -25,7 +25,8 @@ from hal.transfer._rows.convert import Encoding
 from hal.transfer._rows.manifest import Manifest, packed_fields
 from hal.transfer._rows.source import Source
 from hal.transfer._rows.target import Target
-from hal.transfer._transports import READERS, OneSidedTransport, Reads, Transport
+from hal.transfer._transports.distributed import Transport
+from hal.transfer._transports.nixl import READERS, NixlTransport, Reads
 
 SHORTEST_RUN_BYTES = 32 << 10
 """Each run of neighbouring bytes is a read of its own. If runs are shorter than this on average, packing is faster."""
@@ -39,7 +40,7 @@ _DIRECT_BYTES = 8 << 20
 
 def expose_blocks(transport: Transport, source: Source, streamed: bool) -> ExposedBlocks | None:
     """Exposes each layer that is faster to read in place than to pack, if there is one."""
-    if not isinstance(transport, OneSidedTransport):
+    if not isinstance(transport, NixlTransport):
         return None
     side = source.side
     tables: list[BlockList] = []
@@ -180,11 +181,9 @@ class _Plan(NamedTuple):
 class BlockReader:
     """Plans and makes the reads of one sender's exposed layers."""
 
-    def __init__(
-        self, transport: OneSidedTransport, target: Target, source: int, offered: ExposedBlocks, most_bytes: int
-    ) -> None:
-        self._transport, self._target, self._source = transport, target, source
-        self._offered, self._buffer_bytes = offered, most_bytes // READERS // ALIGNMENT * ALIGNMENT
+    def __init__(self, transport: NixlTransport, target: Target, source: int, offered: ExposedBlocks) -> None:
+        self._transport, self._target, self._source, self._peer = transport, target, source, transport.peers[source]
+        self._offered, self._buffer_bytes = offered, transport.message_bytes // READERS // ALIGNMENT * ALIGNMENT
         self._known: dict[object, list[_Batch]] = {}  # layers that are alike on both sides share a plan
         self._plans: dict[int, _Plan] = {}
         for index, exposed in enumerate(offered.layers):
@@ -193,17 +192,16 @@ class BlockReader:
                 blocks = _Blocks(attention_fields(spec), spec.num_kv_heads, size, exposed.layout, exposed.strides)
                 if batches := self._plan(index, exposed.table, blocks):
                     self._plans[index] = _Plan(exposed, blocks, batches)
-        self._turns = turns_of(target.manifests[source], self.layers, offered.streamed)
-
-    @property
-    def layers(self) -> tuple[int, ...]:
+        self.layers = tuple(self._plans)
         """The exposed layers that are worth reading in place."""
-        return tuple(self._plans)
+        self._turns = turns_of(target.manifests[source], self.layers, offered.streamed)
+        if self.layers:
+            transport.add_remote(self._peer, offered.key)
 
-    def messages(self, index: int, peer: int, talk: Conversation) -> Iterator[Message]:
+    def messages(self, index: int, talk: Conversation) -> Iterator[Message]:
         """The sender's empty messages for the turns that begin at a layer. Each one's `copy` reads the turn."""
         for turn in self._turns.get(index, ()):
-            yield Message(peer, 0, partial(self._read_turn, turn, peer, talk), room=READERS * self._buffer_bytes)
+            yield Message(self._peer, 0, partial(self._read_turn, turn, talk), room=READERS * self._buffer_bytes)
 
     def _takes_as_it_is(self, index: int) -> bool:
         """Whether both sides have the same heads in the same format, on the host and with no further field."""
@@ -258,7 +256,7 @@ class BlockReader:
         layers = filter(has_plain_blocks, self._target.side.layers)
         return self._transport.expose([x for layer in layers for x in layer.block_tensors().values()]) is not None
 
-    def _read_turn(self, turn: Turn, peer: int, talk: Conversation, room: torch.Tensor) -> None:
+    def _read_turn(self, turn: Turn, talk: Conversation, room: torch.Tensor) -> None:
         """The readers share the batches. None of them is still at work when this returns or raises."""
         waiting = deque((x, batch) for x in turn.layers for batch in self._plans[x].batches[turn.part :: turn.parts])
 
@@ -270,7 +268,7 @@ class BlockReader:
                     index, batch = waiting.popleft()
                 except IndexError:
                     return
-                self._read(index, batch, peer, talk, reader, buffer)
+                self._read(index, batch, talk, reader, buffer)
 
         helpers = {reader: Future[None]() for reader in range(1, min(READERS, len(waiting)))}
         try:
@@ -285,16 +283,14 @@ class BlockReader:
             concurrent.futures.wait([helper for helper in helpers.values() if not helper.cancel()])
             raise
 
-    def _read(
-        self, index: int, batch: _Batch, peer: int, talk: Conversation, reader: int, buffer: torch.Tensor
-    ) -> None:
+    def _read(self, index: int, batch: _Batch, talk: Conversation, reader: int, buffer: torch.Tensor) -> None:
         side, (exposed, blocks, _) = self._target.side, self._plans[index]
         tensors = side.layers[index].block_tensors()
         if batch.slots is not None:
             tensors = carve(buffer, blocks.counts(batch.blocks))
         theirs = np.array(exposed.addresses)[batch.fields] + batch.reads.theirs
         ours = np.array([tensor.data_ptr() for tensor in tensors.values()])[batch.fields] + batch.reads.ours
-        self._transport.read(peer, Reads(theirs, ours, batch.reads.sizes), reader)
+        self._transport.read(self._peer, Reads(theirs, ours, batch.reads.sizes), reader)
         if batch.slots is not None:
             with talk.catching():
                 side.scatter_chunks(index, range(blocks.heads), batch.slots, blocks.chunks(tensors))

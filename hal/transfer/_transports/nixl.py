@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,10 +21,10 @@ from hal._core.arithmetic import round_up
 from hal._core.errors import HalError
 from hal._core.waiting import wait_for_any
 from hal.transfer._rows import ALIGNMENT, CPU, new_bytes
-from hal.transfer._transports import BUFFERS, READERS, DeviceRoute, OneSidedTransport, Reads, TransferError, Wait, lost
-from hal.transfer._transports.distributed import DistributedTransport
+from hal.transfer._transports.distributed import BUFFERS, DeviceRoute, Transport, Wait
 from hal.transfer._transports.nixl_agent import Agent
 
+READERS = 2  # over shared memory the reading thread makes the copy, so one alone cannot also store what it has read
 _LEAST_BUFFER_BYTES = 1 << 20  # a message holds at least one token, however small staging_bytes is
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.0001, 0.002
 _IDLE_POLL_SECONDS = 0.00005  # a poll that takes longer has served a read
@@ -31,48 +32,47 @@ _HELD_UP_SECONDS = 0.2
 logger = logging.getLogger(__name__)
 
 
-class NixlTransport(OneSidedTransport):
-    """All data goes through host memory. A sender has one agent, and a receiver has one for each of its readers."""
+class Reads(NamedTuple):
+    """Runs of bytes: the address of each at the peer, its address here, and its size."""
 
-    def __init__(
-        self,
-        agent: Agent,
-        control: DistributedTransport,
-        senders: Sequence[int],
-        receivers: Sequence[int],
-        staging_bytes: int,
-        timeout: float,
-    ) -> None:
-        self.rank, self._agents, self._control, self._timeout = control.rank, [agent], control, timeout
+    theirs: np.ndarray
+    ours: np.ndarray
+    sizes: np.ndarray
+
+
+class NixlTransport(Transport):
+    """All data goes through host memory, and no read goes on once `close` has returned.
+
+    A sender has one agent, and a receiver has one for each of its readers.
+    """
+
+    _NAME = "kv-hal/{senders} to {receivers} by nixl"
+
+    def __init__(self, *arguments: Any) -> None:
+        self._agents = [Agent()]  # first, so that a missing NIXL is reported without waiting for the peers
+        super().__init__(*arguments)
         self._worker = ThreadPoolExecutor(1, "hal-nixl")
-        self._fault: TransferError | None = None
         try:
-            self._agents += [Agent() for _ in range(1, 1 if self.rank in senders else READERS)]
-            buffer_bytes = max(round_up(staging_bytes // BUFFERS, ALIGNMENT), _LEAST_BUFFER_BYTES)
-            self._buffers: Sequence[torch.Tensor] = _staging_memory(BUFFERS * buffer_bytes).split(buffer_bytes)
-            with self._closing_on_faults(self.rank):
+            self._agents += [Agent() for _ in range(1, 1 if self.sends else READERS)]
+            buffer_bytes = max(round_up(self.message_bytes, ALIGNMENT), _LEAST_BUFFER_BYTES)
+            self._buffers = dict(enumerate(_staging_memory(BUFFERS * buffer_bytes).split(buffer_bytes)))
+            with self._closing_on_faults(f"rank {self.rank}"):
                 self._register([])
-            for peer in receivers if self.rank in senders else senders:
+            for peer in self.peers:
                 self._introduce(peer)
         except BaseException:
             self.close()
             raise
 
-    def tell(self, peer: int, text: bytes) -> None:
-        self._control.tell(peer, text)
-
-    def hear(self, peer: int) -> bytes:
-        return self._control.hear(peer)
-
     def buffer(self, number: int, nbytes: int, device: torch.device, direct: bool) -> torch.Tensor:
         if nbytes > len(self._buffers[number]):
             raise HalError(f"One token of one layer takes {nbytes:,} bytes. Set staging_bytes to {BUFFERS} times that.")
-        return self._buffers[number]
+        return self._buffers[number][:nbytes]
 
     def send(self, peer: int, data: torch.Tensor, direct: bool) -> Wait:
         """Its wait does not see Ctrl-C, which is safe because a sender has a thread of its own."""
-        told = self._control.signal("send", peer, torch.tensor([data.data_ptr()], device=CPU))
-        answered = self._control.signal("recv", peer, torch.zeros(1, dtype=torch.uint8, device=CPU))
+        told = self._post("send", peer, torch.tensor([data.data_ptr()], device=CPU))
+        answered = self._post("recv", peer, torch.zeros(1, dtype=torch.uint8, device=CPU))
 
         def wait() -> None:
             told()
@@ -82,13 +82,13 @@ class NixlTransport(OneSidedTransport):
 
     def receive(self, peer: int, data: torch.Tensor, direct: bool) -> Wait:
         address = torch.zeros(1, dtype=torch.int64, device=CPU)
-        told = self._control.signal("recv", peer, address)
+        told = self._post("recv", peer, address)
 
         def fetch() -> None:
             told()
             if len(data):
                 self.read(peer, Reads(address.numpy(), np.array([data.data_ptr()]), np.array([len(data)])), 0)
-            self._control.signal("send", peer, torch.ones(1, dtype=torch.uint8, device=CPU))()
+            self._post("send", peer, torch.ones(1, dtype=torch.uint8, device=CPU))()
 
         done = self._worker.submit(fetch)  # one thread takes the messages in order, while the caller unpacks others
 
@@ -108,23 +108,26 @@ class NixlTransport(OneSidedTransport):
             over.set()
 
     def expose(self, tensors: Sequence[torch.Tensor]) -> bytes | None:
+        """Lets reads start or end in these tensors, in place of the last ones. Returns a key, or None on failure."""
         try:
             self._register(tensors)
         except OSError as error:  # as when the system limits how much memory may be locked
             logger.info("NIXL cannot register a cache (%s), so its rows go through buffers.", str(error))
-            with self._closing_on_faults(self.rank):
+            with self._closing_on_faults(f"rank {self.rank}"):
                 self._register([])
             return None
         return self._agents[0].metadata
 
     def add_remote(self, peer: int, key: bytes) -> None:
-        with self._closing_on_faults(peer):
+        """Takes the key to what a peer has exposed."""
+        with self._closing_on_faults(f"rank {peer}"):
             for agent in self._agents:
                 agent.meet(peer, key)
 
     def read(self, peer: int, reads: Reads, reader: int) -> None:
-        with self._closing_on_faults(peer):
-            self._agents[reader].read(peer, *reads, self._timeout)
+        """Returns once the bytes have arrived. Each of the `READERS` makes one read at a time, for any thread."""
+        with self._closing_on_faults(f"rank {peer}"):
+            self._agents[reader].read(peer, *reads, self._timeout.total_seconds())
 
     def device_route(self, backend: Backend) -> DeviceRoute | None:
         return None
@@ -132,11 +135,11 @@ class NixlTransport(OneSidedTransport):
     def close(self) -> None:
         for agent in self._agents:
             agent.close()
-        self._control.close()
+        super().close()
 
     def _register(self, tensors: Sequence[torch.Tensor]) -> None:
         for agent in self._agents:
-            agent.register([*self._buffers, *tensors])
+            agent.register([*self._buffers.values(), *tensors])
 
     def _introduce(self, peer: int) -> None:
         """The lower rank speaks first. Every rank takes its peers in ascending order, so none waits in a circle."""
@@ -156,19 +159,10 @@ class NixlTransport(OneSidedTransport):
             if time.monotonic() - last_awake > _HELD_UP_SECONDS and over.wait(_HELD_UP_SECONDS):
                 return
             start, last_awake = time.thread_time(), time.monotonic()
-            with self._closing_on_faults(self.rank):
+            with self._closing_on_faults(f"rank {self.rank}"):
                 self._agents[0].poll()
             served = time.thread_time() - start > _IDLE_POLL_SECONDS
             pause = _SHORTEST_PAUSE_SECONDS if served else min(2 * pause, _LONGEST_PAUSE_SECONDS)
-
-    @contextlib.contextmanager
-    def _closing_on_faults(self, peer: int) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self._fault = self._fault or lost(f"rank {peer}", self._timeout, error)  # closing fails the other threads
-            self.close()
-            raise self._fault from None
 
 
 def _staging_memory(nbytes: int) -> torch.Tensor:

@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 import hal
 from hal.transfer import Channel, HeadShard, TransferError
-from hal.transfer._transports import DeviceRoute, distributed
-from hal.transfer._transports.distributed import DistributedTransport
+from hal.transfer._transports import distributed
+from hal.transfer._transports.distributed import DeviceRoute, Transport
 from tests.transfer.support import DIM, Rank, channels, forward, group, next_outputs, pool, prefilled, together
 
 
@@ -35,13 +35,13 @@ def until(condition):
 @pytest.fixture
 def posted(monkeypatch):
     """(peer, bytes, direct) of every data message that is sent."""
-    seen, send = [], DistributedTransport.send
+    seen, send = [], Transport.send
 
     def spy(self, peer, data, direct):
         seen.append((peer, data.nbytes, direct))
         return send(self, peer, data, direct)
 
-    monkeypatch.setattr(DistributedTransport, "send", spy)
+    monkeypatch.setattr(Transport, "send", spy)
     return seen
 
 
@@ -59,7 +59,7 @@ def test_staging_is_bounded_whatever_the_length(tokens):
     ends, target = channels(staging_bytes=40_000), Rank(HeadShard(2), tokens)
     assert transfer(ends, [Rank(HeadShard(2), tokens).filled()], [target]) == [None, None]
     target.check()
-    assert all(0 < sum(x.nbytes for x in end.endpoint._wire._buffers.values()) <= 40_000 for end in ends)
+    assert all(0 < sum(x.nbytes for x in end.endpoint.transport._buffers.values()) <= 40_000 for end in ends)
 
 
 def test_staging_bytes_may_be_any_number(transport):
@@ -101,8 +101,8 @@ def test_one_ranks_refusal_reaches_all_writes_nothing_and_spares_the_channel(tra
 
 @pytest.mark.parametrize("change", [{"version": 2}, {"message_bytes": "many"}, {"error": 5}])
 def test_another_protocol_version_is_refused(monkeypatch, change):
-    hear = DistributedTransport.hear
-    monkeypatch.setattr(DistributedTransport, "hear", lambda *args: json.dumps(json.loads(hear(*args)) | change))
+    hear = Transport.hear
+    monkeypatch.setattr(Transport, "hear", lambda *args: json.dumps(json.loads(hear(*args)) | change))
     errors = transfer(channels(), [Rank(HeadShard(2))], [Rank(HeadShard(2))])
     assert all("same kv-hal release" in str(error) for error in errors)
 
@@ -121,7 +121,7 @@ def test_device_memory_is_sent_directly_only_if_every_rank_can(monkeypatch, post
     source, target = Rank(HeadShard(2)).filled(), Rank(HeadShard(2), backend_name="cpu")
     monkeypatch.setitem(distributed._DEVICE_GROUPS, "cpu", "ProcessGroupGloo")
     routes = [library and DeviceRoute(*library) for library in libraries]
-    monkeypatch.setattr(DistributedTransport, "device_route", lambda _, backend: routes[backend.name == "cpu"])
+    monkeypatch.setattr(Transport, "device_route", lambda _, backend: routes[backend.name == "cpu"])
     assert transfer(channels(), [source], [target]) == [None, None]
     target.check()
     assert {message[2] for message in posted} == {direct}
@@ -130,7 +130,7 @@ def test_device_memory_is_sent_directly_only_if_every_rank_can(monkeypatch, post
 def test_a_backend_must_declare_that_it_sends_from_its_device(monkeypatch):
     monkeypatch.setitem(distributed._DEVICE_GROUPS, "cpu", "ProcessGroupGloo")
     monkeypatch.setattr(distributed, "_identity", lambda device: 0)
-    route = channels()[0].endpoint._wire.transport.device_route
+    route = channels()[0].endpoint.transport.device_route
     assert route(hal.get_backend("cpu")) and not route(hal.get_backend("reference"))
 
 
@@ -330,7 +330,7 @@ def test_a_lost_nccl_peer_is_an_error_and_no_watchdog_is_started(monkeypatch):
     monkeypatch.delenv("TORCH_NCCL_BLOCKING_WAIT", raising=False)
     monkeypatch.setattr(dist, "ProcessGroupNCCL", Nccl, raising=False)
     monkeypatch.setitem(distributed._DEVICE_GROUPS, "cpu", "ProcessGroupNCCL")
-    monkeypatch.setattr(DistributedTransport, "device_route", lambda self, _: DeviceRoute("nccl", str(self.rank)))
+    monkeypatch.setattr(Transport, "device_route", lambda self, _: DeviceRoute("nccl", str(self.rank)))
     errors = transfer(channels(timeout=7), [Rank(HeadShard(2))], [Rank(HeadShard(2))])
     assert all(isinstance(error, TransferError) for error in errors)
     assert made == [("1", 7)] * 2 and len(aborted) == 2 and "TORCH_NCCL_BLOCKING_WAIT" not in os.environ

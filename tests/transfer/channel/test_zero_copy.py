@@ -152,8 +152,8 @@ def test_a_read_that_timed_out_never_lands(monkeypatch):
     for layer in target.layers:
         layer.key.zero_()
         layer.value.zero_()
-    receiver = ends[1].endpoint._wire.transport
-    receiver._timeout, agents = 0.2, [weakref.ref(agent._agent) for agent in receiver._agents]
+    agents, read = [weakref.ref(agent._agent) for agent in ends[1].endpoint.transport._agents], Agent.read
+    monkeypatch.setattr(Agent, "read", lambda *arguments: read(*arguments[:-1], 0.2))
     monkeypatch.setattr(Agent, "poll", lambda _: None)
     errors = transfer(ends, [source], [target])
     assert all(isinstance(error, TransferError) for error in errors) and "timed out" in str(errors[1])

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import hal
 from hal.transfer import HeadShard, _rows, attach, export_kv, import_kv, share
-from hal.transfer._transports.distributed import DistributedTransport
 from tests.transfer.support import DIM, Rank, channels, group, together
 
 FORMATS = [(dtype, None) for dtype in ("float32", "float16", "bfloat16", "int4")] + [
@@ -162,11 +161,12 @@ def test_tensors_without_their_numbers_are_refused():
 def test_host_copies_for_a_device_are_pinned(monkeypatch):
     """No device is needed to see what torch is asked for."""
     asked, device, snapshot = [], torch.device("cuda", 0), export_kv(*Rank(HeadShard(2)).cache)
+    transport = channels()[0].endpoint.transport
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch, "empty", lambda size, dtype, **at: asked.append(at) or torch.zeros(size, dtype=dtype))
     _rows.allocate(snapshot.manifest.tensor_counts(), device)
     for direct in (False, True):
-        DistributedTransport.buffer(None, 0, 64, device, direct)
+        transport.buffer(0, 64, device, direct)
     assert [(at["device"].type, at["pin_memory"]) for at in asked] == [
         ("cpu", True),
         ("cpu", True),
