@@ -7,19 +7,21 @@ import torch
 
 from hal._core import values
 from hal._core.errors import HalError
-from hal._core.layer import LayerCache, Spans, fixed_scales, within
+from hal._core.fields import attention_fields
+from hal._core.layer import LayerCache, Shape, Spans, fixed_scales, within
 from hal._core.specs import CacheSpec
 from hal._core.tensors import TensorForm, index_tensor, leading, require_dense, require_made, require_tensor
 
 Scale: TypeAlias = float | Sequence[float] | torch.Tensor | None
+_Dtypes: TypeAlias = Collection[torch.dtype]
 
 
 def stored_tensors(
     spec: CacheSpec, key: torch.Tensor, value: torch.Tensor | None, may_be_packed: bool
 ) -> dict[str, torch.Tensor]:
     """Views of an engine's cache as "key" and "value", in the spec's storage dtype."""
-    dtypes = {side: stored.dtype for side, stored in spec.formats.items()}
-    lengths = [stored.row_length(spec.width(side)) for side, stored in spec.formats.items()]
+    fields = [each for each in attention_fields(spec) if each.shape]
+    dtypes, lengths = {each.name: each.dtype for each in fields}, [each.shape[0] for each in fields]
     # The sides for which uint8 may stand. It may not for int8, whose sign would be in doubt.
     as_bytes = {side for side, dtype in dtypes.items() if dtype.itemsize == 1 and dtype is not torch.int8}
     if value is not None:
@@ -75,24 +77,28 @@ def checked_slots(spec: CacheSpec, slot_mapping: Any, tokens: int | None) -> tor
 
 
 def checked_rows(
-    layer: LayerCache, key: Any, value: Any, tokens: int, padded: bool, dtypes: Collection[torch.dtype], spans: Spans
+    layer: LayerCache, key: Any, value: Any, tokens: int, padded: bool, dtypes: _Dtypes, spans: Spans
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Keys and values that a kernel can read while it writes the layer, whose tensors lie in `spans`."""
     spec = layer.spec
-
-    def checked(name: str, given: Any, width: int, dtypes: Collection[torch.dtype]) -> torch.Tensor:
-        given = leading(name, given, tokens) if padded else given
-        rows = require_tensor(name, given, (tokens, spec.num_kv_heads, width), dtypes, layer.device)
-        if rows.stride(2) != 1 or within(rows.data_ptr(), spans):
-            return require_made(rows.detach().clone(memory_format=torch.contiguous_format))
-        return rows
-
     if spec.latent_dim and isinstance(key, tuple | list):
         key = _joined_latent(layer, key, tokens, padded, dtypes)
-    keys = checked("key", key, spec.head_dim, dtypes)
-    if spec.latent_dim and value is not None:
+    keys = _readable("key", key, (tokens, spec.num_kv_heads, spec.head_dim), padded, dtypes, layer, spans)
+    if not spec.latent_dim:
+        shape = tokens, spec.num_kv_heads, spec.value_dim
+        return keys, _readable("value", value, shape, padded, (keys.dtype,), layer, spans)
+    if value is not None:
         raise HalError("An MLA cache has no value: the latent is the key's leading columns. Pass value=None.")
-    return keys, None if spec.latent_dim else checked("value", value, spec.value_dim, (keys.dtype,))
+    return keys, None
+
+
+def _readable(
+    name: str, given: Any, shape: Shape, padded: bool, dtypes: _Dtypes, layer: LayerCache, spans: Spans
+) -> torch.Tensor:
+    rows = require_tensor(name, leading(name, given, shape[0]) if padded else given, shape, dtypes, layer.device)
+    if rows.stride(2) != 1 or within(rows.data_ptr(), spans):
+        return require_made(rows.detach().clone(memory_format=torch.contiguous_format))
+    return rows
 
 
 class WriteForms:
@@ -118,7 +124,7 @@ class WriteForms:
 
 
 def _joined_latent(
-    layer: LayerCache, parts: Sequence[object], tokens: int, padded: bool, dtypes: Collection[torch.dtype]
+    layer: LayerCache, parts: Sequence[object], tokens: int, padded: bool, dtypes: _Dtypes
 ) -> torch.Tensor:
     """MLA's keys [tokens, 1, head_dim], from a latent and a rotary part, each [tokens, dim] or [tokens, 1, dim]."""
     if len(parts) != 2:

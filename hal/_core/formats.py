@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from hal._core.errors import HalError
@@ -68,12 +69,12 @@ class Format:
         name = dtype_name(dtype)
         return FORMATS.get(name) or Format(name, storage=name, bits=8 * storage_dtype(name).itemsize)
 
-    @property
+    @cached_property
     def dtype(self) -> torch.dtype:
         """The torch dtype of the cache's tensor."""
         return storage_dtype(self.storage)
 
-    @property
+    @cached_property
     def quantised(self) -> bool:
         """Whether it is anything but a plain float."""
         return bool(self.scales or self.parts)
