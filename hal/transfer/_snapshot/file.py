@@ -4,18 +4,17 @@ import hashlib
 import json
 import os
 import stat
-import tempfile
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
-import safetensors
+import safetensors.torch
 import torch
 
 from hal._core import files, values
 from hal._core.errors import HalError, UnsupportedError, summarise
 from hal._core.memory import allocating
-from hal.transfer._rows import Rows, allocate, as_bytes
+from hal.transfer._rows import CPU, Rows, as_bytes, new_bytes
 from hal.transfer._rows.manifest import Manifest
 
 _FORMAT = "kv-hal-snapshot"
@@ -67,16 +66,10 @@ def _write(file: BinaryIO, tensors: Rows, metadata: dict[str, str]) -> None:
     file.writelines(as_bytes(tensor).numpy().data for _, tensor in widest_first)
 
 
-def _read_header(file: BinaryIO) -> Any:
-    """The library's reader over a sparse copy that has only the header, which it checks against the file's size.
+class _Header(msgspec.Struct):
+    """The library gives the metadata only of a file that it maps, and one that shrank meanwhile would be fatal."""
 
-    Even with "pread" it maps a file to parse the header, and a file that shrank meanwhile would kill the process.
-    """
-    with tempfile.NamedTemporaryFile() as copy:
-        copy.write(length := file.read(8))
-        copy.write(file.read(min(int.from_bytes(length, "little"), _LONGEST_HEADER)))
-        copy.truncate(os.fstat(file.fileno()).st_size)
-        return safetensors.safe_open(copy.name, "pt", backend="pread")
+    metadata: dict[str, str] = msgspec.field(name="__metadata__", default_factory=dict)
 
 
 def load(path: str | os.PathLike[str]) -> tuple[Manifest, list[Rows]]:
@@ -88,13 +81,11 @@ def load(path: str | os.PathLike[str]) -> tuple[Manifest, list[Rows]]:
     except (OSError, ValueError) as error:
         raise HalError(f"Cannot read {source} ({_cause(error)}). Pass the path of a saved snapshot.") from None
     try:
-        with file, allocating("loading a snapshot"), _read_header(file) as header:
-            metadata = header.metadata() or {}
-            _check_format(source, metadata)
-            return _read(source, file, header, metadata)
+        with file, allocating("loading a snapshot"), CPU:
+            return _read(source, file)
     except OSError as error:
-        raise HalError(f"Cannot read {source} ({error}). Check its disk, and that of the folder TMPDIR.") from None
-    except (ValueError, RuntimeError, safetensors.SafetensorError) as error:
+        raise HalError(f"Cannot read {source} ({error}). Check its disk.") from None
+    except (ValueError, KeyError, RuntimeError, msgspec.DecodeError, safetensors.SafetensorError) as error:
         raise HalError(
             f"{source} is truncated, damaged or no snapshot ({_cause(error)}). Copy or export it again."
         ) from None
@@ -111,7 +102,10 @@ def _check_format(source: Path, metadata: dict[str, str]) -> None:
         )
 
 
-def _read(source: Path, file: BinaryIO, header: Any, metadata: dict[str, str]) -> tuple[Manifest, list[Rows]]:
+def _read(source: Path, file: BinaryIO) -> tuple[Manifest, list[Rows]]:
+    size, header_bytes = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+    metadata = msgspec.json.decode(file.read(min(header_bytes, size, _LONGEST_HEADER)), type=_Header).metadata
+    _check_format(source, metadata)
     text, version = metadata.get("manifest", ""), metadata.get("format_version")
     try:
         manifest = Manifest.from_object(json.loads(text))
@@ -119,24 +113,20 @@ def _read(source: Path, file: BinaryIO, header: Any, metadata: dict[str, str]) -
         raise _damaged(source, str(error)) from None
     if version != str(manifest.version):
         raise _damaged(source, f"Its format version is {values.show(version)}.")
-    # The table has been held to the file's size, so a manifest that agrees with it is safe to allocate.
-    groups = manifest.tensor_counts()
-    claimed = {
-        f"{prefix}.{x.name}": (_DTYPE_CODES.get(x.dtype), [count, *x.shape])
-        for prefix, counts in zip(_prefixes(manifest), groups, strict=True)
-        for x, count in counts.items()
-    }
-    table = {name: header.get_slice(name) for name in header.offset_keys()}
-    found = {name: (stored.get_dtype(), stored.get_shape()) for name, stored in table.items()}
+    groups = list(zip(_prefixes(manifest), manifest.tensor_counts(), strict=True))
+    if size != (stated := 8 + header_bytes + sum(x.nbytes * count for _, own in groups for x, count in own.items())):
+        raise ValueError(f"it has {size:,} bytes, and its header gives {stated:,}")
+    file.seek(0)
+    data = file.read(size)
+    new_bytes(size, CPU)  # only to see that there is room, as the library panics if it cannot copy the tensors
+    tensors = safetensors.torch.load(data)
+    claimed = {f"{prefix}.{x.name}": (x.dtype, (count, *x.shape)) for prefix, own in groups for x, count in own.items()}
+    found = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
     for name in claimed | found:
         if claimed.get(name) != found.get(name):
             raise _damaged(source, f"Its manifest gives {name!r} as {claimed.get(name)}, but it is {found.get(name)}.")
-    rows = allocate(groups)
-    tensors = _named(manifest, rows)
-    for name in table:  # they follow the header and one another without a gap
-        if file.readinto(as_bytes(tensors[name]).numpy().data) != tensors[name].nbytes:  # type: ignore[attr-defined]
-            raise ValueError("it shrank while it was being read")
-    if _sum(text, tensors) != metadata.get("checksum"):
+    rows = [{x.name: tensors[f"{prefix}.{x.name}"] for x in own} for prefix, own in groups]
+    if _sum(text, _named(manifest, rows)) != metadata.get("checksum"):
         raise _damaged(source, "Its checksum does not match its contents.")
     return manifest, rows
 

@@ -9,6 +9,7 @@ import torch
 
 import hal
 from hal.transfer import HeadShard, Snapshot, export_kv, import_kv
+from hal.transfer._rows.manifest import Manifest
 from tests.transfer.support import Rank
 
 VERSION_1 = Path(__file__).parents[1] / "version-1.safetensors"
@@ -90,7 +91,7 @@ def test_absurd_claims_allocate_nothing(saved, claim, monkeypatch):
         header["__metadata__"]["manifest"] = json.dumps(manifest)
 
     rewrite(saved, change)
-    monkeypatch.setattr("hal._core.memory.zeros", lambda *_: pytest.fail("memory was allocated"))
+    monkeypatch.setattr(safetensors.torch, "load", lambda _: pytest.fail("the tensors were read"))
     with pytest.raises(hal.HalError, match="damaged"):
         Snapshot.load(saved)
 
@@ -140,18 +141,28 @@ def test_a_key_that_this_release_does_not_know_is_not_dropped(saved):
 
 @pytest.mark.parametrize("kept", [0.5, 1])
 def test_a_file_that_is_overwritten_while_it_loads_is_refused(tmp_path, monkeypatch, kept):
-    path, safe_open = tmp_path / "kv", safetensors.safe_open
+    path, from_object = tmp_path / "kv", Manifest.from_object
     export_kv(*Rank(HeadShard(2), tokens=200).filled().cache).save(path)
-    size = path.stat().st_size
+    data = path.read_bytes()
 
-    def overwrite(mapped, *arguments, **options):
-        assert not path.samefile(mapped)  # or shrinking it would end the process with SIGBUS
-        path.write_bytes(bytes(int(size * kept)))
-        return safe_open(mapped, *arguments, **options)
+    def overwrite(manifest):  # once the header has been read
+        path.write_bytes((data[:-100] + bytes(100))[: int(len(data) * kept)])
+        return from_object(manifest)
 
-    monkeypatch.setattr(safetensors, "safe_open", overwrite)
-    with pytest.raises(hal.HalError, match="shrank" if kept < 1 else "checksum"):
+    monkeypatch.setattr(Manifest, "from_object", overwrite)
+    with pytest.raises(hal.HalError, match="truncated" if kept < 1 else "checksum"):
         Snapshot.load(path)
+
+
+def test_a_file_with_a_huge_tail_is_refused_unread(saved):
+    os.truncate(saved, 1 << 40)
+    with pytest.raises(hal.HalError, match="its header gives"):
+        Snapshot.load(saved)
+
+
+def test_a_load_needs_no_temporary_folder(saved, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", "/no/such/folder")
+    assert Snapshot.load(saved).model == "m"
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
