@@ -31,9 +31,9 @@ from hal._core.meta import Capacity
 from hal._core.tensors import Indices
 from hal._core.values import parse_bytes
 from hal._store.records import Records, checked_timeout
-from hal.transfer._channel import Channel, endpoint_of
+from hal.transfer._channel.channel import Channel, endpoint_of
 from hal.transfer._rows.side import Shards
-from hal.transfer._snapshot import Snapshot, fill, snapshot_list
+from hal.transfer._snapshot.snapshot import Snapshot, fill, snapshot_list
 
 
 class KVCache:

@@ -24,7 +24,7 @@ from hal.transfer._rows.match import ModelRule, arrives_exact, match
 from hal.transfer._rows.side import Shards, Side
 from hal.transfer._rows.source import Source
 from hal.transfer._rows.target import Target
-from hal.transfer._snapshot import Snapshot, take
+from hal.transfer._snapshot.snapshot import Snapshot, take
 
 
 def side_of(pool: Pool, shard: Shards, request: Request | None) -> Side:

@@ -15,7 +15,7 @@ from hal._core.arithmetic import cdiv
 from hal._core.prefix_keys import Prompt, digest, longest_without_gap
 from hal._store.records import NAMES_A_QUESTION, Records
 from hal._store.schema import LayerSlots, Piece, RecordKind, Schema, Writer
-from hal.transfer._rows import Rows, as_bytes
+from hal.transfer._rows.packed import Rows, as_bytes
 
 _BATCH_BYTES = 16 << 20
 _BATCH_RECORDS = 128  # each may be a file, which takes time however small it is

@@ -16,8 +16,9 @@ from hal._core.errors import HalError
 from hal._core.fields import Field, attention_fields
 from hal._core.formats import dtype_name
 from hal._store.records import CHECKSUM_BYTES
-from hal.transfer._rows import Chunks, Places, Rows, as_bytes, new_bytes
-from hal.transfer._rows.shards import HeadShard, state_runs
+from hal.transfer._rows.packed import Chunks, Rows, new_bytes
+from hal.transfer._rows.places import Places
+from hal.transfer._rows.shards import HeadShard, StatePiece, state_pieces
 from hal.transfer._rows.side import Side
 
 VERSION = 1
@@ -92,7 +93,7 @@ class Schema:
     def ranks(self, kind: RecordKind, tp_size: int) -> list[int]:
         """The writer's ranks that have this rank's part. Of a head's replicas, the nearest rank is taken."""
         if not kind.layers:
-            return sorted({rank for _, _, runs in self._state_runs(tp_size) for rank, *_ in runs})
+            return sorted({piece.source for _, piece in self._state_pieces(tp_size)})
         nearest, ranks = self.shard.tp_rank * tp_size // self.shard.tp_size, set()
         for own in {self.side.shards[layer] for layer in kind.layers}:
             for head in own.heads:
@@ -147,32 +148,29 @@ class Schema:
         self, pieces: list[Piece], records: np.ndarray, slots: LayerSlots
     ) -> Iterator[tuple[int, range, Places, Chunks]]:
         """The arguments by which `side` copies this rank's heads to or from the records, a layer at a time."""
-        known: dict[object, tuple[np.ndarray, Places]] = {}  # layers that share their slots share the indices too
+        known: dict[object, Places] = {}  # layers that share their slots share the indices too
         for (layer, per, theirs), own in itertools.groupby(pieces, lambda x: (x.layer, x.field.per, x.heads)):
             ours = self.side.shards[layer].heads if per == "entry" else range(1)
             first, stop = max(theirs.start, ours.start), min(theirs.stop, ours.stop)
             if first >= stop:
                 continue
             heads, table = range(first - ours.start, stop - ours.start), slots(layer)
-            if (key := (id(table), heads)) not in known:
-                chosen = table if len(table) == 1 else table[heads.start : heads.stop]
-                known[key] = table, Places(chosen, (table.shape[1],) * len(heads), heads.start)
+            places = known.setdefault((id(table), len(ours)), Places(table, (table.shape[1],) * len(ours))).part(heads)
             given, chunks = slice(first - theirs.start, stop - theirs.start), {}
             for _, field, _, start, end in own:
                 chunks[field] = records[:, start:end].reshape(len(records), len(theirs), -1, field.nbytes)[:, given]
-            yield layer, heads, known[key][1], chunks
+            yield layer, heads, places, chunks
 
     def unpack_state(self, tp_size: int, records: dict[int, np.ndarray], into: Sequence[Rows]) -> None:
         """Fills each recurrent layer's contiguous tensors from the record of each of `ranks`."""
-        for theirs, field, runs in self._state_runs(tp_size):
-            target = as_bytes(into[theirs.layer][field.name])
-            for rank, read, write, size in runs:
-                target[write : write + size].copy_(torch.from_numpy(records[rank][theirs.start + read :][:size]))
+        for start, (rank, theirs, ours) in self._state_pieces(tp_size):
+            ours.of(into).copy_(torch.from_numpy(records[rank][start + theirs.start : start + theirs.stop]))
 
-    def _state_runs(self, tp_size: int) -> Iterator[tuple[Piece, Field, Iterator[tuple[int, int, int, int]]]]:
+    def _state_pieces(self, tp_size: int) -> Iterator[tuple[int, StatePiece]]:
+        """Each comes with the start of its field in a record."""
         pieces = self.pieces(RecordKind((), 1), tp_size, 0)
         for theirs, ours in zip(pieces, itertools.chain(*self.side.states), strict=True):
-            yield theirs, ours, state_runs(theirs.layer, theirs.field, tp_size, ours, self.shard)
+            yield from ((theirs.start, x) for x in state_pieces(theirs.layer, theirs.field, tp_size, ours, self.shard))
 
 
 def _resharded(field: Field, our_ranks: int, their_ranks: int) -> Field:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import hal
 from hal._cache.transfers import Sending
-from hal.transfer._snapshot import take
+from hal.transfer._snapshot.snapshot import take
 from tests.pool import toy
 
 LAYERS = [toy.layer(per_head=True), toy.layer(per_head=True, heads=3)]

@@ -8,7 +8,7 @@ import hal
 from hal._cache.host import Loading
 from hal._cache.transfers import Arrival, Sending
 from hal.transfer import HeadShard, export_kv
-from hal.transfer._snapshot import fill, take
+from hal.transfer._snapshot.snapshot import fill, take
 from tests.pool import toy
 
 LAYERS = [toy.layer(window=6), toy.layer(), toy.layer(dim=16, heads=1)]

@@ -22,7 +22,7 @@ from hal.hf._attention.call import Call
 from hal.hf._cache.config import spare_memory
 from hal.hf._cache.padded import PaddedPass
 from hal.hf._inspect import ModelInfo
-from hal.transfer._snapshot import Snapshot
+from hal.transfer._snapshot.snapshot import Snapshot
 
 _MOST_DRAFTS = 256
 

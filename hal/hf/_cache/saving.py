@@ -17,7 +17,7 @@ from hal._core.errors import HalError, UnsupportedError
 from hal._core.meta import Capacity
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._cache.batch import PagedBatch, SharedPool
-from hal.transfer._snapshot import Snapshot
+from hal.transfer._snapshot.snapshot import Snapshot
 
 _VERSION = 1
 _PLAIN = "length", "stored", "drafts", "unevicted"

@@ -16,7 +16,7 @@ from hal.hf._inspect.runner import ModelRunner
 from hal.transfer import HeadShard, Snapshot
 from hal.transfer._rows.manifest import Manifest
 from hal.transfer._rows.match import ModelRule
-from hal.transfer._snapshot import snapshot_list
+from hal.transfer._snapshot.snapshot import snapshot_list
 
 _ON_TRUST = ":on trust"
 """Ends the name with which a request leaves, if it arrived under another name than the model's own."""

@@ -17,9 +17,9 @@ from hal._core.errors import HalError
 from hal.transfer._channel.control import ControlMessage, Conversation, Offer, Reply, Verdict
 from hal.transfer._channel.staging import Cut, Message, cut, receive_all, send_all
 from hal.transfer._channel.zero_copy import BlockReader, expose_blocks, turns_of
-from hal.transfer._rows import carve
 from hal.transfer._rows.manifest import Manifest
 from hal.transfer._rows.match import Piece
+from hal.transfer._rows.packed import carve
 from hal.transfer._rows.shards import StateBytes
 from hal.transfer._rows.source import Source
 from hal.transfer._rows.target import Target

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from hal.transfer._rows import Counts, packed_bytes, padding_bytes
 from hal.transfer._rows.manifest import SnapshotLayer, packed_fields
-from hal.transfer._rows.side import clip
+from hal.transfer._rows.packed import Counts, packed_bytes, padding_bytes
+from hal.transfer._rows.places import clip
 from hal.transfer._transports.distributed import BUFFERS, Transport, Wait
 
 

@@ -20,9 +20,10 @@ from hal._core.layer import LayerCache
 from hal._core.waiting import in_background, wait_for_any
 from hal.transfer._channel.control import BlockList, Conversation, ExposedBlocks, ExposedLayer
 from hal.transfer._channel.staging import Message
-from hal.transfer._rows import ALIGNMENT, Chunks, Places, Rows, as_bytes, carve, padding_bytes
 from hal.transfer._rows.convert import Encoding
 from hal.transfer._rows.manifest import Manifest, packed_fields
+from hal.transfer._rows.packed import ALIGNMENT, Chunks, Rows, as_bytes, carve, padding_bytes
+from hal.transfer._rows.places import Places
 from hal.transfer._rows.source import Source
 from hal.transfer._rows.target import Target
 from hal.transfer._transports.distributed import Transport
@@ -49,9 +50,9 @@ def expose_blocks(transport: Transport, source: Source, streamed: bool) -> Expos
     for index, layer in enumerate(side.layers):
         if not has_plain_blocks(layer):
             continue
-        key = id(source.slots[index]), layer.spec.block_size
+        key = id(source.places[index]), layer.spec.block_size
         if key not in numbers:
-            table = _table_of(source.slots[index].table[0], layer.spec.block_size)
+            table = _table_of(source.places[index].slots[0], layer.spec.block_size)
             numbers[key] = None if table is None else len(tables)
             tables += [] if table is None else [table]
         if (number := numbers[key]) is not None:
@@ -217,12 +218,12 @@ class BlockReader:
 
     def _plan(self, index: int, table: int, blocks: _Blocks) -> list[_Batch]:
         """The layer's batches, or none if packing would be faster."""
-        layer, slots = self._target.side.layers[index], self._target.slots[index]
-        key = table, id(slots), blocks, layer.form
+        layer, places = self._target.side.layers[index], self._target.places[index]
+        key = table, id(places), blocks, layer.form
         if key not in self._known:
             exposed = self._offered.tables[table]
             grid = np.full((len(exposed.blocks), blocks.size), -1)
-            grid.flat[exposed.offset : exposed.offset + slots.table.shape[1]] = slots.table[0]
+            grid.flat[exposed.offset : exposed.offset + places.slots.shape[1]] = places.slots[0]
             order = np.argsort(exposed.blocks)
             wanted = order[(grid[order] >= 0).any(1)]
             self._known[key] = self._batches(index, blocks, np.array(exposed.blocks)[wanted], grid[wanted])
@@ -248,7 +249,7 @@ class BlockReader:
             some = numbers[start : start + count]
             places = [np.arange(len(some)) * size for size in blocks.field_bytes]
             slots = grid[start : start + count].reshape(1, -1)
-            batches.append(blocks.batch(some, places, Places(slots, (slots.size,) * blocks.heads, 0)))
+            batches.append(blocks.batch(some, places, Places(slots, (slots.size,) * blocks.heads)))
         return batches
 
     def _exposed(self) -> bool:

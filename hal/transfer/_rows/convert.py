@@ -9,8 +9,8 @@ from hal._core.formats import storage_dtype
 from hal._core.layer import LayerCache
 from hal._core.specs import CacheSpec
 from hal._core.values import FLOAT32_MAX
-from hal.transfer._rows import Rows
 from hal.transfer._rows.manifest import FIXED_SCALES, FixedScale, SnapshotLayer, spec_of
+from hal.transfer._rows.packed import Rows
 
 _TILE_ELEMENTS = 1 << 17  # keeps the float32 temporaries small, and in the processor's cache
 

@@ -11,7 +11,7 @@ from hal._core.formats import dtype_name
 from hal.transfer._rows.convert import Encoding
 from hal.transfer._rows.manifest import Manifest, SnapshotLayer
 from hal.transfer._rows.own_layout import stores_exactly
-from hal.transfer._rows.shards import HeadShard, StateBytes, state_runs
+from hal.transfer._rows.shards import HeadShard, StatePiece, state_pieces
 from hal.transfer._rows.side import Side
 
 
@@ -47,10 +47,9 @@ class LayerMatch:
 
 def match(side: Side, manifests: Sequence[Manifest], model: str | None) -> list[LayerMatch]:
     """Raises, naming the field, unless the manifests are of one sequence and hold every head that `side` owns."""
-    if model is not None:
-        values.instance("model", model, str)
+    rule = model if model is None or isinstance(model, ModelRule) else ModelRule(values.instance("model", model, str))
     for manifest in manifests:
-        if model is not None and _differs(model, manifest):
+        if rule is not None and not rule.takes(manifest):
             raise HalError(
                 f"model differs: the source has {manifest.model!r}, but this side has {model!r}. "
                 "Load the same model on both sides, and name it alike."
@@ -79,10 +78,6 @@ def arrives_exact(side: Side, manifests: Sequence[Manifest], model: str | None) 
             if not Encoding.described(layer, theirs).equals(side.format(index, ours)):
                 return False
     return True
-
-
-def _differs(model: str, source: Manifest) -> bool:
-    return not model.takes(source) if isinstance(model, ModelRule) else source.model != model
 
 
 def _require_alike(field: str, found: list[object]) -> None:
@@ -156,12 +151,6 @@ def _token_fields(index: int, side: Side, offers: Sequence[SnapshotLayer]) -> li
     return ours
 
 
-class StatePiece(NamedTuple):
-    source: int
-    theirs: StateBytes
-    ours: StateBytes
-
-
 def match_states(
     states: Sequence[Sequence[Field]], shard: HeadShard, manifests: Sequence[Manifest]
 ) -> list[StatePiece]:
@@ -185,13 +174,12 @@ def match_states(
             offered = {x.field() for manifest in manifests for x in manifest.states[layer] if x.name == field.name}
             if len(offered) > 1:
                 raise HalError(f"The sources differ in state {field.name!r}. They must be parts of one sequence.")
-            for rank, theirs_start, ours_start, size in state_runs(layer, offered.pop(), sizes[0], field, shard):
+            for rank, *places in state_pieces(layer, offered.pop(), sizes[0], field, shard):
                 if rank not in sources:
                     raise HalError(
                         f"The recurrent state of rank {rank} of {sizes[0]} is missing. "
                         "Include every rank that holds part of this rank's state."
                     )
-                places = (StateBytes(layer, field.name, start, start + size) for start in (theirs_start, ours_start))
                 pieces.append(StatePiece(sources[rank], *places))
     return sorted(pieces)
 

@@ -12,8 +12,9 @@ import torch
 from hal._backend.backend import Backend
 from hal._core.formats import Format
 from hal._core.layer import LayerCache
-from hal.transfer._rows import Places, Rows
 from hal.transfer._rows.convert import Encoding, convert
+from hal.transfer._rows.packed import Rows
+from hal.transfer._rows.places import Places
 
 
 def gather(backend: Backend, layer: LayerCache, stored: Encoding, heads: range, places: Places, rows: Rows) -> None:

@@ -10,7 +10,7 @@ from hal._core import values
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.fields import Field
 from hal._core.formats import dtype_name
-from hal.transfer._rows import Rows, as_bytes
+from hal.transfer._rows.packed import Rows, as_bytes
 
 
 @dataclass(frozen=True)
@@ -62,14 +62,20 @@ class StateBytes(NamedTuple):
             yield self._replace(start=start, stop=min(start + most_bytes, self.stop))
 
 
-def state_runs(
-    layer: int, theirs: Field, their_ranks: int, ours: Field, shard: HeadShard
-) -> Iterator[tuple[int, int, int, int]]:
-    """For each run of bytes of our field: the rank that holds it, its start there, its start here, and its size."""
+class StatePiece(NamedTuple):
+    """Bytes of our state, and where the rank or the snapshot `source` has them."""
+
+    source: int
+    theirs: StateBytes
+    ours: StateBytes
+
+
+def state_pieces(layer: int, theirs: Field, their_ranks: int, ours: Field, shard: HeadShard) -> Iterator[StatePiece]:
+    """The pieces that make up our field, each from one of their ranks."""
     same_degree = their_ranks == shard.tp_size
     if same_degree and (theirs.shards is None or ours.shards is None):
         _require_alike(layer, theirs, ours, theirs.shape == ours.shape)
-        yield shard.tp_rank, 0, 0, ours.nbytes
+        yield StatePiece(shard.tp_rank, whole := StateBytes(layer, ours.name, 0, ours.nbytes), whole)
         return
     if theirs.shards is None or ours.shards is None:
         raise UnsupportedError(
@@ -78,14 +84,15 @@ def state_runs(
         )
     whole_runs = [run * their_ranks for run in theirs.shards] == [run * shard.tp_size for run in ours.shards]
     _require_alike(layer, theirs, ours, whole_runs and theirs.shape[1:] == ours.shape[1:])
-    item_bytes = ours.nbytes // ours.shape[0]
+    size = ours.nbytes // ours.shape[0]
     their_base = our_start = 0
     for their_run, our_run in zip(theirs.shards, ours.shards, strict=True):
         position, end = shard.tp_rank * our_run, (shard.tp_rank + 1) * our_run  # in the run of all ranks together
         while position < end:
             rank, within = divmod(position, their_run)
             count = min(their_run - within, end - position)
-            yield rank, (their_base + within) * item_bytes, our_start * item_bytes, count * item_bytes
+            starts = their_base + within, our_start
+            yield StatePiece(rank, *(StateBytes(layer, ours.name, x * size, (x + count) * size) for x in starts))
             position, our_start = position + count, our_start + count
         their_base += their_run
 

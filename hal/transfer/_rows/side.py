@@ -14,50 +14,15 @@ from hal._core.fields import Field
 from hal._core.layer import LayerCache, require_layer
 from hal._core.specs import CacheSpec
 from hal._core.tensors import Indices, index_tensor
-from hal.transfer._rows import ALIGNMENT, Chunks, Places, Rows, as_bytes, host_bytes, own_layout
+from hal.transfer._rows import own_layout
 from hal.transfer._rows.convert import Encoding, layer_scales
+from hal.transfer._rows.packed import ALIGNMENT, Chunks, Rows, as_bytes
+from hal.transfer._rows.places import Places, host_bytes
 from hal.transfer._rows.shards import HeadShard
 
 Layers: TypeAlias = LayerCache | Sequence[LayerCache]
 SlotMapping: TypeAlias = "Indices | Sequence[Indices]"
 Shards: TypeAlias = HeadShard | Sequence[HeadShard] | None
-
-
-class Slots:
-    """A layer's slots, `table` [kv_heads, entries] or [1, entries] if heads share them, and each head's length."""
-
-    def __init__(self, table: np.ndarray, lengths: tuple[int, ...]) -> None:
-        self.table, self.lengths = table, lengths
-        self._places: dict[tuple[range, range], Places] = {}
-
-    def places(self, heads: range, entries: range | None = None) -> Places:
-        """Where some entries, by default all, of some of the layer's heads lie."""
-        entries = range(self.table.shape[1]) if entries is None else entries
-        if (heads, entries) not in self._places:
-            lengths = clip(self.lengths[heads.start : heads.stop], entries)
-            table = self.table if len(self.table) == 1 else self.table[heads.start : heads.stop]
-            table = table[:, entries.start : entries.start + max(lengths)]
-            self._places[heads, entries] = Places(table, lengths, heads.start)
-        return self._places[heads, entries]
-
-
-def clip(lengths: Sequence[int], entries: range) -> tuple[int, ...]:
-    """How many of `entries` each head has."""
-    return tuple(max(0, min(length, entries.stop) - entries.start) for length in lengths)
-
-
-def without_padding(table: np.ndarray, heads: int) -> Slots:
-    real = table >= 0
-    lengths = tuple(np.broadcast_to(real.sum(1), heads).tolist())
-    if not real.all():
-        table = np.take_along_axis(table, np.argsort(~real, axis=1, kind="stable"), 1)[:, : max(lengths)]
-    return Slots(table, lengths)
-
-
-def leading_padding(table: np.ndarray) -> int:
-    """The number of tokens before the first that has a slot."""
-    used = (table >= 0).any(0)
-    return int(used.argmax()) if used.any() else table.shape[1]
 
 
 class Side:

@@ -5,9 +5,10 @@ from functools import cached_property
 from typing import Any
 
 from hal._core import values
-from hal.transfer._rows import Rows
 from hal.transfer._rows.manifest import FieldRecord, Manifest, SnapshotLayer, describe_extras
-from hal.transfer._rows.side import Side, SlotMapping, Slots, leading_padding, without_padding
+from hal.transfer._rows.packed import Rows
+from hal.transfer._rows.places import Places, leading_padding, without_padding
+from hal.transfer._rows.side import Side, SlotMapping
 
 
 class Source:
@@ -34,17 +35,17 @@ class Source:
         self.side, self._read_states = side, read_states
         tables = side.tables(slot_mapping)
         keys = [(id(table), layer.spec.num_kv_heads) for table, layer in zip(tables, side.layers, strict=True)]
-        known: dict[object, tuple[Slots, int]] = {
+        known: dict[object, tuple[Places, int]] = {
             key: (without_padding(table, key[1]), leading_padding(table))
             for key, table in dict(zip(keys, tables, strict=True)).items()
         }
-        self.slots = [known[key][0] for key in keys]
+        self.places = [known[key][0] for key in keys]
         given = side.each("first_position", first_position, isinstance(first_position, list | tuple))
         firsts = [
             known[key][1] if first is None else values.integer("first_position", first, least=0)
             for key, first in zip(keys, given, strict=True)
         ]
-        longest = [max(slots.lengths) for slots in self.slots]
+        longest = [max(slots.lengths) for slots in self.places]
         if num_tokens is not None:
             num_tokens = values.integer("num_tokens", num_tokens, least=0)
         elif not any(layer.spec.per_head for layer in side.layers):  # after eviction, slots do not count the tokens
@@ -72,7 +73,7 @@ class Source:
             tp_size=shard.tp_size,
             tp_rank=shard.tp_rank,
             heads=tuple(shard.heads),
-            lengths=self.slots[index].lengths,
+            lengths=self.places[index].lengths,
             first_position=first_position,
             dtype=str(spec.dtype),
             head_dim=spec.head_dim,
@@ -94,6 +95,6 @@ class Source:
     def read(self, index: int, heads: range, entries: range | None, out: Rows) -> None:
         """Fills `out` with some entries of some of a layer's heads, which are numbered from 0 on this rank."""
         self.require_whole()
-        places = self.slots[index].places(heads, entries)
+        places = self.places[index].part(heads, entries)
         if places.entries:
             self.side.gather(index, heads, places, out)

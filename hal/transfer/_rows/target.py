@@ -8,11 +8,12 @@ import torch
 
 from hal._core.errors import HalError
 from hal._core.formats import dtype_name
-from hal.transfer._rows import Rows, new_bytes
 from hal.transfer._rows.convert import Encoding, convert
 from hal.transfer._rows.manifest import Manifest
 from hal.transfer._rows.match import LayerMatch, Piece, match_states
-from hal.transfer._rows.side import Side, SlotMapping, Slots, leading_padding, without_padding
+from hal.transfer._rows.packed import Rows, new_bytes
+from hal.transfer._rows.places import Places, leading_padding, without_padding
+from hal.transfer._rows.side import Side, SlotMapping
 
 _WORKING_COPIES = 3  # of a piece: one on the device, the entries that are chosen from it, and room for their indices
 
@@ -24,15 +25,15 @@ class Target:
         self, side: Side, manifests: Sequence[Manifest], matches: list[LayerMatch], slot_mapping: SlotMapping
     ) -> None:
         self.side, self.manifests, self.matches = side, manifests, matches
-        self.slots: list[Slots] = []
-        known: dict[object, Slots] = {}
+        self.places: list[Places] = []
+        known: dict[object, Places] = {}
         for index, (table, found) in enumerate(zip(side.tables(slot_mapping), matches, strict=True)):
             _require_extras(index, side, [manifests[piece.source] for piece in found.pieces])
             per_head = side.layers[index].spec.per_head
             key = id(table), found.lengths, found.first_position, per_head
             if key not in known:
                 known[key] = _pair(index, table, found, per_head)
-            self.slots.append(known[key])
+            self.places.append(known[key])
         self.state_pieces = match_states(side.states, side.shards[0], manifests)
         self.states = [
             {x.name: new_bytes(x.nbytes, side.backend.device).view(x.dtype).view(x.shape) for x in fields}
@@ -50,11 +51,11 @@ class Target:
         new = self.side.format(index, piece.ours)
         if old.equals(new) or piece.per != "entry":
             return rows
-        return convert(self._on_device(rows), self.slots[index].places(piece.ours, entries).lengths, old, new)
+        return convert(self._on_device(rows), self.places[index].part(piece.ours, entries).lengths, old, new)
 
     def store(self, index: int, piece: Piece, entries: range | None, rows: Rows) -> None:
         """Stores what `convert` gave."""
-        places = self.slots[index].places(piece.ours, entries)
+        places = self.places[index].part(piece.ours, entries)
         if places.entries:
             self.side.scatter(index, piece.ours, places, self._on_device(rows))
 
@@ -62,7 +63,7 @@ class Target:
         """An estimate, on the high side, of the device memory that `store` takes for a moment."""
         layer, nbytes = self.side.layers[index], sum(tensor.nbytes for tensor in rows.values())
         if layer.own_layout is not None:  # all its heads pass through float32
-            entries = self.slots[index].table.shape[1] * layer.spec.num_kv_heads
+            entries = self.places[index].slots.shape[1] * layer.spec.num_kv_heads
             nbytes = max(nbytes, entries * (layer.spec.head_dim + layer.spec.value_dim) * torch.float32.itemsize)
         return _WORKING_COPIES * nbytes
 
@@ -79,7 +80,7 @@ def _require_extras(index: int, side: Side, sources: Sequence[Manifest]) -> None
             )
 
 
-def _pair(index: int, table: np.ndarray, found: LayerMatch, per_head: bool) -> Slots:
+def _pair(index: int, table: np.ndarray, found: LayerMatch, per_head: bool) -> Places:
     real = np.sort(table[table >= 0])
     if len(twice := real[1:][real[1:] == real[:-1]]):
         raise HalError(f"slot_mapping names slot {twice[0]} twice in layer {index}. Give each entry its own slot.")
@@ -91,7 +92,7 @@ def _pair(index: int, table: np.ndarray, found: LayerMatch, per_head: bool) -> S
     extra = table.shape[1] - length
     aligned = len(set(found.lengths)) == 1 and extra in (0, found.first_position) and skipped >= extra
     if aligned and (not per_head or (table[:, skipped:] >= 0).all()):
-        return Slots(table[:, extra:], found.lengths)
+        return Places(table[:, extra:], found.lengths)
     if len(set(found.lengths)) > 1 and not per_head:
         raise HalError(
             f"The heads' lengths differ in layer {index}: the source has {list(found.lengths)} tokens. "

@@ -14,8 +14,8 @@ import torch
 from hal._core import files, values
 from hal._core.errors import HalError, UnsupportedError, summarise
 from hal._core.memory import allocating
-from hal.transfer._rows import CPU, Rows, as_bytes, new_bytes
 from hal.transfer._rows.manifest import Manifest
+from hal.transfer._rows.packed import CPU, Rows, as_bytes, new_bytes
 
 _FORMAT = "kv-hal-snapshot"
 _NEWEST_VERSION = 3

@@ -18,7 +18,7 @@ from hal._backend.backend import Backend
 from hal._core import values
 from hal._core.errors import HalError, UnavailableError, summarise
 from hal._core.waiting import in_background, wait_for_any
-from hal.transfer._rows import new_bytes
+from hal.transfer._rows.packed import new_bytes
 
 Wait = Callable[[], None]
 """Returns once a message has left its buffer, or has arrived in it."""
@@ -178,6 +178,7 @@ class Transport:
             raise
 
     def _mark_closed(self, reason: str) -> None:
+        logger.debug("%s", reason)
         with contextlib.suppress(InvalidStateError):  # the first reason stays, as closing fails the other threads too
             self._closed.set_result(reason)
 

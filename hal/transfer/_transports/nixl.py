@@ -20,7 +20,7 @@ from hal._core import memory
 from hal._core.arithmetic import round_up
 from hal._core.errors import HalError
 from hal._core.waiting import wait_for_any
-from hal.transfer._rows import ALIGNMENT, CPU, new_bytes
+from hal.transfer._rows.packed import ALIGNMENT, CPU, new_bytes
 from hal.transfer._transports.distributed import BUFFERS, DeviceRoute, Transport, Wait
 from hal.transfer._transports.nixl_agent import Agent
 

@@ -33,7 +33,7 @@ def copied(monkeypatch):
     counts, read, scatter = collections.Counter(), Source.read, Side.scatter_chunks
 
     def pack(self, index, heads, entries, out):
-        counts["packed"] += self.slots[index].places(heads, entries).slots.shape[1]
+        counts["packed"] += self.places[index].part(heads, entries).slots.shape[1]
         read(self, index, heads, entries, out)
 
     def store(self, index, heads, places, chunks):

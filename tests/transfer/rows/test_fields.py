@@ -10,12 +10,12 @@ import torch
 import hal
 from hal._core.fields import Field
 from hal.transfer import HeadShard, Snapshot, import_kv
-from hal.transfer._channel import endpoint_of
+from hal.transfer._channel.channel import endpoint_of
 from hal.transfer._rows.match import match
 from hal.transfer._rows.side import Side
 from hal.transfer._rows.source import Source
 from hal.transfer._rows.target import Target
-from hal.transfer._snapshot import fill, take
+from hal.transfer._snapshot.snapshot import fill, take
 from tests.transfer.support import DIM, Rank, channels, together
 
 VERSION_2 = Path(__file__).parents[1] / "version-2.safetensors"

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hal
-from hal.transfer import HeadShard, _rows, attach, export_kv, import_kv, share
+from hal.transfer import HeadShard, attach, export_kv, import_kv, share
+from hal.transfer._rows.packed import allocate
 from tests.transfer.support import DIM, Rank, channels, group, together
 
 FORMATS = [(dtype, None) for dtype in ("float32", "float16", "bfloat16", "int4")] + [
@@ -164,7 +165,7 @@ def test_host_copies_for_a_device_are_pinned(monkeypatch):
     transport = channels()[0].endpoint.transport
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch, "empty", lambda size, dtype, **at: asked.append(at) or torch.zeros(size, dtype=dtype))
-    _rows.allocate(snapshot.manifest.tensor_counts(), device)
+    allocate(snapshot.manifest.tensor_counts(), device)
     for direct in (False, True):
         transport.buffer(0, 64, device, direct)
     assert [(at["device"].type, at["pin_memory"]) for at in asked] == [
