@@ -15,7 +15,7 @@ from hal._cache.blocks import BlockPool
 from hal._cache.groups.base import Deferred, State
 from hal._cache.groups.compaction import Compaction
 from hal._cache.groups.full import FullAttention, Tally
-from hal._cache.groups.scores import Gathering, Scores, first_scoring_query, longest_hit
+from hal._cache.groups.scores import Gathering, Scores, first_scoring_query, longest_hit, start_scores
 from hal._cache.groups.windows import pages_touched
 from hal._cache.policy import Eviction, protected
 from hal._cache.request import Request, Task
@@ -157,15 +157,9 @@ class Evicting(FullAttention):
         end = request.length + tokens
         return end - first_scoring_query(request.eviction, request.prompt_length, request.length, end)
 
-    def _writes_scores(self, request: Request, tokens: int) -> bool:
-        if request.eviction is None:
-            return False
-        has_scores, _, _, due = self._of(request)
-        keeps_scores = has_scores and (due is None or request.eviction.when != "prompt")
-        return keeps_scores or self._scoring_queries(request, tokens) > 0
-
     def _may_copy(self, request: Request, tokens: int) -> bool:
-        return not request.steady or (not self._of(request).has_scores and self._writes_scores(request, tokens))
+        may_begin = not self._of(request).has_scores or request.length <= request.prompt_length
+        return not request.steady or (may_begin and self._scoring_queries(request, tokens) > 0)
 
     def _careful(self, batch: Batch) -> list[int]:
         return [index for index, request in enumerate(batch.requests) if self._may_copy(request, batch.q_lens[index])]
@@ -175,7 +169,7 @@ class Evicting(FullAttention):
     ) -> np.ndarray:
         """It also copies the pages in which another holder keeps scores. Other holders do not mind a change."""
         tails, pages = super()._to_copy(blocks, request, table, held, tokens, tally), table.pages.ravel()
-        if not self._writes_scores(request, tokens):
+        if not self._scoring_queries(request, tokens):
             return tails
 
         def scores(holder: Request) -> bool:
@@ -233,9 +227,9 @@ class Evicting(FullAttention):
         chosen = np.zeros(self.slots.shape[1], dtype=bool)
         for index, (request, tokens) in enumerate(zip(batch.requests, batch.q_lens, strict=True)):
             stop += tokens
-            if request.eviction is not None and self._writes_scores(request, tokens):
+            if request.eviction is not None and (count := self._scoring_queries(request, tokens)):
                 request.finish_loading()
-                queries = slice(stop - self._scoring_queries(request, tokens), stop)
+                queries = slice(stop - count, stop)
                 chosen[queries] = True
                 stored = self._scores(blocks, request, self.step_tables[index], request.length + tokens)
                 self._gathering[index] = Gathering(
@@ -250,11 +244,11 @@ class Evicting(FullAttention):
         self._unscored = set() if self._chosen is None else set(self.lists)
 
     def refuses_tree(self, request: Request, tokens: int) -> str | None:
-        return (
-            "Rejected drafts would add to the scores that eviction keeps."
-            if self._writes_scores(request, tokens)
-            else None
-        )
+        has_scores, _, _, due = self._of(request)
+        keeps_scores = request.eviction and has_scores and (due is None or request.eviction.when != "prompt")
+        if keeps_scores or self._scoring_queries(request, tokens):
+            return "Rejected drafts would add to the scores that eviction keeps."
+        return None
 
     def attend(self, layer: int, plan: Plan, q: torch.Tensor, cache: LayerCache, **options: Any) -> torch.Tensor:
         if self._chosen is None:
@@ -303,6 +297,11 @@ class Evicting(FullAttention):
                 self._record(request, due=due, has_scores=has_scores),
             )
             evictions.append(partial(self.catch_up, blocks, request))
+        waiting = [self._of(each).has_scores and at not in self._gathering for at, each in enumerate(batch.requests)]
+        if any(waiting):  # for the last queries of a further prompt. The slots are theirs, even if the commit fails.
+            owners, offsets = batch.runs
+            new = np.array(waiting)[owners]
+            start_scores(blocks.buffers, min(self.lists), self.slots[:, new], (batch.starts[owners] + offsets)[new])
         return writes, kept, evictions
 
     def abandon(self, batch: Batch) -> list[Task]:

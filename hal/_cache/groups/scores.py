@@ -113,6 +113,12 @@ class Gathering:
         return self._stored.outcome(self._policy, self._prompt, totals, self._positions)
 
 
+def start_scores(buffers: Buffers, layer: int, slots: np.ndarray, positions: np.ndarray) -> None:
+    """Gives the new entries at `slots` [lists, tokens] their `positions` [tokens] and a score of 0."""
+    index, (scores, stored) = index_on(slots, buffers.device), (buffers.by_slot(layer, each) for each in SCORE_FIELDS)
+    scores[index], stored[index] = 0, index_on(positions, buffers.device).to(stored.dtype)
+
+
 def close_holes(keep: np.ndarray) -> np.ndarray:
     lengths = keep.sum(1)
     indices = np.arange(keep.shape[1])

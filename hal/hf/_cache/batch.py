@@ -24,9 +24,9 @@ from hal.hf._cache.padded import PaddedPass
 from hal.hf._inspect import ModelInfo
 from hal.transfer._snapshot.snapshot import Snapshot
 
-_MOST_DRAFTS = 256
-
 _log = logging.getLogger(__name__)
+
+_MOST_DRAFTS = 256
 _SMALLEST_DEFAULT_POOL = 64 << 20
 _SECONDS_BETWEEN_LOOKS = 0.05
 
@@ -156,6 +156,7 @@ class PagedBatch:
 
     def snapshots(self) -> list[Snapshot | None]:
         """One for each sequence, or None if it has had only padding."""
+        self._end_prompt_in(0, self.requests)
         return [self.pool.export_sequence(each) if self.pool.length(each) else None for each in self.requests]
 
     def take_in(self, snapshots: Sequence[Snapshot | None], shared: SharedPool, drafts: bool) -> None:
@@ -178,6 +179,7 @@ class PagedBatch:
     def evict_if_due(self, requests: Sequence[Hashable]) -> None:
         if self.eviction is None or self._in_prompt or self.unevicted <= self.eviction.slack:
             return
+        self._end_prompt_in(0, requests)
         try:
             for request in requests:
                 if self.pool.length(request) > self.eviction.evict_to_tokens:
@@ -254,17 +256,25 @@ class PagedBatch:
             goes_on = self._in_prompt or not self.length
             rest = _rest_of_prompt(call) if goes_on or tokens > 1 else [0]
             ahead = rest if goes_on or any(rest) or tokens > self.eviction.queries else None
+            if ahead is None:  # a token that is generated scores no keys, so it counts as the start of the next prompt
+                self._end_prompt_in(0 if tokens > 1 else 1 + self.eviction.queries, self.requests)
         return PaddedPass(self.info.layers, pool, call, self.requests, self.stored, self._policy(self.drafts), ahead)
 
     def _commit(self, paged: PaddedPass, tokens: int) -> None:
         distinct = paged.commit()
         self._in_prompt = any(paged.ahead or ())
+        if paged.ahead is None:
+            self._end_prompt_in(0, distinct)
         if self.eviction is not None and (self.drafts or self.eviction.when == "prompt"):
             self.unevicted += tokens if tokens > 1 or paged.ahead or self.eviction.when == "continual" else 0
             if paged.ahead and not self.drafts:  # otherwise `crop` may still take tokens back, so the next step evicts
                 self.evict_if_due(distinct)
         paged.fork_copies()
         self._pass, self.requests, self.length, self.stored = None, paged.requests, self.length + tokens, paged.stored
+
+    def _end_prompt_in(self, tokens: int, requests: Sequence[Hashable]) -> None:
+        for request in requests if self.eviction is not None and self.eviction.when == "prompt" else ():
+            self.pool.extend_prompt(request, tokens)
 
     def _policy(self, drafts: bool) -> Eviction | None:
         """The pool cannot know where a prompt ends, or which drafts stay. So `evict_if_due` tells it when to evict."""

@@ -110,11 +110,9 @@ class PaddedPass(PagedPass):
         self._undo_open()
 
     def _undo_open(self) -> None:
-        for request in self.requests:
-            if self._is_first and request in self._pool:
+        for request in self.requests if self._is_first else ():
+            if request in self._pool:
                 self._pool.free(request)
-            elif not self._is_first and self.ahead is not None:
-                self._pool.extend_prompt(request, 0)
 
     def _open(self, originals: list[int]) -> None:
         """`originals` has, for each sequence, the first one that is like it."""

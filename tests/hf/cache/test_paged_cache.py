@@ -214,6 +214,14 @@ def test_a_mask_over_evicted_keys(pair):
         ours(ids[:, 100:], attention_mask=causal.index_fill(3, torch.tensor([5]), -1e9), past_key_values=cache)
 
 
+SEEN = []
+
+
+def by_position(layer, scores, positions, slots):
+    SEEN.append(positions)
+    return positions.float()
+
+
 def entries(cache):
     """How many entries a head holds on average, in the sequence that has the most."""
     pool = cache.pool
@@ -243,6 +251,32 @@ def test_chunks_change_no_eviction_unless_the_prompt_does_not_fit(pair, lengths)
         generated(ours, batch, past_key_values=small)
     generated(ours, batch, past_key_values=small, prefill_chunk_size=20)
     assert entries(small) <= 32 + 8
+
+
+def test_beams_share_what_an_eviction_has_left(pair):
+    used = []
+    for beams in (1, 4):
+        cache = hal.hf.PagedCache(pair[1], evict_to_tokens=128)
+        generated(pair[1], padded(prompts_of(200)), past_key_values=cache, num_beams=beams)
+        used.append(cache.pool.stats().used_blocks)
+    assert used[0] >= 4 * 128 // 16 and used[1] <= used[0] + 3 * 4  # one more block for each beam and head
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_generated_tokens_score_no_keys_and_keep_their_positions(pair, saved):
+    ours, ids = pair[1], torch.tensor(prompts_of(150))
+    cache = hal.hf.PagedCache(ours, evict_to_tokens=hal.Eviction(48, scorer=by_position), block_size=4)
+    ours(ids[:, :100], past_key_values=cache)
+    for at in range(100, 110):
+        ours(ids[:, at : at + 1], past_key_values=cache)
+    before = cache.pool.export_sequence(*cache.pool.requests).rows[0]
+    twin = pickle.loads(pickle.dumps(cache)) if saved else copy.deepcopy(cache)
+    for part in (ids[:, 110:111], ids[:, 111:]):
+        ours(part, past_key_values=twin)
+    assert [each[each >= 0].sort().values.tolist() for each in SEEN[-1]] == [list(range(52, 150))] * 2
+    ours(ids[:, 110:111], past_key_values=cache)
+    after = cache.pool.export_sequence(*cache.pool.requests[:1]).rows[0]
+    assert after["scores"].view(2, -1)[:, :-1].equal(before["scores"].view(2, -1))
 
 
 def test_a_later_turn_is_scored_as_a_prompt(pair):
