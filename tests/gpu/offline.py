@@ -40,14 +40,21 @@ class Compiled:
 
     @property
     def fuses_the_softmaxs_subtraction(self):
-        """Whether an exponential takes the result of a fused multiply-add, or of a subtraction that ptxas may fuse."""
-        fused = r"(?:fma\.rn|sub|add)\.f32|v_fma\w*_f32\w*"
-        made_by_fusion = set()
-        for operation, target, source in re.findall(
-            r"^\s*([\w.]+)\s+([%\w]+), -?([%\w]+)", self.assembly, re.MULTILINE
-        ):
-            if operation.startswith(("ex2.", "v_exp_f32")) and source in made_by_fusion:
+        """Whether a difference of logits is a fused multiply-add, or a subtraction that ptxas may fuse.
+
+        The difference is the operand of the product, or multiply-add, whose result an exponential takes.
+        """
+        fused, product = (
+            r"(?:fma\.rn|sub|add)\.f32|v_fma\w*_f32\w*",
+            r"(?:fma|mul)(?:\.rn)?\.f32|v_(?:fma|mul)\w*_f32\w*",
+        )
+        made_by_fusion, made_from_fusion = set(), set()
+        for operation, target, operands in re.findall(r"^\s*([\w.]+)[ \t]+([%\w]+), (.*)", self.assembly, re.MULTILINE):
+            factors = set(re.findall(r"[%\w]+", operands)[:2])
+            if operation.startswith(("ex2.", "v_exp_f32")) and factors & made_from_fusion:
                 return True
+            tainted = re.fullmatch(product, operation) and factors & made_by_fusion
+            (made_from_fusion.add if tainted else made_from_fusion.discard)(target)
             (made_by_fusion.add if re.fullmatch(fused, operation) else made_by_fusion.discard)(target)
         return False
 

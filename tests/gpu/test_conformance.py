@@ -78,7 +78,7 @@ def assert_fails(name, cases, **environment):
 
 FAULTS = {
     "triton-window": ("rocm", "attend/*window*", "_gpu/kernels/sight.py", ") - rules.window", ") - rules.window - 1"),
-    "triton-merge": ("rocm", "attend/*", "_gpu/kernels/states.py", "tl.sum(totals * shares, 1)", "tl.sum(totals, 1)"),
+    "triton-merge": ("rocm", "attend/*", "_gpu/kernels/states.py", "tl.sum(shares, 1)", "tl.sum(totals, 1)"),
     "triton-nibbles": (
         "xpu",
         "write/*",

@@ -5,7 +5,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from hal_backends._gpu.kernels.logits import Scaling, dot_keys, hold_queries, offset_of, to_logits, weight_of
+from hal_backends._gpu.kernels.logits import (
+    LOG2E,
+    Queries,
+    Shaping,
+    at_most,
+    dot_keys,
+    exponent_of,
+    hold_queries,
+    offset_of,
+    power_of_two,
+    to_logits,
+)
 from hal_backends._gpu.kernels.records import (
     BEGIN,
     END,
@@ -24,7 +35,7 @@ from hal_backends._gpu.kernels.records import (
 )
 from hal_backends._gpu.kernels.rows import cache_rows, fixed_scale, load_stored, token_rows
 from hal_backends._gpu.kernels.sight import Rules, Sight, apply_rules, seen_by_all, seen_by_any, sight_of
-from hal_backends._gpu.kernels.states import finish
+from hal_backends._gpu.kernels.states import finish, inverse_of
 from hal_backends._gpu.kernels.tables import Picks, Table, blocks_exist, locate, picked_keys, picks_exist
 
 
@@ -40,6 +51,17 @@ class Source(NamedTuple):
     value_scales: tl.tuple
 
 
+class Weighing(NamedTuple):
+    """A key's weight is exp((its logit - the top one) * its row's `factor`), halved `headroom` times.
+
+    Without `shaping`, dot products stand for logits, and their factor is applied here, which saves a multiplication.
+    """
+
+    shaping: Shaping | None
+    factor: tl.tensor
+    headroom: tl.tensor
+
+
 @triton.jit
 def _queries_of(item: tl.tensor, row: tl.tensor, kv_head: tl.tensor, A: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each row's token and head."""
@@ -52,10 +74,10 @@ def _sweep(
     state: tl.tuple,
     begin: tl.tensor,
     end: tl.tensor,
-    queries: tl.tuple,
+    queries: Queries,
     sight: Sight,
     source: Source,
-    scaling: Scaling,
+    weighing: Weighing,
     MASKED: tl.constexpr,
     F: tl.constexpr,
     A: tl.constexpr,
@@ -63,7 +85,7 @@ def _sweep(
 ) -> tl.tuple:
     """Online softmax over keys [begin, end). Unless MASKED, they are whole tiles that every row sees."""
     sums, top, total, unit = state
-    DTYPE: tl.constexpr = queries[0].dtype.element_ty
+    DTYPE: tl.constexpr = queries.rows.dtype.element_ty
     # Where there is an unmasked loop, the masked one gets only the few edge tiles, unless a mask or a range adds more.
     SHORT: tl.constexpr = MASKED and T.unmasked and not (A.mask or A.key_ranges)
     for start in tl.range(begin, end, T.keys, num_stages=1 if SHORT else T.stages, disable_licm=T.crowded):
@@ -76,14 +98,17 @@ def _sweep(
         dots, leading = dot_keys(queries, cache_rows(source.key, block, offset, source.kv_head), live, F, T)
         if F.scales == "token":
             scales = cache_rows(source.key_scales, block, offset, source.kv_head)
-            dots *= tl.load(scales, mask=live, other=0.0)[None, :]
-        logits = to_logits(dots, scaling, sight, index, A)
+            dots *= (tl.load(scales, mask=live, other=0.0) * queries.key_power)[None, :]
+        logits = dots
+        if weighing.shaping is not None:
+            logits = to_logits(dots, queries.factor, weighing.shaping, sight, index, A)
         if MASKED:
             logits = apply_rules(logits, sight, index, live, A)
         new_top = tl.maximum(top, tl.max(logits, 1))
         shift = offset_of(new_top)
-        weights = weight_of(logits - shift[:, None], A)
-        keep = weight_of(top - shift, A)
+        rate = at_most(weighing.factor, 2.0**127) * LOG2E
+        weights = tl.exp2(tl.fma(logits - shift[:, None], rate[:, None], -weighing.headroom.to(tl.float32)))
+        keep = tl.exp2((top - shift) * rate)
         total = tl.fma(total, keep, tl.sum(weights, 1))
         top = new_top
         if F.scales == "token":
@@ -149,7 +174,6 @@ def attend(
     row = tl.program_id(1) * T.rows + tl.arange(0, T.rows)
     live = row < count
     token, head = _queries_of(item, row, kv_head, A)
-    queries = hold_queries(token_rows(q, token, head), live, F, T)
     rules = Rules(window, chunk, key_ranges, mask, mask_width)
     sight = sight_of(rules, live, token, head, tl.load(item + POSITION) + (token - first_token), keys, A)
 
@@ -167,8 +191,15 @@ def attend(
             end = tl.minimum(end, high)
             begin = tl.minimum(tl.maximum(begin, low), end)
         end = tl.where(blocks_exist(table, begin, end, flags), end, begin)
+    queries = hold_queries(token_rows(q, token, head), live, scale, key_scales, kv_head, F, T)
     source = Source(table, picks, kv_head, key, value, key_scales, value_scales)
-    scaling = Scaling(scale * fixed_scale(key_scales, kv_head) if F.scales == "fixed" else scale, softcap, slopes)
+    # With weights that add up to less than 1, no sum of values overflows. Stored numbers and float16 are too small to.
+    headroom = tl.zeros_like(end)
+    if F.scales != "fixed" and not q[0].dtype.element_ty.is_fp16():
+        headroom = exponent_of(tl.maximum(end - begin, 1).to(tl.float32)) + 1
+    SHAPED: tl.constexpr = A.softcap or A.mask or slopes is not None
+    factor = tl.full(row.shape, 1.0, tl.float32) if SHAPED else queries.factor
+    weighing = Weighing(Shaping(softcap, slopes) if SHAPED else None, factor, headroom)
 
     zeros, column = tl.zeros(row.shape, tl.float32), tl.program_id(2) * T.values + tl.arange(0, T.values)
     state = tl.zeros([row.shape[0], column.shape[0]], tl.float32), zeros - float("inf"), zeros, zeros + 1.0
@@ -176,24 +207,27 @@ def attend(
         low, high = seen_by_all(sight, A)
         if A.window or A.chunk or A.key_ranges:
             edge = begin + tl.minimum(tl.cdiv(tl.maximum(low - begin, 0), T.keys) * T.keys, end - begin)
-            state = _sweep(state, begin, edge, queries, sight, source, scaling, True, F, A, T)
+            state = _sweep(state, begin, edge, queries, sight, source, weighing, True, F, A, T)
             begin = edge
         edge = begin + tl.maximum(tl.minimum(end, high) - begin, 0) // T.keys * T.keys
-        state = _sweep(state, begin, edge, queries, sight, source, scaling, False, F, A, T)
+        state = _sweep(state, begin, edge, queries, sight, source, weighing, False, F, A, T)
         begin = edge
-    sums, top, total, unit = _sweep(state, begin, end, queries, sight, source, scaling, True, F, A, T)
+    sums, top, total, unit = _sweep(state, begin, end, queries, sight, source, weighing, True, F, A, T)
+    means = sums * inverse_of(total)[:, None]
     if F.scales == "fixed":
-        sums *= fixed_scale(value_scales, kv_head)
+        means *= fixed_scale(value_scales, kv_head)
     elif F.scales == "token":
-        sums *= unit[:, None]
+        means *= unit[:, None]
+    top, total = top * factor, total * power_of_two(headroom)
 
-    partial = tl.load(item + PARTIAL)
+    # What the loops did not need is found again, to spare registers in them.
+    partial, live = tl.load(item + PARTIAL), row < tl.load(item + ROWS)
     if partial < 0:
-        token, head = _queries_of(item, row, kv_head, A)  # computed again, to spare registers in the loops
-        finish(sums, top, total, out, lse, lse_errors, sinks, token, head, live, column, F, A)
+        token, head = _queries_of(item, row, tl.load(item + HEAD) + list_head, A)
+        finish(means, top, total, out, lse, lse_errors, sinks, token, head, live, column, F, A)
     else:
         place = (partial + row).to(tl.int64) * F.list_heads + list_head
         wanted = live[:, None] & (column < F.value_dim)[None, :]
-        tl.store(partials + place[:, None] * F.value_dim + column[None, :], sums, mask=wanted)
+        tl.store(partials + place[:, None] * F.value_dim + column[None, :], means, mask=wanted)
         tl.store(partials + stats_at + 2 * place, top, mask=live & (tl.program_id(2) == 0))
         tl.store(partials + stats_at + 2 * place + 1, total, mask=live & (tl.program_id(2) == 0))

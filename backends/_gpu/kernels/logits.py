@@ -1,7 +1,7 @@
 """A tile of logits, as attention and key scoring both compute it.
 
-Logits are kept in base 2, which saves a multiplication for each. With a mask they are natural: a float mask often holds
-the lowest finite number, which in base 2 would overflow.
+A query meets a key's stored numbers before any scale. So it is first multiplied by a power of two that brings its dot
+products near its logits, and none overflows or vanishes on the way to a logit that would not.
 """
 
 from typing import NamedTuple
@@ -9,29 +9,42 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from hal_backends._gpu.kernels.rows import load_columns, load_stored
+from hal_backends._gpu.kernels.rows import fixed_scale, largest_magnitude, load_columns, load_stored
 from hal_backends._gpu.kernels.sight import Sight
 
 LOG2E = tl.constexpr(1.4426950408889634)
+_TINIEST, LARGEST = tl.constexpr(2.0**-126), tl.constexpr((2 - 2.0**-23) * 2.0**127)
+# The range of a shifted query's exponent. Its small elements stay normal, and its products with stored numbers finite.
+_LEAST, _MOST = tl.constexpr(-40), tl.constexpr(90)
 
 
-class Scaling(NamedTuple):
-    """What turns dot products into logits. `slopes` is None without ALiBi."""
+class Shaping(NamedTuple):
+    """What changes logits after their scale. `slopes` is None without ALiBi."""
 
-    scale: tl.tensor
     softcap: tl.tensor
     slopes: tl.tensor
 
 
-@triton.jit
-def from_natural(logit: tl.tensor, A: tl.constexpr) -> tl.tensor:
-    return logit if A.mask else logit * LOG2E
+class Queries(NamedTuple):
+    """A tile of queries. Their `main` and `tail` columns stay on the chip, times `power`, unless they are streamed.
+
+    A dot product times its key's token scale and its row's `factor`, which is positive, is a logit. float16 has no room
+    for a shift, so there `power` is only a sign, and `key_power` shifts the token scales.
+    """
+
+    rows: tl.tensor
+    live: tl.tensor
+    main: tl.tensor
+    tail: tl.tensor
+    power: tl.tensor
+    key_power: tl.tensor
+    factor: tl.tensor
 
 
 @triton.jit
-def weight_of(excess: tl.tensor, A: tl.constexpr) -> tl.tensor:
-    """The exponential of a difference of logits."""
-    return tl.exp2(excess * LOG2E if A.mask else excess)
+def weight_of(excess: tl.tensor) -> tl.tensor:
+    """The exponential of a difference of logits. A logit itself could overflow in base 2."""
+    return tl.exp2(excess * LOG2E)
 
 
 @triton.jit
@@ -41,36 +54,112 @@ def offset_of(top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def hold_queries(rows: tl.tensor, live: tl.tensor, F: tl.constexpr, T: tl.constexpr) -> tl.tuple:
-    """What `dot_keys` needs of a tile of queries. Their columns stay on the chip unless they are streamed."""
+def at_most(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
+    """A minimum that keeps a NaN."""
+    return tl.where(x > limit, limit, x)
+
+
+@triton.jit
+def _normal(exponent: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(exponent, -126), 126)
+
+
+@triton.jit
+def exponent_of(x: tl.tensor) -> tl.tensor:
+    return _normal((x.to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127)
+
+
+@triton.jit
+def power_of_two(exponent: tl.tensor) -> tl.tensor:
+    return ((_normal(exponent) + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _times(columns: tl.tensor, power: tl.tensor) -> tl.tensor:
+    return (columns.to(tl.float32) * power[:, None]).to(columns.dtype)
+
+
+@triton.jit
+def _as_loaded(columns: tl.tensor, rows: tl.tensor, never: tl.tensor) -> tl.tensor:
+    """The same numbers, from a load that reads nothing. Only what a load gives does `wgmma` take from shared memory."""
+    return tl.load(rows[:, None] + tl.arange(0, columns.shape[1])[None, :], mask=never[:, None], other=columns)
+
+
+@triton.jit
+def hold_queries(
+    rows: tl.tensor,
+    live: tl.tensor,
+    scale: tl.tensor,
+    key_scales: tl.tuple,
+    kv_head: tl.tensor,
+    F: tl.constexpr,
+    T: tl.constexpr,
+) -> Queries:
+    # The product of the scales may be out of range, so its exponent is kept apart.
+    exponent = exponent_of(tl.cast(scale, tl.float32))
+    mantissa = scale * power_of_two(-exponent)
+    if F.scales == "fixed":
+        fixed = fixed_scale(key_scales, kv_head)
+        exponent += exponent_of(fixed)
+        mantissa *= fixed * power_of_two(-exponent_of(fixed))
+    zeros = tl.zeros(live.shape, tl.float32)
+    power = zeros + tl.where(mantissa < 0, -1.0, tl.where(mantissa == 0, 0.0, 1.0))
+
     main = rows
     tail = rows
     if not T.streamed:
         main = load_columns(rows, live, 0, T.main, F.key_dim)
         if T.tail > 0:
             tail = load_columns(rows, live, T.main, T.tail, F.key_dim)
-    return rows, live, main, tail
+    if rows.dtype.element_ty.is_fp16():
+        shift = tl.minimum(exponent, 0) if F.scales == "token" else tl.zeros_like(exponent)
+        key_power = power_of_two(shift)
+    else:
+        size = zeros
+        if T.streamed:
+            for first in tl.range(0, F.key_dim, T.main, num_stages=1):
+                part = load_columns(rows, live, first, T.main, F.key_dim)
+                size = tl.maximum(size, largest_magnitude(part.to(tl.float32)))
+        else:
+            size = largest_magnitude(main.to(tl.float32))
+            if T.tail > 0:
+                size = tl.maximum(size, largest_magnitude(tail.to(tl.float32)))
+        shift = _normal(tl.minimum(tl.maximum(exponent, _LEAST - exponent_of(size)), _MOST - exponent_of(size)))
+        power *= power_of_two(shift)
+        key_power = 1.0
+    if not T.streamed:
+        main = _times(main, power)
+        if T.tail > 0:
+            tail = _times(tail, power)
+        if T.rows >= 64:
+            never = power > LARGEST  # the compiler cannot tell
+            main = _as_loaded(main, rows, never)
+            if T.tail > 0:
+                tail = _as_loaded(tail, rows, never)
+    factor = tl.abs(mantissa) * power_of_two(exponent - shift)
+    factor = tl.where(factor < _TINIEST, _TINIEST, at_most(factor, LARGEST))
+    return Queries(rows, live, main, tail, power, key_power, zeros + factor)
 
 
 @triton.jit
 def dot_keys(
-    queries: tl.tuple, rows: tl.tensor, live: tl.tensor, F: tl.constexpr, T: tl.constexpr
+    queries: Queries, rows: tl.tensor, live: tl.tensor, F: tl.constexpr, T: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Dot products [queries, keys] with the stored keys, and the keys' leading T.main columns unless streamed."""
-    DTYPE: tl.constexpr = queries[0].dtype.element_ty
+    DTYPE: tl.constexpr = queries.rows.dtype.element_ty
     if T.streamed:
         main = rows
-        dots = tl.zeros([queries[0].shape[0], rows.shape[0]], tl.float32)
+        dots = tl.zeros([queries.rows.shape[0], rows.shape[0]], tl.float32)
         for first in tl.range(0, F.key_dim, T.main, num_stages=1):
-            part = load_columns(queries[0], queries[1], first, T.main, F.key_dim)
+            part = _times(load_columns(queries.rows, queries.live, first, T.main, F.key_dim), queries.power)
             keys = load_stored(rows, live, first, T.main, F.key_dim, DTYPE, T.truncate, F)
             dots = tl.dot(part, tl.trans(keys), dots, input_precision="ieee")
     else:
         main = load_stored(rows, live, 0, T.main, F.key_dim, DTYPE, T.truncate, F)
-        dots = tl.dot(queries[2], tl.trans(main), input_precision="ieee")
+        dots = tl.dot(queries.main, tl.trans(main), input_precision="ieee")
         if T.tail > 0:
             tail = load_stored(rows, live, T.main, T.tail, F.key_dim, DTYPE, T.truncate, F)
-            dots = tl.dot(queries[3], tl.trans(tail), dots, input_precision="ieee")
+            dots = tl.dot(queries.tail, tl.trans(tail), dots, input_precision="ieee")
     return dots, main
 
 
@@ -83,13 +172,15 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_logits(dots: tl.tensor, scaling: Scaling, sight: Sight, index: tl.tensor, A: tl.constexpr) -> tl.tensor:
+def to_logits(
+    dots: tl.tensor, factor: tl.tensor, shaping: Shaping, sight: Sight, index: tl.tensor, A: tl.constexpr
+) -> tl.tensor:
     """dots [rows, keys], scaled, capped and biased by ALiBi."""
     if A.softcap:
-        logits = _tanh(dots * (scaling.scale / scaling.softcap)) * from_natural(scaling.softcap, A)
+        logits = _tanh(dots * at_most(factor / shaping.softcap, LARGEST)[:, None]) * shaping.softcap
     else:
-        logits = dots * from_natural(scaling.scale, A)
-    if scaling.slopes is not None:
+        logits = dots * factor[:, None]
+    if shaping.slopes is not None:
         distance = tl.abs(sight.position[:, None] - index[None, :]).to(tl.float32)
-        logits -= from_natural(tl.load(scaling.slopes + sight.head), A)[:, None] * distance
+        logits -= tl.load(shaping.slopes + sight.head)[:, None] * distance
     return logits

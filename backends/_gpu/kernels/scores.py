@@ -3,14 +3,7 @@
 import triton
 import triton.language as tl
 
-from hal_backends._gpu.kernels.logits import (
-    Scaling,
-    dot_keys,
-    from_natural,
-    hold_queries,
-    to_logits,
-    weight_of,
-)
+from hal_backends._gpu.kernels.logits import Shaping, dot_keys, hold_queries, to_logits, weight_of
 from hal_backends._gpu.kernels.records import (
     BAD_REPLAY,
     BEGIN,
@@ -24,7 +17,7 @@ from hal_backends._gpu.kernels.records import (
     is_idle,
     record_at,
 )
-from hal_backends._gpu.kernels.rows import cache_rows, fixed_scale, token_rows
+from hal_backends._gpu.kernels.rows import cache_rows, token_rows
 from hal_backends._gpu.kernels.sight import Rules, apply_rules, sight_of
 from hal_backends._gpu.kernels.tables import Table, blocks_exist, locate
 
@@ -99,7 +92,6 @@ def score(
         return
     table = Table(block_ids + tl.load(span + TABLE), F.block_size if F.block_size else block_size, num_blocks)
     rules = Rules(window, chunk, key_ranges, mask, mask_width)
-    scaling = Scaling(scale * fixed_scale(key_scales, kv_head) if F.scales == "fixed" else scale, softcap, slopes)
     first_query, last_query = tl.zeros_like(q_len), q_len
     if chosen is not None:
         first_query, last_query = _chosen_range(chosen + first_token, first_query, last_query)
@@ -123,20 +115,23 @@ def score(
             token, counted = first_token + query, query < high
             if chosen is not None:
                 counted &= tl.load(chosen + token, mask=counted, other=0) != 0
-            dots, _ = dot_keys(hold_queries(token_rows(q, token, head), counted, F, T), key_rows, live, F, T)
+            queries = hold_queries(token_rows(q, token, head), counted, scale, key_scales, kv_head, F, T)
+            dots, _ = dot_keys(queries, key_rows, live, F, T)
             if F.scales == "token":
-                dots *= tl.load(cache_rows(key_scales, block, offset, kv_head), mask=live, other=0.0)[None, :]
+                scales = tl.load(cache_rows(key_scales, block, offset, kv_head), mask=live, other=0.0)
+                dots *= (scales * queries.key_power)[None, :]
             sight = sight_of(rules, counted, token, head, first_position + query, keys, A)
-            logits = apply_rules(to_logits(dots, scaling, sight, index, A), sight, index, live, A)
+            logits = to_logits(dots, queries.factor, Shaping(softcap, slopes), sight, index, A)
+            logits = apply_rules(logits, sight, index, live, A)
             seen = counted[:, None] & (logits != -float("inf"))
             if A.top_k:
                 seen &= _is_picked(sorted_indices + token.to(tl.int64) * top_k, top_k, counted, index)
             place = token.to(tl.int64) * (F.heads * A.group) + head
-            excess = logits - from_natural(tl.load(lse + place, mask=counted, other=0.0), A)[:, None]
+            excess = logits - tl.load(lse + place, mask=counted, other=0.0)[:, None]
             if lse_errors is not None:
                 excess -= tl.load(lse_errors + place, mask=counted, other=0.0)[:, None]
             # The LSE was rounded, which for a huge logit could put a probability far above 1.
-            squared = weight_of(2 * tl.where(excess > 0, 0.0, excess), A)
+            squared = weight_of(2 * tl.where(excess > 0, 0.0, excess))
             squares += tl.sum(tl.where(seen, squared, 0.0), 0)
         target = cache_rows(scores, seq, kv_head, index)
         tl.store(target, tl.load(target, mask=live) + squares, mask=live)

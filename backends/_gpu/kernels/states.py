@@ -1,13 +1,14 @@
 """From softmax states to outputs.
 
-The partial states of split tiles lie in one float32 buffer: the sums [rows, heads of a block list, value_dim], and
-from `stats_at` on the tops and totals [rows, heads of a block list, 2].
+A row's state is a weighted mean of values, a top logit, and a total weight, which is relative to the top. Unlike a sum,
+a mean cannot overflow. The partial states of split tiles lie in one float32 buffer: the means [rows, heads of a block
+list, value_dim], and from `stats_at` on the tops and totals [rows, heads of a block list, 2].
 """
 
 import triton
 import triton.language as tl
 
-from hal_backends._gpu.kernels.logits import LOG2E, from_natural, offset_of, weight_of
+from hal_backends._gpu.kernels.logits import LARGEST, LOG2E, at_most, offset_of, weight_of
 from hal_backends._gpu.kernels.records import (
     HEAD,
     MEMBER,
@@ -24,12 +25,15 @@ from hal_backends._gpu.kernels.records import (
 )
 from hal_backends._gpu.kernels.rows import token_rows
 
-_LARGEST = tl.constexpr(3.4e38)
+
+@triton.jit
+def inverse_of(total: tl.tensor) -> tl.tensor:
+    return 1.0 / tl.where(total == 0, 1.0, total)
 
 
 @triton.jit
 def finish(
-    sums: tl.tensor,
+    means: tl.tensor,
     top: tl.tensor,
     total: tl.tensor,
     out: tl.tuple,
@@ -43,22 +47,18 @@ def finish(
     F: tl.constexpr,
     A: tl.constexpr,
 ) -> None:
-    """Each row has a weighted sum of values, a top logit, and a total weight. Weights are relative to the top."""
-    keep = 1.0
     if sinks is not None:
         given = tl.load(sinks + head)
-        sink = from_natural(given, A)
-        sink = tl.where(sink > _LARGEST, _LARGEST, sink)  # the largest sinks overflow in base 2
+        sink = at_most(given, LARGEST)  # an infinite one takes all the weight
         new_top = tl.maximum(top, sink)
-        keep = weight_of(top - offset_of(new_top), A)
-        total = total * keep + weight_of(sink - offset_of(new_top), A)
-        top = new_top
-    result = sums * (keep / tl.where(total == 0, 1.0, total))[:, None]
+        kept = total * weight_of(top - offset_of(new_top))
+        top, total = new_top, kept + weight_of(sink - offset_of(new_top))
+        means *= (kept * inverse_of(total))[:, None]
     target = token_rows(out, token, head)[:, None] + column[None, :]
-    tl.store(target, result.to(target.dtype.element_ty), mask=live[:, None] & (column < F.value_dim)[None, :])
+    tl.store(target, means.to(target.dtype.element_ty), mask=live[:, None] & (column < F.value_dim)[None, :])
     if lse is not None:
         place = token.to(tl.int64) * (F.heads * A.group) + head
-        natural = top + tl.log2(total) * (1 / LOG2E) if A.mask else (top + tl.log2(total)) * (1 / LOG2E)
+        natural = top + tl.log2(total) * (1 / LOG2E)
         if sinks is not None:
             natural = tl.where(natural < given, given, natural)
         tl.store(lse + place, natural, mask=live & (tl.program_id(2) == 0))
@@ -96,7 +96,7 @@ def merge(
         token = tl.load(record + TOKEN) + member // A.group
         head = (tl.load(record + HEAD) + list_head) * A.group + member % A.group
         first, stride, splits = tl.load(record + PARTIAL), tl.load(record + STRIDE), tl.load(record + SPLITS)
-        sums, total = tl.zeros([MERGE_ROWS, WIDTH], tl.float32), tl.zeros([MERGE_ROWS], tl.float32)
+        means, total = tl.zeros([MERGE_ROWS, WIDTH], tl.float32), tl.zeros([MERGE_ROWS], tl.float32)
         top = total - float("inf")
         for start in range(0, splits, AT_ONCE):
             split = start + tl.arange(0, AT_ONCE)
@@ -108,8 +108,8 @@ def merge(
             parts = tl.load(partials + place[:, :, None] * F.value_dim + column[None, None, :], mask=wanted, other=0.0)
             new_top = tl.maximum(top, tl.max(tops, 1))
             shift = offset_of(new_top)
-            shares, keep = weight_of(tops - shift[:, None], A), weight_of(top - shift, A)
-            sums = sums * keep[:, None] + tl.sum(parts * shares[:, :, None], 1)
-            total = total * keep + tl.sum(totals * shares, 1)
-            top = new_top
-        finish(sums, top, total, out, lse, lse_errors, sinks, token, head, live, column, F, A)
+            shares, kept = totals * weight_of(tops - shift[:, None]), total * weight_of(top - shift)
+            top, total = new_top, kept + tl.sum(shares, 1)
+            shares *= inverse_of(total)[:, None]
+            means = means * (kept * inverse_of(total))[:, None] + tl.sum(parts * shares[:, :, None], 1)
+        finish(means, top, total, out, lse, lse_errors, sinks, token, head, live, column, F, A)

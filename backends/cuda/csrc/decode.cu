@@ -21,7 +21,7 @@ struct Args {
   const float *sinks, *slopes;
   const Header* work;
   const int* block_ids;
-  float *partial_sums, *partial_stats;
+  float *partial_means, *partial_stats;
   int* flags;
   i64 tokens, num_blocks, block_size, key_dim, value_dim, heads, group, list_heads, causal, window;
   float scale, softcap;
@@ -34,16 +34,20 @@ constexpr int kPerChunk = kScaled ? 16 : 8;  // elements in 16 bytes of the cach
 constexpr int kKeyChunks = WIDTH / (4 * kPerChunk), kValueChunks = (WIDTH + 8 * kPerChunk - 1) / (8 * kPerChunk);
 constexpr int kKeySteps = WIDTH / 16, kValueSteps = kValueChunks * kPerChunk;
 constexpr float kLog2e = 1.4426950408889634f;
-constexpr float kLargestLogit = 2.358e38f;  // beyond it, a logit overflows in base 2
+constexpr float kLargest = 3.40282347e38f;
+// The range of a shifted query's exponent. Its small elements stay normal, and its products with stored numbers finite.
+constexpr int kLeast = -40, kMost = 90;
 
-// The online softmax of a lane's two rows, g and g + 8. `total` is the lane's share, and `top` is in base 2.
+// The online softmax of a lane's two rows, g and g + 8. `total` is the lane's share. Weights are halved `headroom`
+// times, so that they add up to less than 1, and no sum of values overflows.
 struct Softmax {
   float sums[kValueSteps][4], top[2], total[2], unit[2];
+  int headroom;
 };
 
 // What each warp leaves for the block to join.
 struct WarpStates {
-  float sums[kWarps][kRows][WIDTH + 1], top[kWarps][kRows], total[kWarps][kRows];
+  float means[kWarps][kRows][WIDTH + 1], top[kWarps][kRows], total[kWarps][kRows];
 };
 
 __device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xff800000u); }
@@ -51,8 +55,20 @@ __device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xff8
 // What to subtract from logits: a row that has seen nothing must not compute -inf + inf.
 __device__ __forceinline__ float offset_of(float top) { return top == minus_infinity() ? 0.f : top; }
 
-// This product is never fused into a later subtraction of the top logit, which would leave a large one far from 0.
-__device__ __forceinline__ float to_base_2(float logit) { return __fmul_rn(logit, kLog2e); }
+// The exponential of a difference of logits. A logit itself could overflow in base 2.
+__device__ __forceinline__ float weight_of(float excess, float headroom = 0.f) {
+  return exp2f(fmaf(excess, kLog2e, -headroom));
+}
+
+__device__ __forceinline__ float inverse_of(float total) { return total == 0.f ? 1.f : 1.f / total; }
+
+__device__ __forceinline__ int clamp(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
+
+__device__ __forceinline__ int exponent_of(float x) {
+  return clamp(static_cast<int>(__float_as_uint(x) >> 23 & 0xff) - 127, -126, 126);
+}
+
+__device__ __forceinline__ float power_of_two(int exponent) { return __uint_as_float((exponent + 127) << 23); }
 
 __device__ __forceinline__ u32 pack(float low, float high) {
   return kHalf ? pack_f16(low, high) : pack_bf16(low, high);
@@ -109,15 +125,35 @@ __device__ __forceinline__ void load_queries(const Args& args, const char* row, 
   }
 }
 
+// Multiplies a row's bfloat16 query by a power of two that brings its dot products near its logits, so that none
+// overflows or vanishes on the way to a logit that would not. Returns the exponent.
+__device__ __forceinline__ int shift_query(float scale, int half, u32 (&q)[kKeySteps][4]) {
+  const auto element = [](u32 pair, int i) { return __uint_as_float(pair >> 16 * i << 16); };
+  float size = 0.f;
+#pragma unroll
+  for (int i = 0; i < 2 * kKeySteps; ++i) {
+    const u32 pair = q[i / 2][half + i % 2 * 2];
+    size = fmaxf(size, fmaxf(fabsf(element(pair, 0)), fabsf(element(pair, 1))));
+  }
+  const int exponent = exponent_of(row_max(size));
+  const int shift = clamp(exponent_of(scale), kLeast - exponent, kMost - exponent);
+#pragma unroll
+  for (int i = 0; i < 2 * kKeySteps; ++i) {
+    u32& pair = q[i / 2][half + i % 2 * 2];
+    pair = pack_bf16(element(pair, 0) * power_of_two(shift), element(pair, 1) * power_of_two(shift));
+  }
+  return shift;
+}
+
 // Folds one row's four logits into the state, and turns them into weights.
 __device__ __forceinline__ void weigh(Softmax& state, int half, float (&x)[4], const float (&value_scale)[4]) {
   const float top = fmaxf(state.top[half], row_max(fmaxf(fmaxf(x[0], x[1]), fmaxf(x[2], x[3]))));
-  float keep = exp2f(state.top[half] - offset_of(top));
+  float keep = weight_of(state.top[half] - offset_of(top));
   state.top[half] = top;
   state.total[half] *= keep;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    x[i] = exp2f(x[i] - offset_of(top));
+    x[i] = weight_of(x[i] - offset_of(top), state.headroom);
     state.total[half] += x[i];
     x[i] *= value_scale[i];
   }
@@ -152,6 +188,15 @@ __device__ __forceinline__ void sweep(const Args& args, const Item& item, int kv
     load_queries(args, row < item.rows ? args.q.at(item.token + step, head) : nullptr, t, half, q);
     position[half] = item.position + step;
     slope[half] = args.slopes ? args.slopes[head] : 0.f;
+  }
+  // A dot product times its key's scale and `factor` is a logit. float16 has no room for a shift, so there the keys'
+  // scales take it.
+  const int key_shift = kHalf && kScaled ? clamp(exponent_of(args.scale), -126, 0) : 0;
+  float factor[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float rest = args.scale * power_of_two(kHalf ? -key_shift : -shift_query(args.scale, half, q));
+    factor[half] = fminf(fmaxf(rest, -kLargest), kLargest);
   }
 
   // Lanes 0 to 15 each find one key, and lanes 16 to 31 its value. Block ids are read a turn ahead.
@@ -200,7 +245,7 @@ __device__ __forceinline__ void sweep(const Args& args, const Item& item, int kv
     float key_scale[4], value_scale[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      key_scale[i] = kScaled ? args.scale * __shfl_sync(kAllLanes, own_scale, key_of(t, i)) : args.scale;
+      key_scale[i] = kScaled ? power_of_two(key_shift) * __shfl_sync(kAllLanes, own_scale, key_of(t, i)) : 1.f;
       value_scale[i] = kScaled ? __shfl_sync(kAllLanes, own_scale, kKeys + key_of(t, i)) : 1.f;
     }
     u32 weights[4] = {};
@@ -212,11 +257,11 @@ __device__ __forceinline__ void sweep(const Args& args, const Item& item, int kv
       for (int i = 0; i < 4; ++i) {
         const u32 index = start + key_of(t, i);
         const int distance = position[half] - index;
-        float logit = dots[i / 2][2 * half + i % 2] * key_scale[i];
+        float logit = dots[i / 2][2 * half + i % 2] * key_scale[i] * factor[half];
         if (args.softcap > 0.f) logit = args.softcap * tanhf(logit / args.softcap);
         logit -= slope[half] * fabsf(static_cast<float>(distance));
         const bool seen = index < end && (distance >= 0 || !args.causal) && (distance < window || !window);
-        x[i] = seen ? to_base_2(logit) : minus_infinity();
+        x[i] = seen ? logit : minus_infinity();
       }
       weigh(state, half, x, value_scale);
       weights[half] = pack(x[0], x[1]);
@@ -243,12 +288,14 @@ __device__ __forceinline__ void publish(const Softmax& state, int rows, WarpStat
     if (row >= rows) continue;
     if (t == 0) {
       shared.top[warp][row] = state.top[half];
-      shared.total[warp][row] = total;
+      shared.total[warp][row] = total * power_of_two(state.headroom);
     }
+    const float inverse = inverse_of(total);
 #pragma unroll
     for (int i = 0; i < 2 * kValueSteps; ++i) {
       const int step = i / 2, column = (2 * t + i % 2 + step / kPerChunk * 8) * kPerChunk + step % kPerChunk;
-      if (column < WIDTH) shared.sums[warp][row][column] = state.sums[step][2 * half + i % 2] * state.unit[half];
+      if (column < WIDTH)
+        shared.means[warp][row][column] = state.sums[step][2 * half + i % 2] * inverse * state.unit[half];
     }
   }
 }
@@ -261,24 +308,25 @@ __device__ __forceinline__ void join(const Args& args, const Item& item, int lis
   const int head = (item.head + list_head) * group + (item.member + row) % group;
   const i64 partial = static_cast<i64>(item.partial + row) * args.list_heads + list_head;
   const float given = item.partial < 0 && args.sinks ? args.sinks[head] : minus_infinity();
-  const float sink = to_base_2(given > kLargestLogit ? kLargestLogit : given);
+  const float sink = given > kLargest ? kLargest : given;  // an infinite one takes all the weight
   float top = sink, share[kWarps];
 #pragma unroll
   for (int warp = 0; warp < kWarps; ++warp) top = fmaxf(top, shared.top[warp][row]);
-  float total = exp2f(sink - offset_of(top));
+  float total = weight_of(sink - offset_of(top));
 #pragma unroll
   for (int warp = 0; warp < kWarps; ++warp) {
-    share[warp] = exp2f(shared.top[warp][row] - offset_of(top));
-    total += share[warp] * shared.total[warp][row];
+    share[warp] = weight_of(shared.top[warp][row] - offset_of(top)) * shared.total[warp][row];
+    total += share[warp];
   }
+  const float inverse = inverse_of(total);
   for (int column = lane; column < args.value_dim; column += 32) {
-    float sum = 0.f;
+    float mean = 0.f;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) sum += share[warp] * shared.sums[warp][row][column];
+    for (int warp = 0; warp < kWarps; ++warp) mean += share[warp] * inverse * shared.means[warp][row][column];
     if (item.partial < 0) {
-      reinterpret_cast<unsigned short*>(args.out.at(token, head))[column] = pack(total == 0.f ? 0.f : sum / total, 0.f);
+      reinterpret_cast<unsigned short*>(args.out.at(token, head))[column] = pack(mean, 0.f);
     } else {
-      args.partial_sums[partial * args.value_dim + column] = sum;
+      args.partial_means[partial * args.value_dim + column] = mean;
     }
   }
   if (lane != 0) return;
@@ -286,7 +334,7 @@ __device__ __forceinline__ void join(const Args& args, const Item& item, int lis
     args.partial_stats[2 * partial] = top;
     args.partial_stats[2 * partial + 1] = total;
   } else if (args.lse) {
-    const float lse = (top + log2f(total)) / kLog2e;
+    const float lse = top + log2f(total) / kLog2e;
     args.lse[token * args.heads + head] = lse < given ? given : lse;
   }
 }
@@ -302,7 +350,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) hal_decode(const __gri
     return;
   }
   if (number >= header.items) return;
-  Softmax state = {{}, {minus_infinity(), minus_infinity()}, {}, {1.f, 1.f}};
+  const int headroom = kHalf ? 0 : exponent_of(fmaxf(item.end - item.begin, 1.f)) + 1;
+  Softmax state = {{}, {minus_infinity(), minus_infinity()}, {}, {1.f, 1.f}, headroom};
   sweep(args, item, item.head + list_head, state);
   publish(state, item.rows, shared);
   __syncthreads();
