@@ -9,7 +9,7 @@ import torch
 from hal_conformance import _expect as expect
 from hal_conformance._batch import Batch
 from hal_conformance._cases.attention import FEATURES, case
-from hal_conformance._cases.probes import rounded_logit_recipes
+from hal_conformance._cases.probes import range_recipes
 from hal_conformance._cases.rows import read, write
 from hal_conformance._clauses import Clause
 from hal_conformance._formats import FLOATS, QUANTISED, bits
@@ -129,7 +129,7 @@ def _contexts() -> Iterator[Recipe]:
 
 def recipes() -> Iterator[Recipe]:
     yield from _contexts()
-    yield from rounded_logit_recipes()
+    yield from range_recipes()
     for dtype in FLOATS:
         yield _long(f"every-length-{dtype}", "default", *((n, 1) for n in range(1, 131)), dtype=dtype)
     yield _long("every-query-count", "default", *((n + 3 * n % 17, n) for n in range(1, 67)))

@@ -175,10 +175,6 @@ def recipes() -> Iterator[Recipe]:
         yield probe(
             f"softcap-{mode}", "softcap", Clause.SOFTCAP, both([0, 1], [100, 110], 0.6424), scale=1.0, softcap=50.0
         )
-        tiny_keys = both([0, 1], [0, 2.0**-114], 0.7311)
-        want = {"dtype": "int8", "value_dtype": "float16", "scales": "layer", "layer_scales": (2.0**-120, 1.0)}
-        want |= {"q_dtype": ["bfloat16", "float32"], "q": 2.0**123, "scale": 2.0**-9}
-        yield probe(f"huge-query-{mode}", "value_dtype", Clause.RANGE, tiny_keys, **want)
         want = {"dtype": "int8", "rotate": True, "q_dtype": ["bfloat16"], "head_dim": 128, "lse": True}
         yield probe(f"rotated-common-bias-{mode}", "rotate", Clause.LSE, common_bias, queries=queries**4, **want)
         for dtype in QUANTISED:
@@ -186,8 +182,21 @@ def recipes() -> Iterator[Recipe]:
             yield probe(f"scales-{dtype}-{mode}", dtype, Clause.DEQUANTISE, both([0, 2], [0, 1], 1.4621), **want)
 
 
-def rounded_logit_recipes() -> Iterator[Recipe]:
-    """These need long contexts, so they are listed after the cases that test long contexts themselves."""
+def range_recipes() -> Iterator[Recipe]:
+    """These need scales or long contexts, so they are listed after the cases that test those themselves."""
+    want: dict[str, Any]
+    for mode, queries in (("decode", 1), ("prefill", 2)):
+        wide, two_keys = {"q_dtype": ["bfloat16", "float32"]}, [(2, queries)]
+        check = known(two_keys, [0, 1], [0, 0.7311][-queries:], [0, 2.0**-48])
+        for kind in ("layer", "token"):
+            want = wide | {"dtype": [*QUANTISED], "scales": kind, "layer_scales": (2.0**-50, 1.0)}
+            want |= {"q": 2.0**127, "scale": 2.0**-79}
+            yield probe(f"huge-query-{kind}-scales-{mode}", "attention", Clause.RANGE, check, **want)
+        want = wide | {"dtype": ["bfloat16", "float32"]}
+        check = known(two_keys, [2.0**127] * 2, [2.0**127] * queries)
+        yield probe(f"huge-values-{mode}", "attention", Clause.RANGE, check, **want)
+        check = known(two_keys, [1, 3], [1, 3][-queries:], [2.0**63, 1.5 * 2.0**63])  # it overflows in base 2
+        yield probe(f"highest-logits-{mode}", "attention", Clause.RANGE, check, scale=2.0**62, q=4, **want)
     shapes = {"decode": ((300, 1),) * 4, "chunk": ((300, 20),), "prefill": ((330, 330),)}
     for (mode, lengths), dtype, scale in itertools.product(shapes.items(), FLOATS, (1.7, 1.3e5, 1.1e25)):
         want = PLAIN | {"lengths": lengths, "dtype": dtype, "scale": scale}
