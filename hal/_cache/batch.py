@@ -14,6 +14,7 @@ from hal._cache.tokens import NewTokens, StepTokens
 from hal._core import values
 from hal._core.errors import HalError
 
+_ONE = array.array("q", [1])
 _ONE_EACH = slice(None), 0
 
 
@@ -37,7 +38,7 @@ class Batch:
     taken_away = False
     """The pool itself abandoned it, so its `with` block must not end as if it had been committed."""
 
-    def __init__(self, known: Mapping[Hashable, Request], given: object) -> None:
+    def __init__(self, known: Mapping[Hashable, Request], given: object, last: "Batch | None") -> None:
         if type(given) is not dict and not isinstance(given, Mapping):
             raise HalError(f"A step takes a dict from each request to its token ids, not {values.show(given)}.")
         self.names: tuple[Hashable, ...] = tuple(given)
@@ -45,22 +46,20 @@ class Batch:
             self.requests = [known[name] for name in self.names]
         except KeyError as error:
             raise HalError(f"The cache has no request {values.show(error.args[0])}. Add it first.") from None
-        lengths = [request.length for request in self.requests if request.steady]
-        self.unsteady: list[int] = []
-        """The indices of the requests that may need more than new pages, such as a copy or a restore."""
         self.tokens = StepTokens(given.values())
-        self.q_lens = self.tokens.counts
-        if self.tokens.single_ids is None and 0 in self.q_lens:
+        self.q_lens, decodes = self.tokens.counts, self.tokens.single_ids is not None
+        if not decodes and 0 in self.q_lens:
             raise HalError(f"Request {values.show(self.names[self.q_lens.index(0)])} has no token. Leave it out.")
-        if len(lengths) < len(self.requests):
-            lengths = [request.length for request in self.requests]
-            self.unsteady = [index for index, request in enumerate(self.requests) if not request.steady]
-            for index in self.unsteady:
-                self.requests[index].require_resident(self.names[index])
-                _require_prompt_goes_on(self.names[index], self.requests[index], self.tokens[index])
-        self.counts = np.fromiter(self.q_lens, np.int64, len(self.q_lens))
-        self.starts = np.fromiter(lengths, np.int64, len(lengths))
-        self.ends = self.starts + self.counts
+        self.repeats = last is not None and last.requests == self.requests
+        """It has the requests of the last step, just as that step's commit left them."""
+        self.unsteady = [] if self.repeats else [index for index, x in enumerate(self.requests) if not x.steady]
+        """The indices of the requests that may need more than new pages, such as a copy or a restore."""
+        for index in self.unsteady:
+            self.requests[index].require_resident(self.names[index])
+            _require_prompt_goes_on(self.names[index], self.requests[index], self.tokens[index])
+        self.counts = np.frombuffer(_ONE * len(self.names) if decodes else array.array("q", self.q_lens), np.int64)
+        self.starts = last.ends if last and self.repeats else np.array([x.length for x in self.requests], np.int64)
+        self.ends: np.ndarray = self.starts + self.counts
         self.parents: dict[int, list[int]] = {}
         """For each request whose tokens are a tree of drafts, each token's parent."""
         self.on_layer: list[Callable[[int], None]] = []

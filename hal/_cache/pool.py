@@ -52,6 +52,8 @@ class Pool:
         self.arriving: dict[Hashable, Request] = {}
         self.batch: Batch | None = None
         """That of the open step."""
+        self.last: Batch | None = None
+        """That of the last step, for as long as its requests are steady and nothing else has changed."""
         self.on_step: list[Callable[[Batch], None]] = []
         """Called with each new step, outside the lock, because they may wait for a peer."""
         self.leases: dict[Hashable, Lease] = {}
@@ -104,6 +106,7 @@ class Pool:
 
     def apply(self, *tasks: Task, deferred: Sequence[Deferred] = ()) -> None:
         """Makes a change: once this has begun, every task will run, and then the deferred work as far as it can."""
+        self.last = None
         self._tasks.extend((*tasks, partial(self._deferred.extend, deferred)) if deferred else tasks)
         while self._tasks:
             self._tasks[0]()

@@ -81,7 +81,8 @@ class CacheStep(HasHandle):
     def _open(self, pool: Pool, given: object, parents: object, key_ranges: "Indices | None") -> None:
         if pool.batch is not None and pool.step_goes_on():
             raise HalError("The last step is still open. Commit or abandon it, or use `with cache.step(...) as step`.")
-        self._batch = batch = Batch(pool.requests, given)
+        last, pool.last = pool.last, None
+        self._batch = batch = Batch(pool.requests, given, last)
         blocks, needed = pool.blocks, 0
         for group in pool.groups:
             if group.behind(batch):
@@ -331,7 +332,7 @@ class CacheStep(HasHandle):
             deferred += later
             if tables:
                 assignments.append(partial(group.assign, blocks, tables))
-        unit = pool.geometry.hash_unit
+        unit, stays_steady = pool.geometry.hash_unit, len(tasks) == 1 and not (batch.unsteady or batch.sent or paths)
         filled = (ends // unit > batch.starts // unit).nonzero()[0].tolist() if blocks.prefix_caching else []
         # A restored request publishes its pages again.
         if offering := [*{*filled, *batch.unsteady}] if batch.unsteady and blocks.prefix_caching else filled:
@@ -341,6 +342,7 @@ class CacheStep(HasHandle):
         for index in filled if pool.prefixes.expiring else ():
             tasks.append(partial(pool.prefixes.demote_passed, batch.requests[index], int(batch.starts[index])))
         pool.apply(*tasks, deferred=deferred)
+        pool.last = batch if stays_steady else None
 
     def abandon(self) -> None:
         """Gives the step's blocks back, and leaves every request as it was. It does nothing once the step has ended."""

@@ -112,7 +112,8 @@ class Sending:
         batch = self._batch
         request = pool.settled(self._name) if batch is None else pool.find(self._name)
         request.finish_loading()
-        request.steady, twin = False, request.copy()
+        pool.last, request.steady = None, False
+        twin = request.copy()
         pool.leases[id(self)] = Lease(weakref.ref(self), partial(pool.forget, twin))
         if batch is None:
             for group in pool.groups:

@@ -98,7 +98,7 @@ class CheckedMeta(ForwardMeta):
         key_ranges: object,
     ) -> None:
         """block_ids: int32, the lists back to back. table_ends, table_starts: int64 [lists]. kv_lens: [seqs, L]."""
-        tokens, longest = sum(q_lens.tolist()), largest(kv_lens)
+        tokens, longest = int(np.add.reduce(q_lens)), largest(kv_lens)
         if max(tokens, longest) > INT32_MAX:
             raise HalError(f"A step and a sequence hold at most {INT32_MAX} tokens, not {max(tokens, longest)}.")
         if key_ranges is not None:

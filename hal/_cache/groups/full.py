@@ -52,6 +52,8 @@ class FullAttention(CacheGroup):
     def __init__(self, attentions: dict[int, AttentionSpec], lists: dict[int, range], size: int, max_truncate: int):
         super().__init__(lists, max(own.stop for own in lists.values()), size, max_truncate)
         self.attentions = attentions
+        self._committed: list[BlockTable] = []
+        """The last batch's tables, as its commit left them."""
         self._list_numbers = np.arange(self.width)[:, None]
 
     def slots_of(self, request: Request, layer: int) -> np.ndarray:
@@ -111,7 +113,7 @@ class FullAttention(CacheGroup):
 
     def needs(self, blocks: BlockPool, batch: Batch) -> int:
         size, tables = self.size, self.tables
-        self.step_tables = [tables[request] for request in batch.requests]
+        self.step_tables = self._committed if batch.repeats else [tables[request] for request in batch.requests]
         self._held, self.kv_lens = self._step_lengths(batch, batch.starts), self._step_lengths(batch, batch.ends)
         self.columns = (self.kv_lens + (size - 1)) // size
         self._new_pages = self.columns - (self._held + (size - 1)) // size
@@ -198,7 +200,7 @@ class FullAttention(CacheGroup):
         """
         if not np.count_nonzero(stale := blocks.stale[self.slots // self.size]):
             return None
-        written = (self.kv_lens > self._held).any(0).nonzero()[0]
+        written = np.flatnonzero((self.kv_lens > self._held).any(0))
         last = self._slots(written, self.kv_lens[:, written] - 1)[:, :, None]
         after = last + np.arange(1, self.size)
         unused = (after // self.size == last // self.size) & blocks.stale[last // self.size]
@@ -207,18 +209,17 @@ class FullAttention(CacheGroup):
     def commit(
         self, blocks: BlockPool, batch: Batch, ends: np.ndarray, paths: dict[int, list[int]]
     ) -> tuple[list[Task], dict[Request, BlockTable], list[Deferred]]:
-        tables, writes = self.step_tables, list[Task]()
-        kept = {batch.requests[index]: tables[index] for index in self._changed}
+        tables, changed, writes = self.step_tables.copy(), [*self._changed, *paths], list[Task]()
         for index, path in paths.items():
-            request = batch.requests[index]
             writes += self._path_moves(blocks, batch, index, path)
-            kept[request] = tables[index].cut(self.lengths(request, int(ends[index])))
+            tables[index] = tables[index].cut(self.lengths(batch.requests[index], int(ends[index])))
         if self.expires:
             first = self.first_column(ends)
             for index in (first > self.first).nonzero()[0].tolist():
-                request = batch.requests[index]
-                kept[request] = kept.get(request, tables[index]).from_column(int(first[index]))
-        return writes, kept, []
+                tables[index] = tables[index].from_column(int(first[index]))
+                changed.append(index)
+        self._committed = tables
+        return writes, {batch.requests[index]: tables[index] for index in changed}, []
 
     def _path_moves(self, blocks: BlockPool, batch: Batch, index: int, path: list[int]) -> list[Task]:
         """Moves the accepted drafts to the slots straight after the request's earlier tokens."""

@@ -56,6 +56,7 @@ class PagedCache(Cache):  # type: ignore[misc]
 
     __module__ = "hal.hf"  # pickles name the class, and must outlive this file's path
     layers: list[Any]
+    """transformers' own layers, which hold only a hybrid's recurrent state."""
 
     def __init__(
         self,
