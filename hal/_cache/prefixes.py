@@ -90,7 +90,7 @@ def longest_known(geometry: Geometry, request: Request, known: Callable[[bytes],
     """The longest hit of up to `most` tokens whose keys are all `known`, and that of the lasting groups alone."""
 
     def gaps(expiring: bool, length: int) -> Iterator[int]:
-        for group in geometry.groups:
+        for group in reversed(geometry.groups):  # a missing state rules out a length without a look at whole windows
             for column in group.hit_columns(length) if group.expires == expiring else ():
                 if not known(group.key(request, column)):
                     yield column * group.span

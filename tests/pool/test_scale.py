@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import hal
+from hal._cache.groups import base
 from hal._cache.groups.scores import add_step
+from hal._core.prefix_keys import digest
 from tests.pool import toy
 
 
@@ -59,3 +61,14 @@ def test_pooling_scores_follows_the_entries_and_not_their_positions():
     positions, scores = torch.tensor([[2**40, 3, 2**40 - 3, 7, -1]]), torch.tensor([[1.0, 2.0, 3.0, 4.0, 0.0]])
     pooled = add_step(hal.Eviction(4, when="continual"), scores * 0, scores, positions, False)
     assert pooled.tolist() == [[3.0, 2.0, 3.0, 4.0, 0.0]]
+
+
+def test_a_search_for_a_saved_state_does_not_look_through_a_window_at_every_length(monkeypatch):
+    cache, keys = hal.KVCache([toy.layer(window=400)], "1MiB", states=toy.STATES), []
+    cache.add("a", range(2000))
+    with cache.step({"a": 2000}) as step:
+        step.attend(0, *toy.tensors(toy.layer(), 0, range(2000)))
+        toy.recur(step, {"a": range(2000)})
+    monkeypatch.setattr(base, "digest", lambda *arguments: keys.append(arguments) or digest(*arguments))
+    assert cache.add("b", [*range(1990), 0]) == 0
+    assert len(keys) < 2000
