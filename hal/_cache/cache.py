@@ -241,12 +241,12 @@ class KVCache:
         """Forgets every prefix, and stops the present requests from offering more. Call it when the weights change.
 
         Args:
-            model: A text that identifies the new weights. Without it, the pool stops using its prefix store until a
-                later call gives one.
+            model: A text that identifies the new weights. Without it, the pool stops using its prefix store, and no
+                import becomes a prefix, until a later call gives one.
         """
 
         def rename() -> None:
-            self._pool.model = name
+            self._pool.model, self._pool.changed_unnamed = name, model is None
             if self._store is not None and model is not None:
                 self._store.use_for(model)
 

@@ -5,6 +5,8 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
+
 from hal._backend.backend import Backend
 from hal._backend.capabilities import missing_feature
 from hal._cache.buffers import Extra, Part
@@ -111,7 +113,7 @@ class Geometry:
 
     def memory_for(self, lengths: Iterable[int], chunk: int | None) -> int:
         chunk = values.INT32_MAX if chunk is None else values.integer("chunk", chunk)
-        if not isinstance(lengths, Iterable):
+        if not np.iterable(lengths):
             raise HalError(f"lengths must list each sequence's tokens, not {values.show(lengths)}.")
         listed = list(itertools.islice(lengths, _MOST_SEQUENCES + 1))
         if len(listed) > _MOST_SEQUENCES:

@@ -48,6 +48,8 @@ class Pool:
         self.buffers, self.backend = blocks.buffers, blocks.buffers.backend
         self.prefixes = Prefixes(geometry, blocks)
         self.planner = Planner(geometry, blocks.buffers, capacity)
+        self.changed_unnamed = False
+        """The weights have changed and got no new name, so no source's name shows that it has the same ones."""
         self.requests: dict[Hashable, Request] = {}
         self.arriving: dict[Hashable, Request] = {}
         self.batch: Batch | None = None

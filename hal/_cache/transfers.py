@@ -213,6 +213,7 @@ class Arrival:
         # Others may hit only what this pool's own model would compute for the same tokens.
         rule = self._model if isinstance(self._model, ModelRule) else pool.model and ModelRule(pool.model)
         request.barred = (first.token_ids is None and request.length > 0) or not arrives_exact(side, manifests, rule)
+        request.barred |= pool.changed_unnamed and not isinstance(self._model, ModelRule)
         pool.leases[id(self)] = Lease(weakref.ref(self), partial(_turn_away, pool, self._name, request))
         starts = [group.arrive(request, manifests, matches) for group in pool.groups]
         tables, shared_entries = _tables_for(pool, request, starts)

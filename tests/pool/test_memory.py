@@ -154,3 +154,9 @@ def test_a_pool_that_is_dropped_frees_its_memory_at_once(tmp_path):
         assert layer() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("lengths", [100, torch.tensor(100)])
+def test_one_number_is_no_list_of_lengths(lengths):
+    with pytest.raises(hal.HalError, match="must list each sequence's tokens"):
+        hal.KVCache.memory_for([toy.layer()], lengths)

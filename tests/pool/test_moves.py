@@ -216,3 +216,13 @@ def test_an_import_becomes_a_prefix_of_a_named_pool_only_if_it_names_the_same_mo
     target.import_sequence("a", source.export_sequence("a"), model=asked)
     third.import_sequence("a", target.export_sequence("a"))
     assert (target.add("b", range(18)), third.add("b", range(18))) == (hit, hit)
+
+
+@pytest.mark.parametrize(("before", "after", "hit"), [(None, None, 0), ("m", None, 0), ("m", "n", 16), (None, "n", 16)])
+def test_after_the_weights_change_an_import_becomes_a_prefix_only_if_they_got_a_name(before, after, hit):
+    source, target = (toy.pool([toy.layer()], 10, model=before) for _ in range(2))
+    for cache in (source, target):
+        cache.reset_prefixes()
+        cache.reset_prefixes(model=after)
+    toy.run(source, [toy.layer()], "a", range(18))
+    assert (target.import_sequence("a", source.export_sequence("a")), target.add("b", range(18))) == (18, hit)
