@@ -89,12 +89,11 @@ def merge(
     """
     records = tl.where(tl.load(merges + STEP_TOKENS) > tokens, 0, tl.load(merges + RECORDS))
     row, column = tl.arange(0, MERGE_ROWS), tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
-    for turn in range(tl.program_id(0), records * F.list_heads, tl.num_programs(0)):
+    # Addresses that were hoisted out of this loop would spill on sm_80.
+    for turn in tl.range(tl.program_id(0), records * F.list_heads, tl.num_programs(0), disable_licm=True):
         task = tl.cast(turn, tl.int32)
         record, list_head = record_at(merges, task // F.list_heads, MERGE_SIZE), task % F.list_heads
         member, live = tl.load(record + MEMBER) + row, row < tl.load(record + ROWS)
-        token = tl.load(record + TOKEN) + member // A.group
-        head = (tl.load(record + HEAD) + list_head) * A.group + member % A.group
         first, stride, splits = tl.load(record + PARTIAL), tl.load(record + STRIDE), tl.load(record + SPLITS)
         means, total = tl.zeros([MERGE_ROWS, WIDTH], tl.float32), tl.zeros([MERGE_ROWS], tl.float32)
         top = total - float("inf")
@@ -112,4 +111,6 @@ def merge(
             top, total = new_top, kept + tl.sum(shares, 1)
             shares *= inverse_of(total)[:, None]
             means = means * (kept * inverse_of(total))[:, None] + tl.sum(parts * shares[:, :, None], 1)
+        token = tl.load(record + TOKEN) + member // A.group
+        head = (tl.load(record + HEAD) + list_head) * A.group + member % A.group
         finish(means, top, total, out, lse, lse_errors, sinks, token, head, live, column, F, A)
