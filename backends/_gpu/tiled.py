@@ -86,7 +86,8 @@ class TiledRun:
             *(self.lists.merges, self.partials, self.stats_at, self.tokens),
             *(_MERGED_AT_ONCE, width, cache, plan.options),
         )
-        runtime.launch(triton_kernels().merge, (programs, 1, cdiv(cache.value_dim, width)), args, {"num_warps": 8})
+        options = {"num_warps": 8, **plan.gpu.chip.options}
+        runtime.launch(triton_kernels().merge, (programs, 1, cdiv(cache.value_dim, width)), args, options)
 
     def _score(self, scores: torch.Tensor) -> None:
         plan, call, lists, gpu = self.plan, self.call, self.lists, self.plan.gpu

@@ -89,8 +89,7 @@ def merge(
     """
     records = tl.where(tl.load(merges + STEP_TOKENS) > tokens, 0, tl.load(merges + RECORDS))
     row, column = tl.arange(0, MERGE_ROWS), tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
-    # Addresses that were hoisted out of this loop would spill on sm_80.
-    for turn in tl.range(tl.program_id(0), records * F.list_heads, tl.num_programs(0), disable_licm=True):
+    for turn in range(tl.program_id(0), records * F.list_heads, tl.num_programs(0)):
         task = tl.cast(turn, tl.int32)
         record, list_head = record_at(merges, task // F.list_heads, MERGE_SIZE), task % F.list_heads
         member, live = tl.load(record + MEMBER) + row, row < tl.load(record + ROWS)
