@@ -21,7 +21,7 @@ from hal.hf._inspect.runner import ModelRunner, require_plain_adapters
 from hal.hf._inspect.stateful import cut_off
 
 # Two correct ways to compute a token differ by rounding. These are the largest such differences, as relative L2.
-_ROUNDING = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+ROUNDING = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 # Wider windows and chunks are checked only against their mask's formula.
 _WIDEST_TO_RUN = 64
 _QUANTISED_TOKENS = 64
@@ -76,7 +76,7 @@ def _prove(runner: ModelRunner, pool_config: PoolConfig) -> None:
 
 
 def _tolerance(info: ModelInfo) -> float:
-    return _ROUNDING[str(info.layers[0].attention.dtype)]
+    return ROUNDING[str(info.layers[0].attention.dtype)]
 
 
 def _check_paged(
@@ -113,7 +113,7 @@ def _check_paged(
         if _differ(logits, own_logits[indices], tolerance):
             raise UnsupportedError("its logits on a paged cache differ from those of its own forward pass")
     # In 16 bits the model's own attention rounds its logits, which spoils the few layers where they are huge.
-    if sum(wrong) > (0 if tolerance <= _ROUNDING["float32"] else len(wrong) // 4):
+    if sum(wrong) > (0 if tolerance <= ROUNDING["float32"] else len(wrong) // 4):
         raise UnsupportedError("its attention on a paged cache differs from that in its own forward pass")
 
 
@@ -137,7 +137,7 @@ def _differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:
     """Both are [tokens, width]. Rounding may send a token to another expert, so a few tokens may be far off."""
     ours, theirs = (each.float().nan_to_num(torch.nan, 0.0, 0.0).clamp(-1e9, 1e9) for each in (ours, theirs))
     errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp_min(1e-30)
-    return not errors.quantile(0.9 if tolerance <= _ROUNDING["float32"] else 0.5) <= tolerance
+    return not errors.quantile(0.9 if tolerance <= ROUNDING["float32"] else 0.5) <= tolerance
 
 
 def _check_isolation(runner: ModelRunner, info: ModelInfo, tokens: Sequence[int]) -> None:

@@ -13,7 +13,8 @@ from transformers import PreTrainedModel
 from hal._core.formats import Format
 from hal.hf._cache.config import PoolConfig, Quantisation
 from hal.hf._cache.forward import paged_logits
-from hal.hf._inspect.observers import only_watches
+from hal.hf._cache.validation import ROUNDING
+from hal.hf._inspect.observers import records_of
 from hal.hf._inspect.overrides import Override
 from hal.hf._inspect.runner import ModelRunner
 from hal.transfer import Snapshot
@@ -23,8 +24,6 @@ _INCIDENTAL = {"architectures", "dtype", "transformers_version", "use_cache", "t
 _INCIDENTAL |= {"pad_token_id", "bos_token_id", "eos_token_id", "padding_idx"}
 _ADAPTER_STATE = {"_active_adapter", "_disable_adapters"}
 _CHUNK = 1024
-# How far a typical row may lie from the one that the same model computes now, as relative L2, by its stored dtype.
-_ROUNDING = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 _FINE_ROUNDING, _COARSE_ROUNDING = 0.1, 0.4  # for integers of 8 bits, and for other quantised formats
 
 
@@ -77,18 +76,18 @@ def _rows_agree(runner: ModelRunner, pool_config: PoolConfig, snapshots: Sequenc
             if count := min(first.shape[1], second.shape[1]):
                 first, second = first[:, -count:], second[:, -count:]
                 errors = (first - second).norm(dim=(0, 2)) / second.norm(dim=(0, 2)).clamp_min(1e-30)
-                if not (errors.max() if most <= _ROUNDING["float32"] else errors.median()) <= most:
+                if not (errors.max() if most <= ROUNDING["float32"] else errors.median()) <= most:
                     return False
     return True
 
 
 def _rounding(stored: Format) -> float:
-    return _ROUNDING.get(stored.name, _FINE_ROUNDING if stored.integer and stored.bits >= 8 else _COARSE_ROUNDING)
+    return ROUNDING.get(stored.name, _FINE_ROUNDING if stored.integer and stored.bits >= 8 else _COARSE_ROUNDING)
 
 
 def _without_observers(runner: ModelRunner) -> list[Override]:
     return [
-        (module, name, {key: hook for key, hook in hooks.items() if not only_watches(hook)})
+        (module, name, {key: hook for key, hook in hooks.items() if records_of(hook) is None})
         for module in runner.modules
         for name in ("_forward_pre_hooks", "_forward_hooks")
         if (hooks := vars(module)[name])

@@ -154,7 +154,9 @@ class EngineCache(KVCache):
     def note_own_changes(self, read_all: bool) -> None:
         """Before a step commits: if its forward pass changed the model, its requests go on, but share nothing."""
         before, adapters = self.model_digest, list(self._prefix_digests)
-        if not self._frozen and (read_all or self._identity.has_moved()) and self._identity.read() != before:
+        if self._frozen or (not read_all and self._identity.description.is_current()):
+            return
+        if self._identity.read() != before:
             self._forget_prefixes()
             self._prefix_digests = dict.fromkeys(adapters, "")  # for requests that enter before the next check
             for request, origin in self._origins.items():

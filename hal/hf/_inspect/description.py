@@ -24,10 +24,10 @@ import torch
 from torch.nn.modules import module as torch_module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.utils.generic import GeneralInterface
 
-from hal.hf._inspect.observers import only_watches
+from hal.hf._inspect.observers import records_of
 
 _MOST_ITEMS = 2_000_000
 # Their functions count by name, except in the files that define the model's layers. Whatever a program has put in
@@ -79,28 +79,46 @@ class Description:
         self._dicts: list[Any] = []
         self._objects: list[object] = []
         self._lookups: list[tuple[Any, str]] = []
+        self._observers: list[tuple[int, Callable[..., object], set[object]]] = []
         try:
             self._add(model)
             self._add_ambient()
+            self._add_observers()
         except RecursionError:
             self.unreadable = "more data than can be read at each call"
         if self._has_meta and not self.offloaded:
             self.unreadable = "weights on the meta device"
         self.digest = hashlib.sha256("\n".join(self.text).encode(errors="backslashreplace")).digest()
+        self._dicts = list({id(each): each for each in self._dicts}.values())
+        self._counted = [each for _, each in self.tensors if not each.is_inference()]
         self._references = self._read_references()
 
     def is_current(self) -> bool:
-        """Quickly, whether all that was followed still refers to the same objects. Tensors' values are not read."""
+        """Quickly, whether all that was followed still refers to the same objects, and torch has seen no write."""
         if self._is_volatile:
             return False
         (objects, facts), (known, known_facts) = self._read_references(), self._references
         return len(objects) == len(known) and all(map(operator.is_, objects, known)) and facts == known_facts
 
+    def observers_still_watch(self) -> bool:
+        """A function that one of them calls may have been replaced."""
+        return all(records_of(hook) == records for _, hook, records in self._observers)
+
     def _read_references(self) -> tuple[list[object], list[object]]:
+        """It runs in every step, so no Python code runs for each item. torch has no public counter of writes."""
         filled = list(filter(None, self._dicts))
-        objects = [*itertools.chain(*filled, *(each.values() for each in filled)), *gc.get_referents(*self._objects)]
-        objects += [*(space.get(name) for space, name in self._lookups), *_modes()]
-        return objects, [list(map(len, self._dicts)), _matmul_precisions()]
+        objects = [*itertools.chain(*filled, *map(operator.methodcaller("values"), filled)), *_modes()]
+        objects += [*gc.get_referents(*self._objects), *itertools.starmap(dict.get, self._lookups)]
+        writes = list(map(operator.attrgetter("_version"), self._counted))
+        return objects, [list(map(len, self._dicts)), writes, _matmul_precisions()]
+
+    def _add_observers(self) -> None:
+        """A hook that only watches counts after all if the model reads what it records."""
+        read = {*map(id, self._dicts + self._objects), *((id(space), name) for space, name in self._lookups)}
+        for place, hook, records in list(self._observers):
+            self._objects.append(hook)
+            if records & read:
+                self._add((place, hook))
 
     def _add_ambient(self) -> None:
         """Autocast and the gradient mode are left out, because the engine sets them itself."""
@@ -242,12 +260,12 @@ class Description:
     def _add_hooks(self, kind: str, hooks: dict[int, Callable[..., object]]) -> None:
         self._dicts.append(hooks)
         for hook in hooks.values():
-            # transformers leaves hooks of its own behind once it has been asked for hidden states.
-            if only_watches(hook) or getattr(hook, "__module__", "") == "transformers.utils.output_capturing":
-                self._objects.append(hook)
+            if getattr(hook, "__module__", "") == "transformers.utils.output_capturing":
+                continue  # transformers leaves these behind once it has been asked for hidden states
+            if (records := records_of(hook)) is None:
+                self._add((kind, hook))
             else:
-                self.text.append(kind)
-                self._add(hook)
+                self._observers.append((len(self.text), hook, records))
 
     def _add_class_of(self, value: object) -> None:
         self._objects.append(value)
@@ -381,13 +399,14 @@ def _is_stand_in(cls: type) -> bool:
 
 @functools.cache
 def _bookkeeping() -> frozenset[str]:
-    """The private attributes that transformers' base class gives a model, on loading or on first use."""
-    functions = [getattr(each, "__func__", each) for each in vars(PreTrainedModel).values()]
+    """The private attributes that transformers' base classes give a model, on loading or on first use."""
+    members = {**vars(GenerationMixin), **vars(PreTrainedModel)}
+    functions = [getattr(each, "__func__", each) for each in members.values()]
     used = (_read_code(each.__code__)[2] for each in functions if isinstance(each, types.FunctionType))
     private = {name for names in used for name in names if name.startswith("_") and not name.startswith("__")}
     lazy = {"_output_capturing_hooks_installed", "_weight_conversions", "_cache", "_hf_peft_config_loaded"}
     lazy |= {"_use_kernels"}  # a kernel that is used shows as its layer's `forward`
-    methods = {name for name in private if callable(getattr(PreTrainedModel, name, None))}
+    methods = {name for name in private if callable(getattr(PreTrainedModel, name, members.get(name)))}
     return frozenset((private - methods - {"_modules", "_hf_hook"}) | lazy)
 
 

@@ -14,6 +14,8 @@ from hal.hf._inspect.checksum import checksums
 from hal.hf._inspect.description import Description
 from hal.hf._inspect.runner import ModelRunner
 
+_log = logging.getLogger(__name__)
+
 _FAMILY = "hal.hf/2"
 _NARROW = torch.bfloat16, torch.float16
 _NAME = re.compile(
@@ -29,7 +31,6 @@ class Identity:
     def __init__(self, runner: ModelRunner) -> None:
         self._runner, self._places = runner, _places(runner)
         self._description: Description | None = None
-        self._writes: list[tuple[int, int]] = []
         self._name: str | None = None
         self.digest = ""
 
@@ -48,13 +49,8 @@ class Identity:
         digest = _digest(description.digest, description.precisions, [*checksums(tensors), *offloaded])
         if digest != self.digest:
             self._name = None
-        self._writes, self.digest = _writes(description), digest
+        self.digest = digest
         return digest
-
-    def has_moved(self) -> bool:
-        """Whether a forward pass has changed the model, as far as that shows without reading the tensors."""
-        before, now = self.description, self._current_description()
-        return before.digest != now.digest or self._writes != _writes(now)
 
     def name(self) -> str:
         """The digest, and what is needed to compare the model with itself in another dtype."""
@@ -81,26 +77,20 @@ class Identity:
         return ours["frequencies"] == theirs["frequencies"] or tokens <= reach
 
     def _current_description(self) -> Description:
-        if self._description is None or not self._description.is_current():
+        before = self._description
+        if before is None or not (before.is_current() and before.observers_still_watch()):
             self._runner.find_parts()
-            before, self._description = self._description, Description(self._runner.model)
+            self._description = Description(self._runner.model)
             if (cause := self._description.unreadable) and not (before and before.unreadable):
-                logging.getLogger(__name__).warning(
-                    "The model uses %s, so its keys are not reused between calls.", cause
-                )
+                _log.warning("The model uses %s, so its keys are not reused between calls.", cause)
         if _places(self._runner) != self._places:
             raise HalError("The model's weights have changed in number, dtype or device. Make a new Engine for it.")
-        return self._description
+        return self.description
 
 
 def _places(runner: ModelRunner) -> list[tuple[torch.dtype, torch.device]]:
     own = itertools.chain.from_iterable(vars(module)["_parameters"].values() for module in runner.modules)
     return [(each.dtype, each.device) for each in own if each is not None]
-
-
-def _writes(description: Description) -> list[tuple[int, int]]:
-    # torch has no public counter of writes.
-    return [(id(each), 0 if each.is_inference() else each._version) for _, each in description.tensors]  # noqa: SLF001
 
 
 def _offloaded(description: Description) -> Iterator[tuple[str, torch.Tensor]]:

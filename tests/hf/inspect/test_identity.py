@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import subprocess
 import sys
 import threading
@@ -17,7 +18,7 @@ from transformers.models.llama import modeling_llama
 
 import hal
 import hal.hf
-from hal.hf._inspect.observers import only_watches
+from hal.hf._inspect.observers import records_of
 from tests.hf.tiny import own_logits, own_tokens, prompts_of, tiny_model
 
 (PROMPT,) = prompts_of(40)
@@ -154,7 +155,34 @@ def global_hook(model, patch):
     return lambda: patch.setitem(torch.nn.modules.module._global_forward_hooks, -1, hook)
 
 
+def hook_whose_record_is_read(model, patch):
+    saved = {}
+    mlp(model).register_forward_hook(lambda module, inputs, output: output + saved.pop("hidden"))
+
+    def save(module, inputs, output):
+        saved["hidden"] = output
+
+    first = model.model.embed_tokens.register_forward_hook(save)
+    return lambda: (first.remove(), model.model.layers[0].post_attention_layernorm.register_forward_hook(save))
+
+
+def function_that_a_watching_hook_calls(model, patch):
+    see = len
+
+    def hook(module, inputs, output):
+        see(output)
+
+    mlp(model).register_forward_hook(hook)
+
+    def change():
+        nonlocal see
+        see = torch.relu_
+
+    return change
+
+
 CHANGES = [
+    *(hook_whose_record_is_read, function_that_a_watching_hook_calls),
     *(rope, one_row_through_numpy, activation, config, class_forward, function_of_the_model, function_of_torch),
     *(class_of_the_same_name, private_attribute, tensor_as_attribute, global_variable, module_variable),
     *(array_in_a_closure, slot_of_an_object, hook_for_one_token, global_hook),
@@ -263,8 +291,41 @@ def test_hooks_that_only_watch_are_told_from_those_that_may_act():
     acting += [lambda m, i, o: seen.append(o.zero_()), lambda m, i, o: seen.append(torch.relu_(o))]
     acting += [lambda m, i, o: seen.append(1) or o * 2, lambda m, i, kwargs: kwargs.update(scale=2)]
     acting += [lambda m, i, o: o * 2 if seen else None, lambda m, i, o: (o if seen else seen).add(1)]
-    assert all(map(only_watches, watching))
-    assert not any(map(only_watches, acting))
+
+    def looping(module, args, kwargs):
+        count = 0
+        for each in args:
+            if torch.is_tensor(each):
+                count += each.numel()
+        ids = kwargs.get("input_ids")
+        counts[type(module).__name__] += count + (0 if ids is None else ids.shape[1])
+
+    def note(count):
+        seen.append(count)
+
+    def in_a_loop(module, inputs, output):
+        last = 0
+        for each in inputs:
+            last += 1
+            last = each
+
+    def when_it_fails(module, inputs, output):
+        try:
+            seen.append(inputs[3])
+        except IndexError:
+            return output * 2
+
+    def by_its_record(module, inputs, output):
+        counts["last"] = output
+        counts["last"] *= 2
+
+    watching += [looping, lambda m, a, k: seen.append((a[0] if a else k["input_ids"]).numel())]
+    watching += [lambda m, a: note(sum(x.numel() for x in a)), lambda m, a: seen.extend([len(x) for x in a if x.ndim])]
+    watching += [lambda m, a, o: seen.append(o.logits.shape[1] or None), lambda *a: seen.append(math.prod(a[2].shape))]
+    acting += [in_a_loop, when_it_fails, by_its_record, lambda m, i, o: in_place(m, i, o)]
+    acting += [lambda m, i: seen.append([x.zero_() for x in i]), lambda m, i, o: (seen and o) or None]
+    assert [each for each in watching if records_of(each) is None] == []
+    assert [each for each in acting if records_of(each) is not None] == []
 
 
 def test_a_hook_that_counts_tokens_costs_no_hit(tmp_path):
@@ -277,6 +338,13 @@ def test_a_hook_that_counts_tokens_costs_no_hit(tmp_path):
         ran.clear()
         list(each.stream([PROMPT], 3))
         assert ran == [8, 1, 1]
+
+
+def test_the_models_own_generate_does_not_rename_it():
+    model = tiny_model("llama")
+    before = exported(engine_of(model)).model
+    own_tokens(model, [PROMPT], 2, cache_implementation="static", output_hidden_states=True)
+    assert exported(engine_of(model)).model == before
 
 
 def test_a_model_may_hold_its_own_engine():
