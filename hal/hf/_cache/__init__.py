@@ -17,7 +17,7 @@ from hal._core.tracing import untraced
 from hal.hf._attention.call import IMPLEMENTATION
 from hal.hf._cache import saving
 from hal.hf._cache.batch import PagedBatch, SharedPool
-from hal.hf._cache.config import CacheOptions, PoolConfig, Quantisation
+from hal.hf._cache.config import CacheOptions, PoolConfig
 from hal.hf._cache.validation import prepare
 from hal.hf._inspect import inspect_model
 from hal.hf._inspect.runner import ModelRunner
@@ -81,27 +81,10 @@ class PagedCache(Cache):  # type: ignore[misc]
                 "transformers tells a cache no token ids, so PagedCache finds no prefixes. Drop prefix_caching and "
                 "host_memory. To reuse a prompt, pass copy.deepcopy(cache), or use hal.hf.Engine."
             )
-        runner = ModelRunner(model)
-        options = CacheOptions(
-            backend=backend,
-            evict_to_tokens=evict_to_tokens,
-            format=Quantisation(kv_dtype, kv_scales, value_dtype, rotate),
-            block_size=block_size,
-            layout=layout,
-            prefix_caching=False,
-            host_memory=0,
-            max_truncate=max_truncate,
-            capacity=capacity,
-        )
+        options, runner = CacheOptions.among(locals()), ModelRunner(model)
         parts = [(id(module), repr(getattr(module, "scaling", None))) for module in runner.modules]
-        made_from = (
-            options,
-            runner.model.dtype,
-            runner.device,
-            runner.model.name_or_path,
-            parts,
-            runner.config.to_dict(),
-        )
+        loaded = runner.model.dtype, runner.device, runner.model.name_or_path
+        made_from = options, loaded, parts, runner.config.to_dict()
         if _pool_configs.get(runner.model, (None,))[0] != made_from:
             _pool_configs[runner.model] = made_from, prepare(runner, options)
         pool_config = _pool_configs[runner.model][1]
@@ -112,7 +95,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         if pool_config.eviction is not None and pool_config.eviction.when == "manual":
             raise HalError("With when='manual' nothing would evict here. Use 'prompt' or 'continual'.")
         super().__init__(layers=DynamicCache(config=runner.config).layers)
-        arguments = pool_config.arguments(memory) | {"states": None}  # state stays in transformers' own layers
+        arguments = pool_config.arguments | {"memory": memory, "states": None}  # state stays in `layers`
         context = max(getattr(runner.config, "max_position_embeddings", None) or 1, 1)
         self._batch = PagedBatch(SharedPool(arguments, context), pool_config.eviction)
         self._batch.info, self._backend_name = pool_config.info, backend if isinstance(backend, str) else None
@@ -160,7 +143,7 @@ class PagedCache(Cache):  # type: ignore[misc]
             HalError: If the model does not use kv-hal's attention, or is not the one that the cache was made for.
         """
         if isinstance(self._model, tuple):
-            runner = ModelRunner(saving.calling_model(self._model))
+            runner = saving.calling_model(self._model)
             self._batch.info = inspect_model(runner)
             if not any(attention.chunk for _, attention in self._batch.shared.arguments["layers"]):
                 self._batch.info.keep_to_first_chunk()
@@ -233,8 +216,8 @@ class PagedCache(Cache):  # type: ignore[misc]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Returns a cache in the same pool that shares the blocks so far."""
-        twin = object.__new__(type(self))
-        twin.__dict__.update(vars(self), layers=copy.deepcopy(self.layers, memo), _batch=self._batch.forked())
+        twin = copy.copy(self)
+        vars(twin).update(layers=copy.deepcopy(self.layers, memo), _batch=self._batch.forked())
         return twin
 
     def __copy__(self) -> Self:
@@ -245,7 +228,7 @@ class PagedCache(Cache):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the sequences, the options and the model's name. The rest of the pool is not saved."""
-        model = self._model if isinstance(self._model, tuple) else saving.name_of(self._model)
+        model = self._model if isinstance(self._model, tuple) else saving.name_of(ModelRunner(self._model))
         own = {"model": model, "backend": self._backend_name, "states": self.layers, "empty": self._empty_layers}
         return saving.state_of(self._batch) | own
 

@@ -4,9 +4,8 @@ import dataclasses
 import logging
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -17,7 +16,6 @@ from hal._cache.policy import Eviction
 from hal._core.errors import UnsupportedError
 from hal._core.fields import scale_names
 from hal._core.formats import Format
-from hal._core.meta import Capacity
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._cache.scales import UnknownScalesError, calibrated_scales
 from hal.hf._inspect import ModelInfo
@@ -37,19 +35,23 @@ class Quantisation(NamedTuple):
     rotate: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class CacheOptions:
+class CacheOptions(NamedTuple):
     """What `Engine` and `PagedCache` are told about their pool, except its size."""
 
+    format: Quantisation
     backend: Backend | str | None
     evict_to_tokens: int | Eviction | None
-    format: Quantisation
     block_size: int
     layout: str | None
-    prefix_caching: bool
-    host_memory: int | str
-    max_truncate: int
-    capacity: Capacity | None
+    passed_on: dict[str, Any]
+    """Keywords of `KVCache`."""
+
+    @classmethod
+    def among(cls, given: Mapping[str, Any]) -> Self:
+        """Picks them out of a constructor's arguments."""
+        passed_on = {name: given[name] for name in ("prefix_caching", "host_memory", "max_truncate", "capacity")}
+        stored = Quantisation(*(given[name] for name in Quantisation._fields))
+        return cls(stored, given["backend"], given["evict_to_tokens"], given["block_size"], given["layout"], passed_on)
 
 
 class PoolConfig:
@@ -69,6 +71,8 @@ class PoolConfig:
         found = info.specs
         self.fields: dict[str, Any] = {"token_fields": found.token_fields or None, "states": found.states or None}
         self.scales = self._calibrated(runner) if self.spec.scale_kind == "layer" else {}
+        self.arguments = {"layers": self.specs, "backend": self.backend} | options.passed_on | self.scales | self.fields
+        """The keywords that make the `KVCache`, but for `memory`."""
 
     def specs_in(self, stored: Quantisation, per_head: bool = False) -> Specs:
         """The pool's layers, if they were stored in this format."""
@@ -77,24 +81,9 @@ class PoolConfig:
         changes |= {"per_head": per_head} | ({} if stored.kv_dtype is None else {"dtype": stored.kv_dtype})
         return [(dataclasses.replace(layer.cache, **changes), layer.attention) for layer in self.info.stored]
 
-    def arguments(self, memory: int | str | None) -> dict[str, Any]:
-        """The keywords that make the `KVCache`."""
-        passed_on = ("prefix_caching", "host_memory", "max_truncate", "capacity")
-        options = {name: getattr(self.options, name) for name in passed_on}
-        return {
-            "layers": self.specs,
-            "memory": memory,
-            "backend": self.backend,
-            **options,
-            **self.scales,
-            **self.fields,
-        }
-
     def memory_for(self, lengths: Sequence[int], chunk: int | None = None) -> int:
-        most_back = self.options.max_truncate
-        return KVCache.memory_for(
-            self.specs, lengths, chunk, backend=self.backend, max_truncate=most_back, **self.fields
-        )
+        sizing = {name: self.arguments[name] for name in ("backend", "max_truncate")}
+        return KVCache.memory_for(self.specs, lengths, chunk, **sizing, **self.fields)
 
     def trial_pool(self, specs: Specs, tokens: int, **scales: Any) -> KVCache:
         """A pool with room for two sequences of `tokens` tokens."""
@@ -122,7 +111,7 @@ def configure(runner: ModelRunner, info: ModelInfo, options: CacheOptions) -> Po
         if options.format.kv_scales is not None:
             raise
         logging.getLogger(__name__).info("The cache takes a scale for each token. %s", error)
-    return PoolConfig(runner, info, dataclasses.replace(options, format=options.format._replace(kv_scales="token")))
+    return PoolConfig(runner, info, options._replace(format=options.format._replace(kv_scales="token")))
 
 
 def spare_memory(device: torch.device, wanted: int) -> int:

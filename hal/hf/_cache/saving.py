@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import sys
 import tempfile
 import traceback
 from pathlib import Path
@@ -9,14 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
+import transformers
 
+import hal
 from hal._backend.registry import backend_for
 from hal._cache.policy import Eviction
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.meta import Capacity
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._cache.batch import PagedBatch, SharedPool
+from hal.hf._inspect.identity import Identity
+from hal.hf._inspect.runner import ModelRunner
 from hal.transfer._snapshot.snapshot import Snapshot
 
 _VERSION = 1
@@ -65,20 +69,22 @@ def batch_from(state: dict[str, Any]) -> PagedBatch:
     return batch
 
 
-def name_of(model: Any) -> tuple[str, str]:
-    """A model's class, and a hash of its weights and its RoPE, which depends on no release's code."""
-    digest = hashlib.sha256(repr(getattr(model.config.get_text_config(), "rope_parameters", None)).encode())
-    for tensor in model.parameters():
+def name_of(runner: ModelRunner) -> tuple[str, ...]:
+    """A model's class, a hash of its weights and RoPE, the software, and its identity, which holds only under that."""
+    digest = hashlib.sha256(repr(getattr(runner.config, "rope_parameters", None)).encode())
+    for tensor in (each for each in runner.model.parameters() if not each.is_meta):
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return type(model).__name__, digest.hexdigest()
+    software = repr((sys.version_info[:2], hal.__version__, torch.__version__, transformers.__version__))
+    return type(runner.model).__name__, digest.hexdigest(), software, Identity(runner).read()
 
 
-def calling_model(name: tuple[str, str]) -> Any:
+def calling_model(name: tuple[str, ...]) -> ModelRunner:
     """transformers does not tell a cache which model calls it, so a loaded one finds that model on the stack."""
     for frame, _ in traceback.walk_stack(None):
         model = frame.f_locals.get("self")
-        if isinstance(model, PreTrainedModel) and type(model).__name__ == name[0]:
-            if name_of(model) == name:
-                return model
+        if isinstance(model, transformers.PreTrainedModel) and type(model).__name__ == name[0]:
+            own = name_of(runner := ModelRunner(model))
+            if own == name or (own[:2] == name[:2] and own[2:3] != name[2:3]):
+                return runner
             break
     raise HalError(f"This PagedCache holds the keys of another model. Pass it to the {name[0]} that it was saved from.")

@@ -15,7 +15,7 @@ from hal._cache.tokens import require_few
 from hal._core import values
 from hal._core.errors import HalError
 from hal._core.meta import Capacity
-from hal.hf._cache.config import CacheOptions, Quantisation, spare_memory
+from hal.hf._cache.config import CacheOptions, spare_memory
 from hal.hf._cache.forward import Batch, paged_logits
 from hal.hf._cache.validation import prepare
 from hal.hf._engine.pool import EngineCache
@@ -96,18 +96,7 @@ class Engine:
         if capacity is not None:
             values.instance("capacity", capacity, Capacity)
             self._budget = min(self._budget, capacity.tokens, capacity.q_len or capacity.tokens)
-        options = CacheOptions(
-            backend=backend,
-            evict_to_tokens=evict_to_tokens,
-            format=Quantisation(kv_dtype, kv_scales, value_dtype, rotate),
-            block_size=block_size,
-            layout=layout,
-            prefix_caching=prefix_caching,
-            host_memory=host_memory,
-            max_truncate=max_truncate,
-            capacity=capacity,
-        )
-        self._pool_config = prepare(self._runner, options)
+        self._pool_config = prepare(self._runner, CacheOptions.among(locals()))
         self._identity = Identity(self._runner)
         self._store = {"prefix_store": prefix_store, "store_limit": store_limit, "store_timeout": store_timeout}
         self._grows = memory is None
@@ -310,8 +299,7 @@ class Engine:
         return self._cache
 
     def _new_pool(self, memory: int | str) -> EngineCache:
-        arguments = self._pool_config.arguments(memory) | self._store
-        return EngineCache(self._runner, self._pool_config, self._identity, self._frozen, **arguments)
+        return EngineCache(self._runner, self._pool_config, self._identity, self._frozen, memory=memory, **self._store)
 
     def _token_ids(self, name: str, tokens: object) -> list[int]:
         most = self._runner.vocab_size - 1
@@ -324,7 +312,7 @@ class Engine:
         ]
 
     def _require_length(self, tokens: int) -> None:
-        capacity = self._pool_config.options.capacity
+        capacity = self._pool_config.arguments["capacity"]
         if capacity is not None and tokens > capacity.kv_len and self._pool_config.eviction is None:
             raise HalError(f"A sequence would run {tokens} tokens, but capacity.kv_len is {capacity.kv_len}. Raise it.")
         self._pool_config.info.require_length(tokens)

@@ -1,6 +1,7 @@
 """The engine's pool, which checks the model's identity whenever a request enters, leaves or runs."""
 
 import dataclasses
+import logging
 import warnings
 from collections.abc import Callable, Collection, Hashable
 from contextlib import AbstractContextManager
@@ -70,8 +71,8 @@ class EngineCache(KVCache):
         """For each adapter, the digest of the model that made its prefixes."""
         self._store_digest: str | None = None
         # A rank that holds a part of a model has other weights than its peers, and so another name.
-        shard = [HeadShard(spec.num_kv_heads) for spec, _ in arguments["layers"]]
-        super().__init__(**arguments, model="hal.hf" if self._has_store else None, shard=shard)
+        shard = [HeadShard(spec.num_kv_heads) for spec, _ in pool_config.specs]
+        super().__init__(**pool_config.arguments, **arguments, model="hal.hf" if self._has_store else None, shard=shard)
         if self._has_store:
             self.reset_prefixes()
 
@@ -157,6 +158,7 @@ class EngineCache(KVCache):
         if self._frozen or (not read_all and self._identity.description.is_current()):
             return
         if self._identity.read() != before:
+            logging.getLogger(__name__).info("A step changed the model, so its keys are not shared.")
             self._forget_prefixes()
             self._prefix_digests = dict.fromkeys(adapters, "")  # for requests that enter before the next check
             for request, origin in self._origins.items():

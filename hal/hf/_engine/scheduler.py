@@ -45,9 +45,9 @@ class Scheduler:
     ) -> None:
         self._cache, self._max_batch_tokens, self._eviction = cache, max_batch_tokens, pool_config.eviction
         self._chunk = fixed_chunk(pool_config.eviction, max_batch_tokens)
-        self._block_size, self._shares = pool_config.spec.block_size, pool_config.options.prefix_caching
+        self._block_size, self._shares = pool_config.spec.block_size, pool_config.arguments["prefix_caching"]
         self._has_state = bool(pool_config.fields["states"])
-        capacity = pool_config.options.capacity
+        capacity = pool_config.arguments["capacity"]
         self._most_running = max_batch_tokens if capacity is None else capacity.seqs
         self._waiting = deque(requests)
         self._following: list[Request] = []

@@ -365,12 +365,21 @@ def test_a_saved_cache_goes_on_as_the_original_does(family, options):
     assert generated(again, BATCH, past_key_values=loaded) == generated(ours, BATCH, past_key_values=cache)
 
 
-def test_a_saved_cache_serves_no_other_model(pair):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.layers[0].mlp.up_proj.weight.data[0, :1].add_(1),
+        lambda model: model.rotary_emb.inv_freq.div_(4),
+        lambda model: setattr(model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
+        lambda model: model.embed_tokens.register_forward_hook(lambda _, __, output: output * 3),
+    ],
+)
+def test_a_saved_cache_serves_no_other_model(pair, change):
     ours, ids = on_kv_hal(pair[0]), BATCH["input_ids"]
     ours(ids, past_key_values=(cache := hal.hf.PagedCache(ours)))
     saved = pickle.dumps(cache)
     assert b"hal.hf._" not in saved and b"hal._" not in saved
-    ours.model.layers[0].mlp.up_proj.weight.data[0, 0] += 1
+    change(ours.model)
     with pytest.raises(hal.HalError, match="keys of another model"):
         ours(ids, past_key_values=pickle.loads(saved))
 
