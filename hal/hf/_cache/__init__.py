@@ -217,7 +217,7 @@ class PagedCache(Cache):  # type: ignore[misc]
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Returns a cache in the same pool that shares the blocks so far."""
         twin = copy.copy(self)
-        vars(twin).update(layers=copy.deepcopy(self.layers, memo), _batch=self._batch.forked())
+        twin.__dict__.update(layers=copy.deepcopy(self.layers, memo), _batch=self._batch.forked())
         return twin
 
     def __copy__(self) -> Self:

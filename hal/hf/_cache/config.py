@@ -71,8 +71,9 @@ class PoolConfig:
         found = info.specs
         self.fields: dict[str, Any] = {"token_fields": found.token_fields or None, "states": found.states or None}
         self.scales = self._calibrated(runner) if self.spec.scale_kind == "layer" else {}
-        self.arguments = {"layers": self.specs, "backend": self.backend} | options.passed_on | self.scales | self.fields
+        self.arguments: dict[str, Any] = {"layers": self.specs, "backend": self.backend, **options.passed_on}
         """The keywords that make the `KVCache`, but for `memory`."""
+        self.arguments |= self.scales | self.fields
 
     def specs_in(self, stored: Quantisation, per_head: bool = False) -> Specs:
         """The pool's layers, if they were stored in this format."""

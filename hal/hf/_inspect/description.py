@@ -10,6 +10,7 @@ import hashlib
 import itertools
 import logging
 import operator
+import os
 import pathlib
 import re
 import sys
@@ -27,13 +28,14 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from transformers import AttentionInterface, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.utils.generic import GeneralInterface
 
-from hal.hf._inspect.observers import records_of
+from hal.hf._inspect.observers import only_added_to, records_of
 
 _MOST_ITEMS = 2_000_000
 # Their functions count by name, except in the files that define the model's layers. Whatever a program has put in
 # the place of one is described in full.
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "transformers", "huggingface_hub", "peft", "accelerate"}
-_LIBRARIES |= {"hal", "triton", "einops", "kernels", "typing_extensions", "packaging"}
+_LIBRARIES = {"hal", "torch", "numpy", "transformers", "huggingface_hub", "peft", "accelerate", "triton"}
+_LESSER_LIBRARIES = {*sys.stdlib_module_names, "einops", "kernels", "typing_extensions", "packaging"}
+_STANDARD = str(pathlib.Path(dis.__file__).parent)
 _HOOKS = "_forward_pre_hooks", "_forward_hooks"
 # These say how a model was loaded, is saved or is trained. The engine itself sets `training` and the attention.
 _NOT_OF_A_MODULE = {
@@ -52,6 +54,7 @@ _TYPE_HINTS = types.UnionType, types.GenericAlias
 _PLAIN = {type(None), bool, int, float, str}
 _INERT = (torch.device, logging.Logger, type(threading.Lock()), type(threading.RLock()))
 _REACH_OUTSIDE = {"open", "input", "eval", "exec", "globals", "__import__"}
+_READS_FILES = {"read_text", "read_bytes", "loadtxt", "fromfile", "safe_open"}
 
 
 class Description:
@@ -227,9 +230,12 @@ class Description:
         self.text.append("end")
 
     def _add_tensor(self, tensor: Any) -> None:
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        name, is_plain = self._attribute, type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        # torch and transformers mark tensors as they load or compile them.
+        marks = [each for each in vars(tensor) if each.startswith("_" if is_plain else "_is_") or each == "persistent"]
+        self._add_attributes(vars(tensor), marks)
+        if not is_plain:
             self._add_class_of(tensor)
-            self._add_attributes(vars(tensor), {"_is_hf_initialized", "_is_param"})
             if hasattr(tensor, "__tensor_flatten__"):  # it only wraps tensors, which are among those attributes
                 return
             if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -239,7 +245,7 @@ class Description:
         if tensor.is_meta:
             self._has_meta = True
         else:
-            self.tensors.append((self._attribute, tensor))
+            self.tensors.append((name, tensor))
 
     def _add_module(self, module: torch.nn.Module) -> None:
         attributes = vars(module)
@@ -288,24 +294,30 @@ class Description:
     def _add_function(self, function: types.FunctionType) -> None:
         if hasattr(function, "_torchdynamo_orig_callable"):  # the engine runs it eagerly
             return self._add(vars(function)["_torchdynamo_orig_callable"])
-        self._objects += [function, *(function.__closure__ or ())]
-        home, cells = _home(function), gc.get_referents(*function.__closure__ or ())
+        home, code = _home(function), function.__code__
+        outer = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        tallies = set() if _is_library(home) else _tallies(function, outer)
+        read = [cell for name, cell in outer.items() if name not in tallies]
+        self._objects += [function, *read]
+        cells = gc.get_referents(*read)
         if not self._is_followed(home):
-            self.text.append(f"{home}.{function.__code__.co_qualname}")
-            self._add_patches(function.__globals__, _read_code(function.__code__)[1])
+            self.text.append(f"{home}.{code.co_qualname}")
+            self._add_patches(function.__globals__, _read_code(code)[1])
             return self._add([each for each in cells if _is_code(each) or isinstance(each, _DATA)])
-        digest, loaded, names, imported = _read_code(function.__code__)
+        digest, loaded, names, imported = _read_code(code)
         self.text.append(digest)
         self._add((function.__defaults__, function.__kwdefaults__))
         is_own = not _is_library(home)
         if is_own:
             self.has_own_code = True
             self._add_attributes(vars(function))
-            if outside := (_REACH_OUTSIDE - function.__globals__.keys()).intersection(loaded):
+            if outside := _REACH_OUTSIDE.intersection(loaded) - function.__globals__.keys() | _READS_FILES & {*names}:
                 self.unreadable = f"{min(outside)}() in {function.__qualname__}"
+            if "getenv" in names:
+                self._add(os.environ)
         for value in cells:
             self._add_used(value, names, is_own)
-        self._add_named(function.__globals__, loaded, names, is_own)
+        self._add_named(function.__globals__, [name for name in loaded if name not in tallies], names, is_own)
         return self._add_named(sys.modules, imported if is_own else (), names, is_own)
 
     def _add_named(self, space: dict[str, Any], wanted: Iterable[str], names: tuple[str, ...], is_own: bool) -> None:
@@ -339,6 +351,8 @@ class Description:
             self._lookups.append((members, name))
             if isinstance(value, types.ModuleType) and value.__name__.startswith(module.__name__):
                 self._add_used(value, names, is_own)
+            elif is_own and (value is torch.load or value is np.load):
+                self.unreadable = f"{module.__name__}.load()"
             elif _is_patch(value) or (is_own and (name == "environ" or isinstance(value, _DATA))):
                 self._add((name, value))
             elif isinstance(value, types.FunctionType | types.BuiltinFunctionType) and value.__name__ != name:
@@ -360,7 +374,19 @@ _DATA = (*_TEXTUAL, tuple, torch.Tensor, torch.nn.Module)
 
 
 def _is_library(module_name: str) -> bool:
-    return str(module_name).partition(".")[0] in _LIBRARIES
+    """A program's own file may have the name of a library that it does not use."""
+    top = str(module_name).partition(".")[0]
+    if top not in _LESSER_LIBRARIES:
+        return top in _LIBRARIES
+    file = getattr(sys.modules.get(top), "__file__", None) or _STANDARD
+    return file.startswith(_STANDARD) or "-packages" in file
+
+
+def _tallies(function: types.FunctionType, cells: dict[str, types.CellType]) -> set[str]:
+    """Variables in which it only counts or records, as a `forward` that wraps another may."""
+    values = function.__globals__ | {name: each for name, cell in cells.items() for each in gc.get_referents(cell)}
+    kinds = int, float, list, dict, collections.Counter
+    return {name for name in only_added_to(function.__code__) if type(values.get(name)) in kinds}
 
 
 def _home(function: types.FunctionType) -> str:

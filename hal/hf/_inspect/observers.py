@@ -66,6 +66,20 @@ def records_of(hook: Any) -> set[object] | None:
         return None
 
 
+@functools.lru_cache(maxsize=4096)
+def only_added_to(code: types.CodeType) -> frozenset[str]:
+    """The outer variables that code uses only as in `x.append(...)`, `x += ...` or `x["key"] += ...`."""
+    uses, listed = collections.Counter[str](), list(dis.get_instructions(code))
+    for one, second, third in zip(listed, listed[1:], [*listed[2:], listed[0]], strict=False):
+        if one.argrepr == "+=" and second.opname in ("STORE_DEREF", "STORE_GLOBAL"):
+            uses[second.argval] -= 1
+        elif one.opname in ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CLOSURE", "LOAD_FAST"):
+            appends = second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in ("append", "extend")
+            uses[one.argval] += not appends and (second.opname, third.opname, third.arg) != ("LOAD_CONST", "COPY", 2)
+    inner = any(isinstance(each, types.CodeType) for each in code.co_consts)  # it may read any global
+    return frozenset(name for name, count in uses.items() if not count and (not inner or name in code.co_freevars))
+
+
 def _require(condition: bool) -> None:
     if not condition:
         raise _MayActError

@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+import os
 import subprocess
 import sys
 import threading
@@ -181,8 +182,40 @@ def function_that_a_watching_hook_calls(model, patch):
     return change
 
 
+def tally_that_is_read_too(model, patch):
+    marks, inner = [], mlp(model).forward
+
+    def forward(hidden):
+        if hidden is None:
+            marks.append(1)
+        return inner(hidden) * (1 + 2 * len(marks))
+
+    mlp(model).forward = forward
+    return lambda: marks.append(1)
+
+
+def own_file_with_a_librarys_name(model, patch):
+    patch.setitem(sys.modules, "kernels", kernels := types.ModuleType("kernels"))
+    kernels.__file__ = "/home/me/kernels.py"
+    exec("GAIN = 1\ndef forward(x): return GAIN * x", vars(kernels))
+    mlp(model).forward = kernels.forward
+    return lambda: setattr(kernels, "GAIN", 3)
+
+
+def environment(model, patch):
+    steer(model, lambda: int(os.getenv("GAIN", "1")))
+    return lambda: patch.setenv("GAIN", "3")
+
+
+def attribute_of_a_weight(model, patch):
+    (weight := mlp(model).up_proj.weight).gain = 1
+    steer(model, lambda: weight.gain)
+    return lambda: setattr(weight, "gain", 3)
+
+
 CHANGES = [
-    *(hook_whose_record_is_read, function_that_a_watching_hook_calls),
+    *(hook_whose_record_is_read, function_that_a_watching_hook_calls, tally_that_is_read_too),
+    *(own_file_with_a_librarys_name, environment, attribute_of_a_weight),
     *(rope, one_row_through_numpy, activation, config, class_forward, function_of_the_model, function_of_torch),
     *(class_of_the_same_name, private_attribute, tensor_as_attribute, global_variable, module_variable),
     *(array_in_a_closure, slot_of_an_object, hook_for_one_token, global_hook),
@@ -340,6 +373,24 @@ def test_a_hook_that_counts_tokens_costs_no_hit(tmp_path):
         assert ran == [8, 1, 1]
 
 
+def test_a_forward_that_counts_tokens_costs_no_hit():
+    model, ran, calls, totals = tiny_model("llama"), [], 0, {"tokens": 0}
+    inner = model.model.embed_tokens.forward
+
+    def counting(ids):
+        nonlocal calls
+        calls += 1
+        totals["tokens"] += ids.numel()
+        ran.append(ids.numel())
+        return inner(ids)
+
+    model.model.embed_tokens.forward = counting
+    engine = engine_of(model)
+    ran.clear()
+    assert engine.generate([PROMPT], 2) == engine.generate([PROMPT], 2)
+    assert ran == [40, 1, 8, 1]
+
+
 def test_the_models_own_generate_does_not_rename_it():
     model = tiny_model("llama")
     before = exported(engine_of(model)).model
@@ -368,6 +419,16 @@ def test_a_model_that_cannot_be_named_shares_nothing_and_says_so(tmp_path):
     with pytest.raises(hal.HalError, match="cannot be named"):
         exported(engine_of(model))
     assert engine_of(model).cache.import_sequence("a", exported(engine_of(model), model="mine"), model="mine") == 40
+
+
+@pytest.mark.parametrize("read", [lambda path: torch.load(path), lambda path: len(path.read_bytes()) / 1000])
+def test_a_model_that_reads_a_file_keeps_no_prefix(read, tmp_path):
+    model, path = tiny_model("llama"), tmp_path / "gain"
+    torch.save(1, path)
+    steer(model, lambda: read(path))
+    engine = engine_of(model)
+    engine.generate([PROMPT], 1)
+    assert engine.cache.add("a", PROMPT) == 0
 
 
 def test_weights_on_disk_are_read_too(tmp_path):
