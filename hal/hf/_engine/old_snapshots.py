@@ -60,7 +60,11 @@ def _rows_agree(runner: ModelRunner, pool_config: PoolConfig, snapshots: Sequenc
     tokens = list(manifest.token_ids or ())
     if max(tokens) >= runner.vocab_size:
         return False
-    pool = pool_config.trial_pool(pool_config.specs_in(Quantisation()), len(tokens))
+    if strictly and manifest.layers[0].dtype == pool_config.spec.dtype:  # quantised rows must round alike
+        specs = pool_config.specs_in(pool_config.options.format)
+        pool = pool_config.trial_pool(specs, len(tokens), **pool_config.scales)
+    else:
+        pool = pool_config.trial_pool(pool_config.specs_in(Quantisation()), len(tokens))
     pool.import_sequence("saved", snapshots)
     pool.add("again", tokens)
     overrides = [*runner.adapters.switched_to(manifest.adapter), *_without_observers(runner)]
@@ -70,9 +74,10 @@ def _rows_agree(runner: ModelRunner, pool_config: PoolConfig, snapshots: Sequenc
     for stored, layer, theirs, ours in zip(manifest.layers, again.layers, saved.rows, again.rows, strict=False):
         dtypes = ["float32"] if strictly else [stored.dtype, stored.value_dtype or stored.dtype, layer.dtype]
         most = max(_rounding(Format.named(dtype)) for dtype in dtypes)
-        for name in ours.keys() & {"key", "value"}:
+        for name in ours.keys() & {"key", "value", "k_scale", "v_scale"}:
             # Each head's rows lie together, and in a window the two may start at different tokens.
-            first, second = (rows[name].float().unflatten(0, (len(layer.heads), -1)) for rows in (theirs, ours))
+            shape = len(layer.heads), -1, ours[name].shape[1:].numel()
+            first, second = (rows[name].float().reshape(shape) for rows in (theirs, ours))
             if count := min(first.shape[1], second.shape[1]):
                 first, second = first[:, -count:], second[:, -count:]
                 errors = (first - second).norm(dim=(0, 2)) / second.norm(dim=(0, 2)).clamp_min(1e-30)

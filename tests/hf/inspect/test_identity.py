@@ -508,6 +508,20 @@ def test_a_request_that_is_taken_on_trust_never_becomes_a_prefix(name, has_store
     assert engine.cache.add("b", PROMPT * 2) == further.cache.add("b", PROMPT * 2) == 0
 
 
+@pytest.mark.parametrize("kv_dtype", [None, "int8", "int4", "fp8"])
+@pytest.mark.filterwarnings("ignore:With a cache in")
+def test_a_hooked_models_snapshot_with_an_earlier_releases_name_is_judged_by_its_rows(kv_dtype):
+    def engine(gain):
+        model = tiny_model("llama")
+        model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda _, __, values: gain * values)
+        return engine_of(model, kv_dtype=kv_dtype)
+
+    snapshot = exported(engine(2), model="hal.hf:any:0")
+    assert engine(2).cache.import_sequence("a", snapshot) == 40
+    with pytest.raises(hal.HalError, match="model differs"):
+        engine(2.2).cache.import_sequence("a", snapshot)
+
+
 def test_a_request_of_the_same_model_becomes_a_prefix():
     engine = engine_of(tiny_model("llama"))
     engine.cache.import_sequence("a", exported(engine_of(tiny_model("llama"))))
