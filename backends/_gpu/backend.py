@@ -1,6 +1,7 @@
 """The base of the backends that run the Triton kernels. A vendor adds its detection and its chips."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -11,7 +12,7 @@ from hal_backends._gpu.arithmetic import cdiv
 from hal_backends._gpu.layouts import SCANNED_SLOTS, Flag
 from hal_backends._gpu.operands import LARGEST, by_token, cache_operands, format_of
 from hal_backends._gpu.plan import GpuPlan
-from hal_backends._gpu.proof import Proofs, cache_of, usual_dtype
+from hal_backends._gpu.proof import Proofs, cache_of, on_trial, usual_dtype
 from hal_backends._gpu.runtime import Runtime, triton_kernels
 from hal_backends._gpu.tiled import TritonKernel
 from hal_backends._gpu.tiles import Chip, Tile, power_of_two
@@ -72,6 +73,13 @@ class TritonBackend(hal.Backend):
     default_arch: ClassVar[str]
     triton_fix: ClassVar[str]
 
+    def __init_subclass__(cls) -> None:
+        """A subclass's own `store` or `load` is proved too, although it may never call ours."""
+        super().__init_subclass__()
+        for name, require in (("store", cls._require_store), ("load", cls._require_load)):
+            if name in vars(cls):
+                setattr(cls, name, _after(require, getattr(cls, name)))
+
     def __init__(self, device: str | torch.device | None = None, arch: str | None = None) -> None:
         super().__init__(device, arch)
         self._found = None if self.emulated or self.missing_device() else self.device_arch()
@@ -90,7 +98,6 @@ class TritonBackend(hal.Backend):
         """What launches kernels and uploads tables."""
         self.proofs = Proofs.of(self)
         """The verdicts on its kernels, which it shares with every backend of its class on its device."""
-        self._writer: str | None = None
         self._flags: torch.Tensor | None = None
         self._host_flags: torch.Tensor | None = None
         self._unchecked_steps = 0
@@ -198,9 +205,9 @@ class TritonBackend(hal.Backend):
         """Returns the names of the kernels that can write, in the order in which `write_rows` tries them."""
         return (TritonKernel.name,)
 
-    def isolate(self, name: str) -> None:
-        """Makes this copy of a backend the one on which the kernel `name` runs its samples."""
-        self.proves_kernels, self._writer, self._flags, self._host_flags = False, name, None, None
+    def isolate(self) -> None:
+        """Makes this copy of a backend one on which a kernel can run its samples."""
+        self.proves_kernels, self._flags, self._host_flags = False, None, None
 
     def admit(self, layer: hal.LayerCache) -> None:
         if not self.runtime.capturing():
@@ -208,15 +215,30 @@ class TritonBackend(hal.Backend):
 
     def write_fault(self, name: str, layer: hal.LayerCache, dtype: torch.dtype, index: torch.dtype) -> str | None:
         """Returns why the kernel `name` may not write rows of `dtype` to slots of dtype `index`, or None if it may."""
-        if self.proves_kernels:
-            return self.proofs.write(self, name, cache_of(layer), dtype, index)
-        return None if self._writer in (None, name) else f"{self._writer} is on trial."
+        if tried := on_trial.get():
+            return None if tried == name else f"{tried} is on trial."
+        return self.proofs.write(self, name, cache_of(layer), dtype, index) if self.proves_kernels else None
 
     def _require_writer(
         self, names: Sequence[str], layer: hal.LayerCache, dtype: torch.dtype, index: torch.dtype
     ) -> None:
-        if self.proves_kernels and all(self.write_fault(name, layer, dtype, index) for name in names):
+        if self._proving and all(self.write_fault(name, layer, dtype, index) for name in names):
             raise self._no_kernel("write", {name: self.write_fault(name, layer, dtype, index) for name in names})
+
+    def _require_store(
+        self, layer: hal.LayerCache, key: torch.Tensor, value: torch.Tensor | None, slots: torch.Tensor
+    ) -> None:
+        self._require_writer(self.writers(), layer, key.dtype, slots.dtype)
+
+    def _require_load(
+        self, layer: hal.LayerCache, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor | None
+    ) -> None:
+        if self._proving and (fault := self.proofs.read(self, TritonKernel.name, cache_of(layer), slots.dtype)):
+            raise self._no_kernel("read", {TritonKernel.name: fault})
+
+    @property
+    def _proving(self) -> bool:
+        return self.proves_kernels and not on_trial.get()
 
     def _no_kernel(self, job: str, faults: Mapping[str, str | None]) -> hal.UnsupportedError:
         reasons = " ".join(f"{name}: {fault}" for name, fault in faults.items())
@@ -252,8 +274,7 @@ class TritonBackend(hal.Backend):
         )
 
     def load(self, layer: hal.LayerCache, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor | None) -> None:
-        if self.proves_kernels and (fault := self.proofs.read(self, TritonKernel.name, cache_of(layer), slots.dtype)):
-            raise self._no_kernel("read", {TritonKernel.name: fault})
+        self._require_load(layer, slots, key, value)
         cache, size, (grid, rows, width) = format_of(layer), layer.spec.block_size, self._row_tiles(key)
         bounds = slots.contiguous(), slots.numel(), layer.num_blocks * size, size, self.flags
         self.runtime.launch(
@@ -289,6 +310,15 @@ class TritonBackend(hal.Backend):
         """The grid, rows and columns of a program, for copying rows [tokens, heads, dim]."""
         count, width = rows.shape[0] * rows.shape[1], min(power_of_two(rows.shape[2]), 128)
         return (cdiv(count, self.runtime.copied_rows),), self.runtime.copied_rows, width
+
+
+def _after(check: Callable[..., None], hook: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(hook)
+    def checked(*args: Any, **options: Any) -> None:
+        check(*args, **options)
+        hook(*args, **options)
+
+    return checked
 
 
 def _last_writes(slots: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """A kernel must agree with plain torch on its device before it is used. Each verdict lasts as long as the process."""
 
+import contextvars
 import copy
 import dataclasses
 import functools
@@ -22,6 +23,9 @@ _ADVICE = "Report this, with the output of hal-conformance. HAL_BACKEND=referenc
 _logger = logging.getLogger(__name__)
 _lock = threading.RLock()
 _records: weakref.WeakKeyDictionary[type, dict[Hashable, "Proofs"]] = weakref.WeakKeyDictionary()
+
+on_trial: contextvars.ContextVar[str | None] = contextvars.ContextVar("on_trial", default=None)
+"""The kernel whose samples this thread is running. A hook that was set on an instance calls the original, not a copy."""
 
 
 class _DeclinedError(Exception):
@@ -71,7 +75,8 @@ class Proofs:
             if key in self._verdicts:
                 return
             twin = copy.copy(backend)
-            twin.isolate(name)
+            twin.isolate()
+            trial = on_trial.set(name)
             try:
                 with torch.inference_mode():
                     fault = compare(twin)
@@ -80,6 +85,8 @@ class Proofs:
                 self._verdicts[key] = fault
             except _DeclinedError as declined:
                 fault, self._verdicts[key] = None, str(declined)
+            finally:
+                on_trial.reset(trial)
             _logger.debug("Compared %s with plain torch: %s", key, self._verdicts[key] or "it agrees")
             if fault and (subject := (name, cache.spec.geometry)) not in self._warned:
                 self._warned.add(subject)
@@ -156,7 +163,7 @@ class Proven(hal.Kernel[Any, Any]):
         declined: list[str] = []
 
         def attend(batch: samples.Batch) -> str | None:
-            plan = twin.plan(batch.spec, batch.attention, batch.meta)
+            plan = type(twin).plan(twin, batch.spec, batch.attention, batch.meta)  # never the original's
             fault = batch.fault(plan)
             if plan.kernel == self.name:
                 return fault

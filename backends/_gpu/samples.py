@@ -171,6 +171,8 @@ class Batch(_Sample):
 
     def fault(self, plan: hal.Plan) -> str | None:
         """The room is for a kernel that rounds queries, keys, logits and probabilities to the queries' dtype."""
+        inputs = {"q": self._q, **self._options, **self.layer.block_tensors()}
+        before = {name: _bytes(tensor).clone() for name, tensor in inputs.items()}
         for part, actual in self._results(plan).items():
             what, expected = f"{part} in {self.name}", self._expected[part]
             size = expected.nan_to_num(neginf=0.0).abs()
@@ -179,7 +181,8 @@ class Batch(_Sample):
             # Rounding errors do not all lean one way, so a small bias shows in the whole.
             if part != "LSE" and (error := (actual - expected).norm()) > 4 * self._rounding * size.norm():
                 return f"Its {what} differs from plain torch by {error / size.norm():.2%} overall."
-        return None
+        changed = [name for name, tensor in inputs.items() if not torch.equal(_bytes(tensor), before[name])]
+        return f"It changed its input {changed[0]} in {self.name}." if changed else None
 
     def _results(self, plan: hal.Plan) -> dict[str, torch.Tensor]:
         options, results = dict(self._options), {}
@@ -301,6 +304,11 @@ def batches(
     yield Batch("prefill", device, spec, short, variant, [(many + 14, many), (30, 2)])
     yield Batch("a long context", device, spec, long, variant, [(4 * split_keys + 50, few), (3 * split_keys, 1)])
     yield Batch("a step with NaN in unused slots", device, spec, short, variant, [(few + 3, few), (5, 1)], True)
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """As numbers, NaN would differ from itself."""
+    return tensor.flatten().view(torch.uint8)
 
 
 def _joined(rows: tuple[torch.Tensor, torch.Tensor | None]) -> torch.Tensor:

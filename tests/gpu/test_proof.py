@@ -113,6 +113,45 @@ def test_a_wrong_read_is_refused():
         backend.read(backend.allocate(SPEC, 1), [0])
 
 
+@pytest.mark.parametrize("method", ["store", "load", "write", "plan"])
+@pytest.mark.parametrize("name", ["cuda", "rocm"])
+def test_a_spy_on_an_instance_is_not_held_against_a_kernel(name, method):
+    backend = proving(name)
+    with mock.patch.object(backend, method, wraps=getattr(backend, method)):
+        case = Problem(backend, SPEC, ATTENTION, [(9, 1)])
+        case.check()
+        assert torch.equal(backend.read(case.layer, case.slots)[0], case.key)
+
+
+def test_a_wrong_store_on_an_instance_is_refused():
+    backend = proving("rocm")
+    store = backend.store
+    backend.store = lambda layer, key, value, slots: store(layer, value, key, slots)
+    with pytest.warns(RuntimeWarning) as caught, pytest.raises(hal.UnsupportedError, match="triton: Its write differs"):
+        backend.allocate(SPEC, 1)
+    warned_once(caught, "write")
+
+
+def test_a_subclass_with_its_own_store_and_load_is_proved_for_each_kind_of_call():
+    reference = hal.get_backend("reference")
+
+    class Own(type(hal.get_backend("rocm", require_device=False))):
+        def store(self, layer, key, value, slots):
+            reference.store(layer, key * (1 + (key.dtype == torch.float16)), value, slots)
+
+        def load(self, layer, slots, key, value):
+            reference.load(layer, slots.roll(int(slots.dtype == torch.int32)), key, value)
+
+    backend, rows = Own.emulator(), torch.ones(1, 1, 16)
+    layer = backend.allocate(dataclasses.replace(SPEC, dtype="int8"), 1)
+    backend.write(layer, rows, rows, [0])
+    with pytest.warns(RuntimeWarning), pytest.raises(hal.UnsupportedError, match="Its write differs"):
+        backend.write(layer, rows.half(), rows.half(), [0])
+    with pytest.raises(hal.UnsupportedError, match="Its read differs"):
+        backend.read(layer, torch.tensor([0], dtype=torch.int32))
+    torch.testing.assert_close(backend.read(layer, torch.tensor([0]))[0], rows)
+
+
 def is_prefill(name, args):
     return name == "attend" and args["T"].rows > 16
 
@@ -244,6 +283,15 @@ def test_each_kind_of_run_is_proved_when_it_first_comes(spoil):
     warned_once(caught, "spoilt")
     assert "differs" in plan.passed_over["spoilt"]
     case.assert_close(results, case.expected())
+
+
+@pytest.mark.parametrize("name", ["q", "value"])
+def test_a_kernel_that_uses_an_input_as_scratch_is_passed_over(name):
+    backend = proving("rocm")
+    backend.kernels = Spoilt(lambda plan, call: (call.q if name == "q" else call.layer.value).zero_()), TritonKernel()
+    with pytest.warns(RuntimeWarning) as caught:
+        assert backend.plan(SPEC, ATTENTION, META).kernel == "triton"
+    warned_once(caught, "spoilt", f"changed its input {name}")
 
 
 def test_lengths_on_the_device_are_proved_too():
