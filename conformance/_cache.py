@@ -234,7 +234,9 @@ class Cache:
         rows = trial.randn(tokens, heads, width) * (0.6 + 0.8 * trial.rand(tokens, heads, 1))
         if outlier := trial.want.get("outlier"):  # real models' keys have such channels
             rows[..., width // 3] += outlier
-        return rows + 0.5 * trial.randn(heads, width) if name == "value" else rows
+        if name == "value":
+            rows += 0.5 * trial.randn(heads, width)
+        return rows.mul_(size) if (size := trial.want.get("row_size")) else rows
 
     def draw_rows(self, tokens: int, dtype: torch.dtype = torch.float32) -> dict[str, torch.Tensor]:
         """`random_rows` for "key" and, unless the cache is MLA, for "value"."""

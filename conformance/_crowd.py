@@ -40,6 +40,11 @@ class Copies(Scene):
         copied = Operands(given.q[self._tokens], given.sinks, given.slopes, mask, indices)
         super().__init__(originals.trial, originals.setup, batch, originals.cache, copied)
 
+    def redrawn(self) -> "Copies":
+        """The same batch, with its key ranges, and new operands."""
+        few = self.originals
+        return Copies(Scene(few.trial, few.setup, few.batch, few.cache), self._kinds, self.batch.tables)
+
     def draw_scored(self) -> torch.Tensor:
         return self.originals.draw_scored()[self._tokens]
 
@@ -73,8 +78,9 @@ class Crowd:
         self.kinds[-3] = ODD
         private = [0, *range(self.columns - 1, width)]
         counts = _PROMPTS * lists * width, (ORIGINALS + count) * lists * len(private)
-        self.blocks = sum(counts)
-        shared, own = trial.shuffled(self.blocks).split(counts)
+        first = trial.want.get("first_block", 0)
+        self.blocks = first + sum(counts)
+        shared, own = (first + trial.shuffled(sum(counts))).split(counts)
         self.prompts = shared.view(_PROMPTS, lists, width)
         # The originals come first. Their blocks are in no batch, so a case may spoil any member's.
         self._own = torch.full((ORIGINALS + count, lists, width), -1)

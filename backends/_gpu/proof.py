@@ -25,7 +25,7 @@ _lock = threading.RLock()
 _records: weakref.WeakKeyDictionary[type, dict[Hashable, "Proofs"]] = weakref.WeakKeyDictionary()
 
 on_trial: contextvars.ContextVar[str | None] = contextvars.ContextVar("on_trial", default=None)
-"""The kernel whose samples this thread is running. A hook that was set on an instance calls the original, not a copy."""
+"""The kernel whose samples this thread is running. A hook that is set on an instance calls that, not its copy."""
 
 
 class _DeclinedError(Exception):

@@ -51,6 +51,18 @@ def against_logits(trial: Trial) -> None:
             _expect_everywhere(scene, _FIRST if bias_wins else _REST)
 
 
+def hidden_logits(trial: Trial) -> None:
+    """What is hidden stays so, however far its logit lies above those that are seen."""
+    queries, setup = trial.want["queries"], trial.lean(scale=2.0**127, kv_heads=1)
+    seen = torch.arange(40 + queries) % 3 == 0
+    values, keys = (torch.where(seen, a, b).tolist() for a, b in ((_REST, _FIRST), (-1.0, 1.0)))
+    scene = stage(trial, setup, [(len(seen), queries)], values, keys)
+    for mask in (seen, seen.float().log()):
+        trial.notes["mask"] = str(mask.dtype)
+        scene.given.mask = mask.expand(queries, 1, -1)
+        _expect_everywhere(scene, _REST)
+
+
 def slopes_against_logits(trial: Trial) -> None:
     """The key before the query's own has a logit of half or twice a huge slope."""
     queries = trial.want["queries"]
@@ -107,6 +119,9 @@ def _masks(mode: str, queries: int) -> Iterator[Recipe]:
         yield far(f"tree-{dtype}", dtype=dtype, mask_width="tree")
         want = {"lengths": ((2100, queries), (600, 1)), "mask_by_head": True, "group": 8, "kv_heads": 1}
         yield far(f"long-{dtype}", dtype=dtype, **want)
+        want = {"lengths": ((8300, 1), (4100, 1)) if queries == 1 else ((300, 270),), "mask_by_head": True}
+        yield far(f"many-{dtype}", dtype=dtype, lengths=tuple((22 + i % 19, min(queries, 3)) for i in range(132)))
+        yield far(f"larger-{dtype}", dtype=dtype, **want, group=8 if queries == 1 else 1, kv_heads=1)
     for feature in [name for name in FEATURES if name != "mask"]:
         want = {feature: (64, 32) if feature == "mla" else True, "dtype": "float16"}
         yield far(feature, **want)
@@ -117,6 +132,7 @@ def recipes() -> Iterator[Recipe]:
         yield from _masks(mode, queries)
         for dtype in FLOATS:
             probes = [("mask", "huge-mask", against_logits), ("sinks", "huge-sinks", against_logits)]
+            probes += [("mask", "hidden-logits", hidden_logits)]
             probes += [("sinks", "fine-sinks", fine_sinks), ("alibi", "huge-slopes", slopes_against_logits)]
             for feature, name, check in probes:
                 want: dict[str, Any] = {feature: True, "dtype": dtype, "queries": queries, "lse": False}

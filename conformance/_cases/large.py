@@ -26,6 +26,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "mla": {"mla": (32, 32)},
 }
 """The kinds of cache, each of which may have kernels of its own."""
+PAST_FLOAT16: dict[str, Any] = {"dtype": ["bfloat16"], "row_size": 2.0**30, "spread": 1.5 * 2.0**-30}
+"""Ordinary logits from rows and queries that float16 cannot hold, which a path's scratch may be made of."""
 
 
 def _edges(scene: Scene, seq: int, index: int) -> torch.Tensor:
@@ -114,6 +116,8 @@ def _contexts() -> Iterator[Recipe]:
     yield _long("past-65536", "default", (66_000, 1), slim=True)
     yield _long("long-prefill", "default", (2100, 2100), kv_heads=1, group=1)
     yield _long("sharp", "default", (5000, 1), (3000, 9), spread=60.0, clause=Clause.RANGE)
+    yield _long("past-float16-decode", "default", (8300, 1), (1100, 1), **PAST_FLOAT16)
+    yield _long("past-float16-chunk", "default", (2100, 140), kv_heads=1, **PAST_FLOAT16)
     yield _long("tiny-blocks", "default", (2200, 1), (1100, 3), block_size=1)
     for dtype in QUANTISED:
         yield _long(f"decode-{dtype}", "default", (4200, 1), (600, 1), dtype=dtype, clause=Clause.DEQUANTISE)

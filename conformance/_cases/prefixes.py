@@ -12,7 +12,7 @@ from hal_conformance import _expect as expect
 from hal_conformance._batch import META_FORMS
 from hal_conformance._cases.attention import EXCLUSIVE, FEATURES
 from hal_conformance._cases.inputs import META_CLAUSES, check_padded
-from hal_conformance._cases.large import VARIANTS
+from hal_conformance._cases.large import PAST_FLOAT16, VARIANTS
 from hal_conformance._cases.remembered import rewrites
 from hal_conformance._clauses import Clause, Declined
 from hal_conformance._crowd import ODD, ORIGINALS, OWN, Copies, Crowd
@@ -136,6 +136,14 @@ def few_stay(crowd: Crowd) -> None:
     crowd.members = crowd.members[-3:]
 
 
+def half_stay(crowd: Crowd) -> None:
+    crowd.members = crowd.members[len(crowd.members) // 2 :]
+
+
+def all_join(crowd: Crowd) -> None:
+    crowd.members = torch.arange(len(crowd.kinds))
+
+
 _Sharing = Callable[[Crowd], None]
 _SHARINGS: tuple[_Sharing, ...] = (
     one_prefix,
@@ -241,6 +249,18 @@ def attend(trial: Trial) -> None:
         (check_padded if trial.clause is Clause.PADDED else Copies.check)(scene, _plan(scene))
 
 
+def far_biases(trial: Trial) -> None:
+    """Sinks past float16's range or of -inf, and slopes that favour the start of the prefix."""
+    crowd = _crowd(trial)
+    for sharing, queries in trial.want["batches"]:
+        scene = _arranged(crowd, queries, sharing)
+        if (sinks := scene.given.sinks) is not None:
+            sinks[::4], sinks[1::4] = 70_000.4, -math.inf
+        if (slopes := scene.given.slopes) is not None:
+            slopes[::2] *= -1
+        scene.check()
+
+
 def anything(trial: Trial) -> None:
     """Some of the declared features together, over any kind of cache and of sharing."""
     rng = trial.rng
@@ -289,6 +309,21 @@ def runs_again(trial: Trial) -> None:
     crowd.cache.fill(crowd.cache.by_token(crowd.slots(crowd.prompts[0])))
     plan.update(scene.batch.meta())
     scene.check(plan, Clause.PLAN_UPDATE)
+
+
+def other_operands(trial: Trial) -> None:
+    """As the next layer of a step has them, and then the next step."""
+    crowd = _crowd(trial, growth=1)
+    scene = _arranged(crowd, "decode", equal_lengths)
+    plan = _plan(scene)
+    scene.run(plan)
+    trial.notes["changed"] = "the operands"
+    scene.redrawn().check(plan)
+    for grown, change in enumerate(("an update to the same lengths", "an update to one more key")):
+        trial.notes["changed"] = f"the operands, after {change}"
+        scene = _arranged(crowd, "decode", equal_lengths, grown=grown)
+        plan.update(scene.batch.meta())
+        scene.check(plan, Clause.PLAN_UPDATE)
 
 
 def isolated(trial: Trial) -> None:
@@ -343,6 +378,15 @@ def _details() -> Iterator[tuple[str, Clause, dict[str, Any]]]:
         yield f"key_ranges-{kind}", Clause.KEY_RANGES, {"key_ranges": True, "range_kind": kind}
     for kind, width in (("bool", "whole"), ("bool", "tree"), ("float", 70), ("far", "wider")):
         yield f"mask-{kind}-{width}", Clause.MASK, {"mask": True, "mask_kind": kind, "mask_width": width}
+    for dtype in FLOATS[1:]:
+        far = {"mask_kind": "far", "bias_dtype": torch.float32, "dtype": dtype, "batches": _USUAL["batches"][:2]}
+        yield f"mask-far-{dtype}", Clause.MASK, _on("mask") | far
+    yield "past-float16", Clause.ATTENTION, PAST_FLOAT16
+    high = {"first_block": 2**16 - 200, "heads": (1, 2, 16), "batches": _USUAL["batches"][:1]}
+    yield "high-block-ids", Clause.OFFSETS, high | {"block_size": [2, 4, 8, 16], "dtypes": FLOATS[1:]}
+    for group, head_dim in ((7, 80), (16, 96), (3, 256), (48, 32)):
+        sizes = {"heads": (1, group, head_dim), "dtypes": FLOATS[1:], "batches": _USUAL["batches"][:2]}
+        yield f"group-{group}-head_dim-{head_dim}", Clause.ATTENTION, sizes
     yield "top_k-few", Clause.TOP_K, {"top_k": 3}
     yield "scores-some", Clause.SCORES, {"scores": True, "chosen_queries": True}
     several = {"softcap": 3.0, "sinks": True, "scores": True}
@@ -351,7 +395,7 @@ def _details() -> Iterator[tuple[str, Clause, dict[str, Any]]]:
     yield "mla-512", Clause.MLA, {"mla": (512, 64), "dtypes": FLOATS[2:], "batches": ((one_prefix, "decode"),)}
     for dtype in QUANTISED:
         yield dtype, Clause.DEQUANTISE, {"dtype": dtype}
-    for size in (1, 5, 64):
+    for size in (1, 5, 64, 256):
         yield f"block_size-{size}", Clause.ATTENTION, {"block_size": size}
 
 
@@ -381,6 +425,8 @@ def _one_run() -> Iterator[Recipe]:
     for name in ("alibi", "window"):
         want = _on(name) | {"batches": ((two_blocks_swap_in_one, "decode"),)}
         yield _case(f"{name}-swapped-blocks", FEATURES[name], attend, **_LARGE | want)
+    for name in ("alibi", "sinks"):
+        yield _case(f"{name}-far", FEATURES[name], far_biases, **_on(name), with_lse=True, bias_dtype=torch.float32)
     for pair in itertools.combinations([name for name in FEATURES if name != "lse"], 2):
         want = _LARGE | {"crowd": _USUAL["crowd"], "batches": _USUAL["batches"][:1], **_on(*pair)}
         if set(pair) not in EXCLUSIVE:
@@ -410,6 +456,9 @@ def _many_runs() -> Iterator[Recipe]:
     }
     for name, want in kinds.items():
         yield _case(f"again-{name}", Clause.PLAN_REUSE, runs_again, **{"queries": "decode"} | in_place | want)
+    for name in ("sinks", "alibi", "key_ranges", "mask", "top_k", "scores"):
+        for size, want in (("usual", _USUAL), ("large", _LARGE)):
+            yield _case(f"operands-{name}-{size}", Clause.PLAN_REUSE, other_operands, **want | _on(name) | in_place)
     every = _LARGE | {"start": one_prefix, "queries": "decode", "pace": 1, "changes": _CHANGES, "unused_ids": "kept"}
     some = every | {"crowd": _USUAL["crowd"], "changes": _FEW_CHANGES}
     kinds = {
@@ -417,6 +466,8 @@ def _many_runs() -> Iterator[Recipe]:
         "same-lengths": every | {"pace": 0},
         "capacity": every | {"crowd": _USUAL["crowd"], "capacity": True, **in_place},
         "from-none": some | {"start": no_prefix, "changes": (another_prefix,)},
+        "from-few": some | {"start": few_stay, "changes": (all_join,)},
+        "from-half": every | {"start": half_stay, "changes": (all_join,)},
         "after-a-while": some | {"changes": (*[one_prefix] * 8, one_block_differs_in_one)},
         "groups": every
         | {"start": two_groups, "changes": (other_places, one_joins_the_first_group, *_FEW_CHANGES[:3])},
@@ -426,6 +477,7 @@ def _many_runs() -> Iterator[Recipe]:
         "bounded": some | {"meta_form": "bounded"},
         "window": some | _on("window") | {"start": equal_lengths},
         "per_head": some | VARIANTS["per_head"],
+        **{name: some | VARIANTS[name] | {"changes": _FEW_CHANGES[1:3]} for name in ("token-scales", "mla")},
     }
     for name, want in kinds.items():
         yield _case(f"update-{name}", Clause.PLAN_UPDATE, changes, **want)

@@ -94,3 +94,22 @@ def of_bfloat16_in_the_queries_dtype(numbers, q):
 @lossy("mask", "far-mask-float16-*", method="run")
 def of_float16_hides_with_its_lowest(numbers, q):
     return numbers.masked_fill(numbers == -65504, -math.inf) if numbers.dtype is torch.float16 else numbers
+
+
+@lossy("mask", "far-mask-larger-bfloat16-chunk")
+def of_a_long_prefill_in_the_queries_dtype(numbers, q):
+    return numbers.to(q.dtype) if len(q) > 256 else numbers
+
+
+@fault(Clause.MASK, "bias/far-mask-many-float16-decode", "attend")
+def mask_of_a_large_batch_in_the_queries_dtype(self, attend, call):
+    if call.mask is not None and call.mask.is_floating_point() and len(self.step.q_lens) > 128:
+        call.mask = call.mask.to(call.q.dtype).float()
+    attend(call)
+
+
+@fault(Clause.MASK, "bias/hidden-logits-*", "attend")
+def bool_mask_adds_a_finite_number(self, attend, call):
+    if call.mask is not None and call.mask.dtype is torch.bool:
+        call.mask = torch.where(call.mask, 0.0, -1e30)
+    attend(call)

@@ -300,3 +300,57 @@ def cascade_keeps_the_prefixs_keys(self, attend, call):
         key[ids] = kept
         call.layer = type(layer)(layer.spec, key, layer.value, layer.k_scale, layer.v_scale)
     attend(call)
+
+
+def first_operand(name):
+    """A backend that packs an operand for its shared prefix in a step's first run, and keeps that for the others."""
+
+    def attend(self, attend, call):
+        if (given := getattr(call, name)) is not None and prefix(self):
+            if vars(self).get("packed_for") is not self.step:
+                self.packed_for, self.packed = self.step, given.clone()
+            setattr(call, name, self.packed)
+        attend(call)
+
+    attend.__name__ = f"cascade_keeps_the_first_layers_{name}"
+    return attend
+
+
+for name, option in (("alibi_slopes", "alibi"), ("mask", "mask"), ("indices", "top_k")):
+    fault(Clause.PLAN_REUSE, f"prefix/operands-{option}-usual", "attend")(first_operand(name))
+
+
+@fault(Clause.PLAN_UPDATE, "prefix/operands-key_ranges-usual", "attend")
+def cascade_keeps_the_first_steps_ranges(self, attend, call):
+    ranges = self.step.key_ranges
+    changed_step(self, attend, call, key_ranges=vars(self).setdefault("ranges", ranges) if prefix(self) else ranges)
+
+
+@fault(Clause.PLAN_UPDATE, "prefix/update-from-half", "attend")
+def cascade_has_scratch_for_its_first_batch(self, attend, call):
+    attend(call)
+    if prefix(self):
+        call.out[vars(self).setdefault("rows", len(call.q)) :] = 0
+
+
+# Sizes and ranges.
+
+
+@fault(Clause.OFFSETS, "prefix/high-block-ids", "attend")
+def cascade_lists_the_prefix_in_16_bits(self, attend, call):
+    with_ids(self, attend, call, self.step.block_tables[0, :, : prefix(self)] % 2**16)
+
+
+@in_the_shared_part(Clause.ATTENTION, "past-float16")
+def packs_the_queries_in_float16(plan, part, call):
+    part.q = call.q.half().to(call.q.dtype)
+
+
+@in_the_shared_part(Clause.ATTENTION, "group-7-*")
+def takes_the_width_for_a_power_of_two(plan, part, call):
+    part.q = call.q * (torch.arange(plan.spec.head_dim) < 2 ** int(math.log2(plan.spec.head_dim)))
+
+
+@in_the_shared_part(Clause.ALIBI, "alibi-far")
+def takes_slopes_to_be_positive(plan, part, call):
+    part.alibi_slopes = None if call.alibi_slopes is None else call.alibi_slopes.abs()
