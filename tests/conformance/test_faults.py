@@ -102,7 +102,8 @@ def test_undeclared_run_options_must_be_refused():
         assert first_failure(Lax(), case).clause == Clause.REFUSAL.value
 
 
-def test_a_kernel_that_attends_among_rotated_rows_passes():
+@pytest.mark.parametrize("exact_lse", [True, False])
+def test_a_kernel_may_round_a_rotated_query_except_for_the_lse(exact_lse):
     """It turns the query once and the output once, and rounds both to the queries' dtype in between."""
 
     class TurningPlan(ReferenceBackend.plan_class):
@@ -113,13 +114,17 @@ def test_a_kernel_that_attends_among_rotated_rows_passes():
             super().attend(call)
             call.out.copy_(spec.unrotated(call.out))
             self.spec = spec
+            if exact_lse:
+                out, call.out, call.q = call.out, torch.empty_like(call.out), q
+                super().attend(call)
+                call.out = out
 
     class Turning(ReferenceBackend):
         capabilities = dataclasses.replace(EVERYTHING, value_dtype=True, rotate=True)
         plan_class = TurningPlan
 
     failure = first_failure(Turning(), "attend/rotated-*int4*")
-    assert failure is None, failure.explain()
+    assert (failure and failure.clause) == (None if exact_lse else Clause.LSE.value)
 
 
 def test_weights_rounded_as_flash_attention_rounds_them_pass():
