@@ -7,7 +7,7 @@ from hal._backend.kernel import Kernel
 from hal._backend.plan import BasePlan, Plan
 from hal._backend.registry import get_backend, hookimpl
 from hal._cache.cache import KVCache
-from hal._cache.policy import Eviction
+from hal._cache.eviction import Eviction
 from hal._cache.step import CacheStep
 from hal._core.errors import HalError, OutOfBlocksError, UnavailableError, UnsupportedError
 from hal._core.fields import Field

@@ -7,10 +7,10 @@ GPU_BUILD := $(CURDIR)/build/gpu
 GPU_PYTHON ?= $(if $(wildcard $(PYTHON)),$(PYTHON),python3)
 GPU_JOBS ?= 12
 FROM_CHECKOUT := PYTHONPATH=$(GPU_BUILD)/site PYTHONUNBUFFERED=1
-CHECK := $(FROM_CHECKOUT) $(GPU_PYTHON) tests/gpu/check.py --results $(GPU_BUILD)/results $(GPU_FLAGS)
+CHECK := $(FROM_CHECKOUT) $(GPU_PYTHON) tests/backends/gpu/check.py --results $(GPU_BUILD)/results $(GPU_FLAGS)
 
 gpu-site:
-	$(GPU_PYTHON) tests/gpu/link_checkout.py $(GPU_BUILD)/site
+	$(GPU_PYTHON) tests/backends/gpu/link_checkout.py $(GPU_BUILD)/site
 
 gpu-check: gpu-site
 	$(CHECK) --jobs $(GPU_JOBS)
@@ -34,7 +34,7 @@ $(GPU_BUILD)/triton-3.6/installed:
 triton-3.6-check: $(GPU_BUILD)/triton-3.6/installed
 	PYTHONPATH=$(<D) $(GPU_PYTHON) -c "import triton; assert triton.__version__.startswith('3.6.')"
 	PYTHONPATH=$(<D) OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -q -n $(JOBS) --dist worksteal -m full \
-		tests/gpu/test_conformance.py tests/gpu/test_compile.py \
+		tests/backends/gpu/test_conformance.py tests/backends/gpu/test_compile.py \
 		-k "common_heads or every_option or test_emulated and rocm"
 
 # IPEX's last CPU wheel needs torch 2.8, of which conda-forge has a small build.
@@ -49,7 +49,8 @@ $(IPEX_ENV)/installed:
 
 ipex-check: $(IPEX_ENV)/installed gpu-site
 	$(IPEX_ENV)/bin/python -W ignore -c "import intel_extension_for_pytorch"
-	$(FROM_CHECKOUT) $(IPEX_ENV)/bin/python -m pytest -q --confcutdir=tests/gpu -m full tests/gpu/test_ipex.py
+	$(FROM_CHECKOUT) $(IPEX_ENV)/bin/python -m pytest -q --confcutdir=tests/backends/gpu -m full \
+		tests/backends/gpu/test_ipex.py
 
 # Only the Python of FlashInfer and vllm-xpu-kernels can run without a device, and it is a small part of their wheels.
 $(GPU_BUILD)/vendors/installed:
@@ -63,4 +64,4 @@ $(GPU_BUILD)/vendors/installed:
 
 vendors-check: $(GPU_BUILD)/vendors/installed
 	PYTHONPATH=$(<D) $(GPU_PYTHON) -c "import vllm_xpu_kernels"
-	PYTHONPATH=$(<D) $(GPU_PYTHON) -m pytest -q -m full tests/gpu/test_vendors.py
+	PYTHONPATH=$(<D) $(GPU_PYTHON) -m pytest -q -m full tests/backends/gpu/test_vendors.py

@@ -18,6 +18,6 @@ $(VLLM_ENV)/installed: $(VLLM_TESTS)/requirements.txt | $(VENV)/built
 
 # Three processes import vLLM, so the first one saves its bytecode for the others.
 vllm-check: $(VLLM_ENV)/installed
-	$(PYTHON) tests/gpu/link_checkout.py $(VLLM_ENV)/site
+	$(PYTHON) tests/backends/gpu/link_checkout.py $(VLLM_ENV)/site
 	HAL_VLLM=1 $(VLLM_VARIABLES) PYTHONPATH=$(VLLM_ENV)/site:$(CURDIR)/$(VLLM_TESTS)/plugin PYTHONDONTWRITEBYTECODE= \
 		$(VLLM_ENV)/bin/python -m pytest -q --confcutdir=$(VLLM_TESTS) $(VLLM_TESTS) $(VLLM_PYTEST)

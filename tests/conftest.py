@@ -29,3 +29,8 @@ def umask(request):
     before = os.umask(request.param)
     yield
     os.umask(before)
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def backend(request):
+    return hal.get_backend(request.param)

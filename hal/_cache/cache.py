@@ -13,9 +13,9 @@ from hal._backend.registry import backend_for
 from hal._cache import lifecycle, questions
 from hal._cache.blocks import BlockPool
 from hal._cache.buffers import Buffers, Scales
+from hal._cache.eviction import Eviction
 from hal._cache.geometry import Geometry, LayerSpec, States, TokenFields, checked_layers
 from hal._cache.host import HostPages, LayerCounter
-from hal._cache.policy import Eviction
 from hal._cache.pool import Pool
 from hal._cache.prefixes import HostTier
 from hal._cache.questions import CacheStats

@@ -10,12 +10,12 @@ import numpy as np
 from hal._backend.backend import Backend
 from hal._backend.capabilities import missing_feature
 from hal._cache.buffers import Extra, Part
+from hal._cache.eviction import Eviction
 from hal._cache.groups import attention_groups, kind_of
 from hal._cache.groups.base import CacheGroup
 from hal._cache.groups.evicting import Evicting, needs_positions
 from hal._cache.groups.recurrent import Recurrent, state_bytes
 from hal._cache.packing import layer_scale_bytes, pack
-from hal._cache.policy import Eviction
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.fields import SCORE_FIELDS, Field, attention_fields

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
+from hal._cache.eviction import Eviction
 from hal._cache.groups.evicting import no_running_scores
 from hal._cache.host import HostPages, LayerCounter, Loading
-from hal._cache.policy import Eviction
 from hal._cache.pool import Pool
 from hal._cache.request import Request, Task
 from hal._cache.tables import BlockTable, pages_of

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
+from hal._cache.eviction import Eviction
 from hal._cache.host import HostPages, Loading
-from hal._cache.policy import Eviction
 from hal._cache.tables import BlockTable
 from hal._cache.tokens import TokenArray
 from hal._core import values

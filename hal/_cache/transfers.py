@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from hal._cache.batch import Batch
+from hal._cache.eviction import Eviction
 from hal._cache.lifecycle import new_request
-from hal._cache.policy import Eviction
 from hal._cache.pool import Lease, Pool
 from hal._cache.request import Request
 from hal._cache.tables import NO_PAGES, BlockTable

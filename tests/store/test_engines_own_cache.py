@@ -5,7 +5,7 @@ import torch
 
 import hal
 from hal.transfer import HeadShard
-from tests.pool import toy
+from tests.cache import toy
 from tests.store.test_hits import cache_of, stored
 from tests.store.test_troubles import records
 from tests.transfer.support import Rank

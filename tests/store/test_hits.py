@@ -10,7 +10,7 @@ import torch
 
 import hal
 from hal.transfer import HeadShard
-from tests.pool import test_fields, toy
+from tests.cache import test_fields, toy
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -198,7 +198,7 @@ def test_a_request_keeps_the_name_of_the_weights_that_made_it():
 
 def test_processes_share_a_folder_at_once_and_flush_as_they_exit(tmp_path):
     script = (
-        "import sys, hal; from tests.pool import toy; layers = [toy.layer()];"
+        "import sys, hal; from tests.cache import toy; layers = [toy.layer()];"
         "cache = hal.KVCache(layers, '1m', 'cpu', prefix_store=sys.argv[1], model='toy');"
         "toy.run(cache, layers, 'a', [*range(40), *[int(sys.argv[2])] * 20], 4)"
     )

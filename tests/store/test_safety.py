@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from tests.pool import toy
+from tests.cache import toy
 from tests.store import test_version_1
 from tests.store.test_hits import cache_of, stored
 

@@ -13,7 +13,7 @@ import pytest
 import hal
 from hal._store.records import Records
 from hal._store.redis import RedisBackend
-from tests.pool import faults, toy
+from tests.cache import faults, toy
 from tests.store.test_hits import cache_of, stored
 
 LAYERS = [toy.layer()]

@@ -11,7 +11,7 @@ import torch
 from hal._cache.batch import Batch
 from hal._cache.blocks import BlockPool
 from hal._cache.buffers import Buffers
-from hal._cache.policy import Eviction
+from hal._cache.eviction import Eviction
 from hal._cache.request import Request, Task
 from hal._cache.tables import BlockTable, pages_in
 from hal._core.arithmetic import cdiv

@@ -12,12 +12,12 @@ import torch
 from hal._backend.plan import Plan
 from hal._cache.batch import Batch
 from hal._cache.blocks import BlockPool
+from hal._cache.eviction import Eviction, protected
 from hal._cache.groups.base import Deferred, State
 from hal._cache.groups.compaction import Compaction
 from hal._cache.groups.full import FullAttention, Tally
 from hal._cache.groups.scores import Gathering, Scores, first_scoring_query, longest_hit, start_scores
 from hal._cache.groups.windows import pages_touched
-from hal._cache.policy import Eviction, protected
 from hal._cache.request import Request, Task
 from hal._cache.tables import BlockTable, pages_of, runs
 from hal._core import values

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from hal._cache.buffers import Buffers, index_on
-from hal._cache.policy import Eviction, choose, over_budget
+from hal._cache.eviction import Eviction, choose, over_budget
 from hal._cache.tables import BlockTable
 from hal._core import values
 from hal._core.errors import HalError

@@ -10,7 +10,7 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin, LinearAtten
 
 from hal._backend.backend import Backend
 from hal._cache.cache import KVCache
-from hal._cache.policy import Eviction
+from hal._cache.eviction import Eviction
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.meta import Capacity
 from hal._core.tracing import untraced

@@ -15,7 +15,7 @@ from typing import Any, Self
 import torch
 
 from hal._cache.cache import KVCache
-from hal._cache.policy import Eviction
+from hal._cache.eviction import Eviction
 from hal._core.errors import HalError, OutOfBlocksError, UnsupportedError
 from hal.hf._attention import Route, forget_running, running
 from hal.hf._attention.call import Call

@@ -12,7 +12,7 @@ import torch
 from hal._backend.backend import Backend
 from hal._backend.registry import backend_for, get_backend
 from hal._cache.cache import KVCache
-from hal._cache.policy import Eviction
+from hal._cache.eviction import Eviction
 from hal._core.errors import UnsupportedError
 from hal._core.fields import scale_names
 from hal._core.formats import Format

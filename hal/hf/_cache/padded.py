@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from hal._cache.cache import KVCache
-from hal._cache.policy import Eviction
+from hal._cache.eviction import Eviction
 from hal._core.errors import UnsupportedError
 from hal.hf._attention.call import Call, by_token
 from hal.hf._attention.in_place import attend_in_place, dense_mask

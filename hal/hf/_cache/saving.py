@@ -14,7 +14,7 @@ import transformers
 
 import hal
 from hal._backend.registry import backend_for
-from hal._cache.policy import Eviction
+from hal._cache.eviction import Eviction
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.meta import Capacity
 from hal._core.specs import AttentionSpec, CacheSpec

@@ -10,7 +10,7 @@ import torch
 
 from hal._backend.backend import Backend
 from hal._cache.cache import KVCache
-from hal._cache.policy import Eviction
+from hal._cache.eviction import Eviction
 from hal._cache.tokens import require_few
 from hal._core import values
 from hal._core.errors import HalError

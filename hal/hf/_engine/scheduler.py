@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hal._cache.policy import Eviction
+from hal._cache.eviction import Eviction
 from hal.hf._cache.config import PoolConfig
 from hal.hf._engine.pool import EngineCache
 

@@ -1,0 +1,147 @@
+"""Caches whose values have a format of their own, or whose rows are rotated."""
+
+import itertools
+
+import pytest
+import torch
+
+import hal
+from tests.backends.cpu import oracle
+from tests.backends.cpu.batches import FLOATS, QUANTISED, REFERENCE, TOLERANCE, Batch, make_batch
+
+
+@pytest.mark.parametrize("keys", [*FLOATS, *QUANTISED])
+def test_attention_reads_every_pair_of_formats(each_cpu, keys):
+    shapes = itertools.cycle([(24, False, torch.bfloat16), (80, True, torch.float32), (64, True, torch.bfloat16)])
+    for values, (dim, rotate, dtype) in zip([*FLOATS, *QUANTISED], shapes, strict=False):
+        scales = "token" if {keys, values} & set(QUANTISED) else None
+        spec = hal.CacheSpec(num_kv_heads=1, head_dim=dim, dtype=keys, value_dtype=values, rotate=rotate, scales=scales)
+        dtype = getattr(torch, keys) if spec.verbatim else dtype
+        batch = make_batch(spec, hal.AttentionSpec(num_heads=5), [150, 70], [1, 8], dtype)
+        right, tolerance = oracle.attend(batch)[0], TOLERANCE[dtype]
+        for cpu in each_cpu.values():
+            torch.testing.assert_close(batch.run(cpu)[0].double(), right, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        *(hal.CacheSpec(num_kv_heads=2, head_dim=dim, dtype="float32", rotate=True) for dim in (8, 72, 96, 128, 568)),
+        hal.CacheSpec.mla(latent_dim=40, rope_dim=24, dtype="float32", rotate=True),
+    ],
+    ids=lambda spec: str(spec.head_dim),
+)
+def test_the_rotation_is_the_contracts(cpu, spec):
+    keys = torch.randn(16, spec.num_kv_heads, spec.head_dim)
+    layer = cpu.allocate(spec, 1)
+    cpu.write(layer, keys, None if spec.latent_dim else keys, range(16))
+    torch.testing.assert_close(layer.as_nhd(layer.key)[0], spec.rotated(keys), atol=1e-5, rtol=0)
+    torch.testing.assert_close(cpu.read(layer, range(16))[0], keys, atol=1e-5, rtol=0)
+
+
+def test_rotated_int4_has_the_references_levels_and_scales(cpu):
+    torch.manual_seed(0)
+    spec = hal.CacheSpec(num_kv_heads=1, head_dim=72, dtype="int4", rotate=True, layout="HND")
+    rows = torch.randn(16, 1, 72)
+    rows[0], rows[1, 0, 5], rows[2, 0, 5] = 0, 1e4, torch.nan
+    ours, right = cpu.allocate(spec, 1), REFERENCE.allocate(spec, 1)
+    cpu.write(ours, rows, rows, range(16))
+    REFERENCE.write(right, rows, rows, range(16))
+    assert torch.equal(ours.key, right.key)
+    torch.testing.assert_close(ours.k_scale, right.k_scale, equal_nan=True)
+
+
+def test_a_narrower_float_side_saturates_finite_numbers(cpu):
+    spec = hal.CacheSpec(num_kv_heads=1, head_dim=8, dtype="float32", value_dtype="float16")
+    rows = torch.tensor([[[1e9, -1e9, torch.inf, -torch.inf, 1, 0.1, 0, 65519]]])
+    layer = cpu.allocate(spec, 1)
+    cpu.write(layer, rows, rows, [0])
+    keys, values = cpu.read(layer, [0])
+    assert torch.equal(keys, rows)
+    assert values.flatten().tolist() == [65504, -65504, torch.inf, -torch.inf, 1, 0.0999755859375, 0, 65504]
+
+
+@pytest.mark.parametrize("dim", [8, 72, 128])
+def test_a_querys_small_elements_count_in_full_beside_a_huge_one(cpu, dim):
+    """As 16-bit integers, they would all round to zero. Ordinary queries beside it keep their own bits."""
+    torch.manual_seed(0)
+    spec = hal.CacheSpec(num_kv_heads=2, head_dim=dim, dtype="int8")
+    batch = make_batch(spec, hal.AttentionSpec(num_heads=6), [200], [1], torch.bfloat16)
+    batch.layer.key[..., 3] = 0
+    ordinary = batch.run(cpu)[0]
+    batch.q[0, 1, 3] = 1e6
+    out = batch.run(cpu)[0]
+    torch.testing.assert_close(out.double(), oracle.attend(batch)[0], atol=2e-3, rtol=TOLERANCE[torch.bfloat16])
+    assert torch.equal(out[:, [0, 2, 3, 4, 5]], ordinary[:, [0, 2, 3, 4, 5]])
+
+
+def test_the_largest_integer_sums_do_not_overflow(cpu):
+    spec = hal.CacheSpec(num_kv_heads=1, head_dim=576, dtype="int8", scales="layer")
+    layer = cpu.allocate(spec, 1)
+    layer.key.fill_(-128)
+    plan = cpu.plan(spec, hal.AttentionSpec(num_heads=1, scale=1.0), hal.ForwardMeta([[0]], [1], [1]))
+    lse = plan.run(torch.full((1, 1, 576), -255.0, dtype=torch.bfloat16), layer, return_lse=True)[1]
+    assert lse.item() == 576 * 128 * 255
+
+
+def written(spec, keys, values, q, scale=None, **scales):
+    """A batch of one sequence. keys and values are [tokens, 1, dim], and q is [queries, heads, dim]."""
+    blocks = -(-len(keys) // spec.block_size)
+    layer = REFERENCE.allocate(spec, blocks, **scales)
+    REFERENCE.write(layer, keys.to(q.dtype), values.to(q.dtype), range(len(keys)))
+    meta = hal.ForwardMeta([list(range(blocks))], [len(keys)], [len(q)])
+    return Batch(spec, hal.AttentionSpec(num_heads=q.shape[1], scale=scale), layer, meta, q, {})
+
+
+def assert_right(backends, batch, value_size=1.0):
+    out, lse, scores = oracle.attend(batch)
+    tolerance = TOLERANCE[batch.q.dtype]
+    for backend in (*backends.values(), REFERENCE):
+        found_scores = torch.zeros_like(scores, dtype=torch.float32)
+        found, found_lse = batch.run(backend, scores=found_scores)
+        torch.testing.assert_close(found.double() / value_size, out / value_size, atol=tolerance, rtol=tolerance)
+        torch.testing.assert_close(found_lse.double(), lse, atol=2e-3, rtol=1e-6)
+        torch.testing.assert_close(found_scores.double(), scores, atol=1e-6, rtol=1e-2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", *QUANTISED])
+@pytest.mark.parametrize(
+    ("q_size", "key_size", "value_size", "scale"),
+    [
+        (1e36, 1e-36, 1e-31, 1 / 8),
+        (5e37, 1e-35, 1, 1 / 4000),
+        (1e-37, 1e37, 1, 1 / 8),
+        (1e30, 1e8, 3e37, 1e-39),
+        (1e-25, 1e-12, 1, 1e36),
+        (1e-39, 1e37, 1, 10),
+    ],
+)
+def test_extreme_sizes_whose_logits_are_ordinary(each_cpu, dtype, q_size, key_size, value_size, scale):
+    torch.manual_seed(0)
+    keys, values = torch.randn(70, 1, 40) * key_size, (torch.rand(70, 1, 40) + 1) * value_size
+    ways = [(torch.bfloat16, "token", False), (torch.float32, "token", True), (torch.bfloat16, "layer", True)]
+    for (q_dtype, kind, rotate), queries in itertools.product(ways, (1, 12)):
+        spec = hal.CacheSpec(
+            num_kv_heads=1, head_dim=40, dtype=dtype, rotate=rotate, scales=kind if dtype in QUANTISED else None
+        )
+        scales = {"k_scale": key_size / 2, "v_scale": value_size / 2} if spec.scale_kind == "layer" else {}
+        q = (torch.randn(queries, 3, 40).double() * q_size).to(getattr(torch, dtype) if spec.verbatim else q_dtype)
+        assert_right(each_cpu, written(spec, keys, values, q, scale, **scales), value_size)
+
+
+@pytest.mark.parametrize("queries", [1, 12])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int8", "int4"])
+def test_rotated_keys_with_common_biases(each_cpu, dtype, queries):
+    """Keys with the same bias share the rounding error of a rotated query, so it does not average out."""
+    torch.manual_seed(0)
+    spec = hal.CacheSpec(num_kv_heads=1, head_dim=128, dtype=dtype, rotate=True)
+    keys = 8 * torch.randn(2, 1, 128).repeat(150, 1, 1) + 0.3 * torch.randn(300, 1, 128)
+    assert_right(each_cpu, written(spec, keys, torch.randn(300, 1, 128), torch.randn(queries, 4, 128).bfloat16()))
+
+
+@pytest.mark.parametrize("dim", [504, 576])
+def test_the_largest_sums_of_a_rotated_query_do_not_overflow(each_cpu, dim):
+    spec = hal.CacheSpec(num_kv_heads=1, head_dim=dim, dtype="int8", rotate=True)
+    row = spec.unrotated(torch.ones(dim))
+    keys = row.expand(20, 1, dim)
+    assert_right(each_cpu, written(spec, keys, keys / row.max(), row.expand(20, 2, dim).bfloat16(), 1 / dim))
