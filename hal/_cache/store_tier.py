@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Collection, Iterator
 
 import numpy as np
-from torch import distributed
 
 from hal._cache.blocks import Keyed
 from hal._cache.groups.base import CacheGroup
@@ -13,8 +12,7 @@ from hal._cache.pool import Pool
 from hal._cache.prefixes import Found, Wanted, columns_of_hit, resumable
 from hal._cache.request import Request
 from hal._cache.transfers import side_of
-from hal._core.errors import HalError
-from hal._store.prefixes import LayerGroup, Missing, StoredPrefixes, StoredPrompt
+from hal._store.prefixes import LayerGroup, Missing, StoredPrefixes, StoredPrompt, require_shard
 from hal._store.records import Records
 from hal._store.schema import Schema
 from hal.transfer._rows.side import Shards
@@ -30,7 +28,7 @@ class StoreTier:
     def __init__(self, pool: Pool, records: Records, shard: Shards) -> None:
         # It keeps only the pool's parts, because a reference cycle would delay the freeing of the pool's memory.
         self._geometry, self._index, self._buffers = pool.geometry, pool.blocks.index, pool.buffers
-        self._records, self._side, self._has_shard = records, side_of(pool, shard, None), shard is not None
+        self._records, self._side, self._shard = records, side_of(pool, shard, None), shard
         self.require_shard()
         self._groups = [
             LayerGroup(tuple(sorted(x.lists)), x.span, functools.partial(_first_needed, x) if x.expires else None)
@@ -53,13 +51,7 @@ class StoreTier:
         self._waiting.clear()
 
     def require_shard(self) -> None:
-        ranks = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
-        if ranks > 1 and not self._has_shard:
-            raise HalError(
-                f"This process is one of {ranks} ranks, so a prefix_store needs shard=, or the ranks could load each "
-                "other's heads. Pass hal.transfer.HeadShard(total_kv_heads, tp_size, tp_rank), or only "
-                "HeadShard(total_kv_heads) if this rank has all heads."
-            )
+        require_shard(self._shard)
 
     # Reading.
 

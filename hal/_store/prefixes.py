@@ -10,12 +10,15 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 import torch
+from torch import distributed
 
 from hal._core.arithmetic import cdiv
+from hal._core.errors import HalError
 from hal._core.prefix_keys import Prompt, digest, longest_without_gap
 from hal._store.records import NAMES_A_QUESTION, Records
 from hal._store.schema import LayerSlots, Piece, RecordKind, Schema, Writer
 from hal.transfer._rows.packed import Rows, as_bytes
+from hal.transfer._rows.side import Shards
 
 _BATCH_BYTES = 16 << 20
 _BATCH_RECORDS = 128  # each may be a file, which takes time however small it is
@@ -210,6 +213,17 @@ class StoredPrompt:
             for place, each in enumerate(columns):
                 self._present[number, each] = all(present[place :: len(columns)])  # on every rank
         return self._present.get((number, column), False)
+
+
+def require_shard(shard: Shards) -> None:
+    """Call it at each use of a store, as a process group may start at any time."""
+    ranks = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+    if ranks > 1 and (None in shard if isinstance(shard, Sequence) else shard is None):
+        raise HalError(
+            f"This process is one of {ranks} ranks, so a prefix_store needs shard=, or the ranks could load each "
+            "other's heads. Pass hal.transfer.HeadShard(total_kv_heads, tp_size, tp_rank), or only "
+            "HeadShard(total_kv_heads) if this rank has all heads."
+        )
 
 
 def _batch_size(pieces: list[Piece]) -> int:

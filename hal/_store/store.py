@@ -12,7 +12,7 @@ from hal._core.errors import HalError
 from hal._core.prefix_keys import digest
 from hal._core.tensors import Indices, index_tensor
 from hal._core.values import parse_bytes
-from hal._store.prefixes import LayerGroup, Missing, PlainPrompt, StoredPrefixes, slots_at
+from hal._store.prefixes import LayerGroup, Missing, PlainPrompt, StoredPrefixes, require_shard, slots_at
 from hal._store.records import Records
 from hal._store.schema import LayerSlots, Schema
 from hal.transfer._rows.side import Layers, Shards, Side, SlotMapping
@@ -30,7 +30,7 @@ class PrefixStore:
         backend: The backend that the layers belong to.
         layers: The engine's layers, as `Backend.wrap` gives them. Their fixed scales must not change afterwards.
         model: Any text that identifies the weights, and all else that the keys depend on, such as windows.
-        shard: This rank's heads, or a list with one shard for each layer. None says that the layers hold every head.
+        shard: This rank's heads, or a list with one shard for each layer. A process group of several ranks needs it.
         store_limit: As for `KVCache`.
         store_timeout: As for `KVCache`.
         staging_memory: The host memory for records that wait to be loaded, or that overflow the write queue.
@@ -47,7 +47,7 @@ class PrefixStore:
         layers: Layers,
         *,
         model: str,
-        shard: Shards,
+        shard: Shards = None,
         store_limit: int | str | None = None,
         store_timeout: float = 2.0,
         staging_memory: int | str = "1GiB",
@@ -55,6 +55,8 @@ class PrefixStore:
         if not values.instance("model", model, str).strip():
             raise HalError("model is empty. Pass a text that identifies the weights.")
         self._side = side = Side(backend, layers, shard)
+        self._shard = shard
+        require_shard(shard)
         self._records = Records(prefix_store, store_limit, store_timeout, parse_bytes("staging_memory", staging_memory))
         self._unit, count = math.lcm(*(layer.spec.block_size for layer in side.layers)), len(side.layers)
         schema, group = Schema(model, side, [(None, None)] * count), LayerGroup(tuple(range(count)), _SPAN)
@@ -120,6 +122,7 @@ class PrefixStore:
         prompt, records = _prompt(tokens, start, adapter, salt), self._records
         tables, columns = self._tables(slot_mapping, len(prompt.tokens)), range(start // _SPAN, len(tokens) // _SPAN)
         old, wait = values.integer("reused", reused, least=0) // _SPAN - columns.start, values.flag("wait", wait)
+        require_shard(self._shard)
         if records.resting:
             return
         with records.reporting():
@@ -141,6 +144,7 @@ class PrefixStore:
         self._records.drain()
 
     def _hit(self, prompt: PlainPrompt, start: int, slots: LayerSlots | None) -> int:
+        require_shard(self._shard)
         if self._records.resting:
             return start
         with self._records.reporting():
@@ -159,6 +163,8 @@ class PrefixStore:
         tables = self._side.tables(slot_mapping)
         if any(table.shape[1] != count or (table < 0).any() for table in tables):
             raise HalError(f"slot_mapping must have a slot for each of {count} tokens, and none of -1.")
+        if any((np.diff(np.sort(table)) == 0).any() for table in {id(each): each for each in tables}.values()):
+            raise HalError("slot_mapping holds a slot twice. Give each token a slot of its own.")
         return tables
 
 

@@ -46,12 +46,28 @@ def test_a_pool_and_an_engine_hit_each_others_prompts(place):
     specs = [toy.layer()]
     pool = stored(specs, place, range(40))
     layer = pool.backend.allocate(specs[0][0], 10)
-    store = hal.PrefixStore(place, pool.backend, layer, model="toy", shard=None)
+    store = hal.PrefixStore(place, pool.backend, layer, model="toy")
     assert store.load(range(40), range(40)) == 40
     store.save(range(40), range(40), salt="engine", wait=True)
     reader = cache_of(specs, place)
     assert reader.add("a", range(40), salt="engine") == 32
     assert torch.equal(toy.stored(reader, "a", 0)[0], toy.stored(pool, "a", 0)[0][:, :32])
+
+
+def test_a_rank_of_a_process_group_must_say_which_heads_it_has(tmp_path, monkeypatch):
+    rank = saved(tmp_path)
+    earlier = store_of(tmp_path, rank, shard=None)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    for call in (
+        lambda: hal.PrefixStore(tmp_path, rank.backend, rank.layers, model="toy"),
+        lambda: store_of(tmp_path, rank, shard=[None, None]),
+        lambda: earlier.load(TOKENS, rank.slots),
+        lambda: earlier.save(TOKENS, rank.slots),
+    ):
+        with pytest.raises(hal.HalError, match="needs shard="):
+            call()
+    assert [store_of(tmp_path, rank, shard=x).find(TOKENS) for x in (HeadShard(2), HeadShard(4, 2, 1))] == [64, 0]
 
 
 @pytest.mark.parametrize(("staging", "loaded"), [("1MiB", 64), (1, 0)])
@@ -102,6 +118,7 @@ def test_a_full_queue_drops_the_rest_unless_the_save_waits(tmp_path, monkeypatch
         ({"slot_mapping": [0]}, "each of 2"),
         ({"slot_mapping": [0, -1]}, "none of -1"),
         ({"slot_mapping": [0, 10**6]}, "slot 1000000"),
+        ({"slot_mapping": [1, 1]}, "twice"),
         ({"start": 3}, "start"),
         ({"salt": b"x"}, "salt"),
     ],
