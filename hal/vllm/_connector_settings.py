@@ -50,11 +50,15 @@ _HARMLESS_BY_PREFIX = {
         ALLOW_INSECURE_SERIALIZATION ALLOW_LONG_MAX_MODEL_LEN ALLOW_RUNTIME_LORA_UPDATING LORA_RESOLVER_* MEDIA_*
         *MULTIPROC* DP_* *RAY_* *NCCL* ALLREDUCE_USE_* SKIP_P2P_CHECK CPU_KVCACHE_SPACE CPU_OMP_THREADS_BIND
         CPU_NUM_OF_RESERVED_CPU MEMORY_PROFILER_* *_LAYOUT *COMPILE* *CUDAGRAPH* *_STREAM USE_V2_MODEL_RUNNER *_SAMPLER
-        OBJECT_STORAGE_SHM_BUFFER_NAME
+        OBJECT_STORAGE_SHM_BUFFER_NAME MAX_N_SEQUENCES MAX_COMPLETION_PROMPTS MAX_STOP_STRINGS MAX_*BAD_WORDS* *TOOL_*
+        ENABLE_*_API* USE_RUST_FRONTEND DISABLE_REQUEST_ID_RANDOMIZATION V1_* XGRAMMAR_* ASSETS_* MQ_* MSGPACK_*
+        *_NANS* *PROFILING TRACE_FUNCTION KV_EVENTS_* ENABLE_INDUCTOR_* *_AOT_* WEIGHT_OFFLOADING_* TUNED_CONFIG_FOLDER
     """,
 }
 _PATTERNS = "|".join(prefix + name for prefix, names in _HARMLESS_BY_PREFIX.items() for name in names.split())
 _HARMLESS = re.compile(_PATTERNS.replace(".", r"\.").replace("**", ".+").replace("*", r"\w*"))
+# GPTQ and AWQ make these lists from sets, whose order differs between processes.
+_UNORDERED = re.compile(r"quant_config\..*modules_(in_block_to_quantize|to_not_convert)")
 
 
 def engine_settings(config: Any) -> dict[str, str]:
@@ -74,6 +78,8 @@ def _leaves(name: str, value: Any, parents: tuple[int, ...]) -> Iterator[tuple[s
     names = (name, f"{name}={value}") if isinstance(value, str) else (name,)
     if id(value) in parents or any(map(_HARMLESS.fullmatch, names)):
         return
+    if _UNORDERED.fullmatch(name) and isinstance(value, list):
+        value = sorted(value, key=repr)
     if isinstance(value, torch.Tensor):
         yield name, tensor_digest(value)
     elif members := _members(value):
