@@ -1,6 +1,5 @@
 """What a request's keys depend on, besides its tokens and its salt. Only a worker knows, as it holds the weights."""
 
-import dataclasses
 import inspect
 from pathlib import Path
 from typing import Any
@@ -42,23 +41,22 @@ class Identity:
         self._borrows_experts &= parallel.enable_expert_parallel  # only then is an adapter read in part
 
     def named(self, jobs: Jobs) -> Jobs:
-        """The jobs with their adapters' names. One whose keys cannot be named is not `named`."""
-        every = [*jobs.lookups, *jobs.loads, *jobs.saves]
-        if not every:
-            return jobs
-        adapters: list[str | None] = [None] * len(every)
+        """Fills in the jobs' adapters. One whose keys cannot be named is not `named`."""
+        every = [*jobs.lookups, *jobs.loads, *jobs.saves] if self._known else []
+        names = [self._adapter(job, first=index < len(jobs.lookups)) for index, job in enumerate(every)]
+        for job, name in zip(every, _agreed(names) if any(job.lora for job in every) else names, strict=True):
+            job.named, job.adapter = name is not None, job.lora and name
+        return jobs
+
+    def holds(self, steps_succeeded: bool, read_weights: bool) -> bool:
+        """Whether the model's name still fits the keys. It never does again, as vLLM's own cache keeps wrong ones."""
         if self._known:
-            own = [self._adapter(job, first=index < len(jobs.lookups)) for index, job in enumerate(every)]
-            unchanged, *adapters = _agreed([None if self._weights.changed() else "", *own])
-            if unchanged is None:  # for good, since vLLM's own cache may now hold keys of either weights
-                logger.warning("The weights have changed, so this engine no longer uses the prefix store.")
-                self._known = False
-
-        def name(job: Job, adapter: str | None) -> Job:
-            return dataclasses.replace(job, named=self._known and adapter is not None, adapter=job.lora and adapter)
-
-        names = iter(adapters)
-        return Jobs(*([name(job, next(names)) for job in kind] for kind in (jobs.lookups, jobs.loads, jobs.saves)))
+            sound = steps_succeeded and not (read_weights and self._weights.changed())
+            self._known = _agreed(["" if sound else None]) != [None]
+            if not self._known:
+                cause = "The model has changed" if steps_succeeded else "A step has failed"
+                logger.warning("%s, so this engine no longer uses the prefix store.", cause)
+        return self._known
 
     def _adapter(self, job: Job, first: bool) -> str | None:
         if job.lora is None:

@@ -16,8 +16,11 @@ from vllm.v1.request import Request
 from hal.vllm._connector_setup import layer_specs
 from hal.vllm._support import logger
 
+# A save handles the prompt from its start, so it waits until it adds this share. That keeps the work linear.
+_LEAST_GROWTH = 1 / 16
 
-@dataclass(frozen=True)
+
+@dataclass
 class Job:
     """The work on a request's `tokens` from `start` on. `blocks` are all that it has in vLLM."""
 
@@ -29,7 +32,7 @@ class Job:
     lora: Any = None
     """The request's `LoRARequest`."""
     reused: int = 0
-    """For a save, the leading tokens that this step did not compute."""
+    """For a save, the leading tokens that were a hit."""
     named: bool = False
     """The workers can name its keys, and have filled in `adapter`. No other job reaches the store."""
     adapter: str | None = None
@@ -42,6 +45,10 @@ class Jobs(KVConnectorMetadata):
     lookups: list[Job] = field(default_factory=list)
     loads: list[Job] = field(default_factory=list)
     saves: list[Job] = field(default_factory=list)
+    computes: bool = False
+    """Whether the step runs any tokens."""
+    earlier_steps: int = 0
+    """How many steps did before it. vLLM counts their blocks as filled, even if one has failed."""
 
 
 @dataclass
@@ -59,11 +66,13 @@ class Hits(KVConnectorWorkerMetadata):
 class _Prompt:
     request: Request
     saved: int = 0
+    reused: int | None = None
+    """Its hit, once it has run."""
     admitted_at: int | None = None
     """How often the request had been preempted when it last got blocks."""
 
-    def job(self, start: int, stop: int, blocks: list[int], reused: int = 0) -> Job:
-        request = self.request
+    def job(self, start: int, stop: int, blocks: list[int]) -> Job:
+        request, reused = self.request, self.reused or 0
         tokens = request.prompt_token_ids[:stop]
         return Job(request.request_id, tokens, start, blocks, request.cache_salt, request.lora_request, reused)
 
@@ -129,16 +138,20 @@ class SchedulerSide(KVConnectorBase_V1):
                 self._jobs.loads.append(prompt.job(hit - num_external_tokens, hit, blocks.get_block_ids()[0]))
 
     def build_connector_meta(self, scheduler_output: Any) -> Jobs:
-        """The jobs so far, and a save of whatever the step adds to each prompt."""
-        jobs, self._jobs = self._jobs, Jobs()
+        """The jobs so far, and saves of what the step adds to prompts."""
+        jobs = self._jobs
+        jobs.computes = bool(scheduler_output.num_scheduled_tokens)
+        self._jobs = Jobs(earlier_steps=jobs.earlier_steps + jobs.computes)
         for request_id, count in scheduler_output.num_scheduled_tokens.items() if self._saves else ():
             if (prompt := self._prompts.get(request_id)) is None:
                 continue
-            computed = prompt.request.num_computed_tokens
-            stop = min(computed + count, prompt.request.num_prompt_tokens)
-            if stop > prompt.saved:
+            computed, length = prompt.request.num_computed_tokens, prompt.request.num_prompt_tokens
+            if prompt.reused is None:
+                prompt.reused = computed
+            stop = min(computed + count, length)
+            if prompt.saved < length and stop >= min(length, prompt.saved * (1 + _LEAST_GROWTH)):
                 (blocks,) = scheduler_output.kv_connector_block_state.get_block_ids(request_id)
-                jobs.saves.append(prompt.job(prompt.saved, stop, blocks, reused=computed))
+                jobs.saves.append(prompt.job(prompt.saved, stop, blocks))
                 prompt.saved = stop
         return jobs
 

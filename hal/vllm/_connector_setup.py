@@ -95,8 +95,8 @@ def _require_known_order(name: str, layer: Any) -> None:
 
 
 def own_layers(config: VllmConfig, specs: dict[str, Any], caches: dict[str, torch.Tensor]) -> list[hal.LayerCache]:
-    """vLLM's caches as attention sees them, less those that one layer only borrows from another."""
-    layers = {name: config.compilation_config.static_forward_context[name] for name in sorted(specs)}
+    """vLLM's caches as attention sees them, in the model's order, less those that a layer borrows from another."""
+    layers = {name: layer for name, layer in config.compilation_config.static_forward_context.items() if name in specs}
     for name, layer in layers.items():
         _require_known_order(name, layer)
     return [

@@ -41,7 +41,7 @@ class Weights:
         watched = isinstance(model.load_weights, Checkpoint)
         self._checkpoint: Checkpoint = model.load_weights if watched else Checkpoint(model)
         self._checkpoint.sealed = True
-        self._checksums = _checksums(model)
+        self._checksums, self._code = _checksums(model), _code(model)
 
         self.from_checkpoint = bool(self._checkpoint.digests)
         self.name: str | None = None
@@ -53,7 +53,8 @@ class Weights:
 
     def changed(self) -> bool:
         """Reads every weight, because a write through `.data`, as vLLM makes them, leaves no other trace."""
-        if self._checkpoint.reloaded:  # this also covers weights that only a kernel can read
+        # A reload also covers weights that only a kernel can read.
+        if self._checkpoint.reloaded or self._code != _code(self._model):
             return True
         then, now = self._checksums, _checksums(self._model)
         return now.keys() != then.keys() or not all(torch.equal(now[device], then[device]) for device in now)
@@ -73,6 +74,11 @@ def _state(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """The parameters and the buffers that a checkpoint can hold. A tied weight comes once."""
     names = {id(each): (name, each) for name, each in model.state_dict(keep_vars=True).items()}
     return dict(names.values())
+
+
+def _code(model: torch.nn.Module) -> list[object]:
+    """What runs, as `LLM.apply_model` can change it: each module's `forward` and hooks."""
+    return [(x.forward, *x._forward_pre_hooks.values(), *x._forward_hooks.values()) for x in model.modules()]  # noqa: SLF001
 
 
 def _checksums(model: torch.nn.Module) -> dict[torch.device, torch.Tensor]:

@@ -53,16 +53,18 @@ def _follow(owner: type, name: str, then: Callable[..., None]) -> None:
 
 def _adopt_runner(_result: None, wrapper: Any) -> None:
     runner = RUNNERS[wrapper.vllm_config.instance_id] = wrapper.worker.model_runner
+    runner.hal_after_step = lambda: None  # the connector replaces it
     kind: type = type(runner)
     for name in ("execute_model", "sample_tokens", "pool"):
         if hasattr(kind, name):
             _follow(kind, name, _check_step)
 
 
-def _check_step(output: Any, *_args: Any, **_kwargs: Any) -> None:
+def _check_step(output: Any, runner: Any, *_args: Any, **_kwargs: Any) -> None:
     """Only the last of a step's calls has an output. It comes after any drafter, and outside any graph."""
     if output is not None:
         chosen_backend().check_errors()
+        runner.hal_after_step()
 
 
 def _watch_checkpoint(model: Any, loader: Any, vllm_config: VllmConfig, *_args: Any, **_kwargs: Any) -> None:

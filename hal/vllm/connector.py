@@ -1,6 +1,5 @@
 """A KV connector that keeps vLLM's prompts in a prefix store. docs/vllm-connector.md says how to name it to vLLM."""
 
-import sys
 from typing import Any
 
 import torch
@@ -11,11 +10,13 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import hal
 from hal.vllm._connector_identity import Identity
-from hal.vllm._connector_scheduler import Hits, Job, SchedulerSide
+from hal.vllm._connector_scheduler import Hits, Job, Jobs, SchedulerSide
 from hal.vllm._connector_setup import open_store, own_layers, read_options, require_engine
-from hal.vllm._support import RUNNERS, chosen_backend
+from hal.vllm._support import RUNNERS, chosen_backend, logger
 
 __all__ = ["PrefixStoreConnector"]
+
+_ROWS_A_READ = 4096
 
 
 class PrefixStoreConnector(SchedulerSide):
@@ -42,7 +43,8 @@ class PrefixStoreConnector(SchedulerSide):
         require_engine(vllm_config)
         super().__init__(vllm_config, role, kv_cache_config)
         self._store: hal.PrefixStore | None = None
-        self._due: list[Job] = []
+        self._due = Jobs()
+        self._steps_done = 0
         self._ends: dict[str, int] = {}
         self._loaded: set[str] = set()
         self._unfilled: set[int] = set()
@@ -55,39 +57,39 @@ class PrefixStoreConnector(SchedulerSide):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         """Takes vLLM's cache tensors, and refuses an attention backend whose byte order is unknown."""
         config = self._vllm_config
-        layers = own_layers(config, self._specs, kv_caches)
-        self._identity = Identity(config, RUNNERS[config.instance_id], self._options.model)
+        self._layers = layers = own_layers(config, self._specs, kv_caches)
+        runner = RUNNERS[config.instance_id]
+        self._identity = Identity(config, runner, self._options.model)
         self._store = open_store(config, self._options, self._identity.model, layers, get_tensor_model_parallel_rank())
+        runner.hal_after_step = self._after_step
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """Carries out this step's loads and lookups."""
         assert self._store is not None
-        jobs = self._identity.named(self._get_connector_metadata())
-        self._due = [job for job in jobs.saves if job.named]
-        for job in jobs.loads:  # before further lookups take their room in staging memory
-            slots = self._slots(job)[job.start :]
-            end = self._store.load(job.tokens, slots, **_keywords(job)) if job.named else job.start
-            self._unfilled.update(job.blocks[end // self._block_size : len(job.tokens) // self._block_size])
+        self._due = jobs = self._identity.named(self._get_connector_metadata())
+        ends = {job.request: job.start for job in (*jobs.loads, *jobs.lookups)}
+        for job in (job for job in jobs.loads if job.named):  # before lookups take their room in staging memory
+            ends[job.request] = self._store.load(job.tokens, self._slots(job)[job.start :], **_keywords(job))
+        for job in (job for job in jobs.lookups if job.named):
+            ends[job.request] = self._store.find(job.tokens, **_keywords(job))
+
+        moves_keys = bool(jobs.saves) or any(ends[job.request] > job.start for job in (*jobs.loads, *jobs.lookups))
+        if (ends or jobs.saves) and not self._identity.holds(self._steps_done == jobs.earlier_steps, moves_keys):
+            ends, jobs.saves = dict.fromkeys(ends, 0), []
+        self._ends |= {job.request: ends[job.request] for job in jobs.lookups}
+        for job in jobs.loads:
+            first = max(job.start, ends[job.request]) // self._block_size
+            self._unfilled.update(job.blocks[first : len(job.tokens) // self._block_size])
             self._loaded.add(job.request)
-        for job in jobs.lookups:
-            self._ends[job.request] = self._store.find(job.tokens, **_keywords(job)) if job.named else job.start
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Does nothing, because a request runs only after its whole load."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any) -> None:
-        """Does nothing, because all layers are saved together after the forward pass."""
+        """Does nothing, because all layers are saved together after the step."""
 
     def wait_for_save(self) -> None:
-        """Copies the step's new prompt tokens out of vLLM's cache. A pure producer also waits for the store."""
-        assert self._store is not None
-        saves, self._due = self._due, []
-        if not saves or sys.exception() is not None:  # vLLM calls this even while a failed forward pass unwinds
-            return
-        chosen_backend().check_errors()
-        wait = not self._kv_transfer_config.is_kv_consumer  # a decoder asks as soon as a pure producer has replied
-        for job in saves:
-            self._store.save(job.tokens, self._slots(job), reused=job.reused, wait=wait, **_keywords(job))
+        """Does nothing, because vLLM calls it even while a failed forward pass unwinds."""
 
     def build_connector_worker_meta(self) -> Hits | None:
         """This step's answers to the lookups, if there were any."""
@@ -108,6 +110,24 @@ class PrefixStoreConnector(SchedulerSide):
         """Writes what is still on its way to the store."""
         if self._store is not None:
             self._store.flush()
+
+    def _after_step(self) -> None:
+        """Saves the prompt tokens of a step that has succeeded, before its reply leaves the worker."""
+        assert self._store is not None
+        jobs, self._due = self._due, Jobs()
+        self._steps_done += jobs.computes
+        wait = not self._kv_transfer_config.is_kv_consumer  # a decoder asks as soon as a pure producer has replied
+        for job in (job for job in jobs.saves if job.named):
+            slots = self._slots(job)
+            if self._finite(slots[job.start :]):
+                self._store.save(job.tokens, slots, reused=job.reused, wait=wait, **_keywords(job))
+            else:
+                logger.warning("The keys or values of request %r are not finite, so they are not saved.", job.request)
+
+    def _finite(self, slots: torch.Tensor) -> bool:
+        """It reads only the last layer, which a NaN in any other reaches."""
+        rows = (part for some in slots.split(_ROWS_A_READ) for part in chosen_backend().read(self._layers[-1], some))
+        return all(part is None or part.isfinite().all() for part in rows)
 
     def _slots(self, job: Job) -> torch.Tensor:
         blocks = torch.tensor(job.blocks, device="cpu")[:, None]

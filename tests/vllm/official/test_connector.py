@@ -191,6 +191,38 @@ def test_which_requests_use_the_store(engine):
     assert not records(engine.folder)
 
 
+def test_the_saves_of_a_chunked_prompt_take_linear_work(engine):
+    scheduler = PrefixStoreConnector(engine.config, KVConnectorRole.SCHEDULER, engine.caches)
+    scheduler.on_new_request(request := Request("a", list(range(2**15)), SamplingParams(), None))
+    blocks, saves = SimpleNamespace(get_block_ids=lambda _: ([],)), []
+    step = SimpleNamespace(num_scheduled_tokens={"a": 16}, kv_connector_block_state=blocks)
+    for request.num_computed_tokens in range(64, 2**15 + 64, 16):
+        saves += scheduler.build_connector_meta(step).saves
+    assert [job.start for job in saves] + [2**15] == [0] + [len(job.tokens) for job in saves]
+    assert {job.reused for job in saves} == {64}
+    assert sum(len(job.tokens) for job in saves) < 20 * 2**15
+
+
+def test_preemption_and_aborts_under_a_small_cache(tmp_path):
+    model = save_tiny(tmp_path, "llama")
+    prompts = random_prompts(62, 61, 60, 59)
+    with connected(tmp_path, num_gpu_blocks_override=10, max_num_batched_tokens=40) as llm:
+        engine, scheduler = llm.llm_engine, llm.llm_engine.engine_core.engine_core.scheduler
+        preempt, preempted = scheduler._preempt_request, []
+        scheduler._preempt_request = lambda *given, **named: preempted.append(preempt(*given, **named))
+        hits(llm, model, *prompts)
+        get_kv_transfer_group()._store.flush()
+        for steps in (1, 2, 3):  # after its lookup, after its load, and as it runs
+            llm.reset_prefix_cache()
+            engine.add_request("aborted", prompts[0], SamplingParams(temperature=0))
+            for _ in range(steps):
+                engine.step()
+            engine.abort_request(["aborted"])
+            engine.step()
+        assert hits(llm, model, *prompts) == [48] * 4
+        assert preempted
+
+
 def test_refusals(engine, monkeypatch):
     config = engine.config
     transfer, [group] = config.kv_transfer_config, engine.caches.kv_cache_groups

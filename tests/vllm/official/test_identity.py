@@ -12,6 +12,8 @@ import torch
 import vllm
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
+from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 
 from hal.vllm import _connector_identity
 from hal.vllm._connector_identity import Identity
@@ -68,6 +70,20 @@ def test_the_weights_that_were_loaded_are_what_counts(tmp_path):
         weight.data[128:192] = second.get_submodule(KEYS).weight.data
         assert hits(llm, second, PROMPT, PROMPT[::-1]) == [0, 0]
     assert records(tmp_path) == before
+
+
+def test_only_steps_that_move_keys_read_the_weights(tmp_path, monkeypatch):
+    model, reads = save_tiny(tmp_path, "llama"), []
+    with connected(tmp_path, "kv_producer") as llm:
+        monkeypatch.setattr(Weights, "changed", lambda weights: reads.append(weights))
+        try:
+            raise KeyError
+        except KeyError:  # the caller's own exception is no failed step
+            generate(llm, [PROMPT])
+        assert len(reads) == 1
+    with connected(tmp_path, "kv_consumer") as llm:
+        assert (hits(llm, model, OTHER), len(reads)) == ([0], 1)
+        assert (hits(llm, model, PROMPT), len(reads)) == ([64], 3)
 
 
 def save_adapter(folder, model, seed, alpha=8):
@@ -161,6 +177,7 @@ def test_variables_and_quantisation(configured, monkeypatch):
     config = configured()
     seen = [engine_settings(config)]
     monkeypatch.setenv("VLLM_LOGGING_LEVEL", "ERROR")
+    monkeypatch.setenv("VLLM_MAX_N_SEQUENCES", "4")
     monkeypatch.setenv("VLLM_SERVICE_HOST", "set by Kubernetes")
     assert engine_settings(config) == seen[0]
     monkeypatch.setenv("VLLM_FLOAT32_MATMUL_PRECISION", "medium")
@@ -171,6 +188,23 @@ def test_variables_and_quantisation(configured, monkeypatch):
         config.quant_config = SimpleNamespace(ignored={ignored}, owner=config.quant_config)
         seen.append(engine_settings(config))
     assert all(seen.count(each) == 1 for each in seen)
+
+
+@pytest.mark.parametrize(("kind", "method"), [(AutoGPTQConfig, "gptq"), (AutoAWQConfig, "awq")])
+def test_the_order_in_which_vllm_lists_quantised_layers(configured, tmp_path, kind, method):
+    tensors = {f"{x}.qweight": torch.zeros(1, dtype=torch.int32) for x in "ab"} | {
+        f"{x}.w": torch.ones(1) for x in "cd"
+    }
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    config, given = configured(), {"bits": 4, "group_size": 128, "desc_act": False, "sym": True, "zero_point": True}
+    config.quant_config = kind.from_config(given | {"quant_method": method})
+    config.quant_config.maybe_update_config(str(tmp_path))
+    [layers] = [x for x in vars(config.quant_config).values() if isinstance(x, list) and len(x) == 2]
+    before = engine_settings(config)
+    layers.reverse()  # as another process may have it
+    assert engine_settings(config) == before
+    layers.pop()
+    assert engine_settings(config) != before
 
 
 class Model(torch.nn.Module):
@@ -228,11 +262,11 @@ def test_weights_that_cannot_be_read_or_have_changed_on_another_rank(configured,
     group.world_size = 2
     monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
     rank = identity(config, Model())
-    assert (rank.model, rank.named(jobs).saves[0].named) == (alone.model, True)
+    assert (rank.model, rank.holds(True, True)) == (alone.model, True)
     monkeypatch.setattr(torch.distributed, "all_gather_object", functools.partial(gather, other=["other weights"]))
     assert identity(config, Model()).model != alone.model
-    monkeypatch.setattr(torch.distributed, "all_gather_object", functools.partial(gather, other=[None, ""]))
-    assert not rank.named(jobs).saves[0].named
+    monkeypatch.setattr(torch.distributed, "all_gather_object", functools.partial(gather, other=[None]))
+    assert not rank.holds(True, False)
 
 
 CHANGES = {
@@ -242,6 +276,8 @@ CHANGES = {
     "two rows swapped": lambda model: model.weight.data[:, :2].copy_(model.weight.data[:, :2].flip(1)),
     "a buffer": lambda model: model.scale.mul_(2),
     "a new parameter": lambda model: setattr(model, "weight", torch.nn.Parameter(model.weight * 2)),
+    "a hook": lambda model: model.register_forward_hook(lambda *_: None),
+    "another forward": lambda model: setattr(model, "forward", abs),
     "a kernel's own": lambda model: model.load_weights([("weight", torch.ones(1))]),
 }
 
