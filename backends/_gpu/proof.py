@@ -190,7 +190,7 @@ class _Idle(hal.Kernel[Any, Any]):
 
 
 def _rows(twin: Any, cache: Cache, dtype: torch.dtype, index: torch.dtype, *, write: bool) -> str | None:
-    rows = samples.Rows(twin.device, cache.spec, dtype, index)
+    rows = samples.Rows(twin.device, cache.spec, dtype, index, twin.runtime.copied_rows)
     what, compare = ("a write", rows.write_fault) if write else ("a read", rows.read_fault)
     return _attempt(twin, what, lambda: compare(twin))
 

@@ -14,6 +14,7 @@ from hal_backends._gpu.arithmetic import cdiv
 
 _ROUNDING = {torch.float32: 1e-5, torch.float16: 2**-11, torch.bfloat16: 2**-8}  # as the contract has it
 _LOGIT_SPREAD = 2.0  # a few keys then decide each output, so that one wrong key shows
+_HUGE_SPREAD = 200.0
 _SHORT_REACH = 11
 
 
@@ -88,14 +89,16 @@ class _Sample:
 class Rows(_Sample):
     """Rows to write into shuffled slots, among them a padded token, a repeated slot, zeros, and numbers to saturate."""
 
-    _TOKENS = 21
-
-    def __init__(self, device: torch.device, spec: hal.CacheSpec, dtype: torch.dtype, index: torch.dtype) -> None:
-        lists = spec.num_kv_heads if spec.per_head else 1
-        super().__init__(device, spec, dtype, lists * (cdiv(self._TOKENS, spec.block_size) + 1))
-        slots = self._rng.permutation(self.every_slot.numel())[: self._TOKENS * lists].reshape(-1, lists)
+    def __init__(
+        self, device: torch.device, spec: hal.CacheSpec, dtype: torch.dtype, index: torch.dtype, copied_rows: int
+    ) -> None:
+        """copied_rows: how many rows one program takes. The sample needs more than one."""
+        lists, tokens = spec.num_kv_heads if spec.per_head else 1, max(16, copied_rows // spec.num_kv_heads) + 5
+        super().__init__(device, spec, dtype, lists * (cdiv(tokens, spec.block_size) + 2))
+        # The first and the last slot stay free, since padding that is not skipped lands in one of them.
+        slots = 1 + self._rng.permutation(self.every_slot.numel() - 2)[: tokens * lists].reshape(-1, lists)
         slots[3], slots[5] = -1, slots[-2]
-        self.given, self.mapping = self.rows(self._TOKENS), self.slots(slots).to(index)
+        self.given, self.mapping = self.rows(tokens), self.slots(slots).to(index)
         for rows in self.given[: 1 if spec.latent_dim else 2]:
             assert rows is not None
             rows[0] = 0
@@ -110,7 +113,7 @@ class Rows(_Sample):
         for name, tensor in self.layer.block_tensors().items():
             tensor.copy_(before[name])
         backend.write(self.layer, *self.given, self.mapping)
-        given, kept = _joined(self.given), [token for token in range(self._TOKENS) if token not in (3, 5)]
+        given, kept = _joined(self.given), [token for token in range(len(self.mapping)) if token not in (3, 5)]
         exact[self.mapping[kept].long()] = given[kept]
         room = (expected - exact).abs() + (1e-5 * exact.abs() if self.spec.scale_kind else 0)  # for a tie
         return _difference("write", self._read(self.reference), exact, room)
@@ -136,7 +139,9 @@ class Batch(_Sample):
         attention: hal.AttentionSpec,
         variant: Variant,
         lengths: list[tuple[int, int]],
+        *,
         stale_nan: bool = False,
+        huge: bool = False,
     ) -> None:
         longest, q_lens = np.array(lengths).T
         shorter = np.arange(spec.num_kv_heads if spec.per_head else 1) % 3
@@ -144,6 +149,7 @@ class Batch(_Sample):
         counts = cdiv(kv_lens, spec.block_size)
         super().__init__(device, spec, variant.dtype, int(counts.sum()) + len(shorter) - counts.sum() % len(shorter))
         self.name, self.attention, self._variant = name, attention, variant
+        self._compared = ("output",) if huge else ()
         tables = np.zeros((*counts.shape, counts.max()), np.int32)
         tables[np.arange(counts.max()) < counts[..., None]] = self._rng.permutation(counts.sum())
         if stale_nan:
@@ -163,6 +169,8 @@ class Batch(_Sample):
         size = 4 * _LOGIT_SPREAD / (math.sqrt(spec.head_dim) * abs(attention.scale or spec.head_dim**-0.5))
         self._q = (self.uniform(len(keys), attention.num_heads, spec.head_dim) * size).to(self.dtype)
         self._options = self._draw_options(keys)
+        if huge:
+            self._make_logits_huge()
         self._scores = self.uniform(len(lengths), spec.num_kv_heads, int(longest.max()) + 5) / 100
         self._scored = torch.arange(len(keys), device=device) % 3 != 1
         with torch.autocast(device.type, enabled=False):
@@ -173,7 +181,9 @@ class Batch(_Sample):
         """The room is for a kernel that rounds queries, keys, logits and probabilities to the queries' dtype."""
         inputs = {"q": self._q, **self._options, **self.layer.block_tensors()}
         before = {name: _bytes(tensor).clone() for name, tensor in inputs.items()}
-        for part, actual in self._results(plan).items():
+        results = self._results(plan)
+        for part in self._compared or results:
+            actual = results[part]
             what, expected = f"{part} in {self.name}", self._expected[part]
             size = expected.nan_to_num(neginf=0.0).abs()
             if fault := _difference(what, actual, expected, self._rounding * (8 + (1 if part == "LSE" else 8) * size)):
@@ -208,9 +218,10 @@ class Batch(_Sample):
             dots = torch.einsum("qhgd,khd->qhgk", self._q[tokens].float().unflatten(1, (spec.num_kv_heads, -1)), key)
             lengths = torch.from_numpy(kv_lens[seq].repeat(self.attention.num_heads // self.lists)).to(self.device)
             logits = self._logits(dots.flatten(1, 2), tokens, lengths[:, None])
-            lse = logits.logsumexp(-1)
-            lses.append(lse.logaddexp(self._options["sinks"]) if self.attention.sinks else lse)
-            weights = (logits - lses[-1].nan_to_num(neginf=0.0)[..., None]).exp().view(dots.shape)
+            if self.attention.sinks:
+                logits = torch.cat([logits, self._options["sinks"].expand(logits.shape[:2])[..., None]], -1)
+            lses.append(logits.logsumexp(-1))
+            weights = logits.softmax(-1)[..., : len(places)].nan_to_num().reshape(dots.shape)
             outs.append(torch.einsum("qhgk,khd->qhgd", weights, value[..., : spec.value_dim]).flatten(1, 2))
             scores[seq, :, : len(places)] += weights[self._scored[tokens]].square().sum((0, 2))
         return {"output": torch.cat(outs), "LSE": torch.cat(lses), "score of keys": scores}
@@ -280,6 +291,17 @@ class Batch(_Sample):
             if tensor.dtype in _ROUNDING:
                 (tensor if self.spec.per_head else self.layer.as_nhd(tensor))[where] = math.nan
 
+    def _make_logits_huge(self) -> None:
+        """Of either sign, and past the range of `exp`. All rows are alike, so their rounding changes no output."""
+        shape = len(self.every_slot), self.spec.num_kv_heads, -1
+        key, value = self.rows(1)
+        value = None if value is None else value[:, :1].expand(shape)
+        self.reference.write(self.layer, key[:, :1].expand(shape), value, self.every_slot)
+        self._q = self.uniform(*self._q.shape).to(self.dtype)
+        self.attention = dataclasses.replace(self.attention, scale=4 * _HUGE_SPREAD / math.sqrt(self.spec.head_dim))
+        if self.attention.sinks:
+            self._options["sinks"] -= 100 * _HUGE_SPREAD
+
     def _matmul_rounding(self) -> float:
         """A program may have let torch multiply float32 in TF32 or bfloat16, which makes its results less exact."""
         numbers = self.uniform(128, 128)
@@ -303,7 +325,10 @@ def batches(
     yield Batch("decode", device, spec, short, variant, [(29, 1), (30, 1), (19, 1), (3, 1)])
     yield Batch("prefill", device, spec, short, variant, [(many + 14, many), (30, 2)])
     yield Batch("a long context", device, spec, long, variant, [(4 * split_keys + 50, few), (3 * split_keys, 1)])
-    yield Batch("a step with NaN in unused slots", device, spec, short, variant, [(few + 3, few), (5, 1)], True)
+    mixed = [(few + 3, few), (5, 1)]
+    yield Batch("a step with NaN in unused slots", device, spec, short, variant, mixed, stale_nan=True)
+    mixed += [(3, 1)] * (12 // attention.num_heads)  # enough logits for both signs
+    yield Batch("a step with huge logits", device, spec, short, variant, mixed, huge=True)
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -285,6 +285,27 @@ def test_each_kind_of_run_is_proved_when_it_first_comes(spoil):
     case.assert_close(results, case.expected())
 
 
+@pytest.mark.parametrize("spoilt", [torch.isinf, lambda total: total == 0], ids=["overflows", "underflows"])
+@pytest.mark.parametrize("sinks", [False, True])
+def test_a_softmax_that_subtracts_no_maximum_is_passed_over(sinks, spoilt):
+    class Naive(TritonKernel):
+        def run(self, plan, state, call):
+            call = dataclasses.replace(call, lse=torch.empty(call.q.shape[:2]))
+            super().run(plan, state, call)
+            call.out[spoilt(call.lse.exp())] = math.nan
+
+    with pytest.warns(RuntimeWarning), pytest.raises(hal.UnsupportedError, match="huge logits"):
+        only(Naive()).plan(SPEC, dataclasses.replace(ATTENTION, sinks=sinks), META)
+
+
+def test_a_write_needs_all_its_programs():
+    backend = proving("rocm")
+    launch = backend.runtime.launch
+    backend.runtime.launch = lambda kernel, grid, args, options: launch(kernel, (1,), args, options)
+    with pytest.warns(RuntimeWarning), pytest.raises(hal.UnsupportedError, match="Its write differs"):
+        backend.allocate(SPEC, 1)
+
+
 @pytest.mark.parametrize("name", ["q", "value"])
 def test_a_kernel_that_uses_an_input_as_scratch_is_passed_over(name):
     backend = proving("rocm")
