@@ -68,7 +68,8 @@ def find_decoder(data: dict[str, Any], describe: Callable[[Decoder], _Layers]) -
             return not isinstance(error, UnsupportedError)
 
     outer, _ = _hosted.bare(data.get("model_type")) or (None, None)  # its own keys are not the decoder's
-    outside = {key: value for key, value in outside.items() if value is not None and not hasattr(outer, key)}
+    own = {*dir(outer), *getattr(outer, "attribute_map", ())}  # reading a deprecated one would print a warning
+    outside = {key: value for key, value in outside.items() if value is not None and key not in own}
     if (stray := [key for key in outside if key not in section]) and changes_layers(stray):
         key = stray[bisect.bisect_left(range(len(stray)), True, key=lambda last: changes_layers(stray[: last + 1]))]
         raise HalError(
@@ -100,8 +101,7 @@ def _replaced(part: Any, old: dict[str, Any], new: dict[str, Any]) -> Any:
 
 
 def _decoder(data: dict[str, Any]) -> Decoder:
-    family, section = data.get("model_type"), _split(data)[1]
-    if family is not None:
+    if (family := data.get("model_type")) is not None:
         values.instance("model_type", family, str)
     notes = [f"The family {family or 'unnamed'!r} is not in transformers, so the usual meaning of its keys is assumed."]
     try:
@@ -112,7 +112,7 @@ def _decoder(data: dict[str, Any]) -> Decoder:
             notes = []
         elif family not in (None, "", "chatglm"):
             raise HalError(f"Reading a {family} config needs transformers. Run `pip install 'kv-hal[hf]'`.") from None
-    if section is not None and not data.get("is_encoder_decoder"):
+    if (section := _split(data)[1]) is not None and not data.get("is_encoder_decoder"):
         return _decoder(section)
     return Decoder(*_stated.views(data), notes)
 

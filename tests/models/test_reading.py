@@ -242,6 +242,12 @@ def test_remote_code_is_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_an_old_key_beside_the_text_config_prints_no_deprecation(monkeypatch):
+    monkeypatch.setattr(transformers.PreTrainedConfig, "torch_dtype", property(pytest.fail))
+    config = {"model_type": "gemma3", "torch_dtype": "float16", "text_config": {"num_hidden_layers": 6}}
+    assert read_model(config).layers[0].cache.dtype == "float16"
+
+
 def test_without_transformers_only_self_contained_files_are_read():
     script = (
         "import sys; sys.modules['transformers'] = None; from hal.models import read_model;"
