@@ -139,8 +139,8 @@ def _pack_arena(specs: Sequence[CacheSpec], kinds: list[list[list[int]]]) -> Pac
         unit = sum(round_up(size, ALIGNMENT) for index in kind[0] for size in tensor_bytes(specs[index]).values())
         merges = [1] if specs[0].per_head else [count for count in range(1, len(kind) + 1) if len(kind) % count == 0]
         options.append([(unit * merge * repeat, -repeat, merge) for merge in merges for repeat in _REPEATS])
-    packings = []
-    for size in {size for kind in options for size, _, _ in kind if size >= max(min(each)[0] for each in options)}:
+    packings, least = [], max(min(each)[0] for each in options)
+    for size in sorted({size for kind in options for size, _, _ in kind if size >= least})[:128]:  # to stay linear
         tables: list[list[int]] = []
         repeats: list[int] = []
         for kind, choices in zip(kinds, options, strict=True):

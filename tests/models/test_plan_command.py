@@ -1,11 +1,13 @@
 import itertools
 import json
+from unittest import mock
 
 import pytest
 import torch
 
 import hal
 import hal.hf
+from hal._cache import packing
 from hal._cli import main
 from hal.models import read_model
 from tests.hf.tiny import MIXED_WINDOW, tiny_model
@@ -213,3 +215,14 @@ def test_a_model_without_attention(plan):
 def test_bad_requests_exit_with_2_and_one_line(plan, arguments):
     (line,) = plan(LLAMA, *arguments, status=2).splitlines()
     assert arguments[0][2:] in line
+
+
+def test_the_work_is_linear_in_layers_that_all_differ(monkeypatch):
+    counts = []
+    monkeypatch.setattr(packing, "_merged", mock.Mock(wraps=packing._merged))
+    for layers in (130, 260):
+        specs = [hal.CacheSpec(num_kv_heads=1, head_dim=8 * (1 + index), dtype="bfloat16") for index in range(layers)]
+        packing._merged.reset_mock()
+        assert packing.pack(specs, range(layers), None, 0).arena
+        counts.append(packing._merged.call_count)
+    assert counts[1] <= 2 * counts[0]
