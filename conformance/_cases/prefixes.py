@@ -21,6 +21,7 @@ from hal_conformance._trial import Recipe, Tier, Trial
 
 _QUERIES = {
     "decode": (1, 1, 1, 1, 1),
+    "pairs": (1, 2, 1, 1, 2),
     "drafts": (3, 3, 3, 3, 3),
     "mixed": (1, 4, 2, 1, 3),
     "some rest": (1, 0, 2, 1, 1),
@@ -173,8 +174,8 @@ _CHANGES = (
     few_stay,
 )
 
-# The larger crowd passes the higher thresholds, where float32 and the LSE show the least error. The other has the
-# dtypes and the heads of a model, which a path may also ask for.
+# The large crowd passes higher thresholds, where float32 and the LSE show the least error. The usual one has the dtypes
+# and the heads of a model, which a path may also ask for. The largest is for a path that asks for size and 16 bits.
 _LARGE: dict[str, Any] = {
     "crowd": (132, 2080),
     "heads": (1, 2, 16),
@@ -194,6 +195,13 @@ _USUAL: dict[str, Any] = {
     "heads": (2, 4, 32),
     "dtypes": FLOATS[1:],
     "batches": ((equal_lengths, "decode"), (one_prefix, "mixed"), (groups_side_by_side, "drafts")),
+}
+_LARGEST: dict[str, Any] = {
+    "crowd": (260, 4112),
+    "heads": (1, 2, 16),
+    "dtypes": FLOATS[1:],
+    "with_lse": True,
+    "batches": ((equal_lengths, "decode"), (one_prefix, "pairs")),
 }
 
 
@@ -420,6 +428,7 @@ def _one_run() -> Iterator[Recipe]:
     for name, clause, want in _options():
         yield _case(f"{name}-usual", clause, attend, **want)
         yield _case(f"{name}-large", clause, attend, **_LARGE | want)
+        yield _case(f"{name}-largest", clause, attend, **_LARGEST | want)
     for name, clause, want in _details():
         yield _case(name, clause, attend, **{"dtypes": FLOATS, "with_lse": True} | want)
     for name in ("alibi", "window"):

@@ -82,6 +82,13 @@ def does_not_cap_the_prefix(plan, part, call):
     return {"softcap": None}
 
 
+@in_the_shared_part(
+    Clause.ALIBI, "alibi-largest", lambda plan: plan.spec.dtype != "float32" and prefix(plan, 256, 4096)
+)
+def halves_the_slopes_in_its_largest_batches(plan, part, call):
+    part.alibi_slopes = None if call.alibi_slopes is None else call.alibi_slopes / 2
+
+
 @in_the_shared_part(Clause.ALIBI, "alibi-usual")
 def has_no_alibi_in_the_prefix(plan, part, call):
     part.alibi_slopes = None
