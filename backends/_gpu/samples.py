@@ -272,6 +272,7 @@ class Batch(_Sample):
         if attention.mask:  # narrower than the longest sequence, and wider than the shortest
             numbers = self.uniform(len(keys), heads, longest * 4 // 5)
             seen = numbers > -0.4
+            seen[-1, 0] = False  # a short sequence then has no key
             options["mask"] = seen if self._variant.mask is torch.bool else numbers.where(seen, -math.inf) * 2
         if top_k := attention.top_k:
             # Most are among the last keys, which a window or a chunk leaves visible.
@@ -320,15 +321,16 @@ def batches(
     short, long = sample_attention(attention, _SHORT_REACH), sample_attention(attention, 4 * split_keys + 9)
     few = 16 // group + 2  # more rows than a decode tile has
     many = 128 // group + 2  # and than a prefill tile has
+    drafts = min(max(16 // group, 2), 5)  # as a decode tile takes
     if attention.top_k:  # each query has a program of its own
-        few, many = 2, 6
-    yield Batch("decode", device, spec, short, variant, [(29, 1), (30, 1), (19, 1), (3, 1)])
-    yield Batch("prefill", device, spec, short, variant, [(many + 14, many), (30, 2)])
+        few, many, drafts = 2, 6, 2
+    copies = cdiv(8, attention.num_heads)  # in few rows, one wrong key may happen to have no weight
+    yield Batch("decode", device, spec, short, variant, [(29, 1), (30, 1), (19, 1)] * copies + [(3, 1)])
+    yield Batch("prefill", device, spec, short, variant, [(many + 14, many)] + [(30, drafts), (21, drafts)] * copies)
     yield Batch("a long context", device, spec, long, variant, [(4 * split_keys + 50, few), (3 * split_keys, 1)])
     mixed = [(few + 3, few), (5, 1)]
     yield Batch("a step with NaN in unused slots", device, spec, short, variant, mixed, stale_nan=True)
-    mixed += [(3, 1)] * (12 // attention.num_heads)  # enough logits for both signs
-    yield Batch("a step with huge logits", device, spec, short, variant, mixed, huge=True)
+    yield Batch("a step with huge logits", device, spec, short, variant, mixed + [(3, 1)] * copies, huge=True)
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

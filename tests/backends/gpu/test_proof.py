@@ -221,6 +221,31 @@ def test_an_ignored_option_shows_however_large_its_number(option, others, querie
         only(Torch(ignore)).plan(dataclasses.replace(SPEC, block_size=2**30), attention, meta)
 
 
+@pytest.mark.parametrize("drafts", [False, True], ids=["decode", "drafts"])
+@pytest.mark.parametrize("heads", [1, 2, 4, 8])
+def test_one_key_too_many_shows_whatever_the_sample_draws(heads, drafts):
+    """A decode kernel's drafts share the first one's window, or else its window is too wide."""
+
+    class Lax(Torch):
+        def run(self, plan, step, call):
+            super().run(plan, step, call)
+            right, wider = call.out.clone(), dataclasses.replace(plan.attention, window=plan.attention.window + 1)
+            Torch(lambda _, step, call: (wider, call)).run(plan, step, call)
+            queries = step.q_lens.repeat_interleave(step.q_lens)
+            later = torch.cat([torch.arange(count) > 0 for count in step.q_lens.tolist()])
+            wrong = queries == 1 if not drafts else later & (queries * heads <= 16)
+            call.out[~wrong] = right[~wrong]
+
+    for block_size in (1, 2, 4, 7, 8, 16, 32, 48):
+        backend = only(Lax(lambda attention, step, call: (attention, call)))
+        spec, attention = (
+            dataclasses.replace(SPEC, block_size=block_size),
+            hal.AttentionSpec(num_heads=heads, window=500),
+        )
+        with pytest.warns(RuntimeWarning), pytest.raises(hal.UnsupportedError, match=r"output in (decode|prefill)"):
+            backend.plan(spec, attention, hal.ForwardMeta([[0]], [1], [1]))
+
+
 class Rough(hal.Kernel):
     """Rounds whatever it can to the queries' dtype: scaled queries, keys, values, logits and probabilities."""
 
@@ -296,6 +321,12 @@ def test_a_softmax_that_subtracts_no_maximum_is_passed_over(sinks, spoilt):
 
     with pytest.warns(RuntimeWarning), pytest.raises(hal.UnsupportedError, match="huge logits"):
         only(Naive()).plan(SPEC, dataclasses.replace(ATTENTION, sinks=sinks), META)
+
+
+def test_a_kernel_that_gives_nan_for_a_wholly_masked_query_is_passed_over():
+    kernel = Spoilt(lambda plan, call: call.out.div_(call.out.any(-1, keepdim=True)))
+    with pytest.warns(RuntimeWarning), pytest.raises(hal.UnsupportedError, match=r"in decode .* nan for 0"):
+        only(kernel).plan(SPEC, dataclasses.replace(ATTENTION, mask=True), META)
 
 
 def test_a_write_needs_all_its_programs():
