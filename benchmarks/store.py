@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import torch
 from timing import seconds, show, take_turns
 
 import hal
@@ -74,7 +75,10 @@ def lookup_among(prompts: int, place: str) -> Callable[[], None]:
     cache = hal.KVCache(LAYERS, "16MiB", prefix_store=place, model="benchmark")
     for prompt in range(prompts):
         cache.add(prompt, range(prompt * TOKENS, (prompt + 1) * TOKENS))
-        cache.step({prompt: TOKENS}).commit()
+        with cache.step({prompt: TOKENS}) as step:
+            for layer, (spec, _) in enumerate(LAYERS):
+                rows = torch.ones(TOKENS, spec.num_kv_heads, spec.head_dim)
+                cache.set_kv_buffer(layer, step.slots[layer], rows, rows)
         cache.flush()
         cache.free(prompt)
     cache.flush()

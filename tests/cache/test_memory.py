@@ -160,3 +160,10 @@ def test_a_pool_that_is_dropped_frees_its_memory_at_once(tmp_path):
 def test_one_number_is_no_list_of_lengths(lengths):
     with pytest.raises(hal.HalError, match="must list each sequence's tokens"):
         hal.KVCache.memory_for([toy.layer()], lengths)
+
+
+def test_each_head_gets_neighbouring_blocks_in_a_fresh_pool():
+    cache = toy.pool([toy.layer(per_head=True)], 8)
+    cache.add("a", range(16))
+    with cache.step({"a": 16}) as step:
+        assert step.slots[0].diff(dim=0).unique().tolist() == [1]

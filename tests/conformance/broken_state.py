@@ -75,10 +75,10 @@ def serves_no_attention(self, unsupported, spec, attention=None):
 
 
 @fault(Clause.BAD_TENSOR, "bad/*", "write")
-def rows_cast_silently(self, write, layer, key, value, slots):
+def rows_cast_silently(self, write, layer, key, value, slots, **options):
     if layer.spec.scale_kind is None and value is not None:
         key, value = key.to(layer.key.dtype), value.to(layer.key.dtype)
-    write(layer, key, value, slots)
+    write(layer, key, value, slots, **options)
 
 
 @fault(Clause.BAD_INDEX, "bad/*", "check_slots")
@@ -87,9 +87,9 @@ def any_negative_slot_is_padding(self, check, layer, slots):
 
 
 @fault(Clause.NO_HARM, "bad/*", "write")
-def refused_write_half_done(self, write, layer, key, value, slots):
+def refused_write_half_done(self, write, layer, key, value, slots, **options):
     try:
-        write(layer, key, value, slots)
+        write(layer, key, value, slots, **options)
     except hal.HalError:
         with contextlib.suppress(hal.HalError, TypeError):
             write(layer, key[:1], value[:1], slots[:1])

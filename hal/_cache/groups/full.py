@@ -187,7 +187,10 @@ class FullAttention(CacheGroup):
         tables, data, start = self.step_tables, pages.tobytes(), 0
         for index, count in zip(growing, self._new_pages[0, self._growing].tolist(), strict=True):
             stop = start + count * self.width * pages.itemsize
-            tables[index], start = tables[index].extended(data[start:stop]), stop
+            own, start = data[start:stop], stop
+            if count > 1:  # a list is read faster if its pages are neighbours
+                own = np.frombuffer(own, np.int32).reshape(self.width, count).T.tobytes()
+            tables[index] = tables[index].extended(own)
 
     def attend(self, layer: int, plan: Plan, q: torch.Tensor, cache: LayerCache, **options: Any) -> torch.Tensor:
         out: torch.Tensor = plan.run(q, cache, **options)
