@@ -54,10 +54,10 @@ class Source(NamedTuple):
 class Weighing(NamedTuple):
     """A key's weight is exp((its logit - the top one) * its row's `factor`), halved `headroom` times.
 
-    Without `shaping`, dot products stand for logits, and their factor is applied here, which saves a multiplication.
+    If nothing shapes them, dot products stand for logits. Their factor is applied here, which saves a multiplication.
     """
 
-    shaping: Shaping | None
+    shaping: Shaping
     factor: tl.tensor
     headroom: tl.tensor
 
@@ -100,7 +100,7 @@ def _sweep(
             scales = cache_rows(source.key_scales, block, offset, source.kv_head)
             dots *= (tl.load(scales, mask=live, other=0.0) * queries.key_power)[None, :]
         logits = dots
-        if weighing.shaping is not None:
+        if A.softcap or A.mask or weighing.shaping.slopes is not None:
             logits = to_logits(dots, queries.factor, weighing.shaping, sight, index, A)
         if MASKED:
             logits = apply_rules(logits, sight, index, live, A)
@@ -199,7 +199,7 @@ def attend(
         headroom = exponent_of(tl.maximum(end - begin, 1).to(tl.float32)) + 1
     SHAPED: tl.constexpr = A.softcap or A.mask or slopes is not None
     factor = tl.full(row.shape, 1.0, tl.float32) if SHAPED else queries.factor
-    weighing = Weighing(Shaping(softcap, slopes) if SHAPED else None, factor, headroom)
+    weighing = Weighing(Shaping(softcap, slopes), factor, headroom)
 
     zeros, column = tl.zeros(row.shape, tl.float32), tl.program_id(2) * T.values + tl.arange(0, T.values)
     state = tl.zeros([row.shape[0], column.shape[0]], tl.float32), zeros - float("inf"), zeros, zeros + 1.0
