@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from hal._core.errors import HalError
@@ -112,15 +112,15 @@ class Format:
             The stored rows `[n, row_length(width)]`, and the `"token"` scales `[n]` if it computed any.
         """
         if self.scales is None:
-            return self._stored(rows), None
+            return self._stored(rows, rotated), None
         rows = rows.float()
         if scales is not None:
-            return self._stored(rows / scales.reshape(-1, 1)), None
+            return self._stored(rows / scales.reshape(-1, 1), rotated), None
         if rotated and self.fit_rotated:
             numbers, scales = self.fit_rotated(rows)
             return self._packed(numbers), scales.to(storage_dtype(self.token_scale))
-        scales = _spanning(rows, self.largest).to(storage_dtype(self.token_scale))
-        return self._stored(_divided(rows, scales.float())), scales
+        scales = _over(rows.abs().amax(-1), self.largest).to(storage_dtype(self.token_scale))
+        return self._stored(_divided(rows, scales.float()), rotated), scales
 
     def decode(self, stored: Tensor, width: int, scales: Tensor | None = None) -> Tensor:
         """The inverse of `encode`, which gives float32 `[n, width]`.
@@ -144,14 +144,14 @@ class Format:
         rest = width - sum(part.width for part in self.parts)
         return [(part, part.width or rest) for part in self.parts]
 
-    def _stored(self, rows: Tensor) -> Tensor:
+    def _stored(self, rows: Tensor, rotated: bool) -> Tensor:
         """Rows that have been divided by their scales. They saturate, except that a plain float keeps an infinity."""
         import torch
 
         if self.parts:
             runs = self._runs(rows.shape[1])
             pieces = rows.float().split([count for _, count in runs], dim=1)
-            return torch.cat([part.encode(piece) for (part, _), piece in zip(runs, pieces, strict=True)], dim=1)
+            return torch.cat([part.encode(piece, rotated) for (part, _), piece in zip(runs, pieces, strict=True)], 1)
         if self.largest:
             return self._packed(rows.clamp(-self.largest, self.largest))
         if rows.dtype is self.dtype:
@@ -170,31 +170,37 @@ class Part:
     """A run of a row's numbers. Its bytes are the numbers, and then a scale for each `group` of them if it has any.
 
     width: how many numbers it has. With 0 it takes those that the other parts leave.
-    top: what a group's largest magnitude is divided by to give its scale, if that is not the largest number.
+    fit: gives the scales of groups from their largest magnitudes. They are then rounded to the format `scale`.
+    refit: a second such rule. A group of a rotated row takes whichever scale gives it the smaller squared error.
     """
 
     numbers: Format
     width: int = 0
     group: int = 0
     scale: Format | None = None
-    top: float = 0.0
+    fit: Callable[[Tensor], Tensor] | None = None
+    refit: Callable[[Tensor], Tensor] | None = None
 
     def nbytes(self, count: int) -> int:
         return self.numbers.row_bytes(count) + (self.scale.row_bytes(count // self.group) if self.scale else 0)
 
-    def encode(self, rows: Tensor) -> Tensor:
+    def encode(self, rows: Tensor, rotated: bool) -> Tensor:
         """float32 [n, count] as uint8 [n, nbytes(count)]."""
         import torch
 
-        def as_bytes(stored_as: Format, numbers: Tensor) -> Tensor:
-            return stored_as.encode(numbers, numbers.new_ones(()))[0].contiguous().view(torch.uint8)
-
-        if self.scale is None:
-            return as_bytes(self.numbers, rows)
-        groups = rows.unflatten(1, (-1, self.group))
-        scales = as_bytes(self.scale, _spanning(groups, self.top or self.numbers.largest))
-        numbers = _divided(groups, self.scale.decode(scales, groups.shape[1]))
-        return torch.cat([as_bytes(self.numbers, numbers.flatten(1)), scales], dim=1)
+        if self.scale is None or self.fit is None:
+            return _as_bytes(self.numbers, rows)
+        groups = rows.reshape(-1, self.group)
+        largest, best = groups.abs().amax(1, keepdim=True), None
+        for fit in (self.fit, self.refit) if rotated and self.refit else (self.fit,):
+            scales = _as_bytes(self.scale, fit(largest))
+            stored = torch.cat([_as_bytes(self.numbers, groups / self.scale.decode(scales, 1)), scales], dim=1)
+            if best is not None:
+                new, old = ((self.decode(each, self.group) - groups).square().sum(1) for each in (stored, best))
+                stored = stored.where((new < old)[:, None], best)
+            best = stored
+        pieces = stored.unflatten(0, (len(rows), rows.shape[1] // self.group)).tensor_split([-scales.shape[1]], dim=2)
+        return torch.cat([piece.flatten(1) for piece in pieces], dim=1)
 
     def decode(self, stored: Tensor, count: int) -> Tensor:
         import torch
@@ -208,16 +214,22 @@ class Part:
         return rows * self.scale.decode(scales, count // self.group).repeat_interleave(self.group, dim=1)
 
 
-def _spanning(rows: Tensor, largest: float) -> Tensor:
-    return rows.abs().amax(-1) / rows.new_tensor(largest)  # a GPU multiplies by a Python divisor's inverse
+def _as_bytes(stored_as: Format, numbers: Tensor) -> Tensor:
+    import torch
+
+    return stored_as.encode(numbers, numbers.new_ones(()))[0].contiguous().view(torch.uint8)
+
+
+def _over(numbers: Tensor, divisor: float) -> Tensor:
+    return numbers / numbers.new_tensor(divisor)  # a GPU multiplies by a Python divisor's inverse
 
 
 def _divided(rows: Tensor, scales: Tensor) -> Tensor:
     return rows / scales.masked_fill(scales == 0, 1.0)[..., None]
 
 
-def _pack_int4(numbers: Tensor) -> Tensor:
-    whole = numbers.char()
+def _pack_nibbles(codes: Tensor) -> Tensor:
+    whole = codes.char()
     return (whole[:, 0::2] & 0xF) | (whole[:, 1::2] << 4)
 
 
@@ -238,21 +250,42 @@ def _fit_int4(rows: Tensor) -> tuple[Tensor, Tensor]:
     return numbers, units * (exact.square().sum(-1) / (exact * numbers).sum(-1).clamp(min=1))
 
 
+def _pack_e2m1(numbers: Tensor) -> Tensor:
+    # Its numbers are 0.5 apart up to 2, 1 apart up to 4, and then 2 apart. A NaN lives on in its group's scale.
+    size = numbers.abs().nan_to_num(0.0)
+    codes = (2 * size).round().minimum(size.round() + 2).minimum((size / 2).round() + 4)
+    return _pack_nibbles(codes + 8 * numbers.signbit())
+
+
+def _unpack_e2m1(stored: Tensor) -> Tensor:
+    import torch
+
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32, device=stored.device)
+    return torch.cat([sizes, -sizes])[_unpack_int4(stored).int()]
+
+
+def _fit_nvfp4(largest: Tensor, top: float = 6) -> Tensor:
+    """It is at least e4m3's smallest number, so that a small group is not lost with its scale."""
+    return _over(largest, top).clamp(min=2.0**-9)
+
+
+_E2M1 = Format("e2m1", bits=4, largest=6.0, pack=_pack_e2m1, unpack=_unpack_e2m1)
+_E4M3 = Format(
+    "float8_e4m3fn",
+    storage="float8_e4m3fn",
+    bits=8,
+    scales="layer",
+    largest=448.0,
+    aliases=("fp8", "fp8_e4m3"),
+    compared=True,
+)
 FORMATS = {
     each.name: each
     for each in (
         Format("float32", storage="float32", bits=32, aliases=("fp32",)),
         Format("float16", storage="float16", bits=16, aliases=("fp16",)),
         Format("bfloat16", storage="bfloat16", bits=16, aliases=("bf16",)),
-        Format(
-            "float8_e4m3fn",
-            storage="float8_e4m3fn",
-            bits=8,
-            scales="layer",
-            largest=448.0,
-            aliases=("fp8", "fp8_e4m3"),
-            compared=True,
-        ),
+        _E4M3,
         Format("float8_e5m2", storage="float8_e5m2", bits=8, scales="layer", largest=57344.0, aliases=("fp8_e5m2",)),
         Format("float8_e4m3fnuz", storage="float8_e4m3fnuz", bits=8, scales="layer", largest=240.0),
         Format("int8", storage="int8", bits=8, scales="token", largest=127.0, integer=True, compared=True),
@@ -263,9 +296,16 @@ FORMATS = {
             largest=7.0,
             integer=True,
             compared=True,
-            pack=_pack_int4,
+            pack=_pack_nibbles,
             unpack=_unpack_int4,
             fit_rotated=_fit_int4,
+        ),
+        Format(
+            "nvfp4",
+            parts=(Part(_E2M1, group=16, scale=_E4M3, fit=_fit_nvfp4, refit=partial(_fit_nvfp4, top=4)),),
+            scales="layer",
+            largest=6 * 448.0,
+            compared=True,
         ),
     )
 }

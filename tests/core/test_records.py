@@ -15,32 +15,13 @@ from hal._core.formats import FORMATS, Format, Part
 from hal_backends.reference._backend import FullReferenceBackend
 
 ROOT = Path(hal.__file__).parent
-MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-
-
-def pack_e2m1(numbers):
-    codes = ((numbers.abs()[..., None] - MAGNITUDES).abs().argmin(-1) + 8 * (numbers < 0)).byte()
-    return codes[:, 0::2] | codes[:, 1::2] << 4
-
-
-def unpack_e2m1(stored):
-    codes = torch.stack([stored & 15, stored >> 4], -1).flatten(1).long()
-    return torch.cat([MAGNITUDES, -MAGNITUDES])[codes]
-
-
-E2M1 = Format("e2m1", bits=4, largest=6.0, pack=pack_e2m1, unpack=unpack_e2m1)
-POWER_OF_TWO = Format(
-    "e8m0",
-    bits=8,
-    largest=2.0**127,
-    pack=lambda scales: (scales.view(torch.int32) >> 23).byte(),
-    unpack=lambda stored: torch.exp2(stored.float() - 127),
-)
 E4M3, BF16, FP32 = map(Format.named, ("fp8", "bf16", "fp32"))
+NVFP4 = Format.named("nvfp4")
+HALVES = dataclasses.replace(NVFP4.parts[0], group=32, scale=E4M3, refit=None)
 RECORDS = (
-    Format("two_scales", parts=(Part(E2M1, group=16, scale=E4M3),), scales="layer", largest=6 * 448.0, compared=True),
-    Format("grouped", parts=(Part(E2M1, group=32, scale=POWER_OF_TWO, top=4.0),), aliases=("groups",)),
-    Format("mixed", parts=(Part(E4M3, 48, group=24, scale=FP32), Part(BF16, 16))),
+    dataclasses.replace(NVFP4, name="two_scales"),
+    Format("grouped", parts=(HALVES,), aliases=("groups",)),
+    Format("mixed", parts=(Part(E4M3, 48, group=24, scale=FP32, fit=lambda largest: largest / 448), Part(BF16, 16))),
     dataclasses.replace(Format.named("int8"), name="short_scale", token_scale="bfloat16", compared=False),
 )
 # For rows of 64: the bytes with any token scale, and the most relative error.
