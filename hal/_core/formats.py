@@ -269,6 +269,26 @@ def _fit_nvfp4(largest: Tensor, top: float = 6) -> Tensor:
     return _over(largest, top).clamp(min=2.0**-9)
 
 
+def _exponents(numbers: Tensor) -> Tensor:
+    """The exponent fields of float32 numbers that are not negative."""
+    import torch
+
+    return (numbers.view(torch.int32) >> 23) & 0xFF
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    """The inverse of `_exponents`, as e8m0 has it: 0 is 2^-127, and 255 is NaN."""
+    import torch
+
+    powers = (exponents.int() << 23).clamp(min=1 << 22).view(torch.float32)
+    return powers.masked_fill(exponents == 255, torch.nan)
+
+
+def _fit_mxfp4(largest: Tensor) -> Tensor:
+    return _powers_of_two(_exponents(largest.clamp(max=2.0**127))) / 4
+
+
+_E8M0 = Format("e8m0", bits=8, largest=2.0**127, pack=lambda x: _exponents(x).byte(), unpack=_powers_of_two)
 _E2M1 = Format("e2m1", bits=4, largest=6.0, pack=_pack_e2m1, unpack=_unpack_e2m1)
 _E4M3 = Format(
     "float8_e4m3fn",
@@ -307,6 +327,7 @@ FORMATS = {
             largest=6 * 448.0,
             compared=True,
         ),
+        Format("mxfp4", parts=(Part(_E2M1, group=32, scale=_E8M0, fit=_fit_mxfp4),)),
     )
 }
 FLOATS = tuple(name for name, each in FORMATS.items() if not each.quantised)
