@@ -43,6 +43,8 @@ class Format:
     """The magnitude at which a number that has a scale saturates."""
     integer: bool = False
     """Whether its numbers are whole."""
+    latent: bool = False
+    """Whether it is only for MLA, whose latent must then be its first part."""
     aliases: tuple[str, ...] = ()
     """Other names that it may be given by."""
     compared: bool = False
@@ -79,8 +81,13 @@ class Format:
         """Whether it is anything but a plain float."""
         return bool(self.scales or self.parts)
 
-    def misfit(self, width: int) -> str | None:
-        """Returns why a row cannot have `width` numbers, or None if it can."""
+    def misfit(self, width: int, latent_dim: int | None = None) -> str | None:
+        """Returns why a row cannot have `width` numbers, of which MLA's latent has `latent_dim`, or None if it can."""
+        if self.latent:
+            latent, rope = (part.width for part in self.parts)
+            if (latent_dim, width) != (latent, latent + rope):
+                found = f"{latent_dim} and {width - latent_dim}" if latent_dim else f"heads of {width} without a latent"
+                return f"{self.name} is only for MLA with latent_dim={latent} and rope_dim={rope}, not for {found}."
         if not self.parts and width * self.bits % 8 == 0:
             return None
         fixed, rest = sum(part.width for part in self.parts), [part for part in self.parts if not part.width]
@@ -288,6 +295,15 @@ def _fit_mxfp4(largest: Tensor) -> Tensor:
     return _powers_of_two(_exponents(largest.clamp(max=2.0**127))) / 4
 
 
+def _fit_ds_mla(largest: Tensor) -> Tensor:
+    """It is rounded up to a power of two, because FlashMLA reads only the exponent on some chips."""
+    wanted = _over(largest, 448).clamp(1e-4, 2.0**119)
+    below = _powers_of_two(_exponents(wanted))
+    return below.where(below == wanted, 2 * below)
+
+
+_FLOAT32 = Format("float32", storage="float32", bits=32, aliases=("fp32",))
+_BFLOAT16 = Format("bfloat16", storage="bfloat16", bits=16, aliases=("bf16",))
 _E8M0 = Format("e8m0", bits=8, largest=2.0**127, pack=lambda x: _exponents(x).byte(), unpack=_powers_of_two)
 _E2M1 = Format("e2m1", bits=4, largest=6.0, pack=_pack_e2m1, unpack=_unpack_e2m1)
 _E4M3 = Format(
@@ -302,9 +318,9 @@ _E4M3 = Format(
 FORMATS = {
     each.name: each
     for each in (
-        Format("float32", storage="float32", bits=32, aliases=("fp32",)),
+        _FLOAT32,
         Format("float16", storage="float16", bits=16, aliases=("fp16",)),
-        Format("bfloat16", storage="bfloat16", bits=16, aliases=("bf16",)),
+        _BFLOAT16,
         _E4M3,
         Format("float8_e5m2", storage="float8_e5m2", bits=8, scales="layer", largest=57344.0, aliases=("fp8_e5m2",)),
         Format("float8_e4m3fnuz", storage="float8_e4m3fnuz", bits=8, scales="layer", largest=240.0),
@@ -328,6 +344,11 @@ FORMATS = {
             compared=True,
         ),
         Format("mxfp4", parts=(Part(_E2M1, group=32, scale=_E8M0, fit=_fit_mxfp4),)),
+        Format(
+            "fp8_ds_mla",
+            parts=(Part(_E4M3, 512, group=128, scale=_FLOAT32, fit=_fit_ds_mla), Part(_BFLOAT16, 64)),
+            latent=True,
+        ),
     )
 }
 FLOATS = tuple(name for name, each in FORMATS.items() if not each.quantised)

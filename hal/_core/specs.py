@@ -68,7 +68,7 @@ class CacheSpec(_Spec):
     scales: str | None = None
     """Whether a quantised cache has a scale for the `"layer"`, for each `"head"` or for each `"token"` and head.
 
-    The default is `"token"` if keys or values are integers, and `"layer"` for fp8.
+    The default is `"token"` if keys or values are integers, and `"layer"` for fp8 and nvfp4.
     """
     latent_dim: Count | None = None
     """For MLA, the number of a key's leading columns that are also its value. `CacheSpec.mla` sets it."""
@@ -105,7 +105,7 @@ class CacheSpec(_Spec):
             if self.scale_kind is None:
                 raise HalError(f"A {self.dtype} cache has no scales to choose. Ask for none, or use another dtype.")
         for side, stored in self.formats.items():
-            if reason := stored.misfit(self.width(side)):
+            if reason := stored.misfit(self.width(side), self.latent_dim):
                 raise HalError(reason)
 
     @classmethod
@@ -167,7 +167,7 @@ class CacheSpec(_Spec):
 
     @cached_property
     def storage_dtype(self) -> torch.dtype:
-        """The torch dtype of the key tensor, which is uint8 for int4. Without a `value_dtype`, values have it too."""
+        """The torch dtype of the key tensor, which is uint8 for packed rows. Without a `value_dtype`, values have it too."""
         return self.formats["key"].dtype
 
     @cached_property
