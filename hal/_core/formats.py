@@ -341,7 +341,6 @@ FORMATS = {
             parts=(Part(_E2M1, group=16, scale=_E4M3, fit=_fit_nvfp4, refit=partial(_fit_nvfp4, top=4)),),
             scales="layer",
             largest=6 * 448.0,
-            compared=True,
         ),
         Format("mxfp4", parts=(Part(_E2M1, group=32, scale=_E8M0, fit=_fit_mxfp4),)),
         Format(

@@ -167,7 +167,7 @@ class CacheSpec(_Spec):
 
     @cached_property
     def storage_dtype(self) -> torch.dtype:
-        """The torch dtype of the key tensor, which is uint8 for packed rows. Without a `value_dtype`, values have it too."""
+        """The torch dtype of the key tensor: uint8 for packed rows. Without a `value_dtype`, values have it too."""
         return self.formats["key"].dtype
 
     @cached_property

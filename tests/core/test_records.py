@@ -19,7 +19,7 @@ E4M3, BF16, FP32 = map(Format.named, ("fp8", "bf16", "fp32"))
 NVFP4 = Format.named("nvfp4")
 HALVES = dataclasses.replace(NVFP4.parts[0], group=32, scale=E4M3, refit=None)
 RECORDS = (
-    dataclasses.replace(NVFP4, name="two_scales"),
+    dataclasses.replace(NVFP4, name="two_scales", compared=True),
     Format("grouped", parts=(HALVES,), aliases=("groups",)),
     Format("mixed", parts=(Part(E4M3, 48, group=24, scale=FP32, fit=lambda largest: largest / 448), Part(BF16, 16))),
     dataclasses.replace(Format.named("int8"), name="short_scale", token_scale="bfloat16", compared=False),
