@@ -17,6 +17,7 @@ from hal._core.merge import merge_states
 from hal._core.meta import Capacity, ForwardMeta, ForwardMode
 from hal._core.specs import AttentionSpec, CacheSpec, get_kv_cache_layout, set_kv_cache_layout
 from hal._core.step import Step
+from hal._core.tensors import as_tensor
 from hal._store.store import PrefixStore
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "Step",
     "UnavailableError",
     "UnsupportedError",
+    "as_tensor",
     "get_backend",
     "get_kv_cache_layout",
     "hookimpl",

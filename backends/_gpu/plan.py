@@ -1,5 +1,6 @@
 """What the kernels of a GPU plan share: its constants, its step's work on the device, and the rules of graphs."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -51,7 +52,8 @@ class GpuPlan(hal.BasePlan):
         super().__init__(backend, spec, attention, capacity)
         self.gpu: Gpu = backend
         if backend.proves_kernels:
-            self.kernels = [Proven(kernel, spec, attention) for kernel in self.kernels]
+            served = dataclasses.replace(attention, band=None)  # kernels see only the key ranges that it gives
+            self.kernels = [Proven(kernel, spec, served) for kernel in self.kernels]
         self.format, self.options = CacheShape.of(spec), Options.of(spec, attention)
         rules = attention.window or 0, attention.chunk or 0, attention.top_k or 0
         self.constants = (

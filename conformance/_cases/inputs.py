@@ -1,5 +1,6 @@
 """Inputs as engines hold them: ragged tables, offsets and bounds, padded rows, packed buffers, and no cache at all."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -86,6 +87,38 @@ def latent_in_parts(trial: Trial) -> None:
     trial.backend.write(cache.layer, (latent[:, 0], rope), None, slot_mapping(cache, slots))
     check_stored(cache, "key", slots, key, trial.clause)
     check_rest(slots, Clause.WRITE_ONLY)
+
+
+def queries_as_held(trial: Trial) -> None:
+    """The queries come in fp8 with a scale, and MLA's in two parts."""
+    scene = Scene(trial, trial.pick())
+    plan, spec, narrow = scene.plan(), scene.setup.spec, scene.given.q.to(torch.float8_e4m3fn)
+    trial.require_keyword(plan.run, "q_scale")
+    scene.given.q = narrow.to(scene.given.q.dtype) / 2
+    held = narrow.to(trial.device)
+    q = held.split([spec.value_dim, spec.head_dim - spec.value_dim], 2) if spec.latent_dim else held
+    scene.check_call(lambda _, **options: plan.run(q, scene.cache.layer, q_scale=0.5, **options))
+
+
+def flat_pool(trial: Trial) -> None:
+    trial.require_documented_layout()
+    setup = trial.pick()
+    scene = Scene(trial, setup)
+    tensors = {name: getattr(scene.cache.layer, name) for name in ("k_scale", "v_scale")}
+    tensors |= {name: x.flatten(0, 1) for name, x in scene.cache.layer.block_tensors().items()}
+    scene.cache.layer = trial.backend.wrap(setup.spec, **tensors)
+    scene.check()
+
+
+def band_and_first_keys(trial: Trial) -> None:
+    scene = Scene(trial, trial.pick())
+    batch, (before, after) = scene.batch, (trial.rng.randrange(20) for _ in range(2))
+    first = (trial.rand(len(batch.q_lens)) * batch.kv_lens[:, 0]).long()
+    meta = meta_of(batch.arguments() | {"key_ranges": None, "first_keys": first.to(trial.device)})
+    plan = trial.backend.plan(scene.setup.spec, dataclasses.replace(scene.setup.attention, band=(before, after)), meta)
+    at = batch.queries.positions
+    batch.ranges = torch.stack([(at - before).maximum(first[batch.owners]), at + after + 1], 1)
+    scene.check(plan)
 
 
 def one_buffer(trial: Trial) -> None:
@@ -228,4 +261,13 @@ def recipes() -> Iterator[Recipe]:
     kinds = {"float": {}, "fp8": {"dtype": [*QUANTISED[:3]]}, "narrow-value": {"value_head_dim": True}}
     for name, want in kinds.items():
         yield Recipe(f"wrap/one-buffer-{name}", "strided caches", Clause.WRAP, one_buffer, "default", want)
+    for name, want in {"plain": {}, "mla": {"mla": True, "dtype": [*QUANTISED[:3]]}}.items():
+        want = want | {"lean": True, "storage": "allocated"}
+        yield Recipe(f"attend/fp8-queries-{name}", "input forms", Clause.FORMS, queries_as_held, "default", want)
+        yield Recipe(
+            f"wrap/flat-pool-{name}", "input forms", Clause.WRAP, flat_pool, "default", want | {"layout": "NHD"}
+        )
+    for form in ("dense", "bounded"):
+        want = {"key_ranges": True, "non_causal": True, "meta_form": form, "lean": True}
+        yield Recipe(f"attend/band-{form}", "key_ranges", Clause.KEY_RANGES, band_and_first_keys, "default", want)
     yield from _uncached()

@@ -1,17 +1,19 @@
 """The arguments of one run of a plan, and the checks of its optional tensors."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 import torch
 
+from hal._core.dlpack import is_read_only
 from hal._core.errors import HalError
 from hal._core.formats import FLOATS, storage_dtype
 from hal._core.layer import LayerCache, Spans, within
+from hal._core.ranges import longest_lists
 from hal._core.specs import AttentionSpec, CacheSpec
-from hal._core.step import Step, longest_lists
+from hal._core.step import Step
 from hal._core.tensors import (
     INDEX_DTYPES,
     TensorForm,
@@ -26,6 +28,9 @@ from hal._core.values import INT32_MAX
 _FLOAT_DTYPES = (*map(storage_dtype, FLOATS), torch.float64)
 
 
+Queries: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
+"""Queries, or for MLA also their latent and rotary parts."""
+
 Options: TypeAlias = tuple[Any, Any, Any, Any, Any, Any]
 """What a run was given as sinks, alibi_slopes, scores, score_queries, mask and indices."""
 
@@ -39,6 +44,7 @@ class RunOptions(TypedDict, total=False):
     mask: torch.Tensor | None
     indices: torch.Tensor | None
     padded: bool
+    q_scale: float | torch.Tensor | None
 
 
 @dataclass(slots=True)
@@ -91,7 +97,7 @@ class QueryChecks:
             q_form, out_form, q_address = TensorForm(q), None, q.data_ptr()
             self._forms = q_form, None
         if out is not None:
-            if out_form is None or not (address := out_form.address_of(out)):
+            if out_form is None or not (address := out_form.address_of(out)) or is_read_only(out):
                 out = require_tensor("out", out, (tokens, self._heads, self._value_dim), (q.dtype,), layer.device)
                 require_writable("out", out)
                 out_form, address = TensorForm(out), out.data_ptr()

@@ -72,7 +72,7 @@ class Capabilities:
     chunk: bool = False
     """It serves `AttentionSpec.chunk`."""
     key_ranges: bool = False
-    """It serves `AttentionSpec.key_ranges`."""
+    """It serves `AttentionSpec.key_ranges`, and so bands and first keys, which reach its kernels as key ranges."""
     mask: bool = False
     """It serves `AttentionSpec.mask`."""
     top_k: bool = False
@@ -116,7 +116,7 @@ _ATTENTION_FEATURES: dict[str, tuple[str, Callable[[AttentionSpec], object]]] = 
     "sinks": ("attention sinks", lambda attention: attention.sinks),
     "alibi": ("ALiBi (alibi)", lambda attention: attention.alibi),
     "chunk": ("chunked attention (chunk)", lambda attention: attention.chunk),
-    "key_ranges": ("a range of keys for each query (key_ranges)", lambda attention: attention.key_ranges),
+    "key_ranges": ("a range of keys for each query (key_ranges, or a band)", lambda attention: attention.key_ranges),
     "mask": ("a mask", lambda attention: attention.mask),
     "top_k": ("attention over chosen keys (top_k)", lambda attention: attention.top_k),
 }
@@ -170,6 +170,8 @@ def attention_reasons(name: str, declared: Capabilities, attention: AttentionSpe
 def pairing_reasons(name: str, declared: Capabilities, spec: CacheSpec, attention: AttentionSpec) -> Iterator[str]:
     if attention.num_heads % spec.num_kv_heads:
         yield f"num_heads ({attention.num_heads}) must be a multiple of num_kv_heads ({spec.num_kv_heads})."
+    if spec.per_head and attention.band is not None:
+        yield "A band needs one position for each query, but with per-head paging each head counts its own. Drop one."
     if spec.latent_dim is not None and attention.scale is None:
         yield "MLA has no default scale. Set AttentionSpec.scale to the model's own (qk_head_dim ** -0.5, with YaRN)."
     what = f"a {spec.dtype} cache with query dtype"

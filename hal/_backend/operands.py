@@ -6,8 +6,10 @@ from typing import Any, TypeAlias
 import torch
 
 from hal._core import values
+from hal._core.dlpack import is_tensor
 from hal._core.errors import HalError
 from hal._core.fields import attention_fields
+from hal._core.formats import FP8, dtype_name
 from hal._core.layer import LayerCache, Shape, Spans, fixed_scales, within
 from hal._core.specs import CacheSpec
 from hal._core.tensors import TensorForm, index_tensor, leading, require_dense, require_made, require_tensor
@@ -36,6 +38,37 @@ def stored_tensors(
     return tensors | {side: tensors[side].view(dtypes[side]) for side in raw}
 
 
+def in_blocks(spec: CacheSpec, tensors: dict[str, Any]) -> dict[str, Any]:
+    """Gives the block tensors of a flat pool, or of a cache without a head axis, the axes of the spec's layout."""
+    given, size = tuple(tensors["key"].shape[:-1]), spec.block_size
+    heads = () if spec.per_head else (spec.num_kv_heads,)
+    one_head = heads in ((), (1,))
+    if one_head and given[1:] == (size,):
+        blocks = given[0]
+    elif given[1:] == heads or (one_head and not given[1:]):
+        blocks, spare = divmod(given[0], size)
+        if spare:
+            raise HalError(
+                f"key is a flat pool of {given[0]} slots, which are no whole blocks of {size}. "
+                f"Pass its first {given[0] - spare} slots, or correct block_size."
+            )
+    else:
+        raise HalError(
+            f"key has shape {tuple(tensors['key'].shape)}, but must have the shape that get_kv_cache_shape gives, "
+            f"or be a flat pool [slots, {spec.num_kv_heads}, head_dim]."
+        )
+    viewed = {}
+    for field in attention_fields(spec):
+        tensor = require_dense(field.name, tensors.get(field.name))
+        if tensor.shape != (*given, *field.shape):
+            raise HalError(
+                f"{field.name} has shape {tuple(tensor.shape)}, but must have shape {(*given, *field.shape)}."
+            )
+        tensor = tensor.view(blocks, size, *heads, *field.shape)
+        viewed[field.name] = tensor.transpose(1, 2) if heads and spec.layout == "HND" else tensor
+    return tensors | viewed
+
+
 def settled_scales(spec: CacheSpec, device: torch.device, live: bool, **given: Scale) -> dict[str, Any]:
     """Fixed scales as tensors. Any others stay as they were given, for `LayerCache` to check."""
     return given | {name: _fixed_scale(name, given[name], spec, device, live) for name in fixed_scales(spec)}
@@ -43,7 +76,7 @@ def settled_scales(spec: CacheSpec, device: torch.device, live: bool, **given: S
 
 def _fixed_scale(name: str, given: Scale, spec: CacheSpec, device: torch.device, live: bool) -> torch.Tensor:
     """A "layer" or "head" scale. With `live`, a tensor is kept, so that the engine may change its numbers later."""
-    tensor = require_dense(name, given) if isinstance(given, torch.Tensor) else None
+    tensor = require_dense(name, given) if is_tensor(given) else None
     if tensor is not None and tensor.is_meta:
         raise HalError(f"{name} is on the meta device, so it has no values. Pass a real tensor.")
     by_head = spec.scale_kind == "head"
@@ -81,15 +114,33 @@ def checked_rows(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Keys and values that a kernel can read while it writes the layer, whose tensors lie in `spans`."""
     spec = layer.spec
-    if spec.latent_dim and isinstance(key, tuple | list):
-        key = _joined_latent(layer, key, tokens, padded, dtypes)
+    if isinstance(key, tuple | list):
+        key = joined(spec, "key", key, tokens if padded else None)
+    key = _from_stored(layer, "key", key, dtypes)
     keys = _readable("key", key, (tokens, spec.num_kv_heads, spec.head_dim), padded, dtypes, layer, spans)
     if not spec.latent_dim:
         shape = tokens, spec.num_kv_heads, spec.value_dim
-        return keys, _readable("value", value, shape, padded, (keys.dtype,), layer, spans)
+        return keys, _readable(
+            "value", _from_stored(layer, "value", value, dtypes), shape, padded, (keys.dtype,), layer, spans
+        )
     if value is not None:
         raise HalError("An MLA cache has no value: the latent is the key's leading columns. Pass value=None.")
     return keys, None
+
+
+def _from_stored(layer: LayerCache, side: str, given: object, dtypes: _Dtypes) -> torch.Tensor:
+    """fp8 rows times the layer's scale, which a kernel then rounds to the same fp8 numbers. Others stay as they are."""
+    rows, spec = require_dense(side, given), layer.spec
+    if rows.itemsize > 1 or dtype_name(rows.dtype) not in FP8 or rows.shape[1:-1] != (spec.num_kv_heads,):
+        return rows
+    scale = layer.k_scale if side == "key" else layer.v_scale
+    if rows.dtype is not spec.formats[side].dtype or scale is None or spec.scale_kind == "token" or spec.rotate:
+        raise HalError(
+            f"{side} has dtype {dtype_name(rows.dtype)}. Only a cache of that format takes such rows, and only "
+            "if it has 'layer' or 'head' scales and is not rotated. Multiply them by their scale, and pass floats."
+        )
+    widest = max(dtypes, key=lambda dtype: torch.finfo(dtype).max)
+    return (rows.detach().float() * scale.detach().reshape(-1, 1).to(rows.device)).to(widest)
 
 
 def _readable(
@@ -123,18 +174,42 @@ class WriteForms:
         return bool(key_address and value_address and self._slots.address_of(slots))
 
 
-def _joined_latent(
-    layer: LayerCache, parts: Sequence[object], tokens: int, padded: bool, dtypes: _Dtypes
+def joined(spec: CacheSpec, name: str, parts: Sequence[object], tokens: int | None) -> torch.Tensor:
+    """MLA's rows or queries [tokens, heads, head_dim], from a latent and a rotary part. One head needs no axis.
+
+    With `tokens`, the parts may be padded past that many.
+    """
+    if not spec.latent_dim or len(parts) != 2:
+        raise HalError(f"{name} has {len(parts)} parts, but must be one tensor, or MLA's latent and rotary parts.")
+    widths = {f"{name}'s latent part": spec.value_dim, f"{name}'s rotary part": spec.head_dim - spec.value_dim}
+    checked: list[torch.Tensor] = []
+    for given, (what, width) in zip(parts, widths.items(), strict=True):
+        part = require_dense(what, given) if tokens is None else leading(what, given, tokens)
+        part = part[:, None] if part.ndim == 2 else part
+        like = checked[0] if checked else part
+        checked.append(require_tensor(what, part, (*like.shape[:2], width), (like.dtype,), like.device).detach())
+    return require_made(torch.cat(checked, dim=2))
+
+
+def plain_queries(
+    spec: CacheSpec, q: object, q_scale: object, out: torch.Tensor | None, dtypes: _Dtypes
 ) -> torch.Tensor:
-    """MLA's keys [tokens, 1, head_dim], from a latent and a rotary part, each [tokens, dim] or [tokens, 1, dim]."""
-    if len(parts) != 2:
-        raise HalError(f"key has {len(parts)} parts, but must be one tensor, or MLA's latent and rotary parts.")
-    spec, device = layer.spec, layer.device
-    widths = {"The latent part": spec.value_dim, "The rotary part": spec.head_dim - spec.value_dim}
-    checked = []
-    for given, (name, width) in zip(parts, widths.items(), strict=True):
-        part = leading(name, given, tokens) if padded else require_dense(name, given)
-        part = require_tensor(name, part[:, None] if part.ndim == 2 else part, (tokens, 1, width), dtypes, device)
-        checked.append(part.detach())
-        dtypes = (part.dtype,)
-    return torch.cat(checked, dim=2)
+    """One tensor in one of `dtypes`, from MLA's two parts or from fp8 queries and their scale."""
+    q = joined(spec, "q", q, None) if isinstance(q, tuple | list) else require_dense("q", q)
+    if q.itemsize > 1 or dtype_name(q.dtype) not in FP8 or q.ndim != 3:
+        if q_scale is not None:
+            raise HalError(f"q_scale is for fp8 queries [tokens, heads, dim], but q is {dtype_name(q.dtype)}. Drop it.")
+        return q
+    scale: float | torch.Tensor
+    if is_tensor(q_scale):
+        scale = require_dense("q_scale", q_scale)
+        shape = (1,) * scale.ndim if scale.numel() == 1 else (q.shape[1],)
+        scale = require_tensor("q_scale", scale, shape, (torch.float32,), q.device).detach().reshape(-1, 1)
+    else:
+        scale = values.positive("q_scale", 1.0 if q_scale is None else q_scale)
+    return require_made((q.detach().float() * scale).to(output_dtype(None if out is None else out.dtype, dtypes)))
+
+
+def output_dtype(of_out: torch.dtype | None, dtypes: _Dtypes) -> torch.dtype:
+    """The dtype in which fp8 queries are attended."""
+    return next(dtype for dtype in (of_out, torch.bfloat16, *dtypes) if dtype is not None and dtype in dtypes)

@@ -53,15 +53,33 @@ _OPTIONS = "sinks", "alibi_slopes", "scores", "score_queries", "mask", "indices"
 
 
 def _run(
-    plan: torch.Tensor, layer: torch.Tensor, q: torch.Tensor, width: int, return_lse: bool, padded: bool, *tensors: Any
+    plan: torch.Tensor,
+    layer: torch.Tensor,
+    q: list[torch.Tensor],
+    width: int,
+    dtype: torch.dtype,
+    return_lse: bool,
+    padded: bool,
+    scale: float | None,
+    scales: torch.Tensor | None,
+    *tensors: Any,
 ) -> Any:
-    options = dict(zip(_OPTIONS, tensors, strict=True))
-    result = BasePlan.run(owner_of(plan), q, owner_of(layer), return_lse=return_lse, padded=padded, **options)
-    return result if return_lse else (result, q.new_empty(0, dtype=torch.float32))
+    options: dict[str, Any] = dict(zip(_OPTIONS, tensors, strict=True), q_scale=scale if scales is None else scales)
+    out = None if dtype is q[0].dtype else new_output(q, width, dtype)
+    result = BasePlan.run(
+        owner_of(plan), whole(q), owner_of(layer), return_lse=return_lse, out=out, padded=padded, **options
+    )
+    return result if return_lse else (result, q[0].new_empty(0, dtype=torch.float32))
 
 
-def _fake_run(plan: Any, layer: Any, q: torch.Tensor, width: int, return_lse: bool, *others: Any) -> _Pair:
-    return q.new_empty(*q.shape[:2], width), q.new_empty(q.shape[:2] if return_lse else 0, dtype=torch.float32)
+def _fake_run(plan: Any, layer: Any, q: Any, width: int, dtype: torch.dtype, return_lse: bool, *others: Any) -> _Pair:
+    out = new_output(q, width, dtype)
+    return out, out.new_empty(out.shape[:2] if return_lse else 0, dtype=torch.float32)
+
+
+def new_output(q: list[torch.Tensor], width: int, dtype: torch.dtype) -> torch.Tensor:
+    """[tokens, heads, width]. MLA's parts of one head may lack its axis."""
+    return q[0].new_empty(q[0].shape[0], q[0].shape[1] if q[0].ndim > 2 else 1, width, dtype=dtype)
 
 
 def _refuse_out(out: torch.Tensor, result: torch.Tensor) -> None:
@@ -84,8 +102,9 @@ define(
 )
 define(
     "run",
-    "Tensor plan, Tensor layer, Tensor q, SymInt width, bool return_lse, bool padded, Tensor? sinks, "
-    "Tensor? alibi_slopes, Tensor(scores!)? scores, Tensor? score_queries, Tensor? mask, Tensor? indices",
+    "Tensor plan, Tensor layer, Tensor[] q, SymInt width, ScalarType dtype, bool return_lse, bool padded, "
+    "float? scale, Tensor? scales, Tensor? sinks, Tensor? alibi_slopes, Tensor(scores!)? scores, "
+    "Tensor? score_queries, Tensor? mask, Tensor? indices",
     "(Tensor, Tensor)",
     _run,
     _fake_run,

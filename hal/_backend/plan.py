@@ -9,9 +9,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from hal._backend import traced
-from hal._backend.call import AttentionCall, Options, QueryChecks, RunOptions, add_options, add_scores
+from hal._backend.call import AttentionCall, Options, Queries, QueryChecks, RunOptions, add_options, add_scores
 from hal._backend.capabilities import input_dtypes, missing_feature
 from hal._backend.kernel import Choice, Kernels, eligible
+from hal._backend.operands import plain_queries
 from hal._backend.storage import Storage
 from hal._core import memory
 from hal._core.errors import HalError, UnsupportedError
@@ -46,13 +47,13 @@ class Plan(Protocol):
 
     @overload
     def run(
-        self, q: torch.Tensor, layer: LayerCache, *, return_lse: Literal[False] = False, **options: Unpack[RunOptions]
+        self, q: Queries, layer: LayerCache, *, return_lse: Literal[False] = False, **options: Unpack[RunOptions]
     ) -> torch.Tensor:
         """Attends q `[tokens, heads, head_dim]` over the layer, and returns `[tokens, heads, value_dim]`."""
 
     @overload
     def run(
-        self, q: torch.Tensor, layer: LayerCache, *, return_lse: Literal[True], **options: Unpack[RunOptions]
+        self, q: Queries, layer: LayerCache, *, return_lse: Literal[True], **options: Unpack[RunOptions]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """With `return_lse`, it also returns each query's log-sum-exp, float32 `[tokens, heads]`."""
 
@@ -99,7 +100,8 @@ class BasePlan(HasHandle):
         self.step: Step
         self.kernels: Kernels = getattr(backend, "kernels", ())
         names = input_dtypes(backend.capabilities, spec) if attention.dtype is None else (str(attention.dtype),)
-        self._query_checks = QueryChecks(spec, attention, tuple(map(storage_dtype, names)))
+        self._query_dtypes = tuple(map(storage_dtype, names))
+        self._query_checks = QueryChecks(spec, attention, self._query_dtypes)
         self._needs_options = bool(attention.sinks or attention.alibi or attention.mask or attention.top_k)
         self._lock = threading.RLock()
         self._half_updated = False
@@ -165,7 +167,7 @@ class BasePlan(HasHandle):
 
     def run(
         self,
-        q: torch.Tensor,
+        q: Queries,
         layer: LayerCache,
         *,
         return_lse: bool = False,
@@ -177,13 +179,16 @@ class BasePlan(HasHandle):
         mask: torch.Tensor | None = None,
         indices: torch.Tensor | None = None,
         padded: bool = False,
+        q_scale: float | torch.Tensor | None = None,
     ) -> Result:
         """Attends the step's queries over one layer, which must already hold the step's keys and values.
 
         Pass `sinks`, `alibi_slopes`, `mask` and `indices` exactly when the `AttentionSpec` switches them on.
 
         Args:
-            q: `[tokens, heads, head_dim]`, with the sequences back to back.
+            q: `[tokens, heads, head_dim]`, with the sequences back to back. For MLA it may also be a pair of the latent
+                and the rotary part. It may be fp8, and the output then has the dtype of `out`, or else that of the
+                `AttentionSpec` or of a float cache, or else bfloat16.
             layer: A layer of the plan's spec.
             return_lse: Whether to return each query's log-sum-exp too.
             out: `[tokens, heads, value_dim]` in q's dtype, to be filled in place of a new tensor.
@@ -197,6 +202,7 @@ class BasePlan(HasHandle):
             indices: int32 `[tokens, top_k]`, the distinct positions that each query sees, in any order. -1 is none.
             padded: Whether the tensors that have one item for each query may be longer than the step. The output for
                 the extra queries is 0.
+            q_scale: What fp8 queries are multiplied by: a number, or a float32 tensor of one or of `[heads]`.
 
         Returns:
             The output `[tokens, heads, value_dim]`, or with `return_lse` a pair of that and float32 `[tokens, heads]`.
@@ -207,14 +213,18 @@ class BasePlan(HasHandle):
         """
         options = sinks, alibi_slopes, scores, score_queries, mask, indices
         if is_dynamo_compiling():
-            return traced.run(self, q, layer, return_lse, out, padded, options)
+            return traced.run(self, q, q_scale, self._query_dtypes, layer, return_lse, out, padded, options)
         try:
+            filled = out if out is None or type(out) is torch.Tensor else require_dense("out", out)
+            if type(q) is not torch.Tensor or q.itemsize == 1 or q_scale is not None:
+                q = plain_queries(self.spec, q, q_scale, filled, self._query_dtypes)
             with self._lock:
                 if self._half_updated:
                     self._move_to(self.step)
-                if padded is not False and flag("padded", padded):
-                    return self._run_padded(q, layer, return_lse, out, options)
-                return self._check_and_attend(q, layer, return_lse, out, options)
+                attend = self._run_padded if padded is not False and flag("padded", padded) else self._check_and_attend
+                result, lse = attend(q, layer, return_lse, filled, options)
+            result = result if out is None else out
+            return (result, lse) if return_lse else result
         except memory.OUT_OF_MEMORY_TYPES as error:
             memory.raise_if_out_of_memory(error, "attention")
             raise
@@ -232,7 +242,7 @@ class BasePlan(HasHandle):
 
     def _check_and_attend(
         self, q: torch.Tensor, layer: LayerCache, return_lse: bool, out: torch.Tensor | None, options: Options
-    ) -> Result:
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         step, spans = self.step, require_layer(layer, self.backend.device)
         if layer.form != self._form_served or step.blocks_needed > layer.num_blocks:
             self._check_form(layer)
@@ -252,12 +262,11 @@ class BasePlan(HasHandle):
         if out is not None and call.out is not out:
             with torch.inference_mode():
                 out.copy_(call.out)
-        result = call.out if out is None else out
-        return (result, call.lse) if return_lse else result
+        return call.out, call.lse
 
     def _run_padded(
         self, q: torch.Tensor, layer: LayerCache, return_lse: bool, out: torch.Tensor | None, options: Options
-    ) -> Result:
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         tokens, (sinks, alibi_slopes, scores, score_queries, mask, indices) = self.step.tokens, options
         q = require_dense("q", q)
         if q.shape[:1] == (tokens,):
@@ -268,13 +277,10 @@ class BasePlan(HasHandle):
         by_query = {"score_queries": score_queries, "mask": mask, "indices": indices}
         score_queries, mask, indices = (None if t is None else leading(name, t, tokens) for name, t in by_query.items())
         options = sinks, alibi_slopes, scores, score_queries, mask, indices
-        result = self._check_and_attend(real, layer, return_lse, whole[:tokens], options)
+        _, lse = self._check_and_attend(real, layer, return_lse, whole[:tokens], options)
         with torch.inference_mode():
             whole[tokens:] = 0
-        out = whole if out is None else out
-        if not return_lse:
-            return out
-        return out, torch.nn.functional.pad(result[1], (0, 0, 0, shape[0] - tokens), value=-math.inf)  # type: ignore[arg-type]
+        return whole, lse if lse is None else torch.nn.functional.pad(lse, (0, 0, 0, len(q) - tokens), value=-math.inf)
 
     def _check_form(self, layer: LayerCache) -> None:
         if layer.spec.geometry != self.spec.geometry:

@@ -11,7 +11,15 @@ from torch.compiler import is_dynamo_compiling
 from hal._backend import capabilities as declared
 from hal._backend import traced
 from hal._backend.capabilities import Capabilities
-from hal._backend.operands import Scale, WriteForms, checked_rows, checked_slots, settled_scales, stored_tensors
+from hal._backend.operands import (
+    Scale,
+    WriteForms,
+    checked_rows,
+    checked_slots,
+    in_blocks,
+    settled_scales,
+    stored_tensors,
+)
 from hal._core import memory, values
 from hal._core.errors import HalError, UnavailableError, UnsupportedError, summarise
 from hal._core.fields import attention_fields
@@ -115,7 +123,8 @@ class Storage(HasHandle):
         Args:
             spec: What the layer holds. If it names no layout, the key's shape decides.
             key: The keys, in the shape that `get_kv_cache_shape` gives. If `value` is left out and both have one
-                dtype, each of its rows may instead hold a key followed by a value.
+                dtype, each of its rows may instead hold a key followed by a value. It may also be a flat pool,
+                `[slots, kv_heads, head_dim]`. A cache with one KV head, as MLA's is, needs no axis for it.
             value: The values, or None for MLA.
             k_scale: The keys' scales. `"token"` scales are a float32 tensor shaped like `key` without its last axis.
                 Others are as for `allocate`, except that a tensor is kept, so that its numbers can be changed later.
@@ -129,8 +138,14 @@ class Storage(HasHandle):
         if (key := require_dense("key", key)).device != self.device:
             raise HalError(f"key is on device {key.device}, but this backend is on {self.device}. Move it with .to().")
         tensors = stored_tensors(spec, key, value, may_be_packed=self._own_layout is None)
-        spec = self._settle_own(spec, tensors) if self._own_layout else self._settle_standard(spec, key)
-        tensors |= settled_scales(spec, self.device, live=True, k_scale=k_scale, v_scale=v_scale)
+        scales = settled_scales(spec, self.device, live=True, k_scale=k_scale, v_scale=v_scale)
+        if self._own_layout:
+            spec, tensors = self._settle_own(spec, tensors), tensors | scales
+        elif 2 <= key.ndim < 4 - spec.per_head:
+            spec = dataclasses.replace(spec, layout=spec.layout or self._token_major(spec))
+            tensors = in_blocks(spec, tensors | scales)
+        else:
+            spec, tensors = self._settle_standard(spec, key), tensors | scales
         layer = LayerCache(spec, **tensors, own_layout=self._own_layout, read_only=False)
         self.check_layer(layer)
         self.admit(layer)
@@ -150,7 +165,8 @@ class Storage(HasHandle):
         Args:
             layer: The layer to write to.
             key: `[tokens, kv_heads, head_dim]`, in the cache's dtype if `spec.verbatim`, and otherwise in any of the
-                backend's `query_dtypes`. For MLA it may also be a pair of the latent and the rotary part.
+                backend's `query_dtypes`. For MLA it may also be a pair of the latent and the rotary part. Rows in an
+                fp8 cache's own dtype have been divided by its scales already, and are stored as they are.
             value: `[tokens, kv_heads, value_dim]` in the key's dtype, or None for MLA.
             slot_mapping: Each token's slot, `block * block_size + offset`, as `[tokens]`, or `[tokens, kv_heads]` with
                 per-head paging. A token whose slot is -1 is skipped.
@@ -333,6 +349,10 @@ class Storage(HasHandle):
             message = f"{self.name} has only the {layouts[0]} layout, so the preference for {preferred} is set aside."
             warnings.warn(message, stacklevel=5)
         return layouts[0]
+
+    def _token_major(self, spec: CacheSpec) -> str:
+        """NHD, which is how a flat pool lies. A backend that lacks it gets a transposed view."""
+        return "HND" if self.unsupported(dataclasses.replace(spec, layout="NHD")) else "NHD"
 
     def _block_shapes(self, spec: CacheSpec, num_blocks: int) -> dict[str, Shape]:
         """By name, each block tensor's shape. The key's and the value's may be the backend's own."""

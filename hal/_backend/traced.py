@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hal._backend.operands import output_dtype
 from hal._core.formats import dtype_name, storage_dtype
 from hal._core.layer import LayerCache, read_dtype
 from hal._core.tensors import index_tensor
@@ -35,16 +36,27 @@ def read(backend: Any, layer: LayerCache, slot_mapping: Any, dtype: Any) -> tupl
 
 
 def run(
-    plan: Any, q: torch.Tensor, layer: LayerCache, return_lse: bool, out: Any, padded: bool, options: tuple[Any, ...]
+    plan: Any,
+    q: Any,
+    q_scale: Any,
+    dtypes: tuple[torch.dtype, ...],
+    layer: LayerCache,
+    return_lse: bool,
+    out: Any,
+    padded: bool,
+    options: tuple[Any, ...],
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-    handles, tensors = (plan.compile_handle, layer.compile_handle), [detached(option) for option in options]
-    result, lse = torch.ops.hal.run(ORDER, *handles, q.detach(), plan.spec.value_dim, return_lse, padded, *tensors)
+    handles, queries = (plan.compile_handle, layer.compile_handle), parts(q)
+    dtype = queries[0].dtype if queries[0].itemsize > 1 else output_dtype(None if out is None else out.dtype, dtypes)
+    scale = (None, detached(q_scale)) if isinstance(q_scale, torch.Tensor) else (q_scale, None)
+    arguments = plan.spec.value_dim, dtype, return_lse, padded, *scale, *(detached(option) for option in options)
+    result, lse = torch.ops.hal.run(ORDER, *handles, queries, *arguments)
     result = into(out, result)
     return (result, lse) if return_lse else result
 
 
 def parts(key: Any) -> list[torch.Tensor]:
-    """A key as an operator takes it: no tensor, one, or MLA's two."""
+    """A key or a query as an operator takes it: no tensor, one, or MLA's two."""
     given = [] if key is None else key if isinstance(key, (tuple, list)) else [key]
     return [part.detach() for part in given]
 

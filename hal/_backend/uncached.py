@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 from collections.abc import Callable, Mapping
-from typing import Literal, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 import numpy as np
 import torch
@@ -62,7 +62,7 @@ class UncachedPlan:
         if in_place is None:
             meta, self._slots, self._blocks = _in_blocks(spec.block_size, meta, kv_lens, length)
         elif meta.max_kv_len is not None:
-            meta = ForwardMeta.contiguous(kv_lens, meta.q_lens, key_ranges=meta.key_ranges)
+            meta = ForwardMeta.contiguous(kv_lens, meta.q_lens, key_ranges=meta.key_ranges, first_keys=meta.first_keys)
         self._plan = make_plan(self._spec, meta)
 
     @property
@@ -183,7 +183,6 @@ def _in_blocks(
     slots = np.repeat(offsets[:-1] * block_size, given) + positions
     slots[positions >= np.repeat(kv_lens, given)] = -1
     blocks = int(offsets[-1])
-    paged = ForwardMeta.ragged(
-        np.arange(blocks), offsets, kv_lens, meta.q_lens, key_ranges=meta.key_ranges, block_size=block_size
-    )
+    seen: dict[str, Any] = {"key_ranges": meta.key_ranges, "first_keys": meta.first_keys}
+    paged = ForwardMeta.ragged(np.arange(blocks), offsets, kv_lens, meta.q_lens, block_size=block_size, **seen)
     return paged, torch.from_numpy(slots), max(blocks, 1)

@@ -39,11 +39,12 @@ class Planner:
         self.work_of: list[int] = np.searchsorted([*self._leaders], leaders).tolist()
         """For each layer, its index in what `plan` returns."""
         self._takes_ranges = any(attention.key_ranges for attention in geometry.attentions)
+        self._needs_ranges = any(each.key_ranges and each.band is None for each in geometry.attentions)
         self._plans: dict[tuple[int, bool], Plan] = {}
         self._kept: dict[object, torch.Tensor] = {}
 
     def plan(self, batch: Batch, trees: Trees | None, key_ranges: "Indices | None") -> list[LayerWork]:
-        if (key_ranges is not None) != self._takes_ranges:
+        if self._needs_ranges if key_ranges is None else not self._takes_ranges:
             raise HalError("Pass key_ranges to a step if a layer's AttentionSpec has key_ranges=True, and only then.")
         work = []
         for layer, (group, spec, attention) in self._leaders.items():

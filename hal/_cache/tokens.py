@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from hal._core import values
+from hal._core.dlpack import is_tensor
 from hal._core.errors import HalError
 from hal._core.tensors import require_dense
 
@@ -21,7 +22,7 @@ MOST_TOKEN_IDS = 2**25
 
 
 def token_array(tokens: object) -> TokenArray:
-    if isinstance(tokens, torch.Tensor):
+    if is_tensor(tokens) and not isinstance(tokens, np.ndarray):  # which may also run backwards
         tokens = require_dense("tokens", tokens)
     try:
         if isinstance(tokens, list | tuple | range | array.array):

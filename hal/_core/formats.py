@@ -351,6 +351,7 @@ FORMATS = {
     )
 }
 FLOATS = tuple(name for name, each in FORMATS.items() if not each.quantised)
+FP8 = tuple(name for name, each in FORMATS.items() if each.storage.startswith("float8"))
 
 
 def dtype_name(dtype: object) -> str:

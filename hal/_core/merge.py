@@ -35,7 +35,8 @@ def merge_states(
     # A graph's tensors have no memory to check.
     if is_dynamo_compiling() and out_a.shape == out_b.shape and lse_a.shape == lse_b.shape == out_a.shape[:-1]:
         return _merge(out_a, lse_a, out_b, lse_b)
-    shape, device = tuple(require_dense("out_a", out_a).shape), out_a.device
+    out_a = require_dense("out_a", out_a)
+    shape, device = tuple(out_a.shape), out_a.device
     if not shape:
         raise HalError("out_a is a single number, but must be [tokens, heads, dim].")
     out_a = require_tensor("out_a", out_a, shape, _FLOATS, device)

@@ -137,6 +137,8 @@ class _MetaFields:
     """The first position and the end of the keys that each query sees, `[tokens, 2]`, if they were given."""
     max_kv_len: torch.Tensor | None = None
     """An upper bound on each sequence's `kv_lens`, `[seqs]`, if one was given."""
+    first_keys: torch.Tensor | None = None
+    """The position of the first key that each sequence's queries may see, `[seqs]`, if that was given."""
 
 
 class ForwardMeta(_MetaFields):
@@ -156,6 +158,8 @@ class ForwardMeta(_MetaFields):
         cu_seqlens_q: Cumulative offsets from 0, `[seqs + 1]`, in place of `q_lens`.
         cu_seqlens_k: Cumulative offsets from 0, in place of `kv_lens`.
         max_kv_len: An upper bound on `kv_lens`, as one number or `[seqs]`. With it, `kv_lens` may stay on the device.
+        first_keys: For `AttentionSpec(key_ranges=True)`, a position for each sequence, `[seqs]`. The keys before it,
+            such as padding on the left, are hidden. It may stand in for `key_ranges`, or narrow them.
 
     Raises:
         HalError: If the shapes describe different batches, or if a length is negative or on the wrong device.
@@ -176,6 +180,7 @@ class ForwardMeta(_MetaFields):
         cu_seqlens_q: "Indices | None" = None,
         cu_seqlens_k: "Indices | None" = None,
         max_kv_len: "int | Indices | None" = None,
+        first_keys: "Indices | None" = None,
     ) -> None:
         queries = _lengths("q_lens", q_lens, "cu_seqlens_q", cu_seqlens_q, on_host=True)
         keys = _lengths("kv_lens", kv_lens, "cu_seqlens_k", cu_seqlens_k, on_host=max_kv_len is None)
@@ -191,6 +196,7 @@ class ForwardMeta(_MetaFields):
             q_lens=queries,
             key_ranges=ranges_tensor(key_ranges),
             max_kv_len=_bounds(max_kv_len, queries.numel()),
+            first_keys=_optional("first_keys", first_keys),
         )
         _check_shapes(self)
         if max_kv_len is None:
@@ -207,6 +213,7 @@ class ForwardMeta(_MetaFields):
         key_ranges: "Indices | None" = None,
         cu_seqlens_q: "Indices | None" = None,
         cu_seqlens_k: "Indices | None" = None,
+        first_keys: "Indices | None" = None,
     ) -> Self:
         """Makes a batch in which sequence i has only block i, for `Backend.plan_uncached` or a contiguous cache.
 
@@ -214,7 +221,7 @@ class ForwardMeta(_MetaFields):
         """
         queries = _lengths("q_lens", q_lens, "cu_seqlens_q", cu_seqlens_q, on_host=True)
         tables = torch.from_numpy(np.arange(queries.numel(), dtype=np.int32)[:, None])
-        return cls(tables, kv_lens, queries, key_ranges=key_ranges, cu_seqlens_k=cu_seqlens_k)
+        return cls(tables, kv_lens, queries, key_ranges=key_ranges, cu_seqlens_k=cu_seqlens_k, first_keys=first_keys)
 
     @classmethod
     @untraced("a batch")
@@ -229,6 +236,7 @@ class ForwardMeta(_MetaFields):
         cu_seqlens_q: "Indices | None" = None,
         cu_seqlens_k: "Indices | None" = None,
         block_size: int | None = None,
+        first_keys: "Indices | None" = None,
     ) -> Self:
         """Makes a batch from one flat list of block ids, so that a long sequence costs the short ones no padding.
 
@@ -245,6 +253,7 @@ class ForwardMeta(_MetaFields):
             cu_seqlens_k: Cumulative offsets from 0, `[lists + 1]`, in place of `kv_lens`.
             block_size: The cache's block size. If leading blocks are left out, `block_tables` needs it to put the
                 other ids in their columns.
+            first_keys: Each sequence's first visible key, `[seqs]`, as for the constructor.
 
         Raises:
             HalError: If the shapes describe different batches. The numbers are checked later, by the plan.
@@ -261,6 +270,7 @@ class ForwardMeta(_MetaFields):
             kv_lens=keys,
             q_lens=queries,
             key_ranges=ranges_tensor(key_ranges),
+            first_keys=_optional("first_keys", first_keys),
             _block_size=None if block_size is None else integer("block_size", block_size),
         )
         _check_shapes(meta)
@@ -290,6 +300,7 @@ class ForwardMeta(_MetaFields):
 def check_again(meta: ForwardMeta) -> None:
     """A batch's tensors are the caller's, who may have resized or freed one since the batch was made."""
     tensors = {"kv_lens": meta.kv_lens, "q_lens": meta.q_lens, "key_ranges": meta.key_ranges}
+    tensors.update(first_keys=meta.first_keys)
     if (ragged := meta.ragged_tables) is None:
         tensors.update(block_tables=meta.block_tables, max_kv_len=meta.max_kv_len)
     else:
@@ -302,6 +313,9 @@ def check_again(meta: ForwardMeta) -> None:
 
 def _check_shapes(meta: ForwardMeta) -> None:
     """Refuses tables and lengths that describe different batches."""
+    if meta.first_keys is not None and meta.first_keys.shape != meta.q_lens.shape:
+        found, wanted = tuple(meta.first_keys.shape), tuple(meta.q_lens.shape)
+        raise HalError(f"first_keys has shape {found}, but must have the shape of q_lens, {wanted}.")
     if meta.ragged_tables is not None:
         return _check_ragged_shapes(meta, meta.ragged_tables)
     shape = tuple(meta.block_tables.shape)
@@ -366,6 +380,10 @@ def _differences(name: str, offsets: torch.Tensor) -> torch.Tensor:
     if numbers[0] != 0 or (numbers[1:] < numbers[:-1]).any():
         raise HalError(f"{name} as cumulative offsets must start at 0 and never decrease.")
     return torch.from_numpy(numbers[1:] - numbers[:-1])
+
+
+def _optional(name: str, indices: object) -> torch.Tensor | None:
+    return None if indices is None else index_tensor(name, indices)
 
 
 def ranges_tensor(key_ranges: object) -> torch.Tensor | None:

@@ -249,11 +249,16 @@ class AttentionSpec(_Spec):
     chunk: Count | None = None
     """If it is set, a query sees only the keys whose `position // chunk` equals its own."""
     key_ranges: Flag = False
-    """Whether each step's `ForwardMeta` gives every query the range of positions that it sees."""
+    """Whether each step's `ForwardMeta` gives `key_ranges` for its queries, or `first_keys` for its sequences."""
     mask: Flag = False
     """Whether each run takes a bool or additive `mask`."""
     top_k: Count | None = None
     """If it is set, each run takes `indices` of shape `[tokens, top_k]`, and a query sees only those positions."""
+    band: tuple[int | None, int | None] | None = None
+    """A window with two sides, `(before, after)`: the query at p sees from `p - before` to `p + after`.
+
+    None is no limit on that side. To see ahead, set `causal=False`. It sets `key_ranges`, which serve it.
+    """
 
     def __post_init__(self) -> None:
         _validate(self)
@@ -265,7 +270,17 @@ class AttentionSpec(_Spec):
             vars(self)["dtype"] = dtype_name(self.dtype)
         for rule in ("window", "chunk"):
             if getattr(self, rule) is not None and not self.causal:
-                raise HalError(f"A {rule} needs causal=True. Drop {rule}=, or make the attention causal.")
+                raise HalError(
+                    f"A {rule} needs causal=True. Drop {rule}=, or make the attention causal. "
+                    "A window with two sides is band=(before, after)."
+                )
+        if self.band is not None:
+            if not isinstance(self.band, tuple | list) or len(self.band) != 2:
+                raise HalError(f"band must be a pair (before, after), not {values.show(self.band)}.")
+            sides = tuple(x if x is None else values.integer("Each side of band", x, least=0) for x in self.band)
+            if self.causal and sides[1]:
+                raise HalError(f"band sees {sides[1]} keys ahead, which causal attention hides. Set causal=False.")
+            vars(self).update(band=sides, key_ranges=True)
 
 
 def parse_layout(layout: object, source: str = "layout") -> str:

@@ -11,6 +11,7 @@ from hal._core.arithmetic import cdiv, largest
 from hal._core.errors import HalError
 from hal._core.memory import allocating
 from hal._core.meta import Capacity, ForwardMeta, RaggedTables, check_again, checked_lengths, ranges_tensor
+from hal._core.ranges import visible_ranges
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal._core.values import INT32_MAX, instance
 
@@ -101,8 +102,8 @@ class CheckedMeta(ForwardMeta):
         tokens, longest = int(np.add.reduce(q_lens)), largest(kv_lens)
         if max(tokens, longest) > INT32_MAX:
             raise HalError(f"A step and a sequence hold at most {INT32_MAX} tokens, not {max(tokens, longest)}.")
-        if key_ranges is not None:
-            key_ranges = _copy_ranges(attention, ranges_tensor(key_ranges), kv_lens, q_lens)
+        if attention.key_ranges:
+            key_ranges = visible_ranges(attention, ranges_tensor(key_ranges), None, kv_lens, q_lens)
         offsets = np.zeros(len(table_ends) + 1, np.int64)
         offsets[1:] = table_ends
         tables = RaggedTables(torch.from_numpy(block_ids), torch.from_numpy(offsets))
@@ -144,6 +145,7 @@ def make_step(
     tokens, lists = int(q_lens.sum()), (len(q_lens), _lists_per_sequence(spec, meta))
     if tokens > INT32_MAX:
         raise HalError(f"q_lens add up to {tokens}, but a step holds at most {INT32_MAX} tokens. Split the batch.")
+    keep_lengths &= attention.band is None  # its ranges follow from the queries' exact positions
     on_device = keep_lengths and meta.max_kv_len is not None and meta.kv_lens.device == keep_on
     kv_lens = _upper_bounds(spec, meta, lists) if on_device else _exact_lengths(meta, lists)
     longest, columns = largest(kv_lens), _Columns.of(spec, attention, kv_lens, q_lens)
@@ -152,7 +154,7 @@ def make_step(
         "q_lens": _int32(q_lens),
         "tokens": tokens,
         "max_kv_len": longest,
-        "key_ranges": _copy_ranges(attention, meta.key_ranges, kv_lens, q_lens),
+        "key_ranges": visible_ranges(attention, meta.key_ranges, meta.first_keys, kv_lens, q_lens),
         "device_kv_lens": _unchecked(meta.kv_lens).reshape(lists) if on_device else None,
     }
     if meta.ragged_tables is not None:
@@ -183,11 +185,6 @@ def check_capacity(step: Step, capacity: Capacity) -> None:
             raise HalError(f"This step needs {name}={size}, more than the plan's {capacity}. Plan a larger capacity.")
 
 
-def longest_lists(kv_lens: np.ndarray, q_lens: np.ndarray) -> np.ndarray:
-    """[tokens]: for each query, how many keys its sequence's longest list has. kv_lens: [seqs, L]."""
-    return np.repeat(kv_lens.max(axis=1, initial=0), q_lens)
-
-
 def _exact_lengths(meta: ForwardMeta, lists: tuple[int, int]) -> np.ndarray:
     kv_lens = checked_lengths("kv_lens", meta.kv_lens.cpu()).reshape(lists)
     if meta.max_kv_len is not None:
@@ -206,28 +203,6 @@ def _upper_bounds(spec: CacheSpec, meta: ForwardMeta, lists: tuple[int, int]) ->
     assert meta.max_kv_len is not None
     bounds = np.minimum(checked_lengths("max_kv_len", meta.max_kv_len), meta.block_tables.shape[-1] * spec.block_size)
     return np.repeat(bounds[:, None], lists[1], axis=1)
-
-
-def _copy_ranges(
-    attention: AttentionSpec, given: torch.Tensor | None, kv_lens: np.ndarray, q_lens: np.ndarray
-) -> torch.Tensor | None:
-    if given is None:
-        if attention.key_ranges:
-            raise HalError("The plan has key_ranges=True, so its ForwardMeta needs key_ranges= of shape [tokens, 2].")
-        return None
-    if not attention.key_ranges:
-        raise HalError("key_ranges was passed, but the plan has key_ranges=False. Plan AttentionSpec(key_ranges=True).")
-    if given.shape != (q_lens.sum(), 2):
-        raise HalError(f"key_ranges has shape {tuple(given.shape)}, but must have shape ({q_lens.sum()}, 2).")
-    ranges, keys = given.cpu().numpy().copy(), longest_lists(kv_lens, q_lens)
-    begin, end = ranges.T
-    if (wrong := (begin < 0) | (begin > end) | (end > keys)).any():
-        token = int(wrong.argmax())
-        raise HalError(
-            f"key_ranges holds [{begin[token]}, {end[token]}] for query {token}, whose sequence has {keys[token]} "
-            f"keys. A range needs 0 <= begin <= end <= {keys[token]}."
-        )
-    return _int32(ranges)
 
 
 class _Columns(NamedTuple):

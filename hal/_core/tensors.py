@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hal._core import dlpack
 from hal._core.errors import HalError
 from hal._core.formats import dtype_name
 from hal._core.values import MOST_INDICES
@@ -40,15 +41,33 @@ def require_dense(name: str, given: object) -> Tensor:
     return tensor
 
 
+def as_tensor(tensor: object, name: str = "tensor") -> Tensor:
+    """Returns a torch tensor over the memory of any object that has `__dlpack__`, as every call does for its arguments.
+
+    Only an adapter that slices or reshapes another framework's tensors needs this.
+
+    Args:
+        tensor: A tensor of torch, numpy, Paddle or any other framework.
+        name: What an error calls it.
+
+    Raises:
+        HalError: If its memory cannot be shared, or does not hold its numbers.
+    """
+    return require_dense(name, tensor)
+
+
 def _storage_end(tensor: Tensor) -> int:
     storage = tensor.untyped_storage()
     return storage.data_ptr() + storage.nbytes()
 
 
 def _plain(name: str, given: object) -> Tensor:
-    """A Parameter as it is, and a subclass that changes no operation as a plain tensor over the same memory."""
+    """A Parameter as it is. A subclass that changes no operation, or another framework's tensor, as a plain one."""
     if not isinstance(given, Tensor):
-        raise HalError(f"{name} must be a torch.Tensor, not {'None' if given is None else type(given).__name__}.")
+        if dlpack.is_tensor(given):
+            return dlpack.shared(name, given)
+        found = "None" if given is None else type(given).__name__
+        raise HalError(f"{name} must be a torch.Tensor, or another tensor that has __dlpack__, not {found}.")
     kind = type(given)
     if kind is torch.nn.Parameter:
         return given
@@ -141,7 +160,11 @@ def leading(name: str, given: object, count: int) -> Tensor:
 
 def index_tensor(name: str, indices: object, padding: int | None = None) -> Tensor:
     """An int32 or int64 tensor, from one or from nested lists. With `padding`, innermost lists may be ragged."""
-    if isinstance(indices, Tensor):
+    if isinstance(indices, np.ndarray) and indices.dtype in (np.int32, np.int64):
+        if indices.size > MOST_INDICES:
+            raise too_many(name)
+        return torch.from_numpy(indices.copy())
+    if dlpack.is_tensor(indices):
         tensor = require_dense(name, indices)
         if tensor.dtype not in INDEX_DTYPES:
             raise HalError(f"{name} has dtype {dtype_name(tensor.dtype)}, but must be int32 or int64.")
@@ -152,10 +175,6 @@ def index_tensor(name: str, indices: object, padding: int | None = None) -> Tens
         return tensor
     if isinstance(indices, _LISTS):
         return torch.from_numpy(_from_lists(name, indices, padding))
-    if isinstance(indices, np.ndarray) and indices.dtype in (np.int32, np.int64):
-        if indices.size > MOST_INDICES:
-            raise too_many(name)
-        return torch.from_numpy(indices.copy())
     raise HalError(f"{name} must be an int32 or int64 tensor, or a list, not {type(indices).__name__}.")
 
 
@@ -213,7 +232,9 @@ def extent(tensor: Tensor) -> int:
 
 
 def require_writable(name: str, tensor: Tensor) -> None:
-    """Refuses views such as `expand` makes, in which one write would land in several elements."""
+    """Refuses read-only memory, and views such as `expand` makes, in which one write would land in several elements."""
+    if dlpack.is_read_only(tensor):
+        raise HalError(f"{name} is read-only, or its framework shares only a copy. Pass a tensor that can be written.")
     if tensor.is_contiguous():
         return
     reach = 0

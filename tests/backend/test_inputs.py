@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import hal
+from hal._core.step import make_step
 from hal_backends.reference import ReferenceBackend
 
 SPEC = hal.CacheSpec(num_kv_heads=2, head_dim=8, block_size=4, dtype="float32")
@@ -181,3 +182,121 @@ def test_a_refused_cache_does_not_hide_a_refused_query_dtype():
     cache_reason, query_reason = Halves().unsupported(FP8, hal.AttentionSpec(num_heads=4, dtype="float32"))
     assert "cache dtype float8_e4m3fn" in cache_reason
     assert "query dtype float32" in query_reason
+
+
+MLA = hal.CacheSpec.mla(latent_dim=16, rope_dim=8, block_size=4, dtype="float32")
+INT8 = dataclasses.replace(SPEC, dtype="int8")
+
+
+class OnlyHnd(ReferenceBackend):
+    capabilities = dataclasses.replace(ReferenceBackend.capabilities, layouts=("HND",))
+
+
+@pytest.mark.parametrize("make", [lambda: hal.get_backend("cpu"), OnlyHnd])
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_a_flat_pool_is_wrapped_in_place(make, size):
+    backend, rows, scales = make(), torch.zeros(12, 2, 16, dtype=torch.int8), torch.zeros(2, 12, 2)
+    layer = backend.wrap(dataclasses.replace(INT8, block_size=size), rows, k_scale=scales[0], v_scale=scales[1])
+    key, value = torch.randn(2, 1, 2, 8)
+    backend.write(layer, key, value, [7])
+    assert layer.num_blocks == 12 // size
+    torch.testing.assert_close(rows[7, :, 8:] * scales[1, 7, :, None], value[0], atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (12, 1), (12,)])
+@pytest.mark.parametrize("layout", [None, "NHD", "HND"])
+def test_an_mla_cache_needs_no_head_axis(backend, shape, layout):
+    rows, key = torch.zeros(*shape, 24), torch.randn(1, 1, 24)
+    backend.write(backend.wrap(dataclasses.replace(MLA, layout=layout), rows), key, None, [6])
+    assert torch.equal(rows.view(12, 24)[6], key[0, 0]) and rows.count_nonzero() == 24
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "reason"),
+    [((10, 2, 8), (10, 2, 8), "first 8 slots"), ((8, 3, 8), (8, 3, 8), "flat pool"), ((8, 2, 8), (4, 2, 8), "value")],
+)
+def test_a_flat_pool_that_does_not_fit_is_refused(backend, key, value, reason):
+    with pytest.raises(hal.HalError, match=reason):
+        backend.wrap(SPEC, torch.zeros(key), torch.zeros(value))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_mla_is_attended_from_a_query_in_two_parts(backend, compiled):
+    layer, q = backend.wrap(MLA, torch.randn(4, 24)), torch.randn(3, 4, 24)
+    plan = backend.plan(MLA, hal.AttentionSpec(num_heads=4, scale=0.2), hal.ForwardMeta([[0]], [4], [2]))
+    run = torch.compile(plan.run, backend="aot_eager", fullgraph=True) if compiled else plan.run
+    assert torch.equal(run(q.split([16, 8], 2), layer, padded=True), plan.run(q, layer, padded=True))
+    with pytest.raises(hal.HalError, match="rotary part has shape"):
+        plan.run((q[:2, :, :16], q[:2, :2, 16:]), layer)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_queries_may_be_fp8(backend, compiled):
+    layer, q = backend.allocate(FP8, 1), torch.randn(2, 4, 8).to(torch.float8_e4m3fn)
+    backend.write(layer, torch.randn(4, 2, 8), torch.randn(4, 2, 16), range(4))
+    plan, by_head = backend.plan(FP8, ATTENTION, hal.ForwardMeta([[0]], [4], [2])), torch.rand(4) + 0.5
+    run = torch.compile(plan.run, backend="aot_eager", fullgraph=True) if compiled else plan.run
+    assert torch.equal(run(q, layer, q_scale=0.5), plan.run(q.bfloat16() * 0.5, layer))
+    exact = run(q, layer, q_scale=by_head, out=torch.empty(2, 4, 16))
+    assert torch.equal(exact, plan.run(q.float() * by_head[:, None], layer))
+    for queries, scale in ((q.float(), 0.5), (q, 0.0), (q, by_head[:3])):
+        with pytest.raises(hal.HalError, match="q_scale"):
+            plan.run(queries, layer, q_scale=scale)
+
+
+@pytest.mark.parametrize("scale", [1e-20, 0.37, 1.0, 1e20])
+def test_fp8_rows_are_stored_as_they_are(backend, scale):
+    spec = hal.CacheSpec.mla(latent_dim=128, rope_dim=128, dtype="float8_e4m3fn")
+    codes = torch.arange(256, dtype=torch.uint8)
+    codes[codes & 0x7F == 0x7F] = 0
+    layer, row = backend.allocate(spec, 1, k_scale=scale), codes.view(torch.float8_e4m3fn)[None, None]
+    backend.write(layer, row, None, [0])
+    backend.write(layer, row[:, 0].split(128, 1), None, [1])
+    assert (layer.key.view(torch.uint8).view(16, 256)[:2] == codes).all()
+    for change in ({"dtype": "float8_e5m2"}, {"scales": "token"}, {"rotate": True}, {"dtype": "float32"}):
+        with pytest.raises(hal.HalError, match="Multiply them by their scale"):
+            backend.write(backend.allocate(dataclasses.replace(spec, **change), 1), row, None, [0])
+
+
+@pytest.mark.parametrize("band", [(2, 1), (0, 0), (None, 3), (1, None), (None, None), (2**31 - 1, 2**31 - 1), None])
+@pytest.mark.parametrize("length", [None, 9])
+def test_bands_and_first_keys_hide_what_a_dense_mask_would(backend, band, length):
+    kv_lens, q_lens, first = [9, 2, 5, 0], [4, 5, 5, 1], [3, 0, 5, 0]
+    attention = hal.AttentionSpec(num_heads=4, causal=False, band=band, key_ranges=True)
+    assert hal.AttentionSpec.from_json(attention.to_json()) == attention
+    meta = hal.ForwardMeta.contiguous(kv_lens, q_lens, first_keys=first)
+    q, cache = torch.randn(15, 4, 8), torch.randn(2, 4, 2, 9, 8)
+    rows = [torch.cat([x[seq, :, :n].transpose(0, 1) for seq, n in enumerate(kv_lens)]) for x in cache]
+    out = backend.plan_uncached(SPEC, attention, meta, length=length).run(q, *(cache if length else rows))
+    before, after = (math.inf if side is None else side for side in band or (None, None))
+    tokens = [(seq, kv_lens[seq] - n + i) for seq, n in enumerate(q_lens) for i in range(n)]
+    for token, (seq, at) in enumerate(tokens):
+        seen = [key for key in range(first[seq], kv_lens[seq]) if at - before <= key <= at + after]
+        wanted = sdpa(q[token, None], *cache[:, seq, :, seen].transpose(1, 2))[0] if seen else torch.zeros(4, 8)
+        torch.testing.assert_close(out[token], wanted)
+
+
+def test_a_band_goes_by_exact_lengths_and_works_in_a_pool(backend):
+    attention = hal.AttentionSpec(num_heads=4, causal=False, band=(1, 1))
+    meta = hal.ForwardMeta([[0, 1]], [6], [2], max_kv_len=8, key_ranges=[[0, 5], [0, 6]])
+    step = make_step(SPEC, attention, meta, torch.device("cpu"), keep_lengths=True)
+    assert (step.key_ranges.tolist(), step.device_kv_lens) == ([[3, 5], [4, 6]], None)
+    pool = hal.KVCache([(SPEC, attention)], "64KiB", backend, prefix_caching=False)
+    q, (key, value) = torch.randn(4, 4, 8), torch.randn(2, 4, 2, 8)
+    pool.add("a", [1, 2, 3, 4])
+    with pool.step({"a": [1, 2, 3, 4]}) as step:
+        torch.testing.assert_close(step.attend(0, q, key, value)[:1], sdpa(q[:1], key[:2], value[:2]))
+
+
+def test_wrong_bands_and_first_keys_are_refused(backend):
+    for band in ((1,), (-1, 0), (0.5, 0), 3, (1, 1)):
+        with pytest.raises(hal.HalError, match="band"):
+            hal.AttentionSpec(num_heads=4, band=band)
+    assert (
+        "band"
+        in backend.unsupported(dataclasses.replace(SPEC, per_head=True), hal.AttentionSpec(num_heads=4, band=(1, 0)))[0]
+    )
+    for ranged, first in ((False, [0]), (True, [4]), (True, [-1]), (True, [0, 0])):
+        with pytest.raises(hal.HalError, match="first_keys"):
+            meta = hal.ForwardMeta([[0]], [3], [1], first_keys=first)
+            backend.plan(SPEC, hal.AttentionSpec(num_heads=4, key_ranges=ranged), meta)

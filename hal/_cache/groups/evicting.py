@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from hal._backend.operands import joined
 from hal._backend.plan import Plan
 from hal._cache.batch import Batch
 from hal._cache.blocks import BlockPool
@@ -262,8 +263,9 @@ class Evicting(FullAttention):
                 gathering.add(self.lists[layer], scores[index])
         else:
             # A plan pads every request's scores to the longest's, so here each is scored by a plan of its own.
+            q = joined(cache.spec, "q", q, None) if isinstance(q, tuple | list) else require_dense("q", q)
             for index, gathering in self._gathering.items():
-                own = require_dense("q", q)[gathering.queries]
+                own = q[gathering.queries]
                 gathering.add(self.lists[layer], self._score_alone(layer, index, own, cache, options["sinks"]))
             out = super().attend(layer, plan, q, cache, **options)
         self._unscored.discard(layer)

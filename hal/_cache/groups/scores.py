@@ -7,7 +7,6 @@ from torch.nn import functional
 from hal._cache.buffers import Buffers, index_on
 from hal._cache.eviction import Eviction, choose, over_budget
 from hal._cache.tables import BlockTable
-from hal._core import values
 from hal._core.errors import HalError
 from hal._core.fields import SCORE_FIELDS
 from hal._core.tensors import require_dense
@@ -70,11 +69,10 @@ class Scores:
         ranked = torch.empty_like(scores)
         for layer, own in self._lists.items():
             given = policy.scorer(layer, scores[own].clone(), positions[own].clone(), self._slots[own].clone())
-            wanted = tuple(ranked[own].shape)
-            if not isinstance(given, torch.Tensor) or given.shape != wanted:
-                found = f"shape {tuple(given.shape)}" if isinstance(given, torch.Tensor) else values.show(given)
-                raise HalError(f"The scorer gave {found}, but must give a tensor of shape {wanted}.")
-            ranked[own] = require_dense("The scorer's result", given).detach()
+            given, wanted = require_dense("The scorer's result", given), tuple(ranked[own].shape)
+            if given.shape != wanted:
+                raise HalError(f"The scorer gave shape {tuple(given.shape)}, but must give a tensor of shape {wanted}.")
+            ranked[own] = given.detach()
         return ranked
 
 
