@@ -12,7 +12,7 @@ from hal_conformance import _expect as expect
 from hal_conformance import _rotation as rotation
 from hal_conformance._arithmetic import cdiv
 from hal_conformance._clauses import Clause, Declined
-from hal_conformance._formats import LARGEST, bits, decode, encode, torch_dtype
+from hal_conformance._formats import FLOATS, GROUPED, LARGEST, bits, decode, encode, torch_dtype
 from hal_conformance._memory import FAR_APART, PAST_16_BITS, Guarded
 from hal_conformance._trial import Trial
 
@@ -55,7 +55,7 @@ class Cache:
         self.trial, self.spec, self.blocks = trial, spec, blocks
         self.formats, self.kind = claims.formats(spec), claims.scale_kind(spec)
         self.scaled = [name for name, stored in self.formats.items() if stored in LARGEST]
-        """Those of "key" and "value" that are quantised, and so have scales."""
+        """Those of "key" and "value" that have the scales of clause 5.1."""
         self.widths = {"key": spec.head_dim} | ({} if spec.latent_dim else {"value": spec.value_dim})
         self.fixed_scales: dict[str, torch.Tensor] = {}
         """For "key" and "value": float32 [] with "layer" scales, and [kv_heads] with "head" scales."""
@@ -236,6 +236,9 @@ class Cache:
             rows[..., width // 3] += outlier
         if name == "value":
             rows += 0.5 * trial.randn(heads, width)
+        if grouping := GROUPED.get(self.formats[name]):  # so that neighbouring groups' scales differ
+            gains = 2 ** (2.5 * trial.rand(tokens, heads, cdiv(width, grouping.size)) - 2)
+            rows *= gains.repeat_interleave(grouping.size, -1)[..., :width]
         return rows.mul_(size) if (size := trial.want.get("row_size")) else rows
 
     def draw_rows(self, tokens: int, dtype: torch.dtype = torch.float32) -> dict[str, torch.Tensor]:
@@ -252,7 +255,9 @@ class Cache:
     def _fill_with(self, kind: str) -> None:
         for name, tensor in self.tensors.items():
             stored_as = self.formats[_ROWS_OF[name]]
-            if name in self.scaled:
+            if name in self.widths and stored_as in GROUPED and kind != "nan":
+                bits(tensor).copy_(encode(stored_as, torch.full((self.widths[name],), POISONS["large"])))
+            elif name in self.widths and stored_as not in FLOATS:
                 bits(tensor).fill_(_NAN_BYTES.get(stored_as, 0xFF) if kind == "nan" else 0x77)
             else:
                 tensor.fill_(POISONS[kind] / LARGEST.get(stored_as, 1))
@@ -260,7 +265,7 @@ class Cache:
     def spoil(self, name: str, slots: torch.Tensor, number: float) -> None:
         """Puts NaN or an infinity into rows of "key" or "value", or into their scales, as far as the format can."""
         index = self.index(slots[slots >= 0])
-        if name in self.fixed_scales:
+        if name in self.fixed_scales or self.formats[name] in GROUPED:
             bits(self.tensors[name])[index] = _NAN_BYTES.get(self.formats[name], 0xFF)
         elif name in self.scaled:
             self.tensors[SCALE_OF[name]][index] = number

@@ -5,7 +5,7 @@ import torch
 import hal
 from hal_conformance import _expect as expect
 from hal_conformance._clauses import Clause, Violation
-from hal_conformance._formats import QUANTISED, torch_dtype
+from hal_conformance._formats import FLOATS, LARGEST, row_length, torch_dtype
 
 
 def formats(spec: hal.CacheSpec) -> dict[str, str]:
@@ -14,15 +14,15 @@ def formats(spec: hal.CacheSpec) -> dict[str, str]:
 
 
 def scale_kind(spec: hal.CacheSpec) -> str | None:
-    quantised = [name for name in formats(spec).values() if name in QUANTISED]
+    quantised = [name for name in formats(spec).values() if name in LARGEST]
     if not quantised:
         return None
-    return spec.scales or ("layer" if all(name.startswith("float8") for name in quantised) else "token")
+    return spec.scales or ("token" if any(name.startswith("int") for name in quantised) else "layer")
 
 
 def input_dtypes(offer: hal.Capabilities, spec: hal.CacheSpec) -> tuple[str, ...]:
     """What q, k and v may be."""
-    return offer.query_dtypes if scale_kind(spec) or spec.value_dtype or spec.rotate else (str(spec.dtype),)
+    return offer.query_dtypes if spec.dtype not in FLOATS or spec.value_dtype or spec.rotate else (str(spec.dtype),)
 
 
 def shapes(spec: hal.CacheSpec, layout: str | None, blocks: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -30,7 +30,7 @@ def shapes(spec: hal.CacheSpec, layout: str | None, blocks: int) -> tuple[tuple[
     size, heads = spec.block_size, spec.num_kv_heads
     middle = (size,) if spec.per_head else (size, heads) if layout == "NHD" else (heads, size)
     widths = {"key": spec.head_dim, "value": spec.value_dim}
-    found = {side: (blocks, *middle, widths[side] // (1 + (name == "int4"))) for side, name in formats(spec).items()}
+    found = {side: (blocks, *middle, row_length(name, widths[side])) for side, name in formats(spec).items()}
     return found["key"], found.get("value", ())
 
 
@@ -107,6 +107,6 @@ def _wrap_fresh(backend: hal.Backend, spec: hal.CacheSpec) -> hal.LayerCache:
     tensors = {}
     for (side, name), shape in zip(formats(spec).items(), shapes(spec, spec.layout, 2), strict=False):
         tensors[side] = torch.empty(shape, dtype=torch_dtype(name), device=backend.device)
-        if name in QUANTISED and scale_kind(spec) == "token":
+        if name in LARGEST and scale_kind(spec) == "token":
             tensors[f"{side[0]}_scale"] = torch.ones(shape[:-1], device=backend.device)
     return backend.wrap(spec, tensors.pop("key"), tensors.pop("value", None), **tensors)

@@ -10,7 +10,7 @@ import torch
 
 import hal
 from hal_conformance import _claims as claims
-from hal_conformance._formats import FLOATS, QUANTISED, torch_dtype
+from hal_conformance._formats import FLOATS, FOUR_BIT_FLOATS, GROUPED, LARGEST, LATENT, QUANTISED, ROPE, torch_dtype
 
 Want = Mapping[str, Any]
 """By field: a value, a list to draw from, or True for any value that turns the feature on."""
@@ -35,7 +35,7 @@ _TURNED_ON: dict[str, list[Any]] = {
     "softcap": [1.5, 3.0],
     "chunk": [3, 8, 16, 24, 37],
     "top_k": [3, 8, 16, 21, 40],
-    "value_dtype": [*FLOATS, *QUANTISED],
+    "value_dtype": [*FLOATS, *QUANTISED, *FOUR_BIT_FLOATS],
 }
 _ON_WHEN_SMALL = {"mla": [(64, 32), (64, 32), (512, 64)], "value_head_dim": [(64, 32), (192, 128)], "top_k": [21]}
 RULES = ("chunk", "key_ranges", "mask", "top_k")
@@ -55,20 +55,32 @@ class Setup:
     q_dtype: torch.dtype
 
 
+def _fitted(width: int, dtype: str) -> int:
+    """The least width from `width` up that is made of the format's whole groups."""
+    return width + -width % (GROUPED[dtype].size if dtype in FOUR_BIT_FLOATS else 1)
+
+
 def build(fields: Want) -> Setup:
+    if fields["dtype"] == "fp8_ds_mla":
+        fields = {**fields, "mla": (LATENT, ROPE)}
     dtype, value_dtype = fields["dtype"], None if "mla" in fields else fields.get("value_dtype")
-    quantised = dtype in QUANTISED or value_dtype in QUANTISED
+    scaled = dtype in LARGEST or value_dtype in LARGEST
     common = {name: fields[name] for name in ("dtype", "block_size", "layout", "rotate") if name in fields}
-    common |= {"per_head": fields.get("per_head", False), "scales": fields["scales"] if quantised else None}
+    common |= {"per_head": fields.get("per_head", False), "scales": fields["scales"] if scaled else None}
     scale, group = fields["scale"], fields["group"]
     if "mla" in fields:
-        spec = hal.CacheSpec.mla(latent_dim=fields["mla"][0], rope_dim=fields["mla"][1], **common)
+        latent, width = fields["mla"][0], _fitted(sum(fields["mla"]), dtype)
+        spec = hal.CacheSpec.mla(latent_dim=latent, rope_dim=width - latent, **common)
         scale, group = 0.135 if scale is None else scale, group * fields["kv_heads"]
     else:
         key_dim, value_dim = fields.get("value_head_dim", (fields["head_dim"], None))
+        if value_dim is None:
+            key_dim = _fitted(_fitted(key_dim, dtype), value_dtype or dtype)
+        else:
+            key_dim, value_dim = _fitted(key_dim, dtype), _fitted(value_dim, value_dtype or dtype)
         common |= {"value_head_dim": value_dim, "value_dtype": value_dtype}
         spec = hal.CacheSpec(num_kv_heads=fields["kv_heads"], head_dim=key_dim, **common)
-    converts = quantised or spec.value_dtype or spec.rotate
+    converts = dtype not in FLOATS or spec.value_dtype or spec.rotate
     q_dtype = fields["q_dtype"] if converts else dtype
     attention = hal.AttentionSpec(
         num_heads=spec.num_kv_heads * group,
@@ -119,7 +131,7 @@ def _plain_fields(offer: hal.Capabilities) -> Iterator[dict[str, Any]]:
     }
     for values in itertools.product(*axes.values()):
         fields = dict(zip(axes, values, strict=True)) | {"scale": None, "names_dtype": True}
-        if fields["dtype"] not in QUANTISED:
+        if fields["dtype"] in FLOATS:
             yield fields | {"scales": None, "q_dtype": fields["dtype"]}
             continue
         for scales, q_dtype in itertools.product(offer.scales, offer.query_dtypes):

@@ -16,7 +16,7 @@ from hal_conformance import _oracle as oracle
 from hal_conformance import _rotation as rotation
 from hal_conformance._cache import DENSE, POISONS, Cache
 from hal_conformance._clauses import Clause, Violation
-from hal_conformance._formats import LARGEST, bits, nearest, spacing, torch_dtype
+from hal_conformance._formats import LARGEST, bits, largest, nearest, spacing, torch_dtype
 from hal_conformance._memory import FAR_APART
 from hal_conformance._trial import Trial
 
@@ -143,13 +143,12 @@ class OwnCache(Cache):
                 misplaced[name] = real & (got != wanted) & ~(got.isnan() & wanted.isnan())
                 continue
             stored_as, scale = self.formats[name], torch.ones(1)
-            largest = LARGEST.get(stored_as) or torch.finfo(torch_dtype(stored_as)).max
             if name in self.fixed_scales:
                 scale = super().scales(name, slots)
             elif name in self.scaled:
-                scale = wanted.abs().amax(-1, keepdim=True) / largest
+                scale = wanted.abs().amax(-1, keepdim=True) / largest(stored_as)
             room = spacing(stored_as, wanted, scale) + 2 * rotation.slack(self.spec, wanted)
-            inside = scale.isfinite() & (wanted.abs() <= scale * largest * 1.001)
+            inside = scale.isfinite() & (wanted.abs() <= scale * largest(stored_as) * 1.001)
             misplaced[name] = real & inside & ~((got - wanted).abs() <= room)
         return misplaced
 

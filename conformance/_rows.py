@@ -8,10 +8,22 @@ from hal_conformance import _expect as expect
 from hal_conformance import _rotation as rotation
 from hal_conformance._cache import SCALE_OF, Cache
 from hal_conformance._clauses import Clause
-from hal_conformance._formats import LARGEST, nearest, spacing, torch_dtype
+from hal_conformance._formats import (
+    FLOATS,
+    GROUPED,
+    grid,
+    group_scale,
+    in_groups,
+    largest,
+    nearest,
+    spacing,
+    torch_dtype,
+    unpacked,
+)
 from hal_conformance._memory import INDEX_FORMS, ROW_FORMS, indices_on, rows_on
 
 _DIVISION = 2.0**-21  # a kernel may multiply by a reciprocal, and so fall on the other side of a tie
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 _FITTED_SCALE = 2.0**-16  # it is a ratio of two float32 sums over a row
 
 
@@ -24,12 +36,12 @@ def slot_mapping(cache: Cache, slots: torch.Tensor) -> Any:
 def check_stored(cache: Cache, name: str, slots: torch.Tensor, rows: torch.Tensor, clause: Clause) -> None:
     """Checks that the slots, other than padding, hold `rows` as the format should store them."""
     real, safe = (cache.by_head(slots) >= 0)[..., None], slots.clamp(min=0)
-    what = f"the stored {name}[token, head, column]"
+    what, stored_as = f"the stored {name}[token, head, column]", cache.formats[name]
     if cache.keeps_bits(name, rows.dtype):
         held = cache.raw(name, safe).view(rows.dtype)
         expect.same_bits(clause, what, rows, torch.where(real, held, rows))
         return
-    if cache.spec.rotate and cache.trial.offer.own_layout:
+    if (cache.spec.rotate or stored_as in GROUPED) and cache.trial.offer.own_layout:
         return  # `read` does not give the stored numbers exactly, so `check_arrived` has checked all that can be
     numbers = rotation.turned(cache.spec, torch.where(real, rows.double(), 0))
     stored, slack = torch.where(real, cache.stored(name, safe), 0), rotation.slack(cache.spec, numbers)
@@ -38,12 +50,48 @@ def check_stored(cache: Cache, name: str, slots: torch.Tensor, rows: torch.Tenso
         _check_fitted(name, numbers, slack, stored, scales)
         return
     if name in cache.scaled and cache.kind == "token":
-        largest = LARGEST[cache.formats[name]]
-        wanted = numbers.abs().amax(-1, keepdim=True) / largest
+        wanted = numbers.abs().amax(-1, keepdim=True) / largest(stored_as)
         cited = clause if cache.spec.rotate else Clause.TOKEN_SCALES  # a wrong rotation shows here first
-        _check_scales(cited, name, wanted, scales, wanted * _DIVISION + slack / largest)
+        _check_scales(cited, name, wanted, scales, wanted * _DIVISION + slack / largest(stored_as))
         scales = torch.where(wanted > 0, scales, 1)
-    _check_rounding(clause, what, cache.formats[name], numbers / scales, slack / scales, stored)
+    if stored_as not in GROUPED:
+        _check_rounding(clause, what, stored_as, numbers / scales, slack / scales, stored)
+        return
+    # Only a division by a power of two is exact.
+    slack = (slack + numbers.abs() * _DIVISION * (scales.frexp().mantissa != 0.5)) / scales
+    rows = real[..., 0]
+    _check_groups(cache, name, (numbers / scales)[rows], slack[rows], cache.raw(name, safe)[rows], clause)
+
+
+def _check_groups(
+    cache: Cache, name: str, exact: torch.Tensor, slack: torch.Tensor, raw: torch.Tensor, clause: Clause
+) -> None:
+    """Checks clauses 5.8 to 5.10 for rows [n, dim] that have been divided by the scale of 5.1."""
+    stored_as, (numbers, scales, rest) = cache.formats[name], unpacked(cache.formats[name], raw)
+    exact, slack = exact.clamp(-_FLOAT32_MAX, _FLOAT32_MAX), slack.nan_to_num(0, 0)
+    (groups, exact_rest), (room, rest_room) = in_groups(stored_as, exact), in_groups(stored_as, slack)
+    numbers_as, what = GROUPED[stored_as].numbers, f"the stored {name}'s"
+    most, doubt = groups.abs().amax(-1, keepdim=True), room.amax(-1, keepdim=True)
+    doubt = doubt + most * _DIVISION * (stored_as == "nvfp4")
+    tops = (6, 4) if stored_as == "nvfp4" and cache.spec.rotate else (6,)
+    bounds = [(group_scale(stored_as, most - doubt, top), group_scale(stored_as, most + doubt, top)) for top in tops]
+    allowed = torch.stack([(low <= scales) & (scales <= high) for low, high in bounds]).any(0)
+    expect.close(clause, f"{what} scales [row, group]", scales.where(allowed, bounds[0][0]), scales)
+    what_numbers, quotients = f"{what} numbers [row, group, column]", groups / scales
+    _check_rounding(clause, what_numbers, numbers_as, quotients, room / scales, numbers)
+    points = grid(numbers_as)
+    is_tie = torch.isin(quotients, (points[1:] + points[:-1]) / 2) & (room == 0) & (scales.frexp().mantissa == 0.5)
+    is_odd = is_tie & (torch.searchsorted(points[points >= 0], numbers.abs()) % 2 == 1)
+    expect.close(clause, f"{what_numbers}, at a tie,", numbers.where(~is_odd, 2 * quotients - numbers), numbers)
+    _check_rounding(clause, f"{what} rotary part [row, column]", "bfloat16", exact_rest, rest_room, rest)
+    if len(tops) > 1:
+
+        def error(scale: torch.Tensor) -> torch.Tensor:
+            return (nearest(numbers_as, groups / scale) * scale - groups).square().sum(-1, keepdim=True).sqrt()
+
+        least = torch.minimum(*(error(low).maximum(error(high)) for low, high in bounds))
+        found, what = error(scales), f"the length of the error in {what} group [row, group]"
+        expect.close(Clause.ROTATED_NVFP4, what, least.minimum(found), found, least * _FITTED_SCALE + 8 * doubt)
 
 
 def _check_scales(clause: Clause, name: str, wanted: torch.Tensor, scales: torch.Tensor, room: torch.Tensor) -> None:
@@ -58,8 +106,7 @@ def _check_rounding(
     ends = exact * (1 - _DIVISION), exact * (1 + _DIVISION)
     below, above = nearest(stored_as, torch.minimum(*ends) - slack), nearest(stored_as, torch.maximum(*ends) + slack)
     wanted = torch.where((below <= stored) & (stored <= above), stored, above)
-    largest = LARGEST.get(stored_as) or torch.finfo(torch_dtype(stored_as)).max
-    inside = exact.abs() <= largest * (1 + _DIVISION)
+    inside = exact.abs() <= largest(stored_as) * (1 + _DIVISION)
     # A number that is not even a neighbour of the right one was misplaced or mis-scaled, not misrounded.
     is_near = (stored - exact).abs() <= spacing(stored_as, exact) + slack
     expect.close(clause, what, wanted, torch.where(inside & ~is_near, stored, wanted))
@@ -114,7 +161,8 @@ def check_read(
     trial, device, clause = cache.trial, cache.trial.device, clause or cache.trial.clause
     mapping = slot_mapping(cache, slots)
     options: dict[str, Any] = {} if dtype is None else {"dtype": torch_dtype(dtype)}
-    result = torch_dtype(dtype or ("float32" if cache.kind or cache.spec.value_dtype else cache.formats["key"]))
+    is_plain = cache.formats["key"] in FLOATS and not cache.spec.value_dtype
+    result = torch_dtype(dtype or (cache.formats["key"] if is_plain else "float32"))
     with expect.unchanged(Clause.INPUTS, slot_mapping=mapping, **{} if large else cache.contents()):
         pair = expect.pair(Clause.READ_RESULT, "read's result", trial.backend.read(cache.layer, mapping, **options))
         trial.backend.check_errors()
@@ -127,7 +175,7 @@ def check_read(
         actual, wanted = found[-1].cpu().double(), torch.where(real, cache.get(name, slots.clamp(min=0)), 0)
         actual = actual if only is None else actual.where(only[:, None, None], wanted)
         limits, what = torch.finfo(result), f"the {name} read, [token, head, column],"
-        is_rounded = name in cache.scaled or dtype or cache.spec.rotate
+        is_rounded = cache.formats[name] not in FLOATS or dtype or cache.spec.rotate
         room = (wanted.abs() + limits.tiny) * (limits.eps / 2 + 2.0**-22) if is_rounded else 0
         expect.close(clause, what, wanted, torch.where(real, actual, 0), room + rotation.slack(cache.spec, wanted))
         expect.close(Clause.READ_PADDING, what, 0, torch.where(real, 0, actual))

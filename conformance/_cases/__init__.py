@@ -7,6 +7,7 @@ from hal_conformance._cases import (
     bad_input,
     biases,
     formats,
+    groups,
     inputs,
     isolation,
     large,
@@ -25,7 +26,7 @@ from hal_conformance._cases import (
 )
 from hal_conformance._trial import Recipe, Tier
 
-_ONE_CALL = shapes, layers, probes, rows, attention, large, limits, rules, inputs, isolation, formats
+_ONE_CALL = shapes, layers, probes, rows, attention, large, limits, rules, inputs, isolation, formats, groups
 _MANY_CALLS = plans, remembered, steps
 _MODULES = *_ONE_CALL, *_MANY_CALLS, bad_input, biases, prefixes, sweeps, speed
 _TIERS: tuple[Tier, ...] = "shapes", "small", "default", "full", "speed"

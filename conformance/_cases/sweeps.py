@@ -9,7 +9,7 @@ from hal_conformance._cases.attention import EXCLUSIVE, FEATURES, attend
 from hal_conformance._cases.rows import BLOCK_SIZES, HEAD_DIMS, read, write
 from hal_conformance._clauses import Clause, Declined
 from hal_conformance._draw import FORMAT_OPTIONS
-from hal_conformance._formats import FLOATS, QUANTISED
+from hal_conformance._formats import FLOATS, GROUPED, QUANTISED
 from hal_conformance._trial import Recipe, Trial
 
 
@@ -19,7 +19,8 @@ def _anything(trial: Trial, rng: random.Random) -> dict[str, Any]:
     for pair in EXCLUSIVE:
         if pair <= want.keys():
             del want[rng.choice(sorted(pair))]
-    want |= {"dtype": [*FLOATS, *FLOATS, *QUANTISED], "mode": ["decode", "decode", "prefill", "speculative", "mixed"]}
+    want |= {"dtype": [*FLOATS, *FLOATS, *QUANTISED, *GROUPED]}
+    want |= {"mode": ["decode", "decode", "prefill", "speculative", "mixed"]}
     want |= {"meta_form": ["dense", *META_FORMS], "scales": [None, "layer", "token", "head"]}
     if not trial.small:
         sizes = [*(trial.offer.block_sizes or BLOCK_SIZES)]

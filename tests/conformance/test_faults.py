@@ -11,6 +11,7 @@ from hal_conformance._clauses import Clause
 from tests.conformance import (  # noqa: F401 (they add to FAULTS)
     broken_biases,
     broken_formats,
+    broken_groups,
     broken_inputs,
     broken_limits,
     broken_memory,
