@@ -3,6 +3,7 @@
 Run `python benchmarks/pool.py`. It touches about 1.3 GiB; the rest of each pool is only address space.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 import torch
@@ -51,6 +52,27 @@ def long_sequence(length: int, window: int | None) -> Callable[[], None]:
     return run
 
 
+def compressed_layer(length: int) -> Callable[[], None]:
+    """A decode step's bookkeeping in one of DeepSeek-V4's layers with an indexer: all but the kernels and the model."""
+    rows, keys = (hal.CacheSpec.mla(latent_dim=width, rope_dim=0, dtype="bfloat16") for width in (512, 128))
+    chosen = hal.AttentionSpec(num_heads=64, scale=1.0, top_k=512)
+    layers = [(rows, hal.AttentionSpec(num_heads=64, scale=1.0, window=128, sinks=True))]
+    layers += [(dataclasses.replace(spec, tokens_per_entry=4), chosen) for spec in (rows, keys)]
+    tails = {"compressor_tail": torch.zeros(8, 2048), "tail": torch.zeros(8, 512)}
+    states = [[hal.Field(name, tail.dtype, tuple(tail.shape), per="sequence") for name, tail in tails.items()]]
+    cache = hal.KVCache(layers, "256MiB", "cpu", states=states)
+    cache.add("a", range(length))
+
+    def run(tokens: int = 1) -> None:
+        step = cache.step({"a": range(cache.length("a"), cache.length("a") + tokens)})
+        step.set_state(0, "a", step.get_state(0, "a"))
+        commit(step)
+
+    while cache.length("a") < length:
+        run(1000)
+    return run
+
+
 def main() -> None:
     memory = hal.KVCache.memory_for(LAYERS, [TOKENS + 10 * BLOCK] * SEQS)
     cache, larger, attended = filled(memory), filled(10 * memory), filled(memory)
@@ -79,6 +101,8 @@ def main() -> None:
     for title, window in (("A window of 128", 128), ("Continual eviction to 128", None)):
         steps = {f"at {length:,} tokens": long_sequence(length, window) for length in (1_000_000, 10_000)}
         show(take_turns(steps, turns=7, repeats=BLOCK), title, *steps)
+    steps = {f"at {length:,} tokens": compressed_layer(length) for length in (100_000, 10_000)}
+    show(take_turns(steps, turns=15, repeats=4 * BLOCK), "A DeepSeek-V4 layer", *steps)
 
 
 if __name__ == "__main__":

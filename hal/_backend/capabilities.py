@@ -174,6 +174,8 @@ def pairing_reasons(name: str, declared: Capabilities, spec: CacheSpec, attentio
         yield "A band needs one position for each query, but with per-head paging each head counts its own. Drop one."
     if spec.latent_dim is not None and attention.scale is None:
         yield "MLA has no default scale. Set AttentionSpec.scale to the model's own (qk_head_dim ** -0.5, with YaRN)."
+    if spec.tokens_per_entry > 1 and attention.causal:
+        yield "A plan cannot tell where compressed entries end. Use causal=False with key_ranges, or a KVCache."
     what = f"a {spec.dtype} cache with query dtype"
     yield from _not_among(name, declared, what, attention.dtype, input_dtypes(declared, spec))
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from hal._cache.buffers import Part
+from hal._cache.host import Loading
 from hal._cache.request import Request
 from hal._cache.tables import runs
 from hal._cache.tokens import NewTokens, StepTokens
@@ -29,12 +30,14 @@ class Batch:
     """What `interrupt_in_hand` returned."""
     pages: list[np.ndarray]
     """The pages that it has taken."""
+    loadings: list[Loading]
+    """The restores of its requests that may still be running."""
     unwritten: set[Part]
     """What the step is not known to have written."""
     given_slots: Sequence[torch.Tensor] = ()
     """Each layer's slots, once the engine has asked for them."""
 
-    is_open = abandoned = False
+    is_open = abandoned = is_scrubbed = False
     taken_away = False
     """The pool itself abandoned it, so its `with` block must not end as if it had been committed."""
 
@@ -91,6 +94,10 @@ class Batch:
     def require_open(self) -> None:
         if not self.is_open:
             raise HalError("This step has been committed or abandoned. Start another with cache.step(...).")
+
+    def wait_for_restores(self, layer: int | None = None) -> None:
+        for loading in self.loadings:
+            loading.wait(layer)
 
     def advance(self, ends: list[int], paths: dict[int, list[int]]) -> None:
         """The commit's task that gives the requests their new tokens: all, or of a tree those on its path."""

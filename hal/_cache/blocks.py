@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
-from hal._cache.buffers import Buffers, index_on
+from hal._cache.buffers import Buffers
 from hal._cache.tables import NO_PAGES
 from hal._core.errors import OutOfBlocksError
 
@@ -88,11 +88,8 @@ class BlockPool:
         return pages
 
     def zero(self, pages: np.ndarray) -> None:
-        """Zero bytes read as zeros in every format and layout."""
         if len(pages):
-            index = index_on(pages, self.buffers.device)
-            for tensor in self.buffers.tensors:
-                tensor.index_fill_(0, index, 0)
+            self.buffers.zero_pages(pages)
             self.stale[pages] = False
 
     def pin(self, pages: np.ndarray) -> None:

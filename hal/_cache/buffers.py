@@ -64,6 +64,12 @@ class Buffers:
         """One of the layer's extra fields, as a view [slots, ...]."""
         return self.extras[layer][field].flatten(0, 1)
 
+    def zero_pages(self, pages: np.ndarray) -> None:
+        """Zero bytes read as zeros in every format and layout."""
+        index = index_on(pages, self.device)
+        for tensor in self.tensors:
+            tensor.index_fill_(0, index, 0)
+
     def zero_slots(self, part: Part, slots: np.ndarray) -> None:
         layer, field = part
         if field is not None:

@@ -15,6 +15,7 @@ from hal._cache.blocks import BlockPool
 from hal._cache.buffers import Buffers, Scales
 from hal._cache.eviction import Eviction
 from hal._cache.geometry import Geometry, LayerSpec, States, TokenFields, checked_layers
+from hal._cache.groups import planned
 from hal._cache.host import HostPages, LayerCounter
 from hal._cache.pool import Pool
 from hal._cache.prefixes import HostTier
@@ -93,7 +94,7 @@ class KVCache:
         if capacity is not None:
             values.instance("capacity", capacity, Capacity)
         pairs = checked_layers(layers)
-        chosen = backend_for(pairs, backend)
+        chosen = backend_for(planned(pairs), backend)
         geometry = Geometry(pairs, chosen, max_truncate, token_fields, states)
         memory, host_memory = parse_bytes("memory", memory), parse_bytes("host_memory", host_memory, least=0)
         if values.flag("prefix_caching", prefix_caching):

@@ -1,6 +1,6 @@
 """A step's calls under torch.compile: one operator each, as hal/_backend/traced.py has for `write` and `run`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,33 +19,62 @@ def attend(
     key: Any,
     value: Any,
     out: Any,
-    options: Sequence[Any],
-) -> torch.Tensor:
+    return_lse: bool,
+    options: Mapping[str, Any],
+) -> Any:
     width = widths[layer % len(widths)] if value is None else value.shape[-1]
-    tensors = [traced.detached(tensor) for tensor in (value, *options)]
-    result = torch.ops.hal.attend(traced.ORDER, step, layer, traced.parts(q), width, traced.parts(key), *tensors)
-    return traced.into(out, result)
+    tensors = [traced.detached(tensor) for tensor in (value, *(options[name] for name in _OPTIONS))]
+    result, lse = torch.ops.hal.attend(
+        traced.ORDER, step, layer, traced.parts(q), width, return_lse, traced.parts(key), *tensors
+    )
+    result = traced.into(out, result)
+    return (result, lse) if return_lse else result
 
 
-def _attend(step: torch.Tensor, layer: int, q: Any, width: int, key: Any, value: Any, *options: Any) -> Any:
-    given = dict(zip(_OPTIONS, options, strict=True), out=_fake_attend(step, layer, q, width))
-    return owner_of(step).attend(layer, operators.whole(q), operators.whole(key), value, **given)
+def select(
+    step: torch.Tensor, top_ks: Sequence[int], layer: int, q: Any, weights: Any, key: Any, field: str | None
+) -> torch.Tensor:
+    top_k, tensors = top_ks[layer % len(top_ks)], [traced.detached(tensor) for tensor in (q, weights, key)]
+    chosen: torch.Tensor = torch.ops.hal.select_in_step(traced.ORDER, step, layer, top_k, *tensors, field)
+    return chosen
+
+
+def _attend(
+    step: torch.Tensor, layer: int, q: Any, width: int, return_lse: bool, key: Any, value: Any, *options: Any
+) -> Any:
+    given = dict(zip(_OPTIONS, options, strict=True), out=operators.new_output(q, width, q[0].dtype))
+    result = owner_of(step).attend(
+        layer, operators.whole(q), operators.whole(key), value, return_lse=return_lse, **given
+    )
+    return result if return_lse else (result, result.new_empty(0, dtype=torch.float32))
+
+
+def _select(step: torch.Tensor, layer: int, top_k: int, q: Any, weights: Any, key: Any, field: str | None) -> Any:
+    return owner_of(step).select(layer, q, weights, key, field=field)
 
 
 def _hand_over(step: torch.Tensor) -> None:
     owner_of(step).slots  # noqa: B018 (asking for them tells the step that the graph writes by hand)
 
 
-def _fake_attend(step: Any, layer: int, q: Any, width: int, *others: Any) -> torch.Tensor:
-    return operators.new_output(q, width, q[0].dtype)
+def _fake_attend(step: Any, layer: int, q: Any, width: int, return_lse: bool, *others: Any) -> Any:
+    out = operators.new_output(q, width, q[0].dtype)
+    return out, out.new_empty(out.shape[:2] if return_lse else 0, dtype=torch.float32)
 
 
 operators.define(
     "attend",
-    "Tensor step, SymInt layer, Tensor[] q, SymInt width, Tensor[] key, Tensor? value, Tensor? sinks, "
+    "Tensor step, SymInt layer, Tensor[] q, SymInt width, bool return_lse, Tensor[] key, Tensor? value, Tensor? sinks, "
     "Tensor? alibi_slopes, Tensor? mask, Tensor? indices",
-    "Tensor",
+    "(Tensor, Tensor)",
     _attend,
     _fake_attend,
+)
+operators.define(
+    "select_in_step",
+    "Tensor step, SymInt layer, SymInt top_k, Tensor q, Tensor weights, Tensor? key, str? field",
+    "Tensor",
+    _select,
+    lambda step, layer, top_k, q, *_: q.new_empty(q.shape[0], top_k, dtype=torch.int32),
 )
 operators.define("hand_over", "Tensor step", "()", _hand_over, lambda step: None)

@@ -11,7 +11,7 @@ from hal._backend.backend import Backend
 from hal._backend.capabilities import missing_feature
 from hal._cache.buffers import Extra, Part
 from hal._cache.eviction import Eviction
-from hal._cache.groups import attention_groups, kind_of
+from hal._cache.groups import attention_groups, kind_of, planned
 from hal._cache.groups.base import CacheGroup
 from hal._cache.groups.evicting import Evicting, needs_positions
 from hal._cache.groups.recurrent import Recurrent, state_bytes
@@ -47,12 +47,13 @@ class Geometry:
     ) -> None:
         self.specs = [spec for spec, _ in layers]
         self.attentions = [attention for _, attention in layers]
+        self.planned = [attention for _, attention in planned(layers)]
         self.token_fields = _checked_token_fields(self.specs, token_fields)
         self.states = _checked_states(states)
         self.per_head = self.specs[0].per_head
-        widths = tuple(spec.value_dim for spec in self.specs)
-        self.value_dims = widths[:1] if len(set(widths)) == 1 else widths
+        self.value_dims = _one_if_alike([spec.value_dim for spec in self.specs])
         """For torch.compile: each layer's output width, or a single one if all agree, so one graph serves them all."""
+        self.top_ks = _one_if_alike([attention.top_k or 0 for attention in self.attentions])
         self.takes_indices = any(attention.top_k for attention in self.attentions)
         self.parts: set[Part] = {(layer, x) for layer, own in enumerate(self.token_fields) for x in (None, *own)}
         """All that a step must write."""
@@ -82,7 +83,7 @@ class Geometry:
 
         self.hash_unit = math.gcd(*(group.span for group in self.attention_groups))
         """Tokens are hashed this many at a time."""
-        self.resume_unit = math.lcm(*(group.span for group in self.attention_groups))
+        self.resume_unit = math.lcm(self.hash_unit, *(x.span for x in self.attention_groups if x.span == x.size))
         """A prefix hit is a multiple of this many tokens."""
         for number, group in enumerate(self.groups):
             group.join(number, self.hash_unit, self.resume_unit)
@@ -101,7 +102,7 @@ class Geometry:
 
     def pages_in(self, name: str, memory: int, fixed: int) -> int:
         """The pages that a budget holds, beside `fixed` bytes. It must suffice for one token."""
-        pages, least = (memory - fixed) // self.page_bytes, self.peak_pages(1, 1)
+        pages, least = (memory - fixed) // self.page_bytes, self.peak_pages(1, 1) or 1
         if pages < least:
             needed = least * self.page_bytes + fixed
             raise HalError(f"{name} is {memory:,} bytes, but one block of every layer takes {needed:,}. Give it more.")
@@ -120,7 +121,7 @@ class Geometry:
             raise HalError(f"lengths lists more than {_MOST_SEQUENCES:,} sequences, which is the limit. Pass fewer.")
         counts = Counter(values.integer("Each length", length, least=0) for length in listed)
         pages = sum(count * self.peak_pages(length, chunk) for length, count in counts.items())
-        return self.bytes_for(max(pages, self.peak_pages(1, 1)))
+        return self.bytes_for(max(pages, self.peak_pages(1, 1), 1))
 
     def require_keys_follow_from_tokens(self) -> None:
         if not all(attention.causal for attention in self.attentions):
@@ -165,6 +166,10 @@ def checked_layers(layers: Iterable[LayerSpec]) -> list[LayerSpec]:
         if spec.per_head != pairs[0][0].per_head:
             raise HalError(f"Layers 0 and {index} differ in per_head. Set it in every layer's spec, or in none.")
     return pairs
+
+
+def _one_if_alike(sizes: list[int]) -> tuple[int, ...]:
+    return tuple(sizes[:1] if len(set(sizes)) == 1 else sizes)
 
 
 def _checked_token_fields(specs: Sequence[CacheSpec], given: TokenFields | None) -> list[tuple[Field, ...]]:

@@ -21,6 +21,7 @@ class LayerWork(NamedTuple):
     slots: torch.Tensor
     plan: Plan
     tree_mask: torch.Tensor | None
+    meta: CheckedMeta
 
 
 class Planner:
@@ -33,7 +34,7 @@ class Planner:
         self._buffers, self.capacity = buffers, capacity
         self.on_host = buffers.device.type == "cpu"
         first: dict[object, int] = {}
-        keys = list(zip(geometry.group_of, (layer.spec for layer in buffers.layers), geometry.attentions, strict=True))
+        keys = list(zip(geometry.group_of, (layer.spec for layer in buffers.layers), geometry.planned, strict=True))
         leaders = [first.setdefault((*key, key[0].lists[layer]), layer) for layer, key in enumerate(keys)]
         self._leaders = {layer: keys[layer] for layer in first.values()}
         self.work_of: list[int] = np.searchsorted([*self._leaders], leaders).tolist()
@@ -43,13 +44,17 @@ class Planner:
         self._plans: dict[tuple[int, bool], Plan] = {}
         self._kept: dict[object, torch.Tensor] = {}
 
-    def plan(self, batch: Batch, trees: Trees | None, key_ranges: "Indices | None") -> list[LayerWork]:
+    def plan(
+        self, batch: Batch, positions: np.ndarray, trees: Trees | None, key_ranges: "Indices | None"
+    ) -> list[LayerWork]:
         if self._needs_ranges if key_ranges is None else not self._takes_ranges:
             raise HalError("Pass key_ranges to a step if a layer's AttentionSpec has key_ranges=True, and only then.")
         work = []
         for layer, (group, spec, attention) in self._leaders.items():
             lists, kv_lens, mask = group.lists[layer], group.layer_lengths(layer), None
-            ranges = key_ranges if attention.key_ranges else None
+            ranges: object = group.key_ranges(positions)
+            if ranges is None and attention.key_ranges:
+                ranges = key_ranges
             ids, stops, origins = group.block_ids(layer, spec.block_size)
             if trees is not None:
                 attention = dataclasses.replace(attention, window=None, chunk=None, mask=True, key_ranges=group.expires)
@@ -67,8 +72,13 @@ class Planner:
             else:
                 plan.update(meta)
             slots = group.slots[lists.start : lists.stop].T if spec.per_head else group.slots[lists.start]
-            work.append(LayerWork(self.keep((group, lists), slots, -1), plan, mask))
+            work.append(LayerWork(self.keep((group, lists), slots, -1), plan, mask, meta))
+        self._work = work
         return work
+
+    def work(self, layer: int) -> LayerWork:
+        """That of the open step."""
+        return self._work[self.work_of[layer]]
 
     def keep(self, name: object, array: np.ndarray, padding: int) -> torch.Tensor:
         """Sends int64 [tokens, ...] to the device. With a capacity, it goes to the start of a padded, fixed buffer."""

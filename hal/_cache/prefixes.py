@@ -10,7 +10,7 @@ import numpy as np
 
 from hal._cache.blocks import BlockPool, Keyed
 from hal._cache.geometry import Geometry
-from hal._cache.groups.base import CacheGroup
+from hal._cache.groups.base import CacheGroup, Known
 from hal._cache.host import HostPages
 from hal._cache.request import Request
 from hal._cache.tables import NO_PAGES, BlockTable, pages_of
@@ -27,7 +27,7 @@ class Column(NamedTuple):
     group: CacheGroup
     number: int
     key: bytes | None
-    """None if the column is only partly filled."""
+    """None if the hit ends before the tokens that its key would cover."""
 
 
 Wanted = list[tuple[Column, np.ndarray]]
@@ -78,25 +78,26 @@ def resumable(geometry: Geometry, request: Request, length: int) -> int:
 
 def columns_of_hit(geometry: Geometry, request: Request, length: int) -> list[Column]:
     def key(group: CacheGroup, column: int) -> bytes | None:
-        end = (column + 1) * group.span
-        return group.key(request, column) if end <= length and end % geometry.hash_unit == 0 else None
+        end = group.key_end(column, length)
+        return group.key(request, column, length) if end <= length and end % geometry.hash_unit == 0 else None
 
     return [
         Column(group, column, key(group, column)) for group in geometry.groups for column in group.hit_columns(length)
     ]
 
 
-def longest_known(geometry: Geometry, request: Request, known: Callable[[bytes], bool], most: int) -> tuple[int, int]:
-    """The longest hit of up to `most` tokens whose keys are all `known`, and that of the lasting groups alone."""
+def longest_known(geometry: Geometry, request: Request, known: Known, most: int) -> tuple[int, int]:
+    """The longest hit of up to `most` tokens whose keys are all `known`, and where the prompt leaves known prefixes."""
 
-    def gaps(expiring: bool, length: int) -> Iterator[int]:
-        for group in reversed(geometry.groups):  # a missing state rules out a length without a look at whole windows
-            for column in group.hit_columns(length) if group.expires == expiring else ():
-                if not known(group.key(request, column)):
-                    yield column * group.span
+    def gaps(groups: list[CacheGroup], length: int) -> Iterator[int]:
+        for group in reversed(groups):  # a missing state rules out a length without a look at whole windows
+            yield from group.gaps(request, known, length)
 
-    lasting = longest_without_gap(most, geometry.resume_unit, partial(gaps, False))
-    return longest_without_gap(lasting, geometry.resume_unit, partial(gaps, True)), lasting
+    # Where no layer keeps every token, the windows' old pages are the best witnesses.
+    first = [x for x in geometry.groups if x.lasts] or [x for x in geometry.attention_groups if x.expires]
+    lasting = longest_without_gap(most, geometry.resume_unit, partial(gaps, first))
+    others = [group for group in geometry.groups if not group.lasts]
+    return longest_without_gap(lasting, geometry.resume_unit, partial(gaps, others)), lasting
 
 
 class Prefixes:
@@ -104,7 +105,7 @@ class Prefixes:
 
     def __init__(self, geometry: Geometry, blocks: BlockPool) -> None:
         self._geometry, self._blocks = geometry, blocks
-        self.expiring = [group for group in geometry.groups if group.expires]
+        self.expiring = [group for group in geometry.groups if not group.lasts]
         self.tiers: list[Tier] = []
 
     def add_tier(self, tier: Tier) -> None:
@@ -132,16 +133,14 @@ class Prefixes:
         """After a step from `start`, marks the expired pages that no likely hit needs as the first to be reclaimed."""
         before, now = (resumable(self._geometry, request, length) for length in (start, request.length))
         for group in self.expiring:
-            wanted = [group.hit_columns(point) for point in (now, *request.resume_points)]
-            unwanted = (x for x in group.passed_columns(before, now) if not any(x in columns for columns in wanted))
-            self._blocks.demote(group.key(request, column) for column in unwanted)
+            self._blocks.demote(group.passed_keys(request, before, now))
 
     def on_free(self, request: Request) -> None:
         """Marks the expired pages that a likely hit needs as just used, so that they last as long as the others."""
         latest = resumable(self._geometry, request, request.length)
         for point in (*(point for point in request.resume_points if point <= latest), latest):
             for group in self.expiring:
-                self._blocks.refresh(group.key(request, column) for column in reversed(group.hit_columns(point)))
+                self._blocks.refresh(group.passing_keys(request, point))
         for tier in self.tiers:
             tier.on_free(request)
 

@@ -2,20 +2,19 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from hal._backend import traced
 from hal._backend.plan import Plan
-from hal._cache import compiled
+from hal._cache import compiled, selection
 from hal._cache.batch import Batch
-from hal._cache.buffers import Part, as_words, index_on
+from hal._cache.buffers import as_words
 from hal._cache.groups.base import Deferred, State
 from hal._cache.groups.compaction import WHAT
 from hal._cache.groups.recurrent import Recurrent
@@ -23,10 +22,11 @@ from hal._cache.pool import Pool
 from hal._cache.questions import demand
 from hal._cache.request import Task
 from hal._cache.trees import ByRequest, Trees, is_empty
+from hal._cache.unwritten import find_incomplete, scrub
 from hal._core import values
 from hal._core.errors import HalError
 from hal._core.fields import Field
-from hal._core.tensors import Indices, require_tensor
+from hal._core.tensors import Indices, require_dense, require_tensor
 from hal._core.tracing import HasHandle, untraced
 
 
@@ -68,7 +68,8 @@ class CacheStep(HasHandle):
 
     def __init__(self, _pool: Pool, _given: object, _parents: object, _key_ranges: "Indices | None") -> None:
         self.take_handle()
-        self._pool, self._lock, self._value_dims = _pool, threading.RLock(), _pool.geometry.value_dims
+        self._pool, self._lock = _pool, threading.RLock()
+        self._value_dims, self._top_ks = _pool.geometry.value_dims, _pool.geometry.top_ks
         try:
             _pool.run(self._open, _given, _parents, _key_ranges)
             for watch in tuple(_pool.on_step):
@@ -97,17 +98,16 @@ class CacheStep(HasHandle):
         if not is_empty(parents):
             self._trees = Trees(pool.geometry, batch, parents)
             positions = self._trees.positions
-        self._work = pool.planner.plan(batch, self._trees, key_ranges)
+        self._work = pool.planner.plan(batch, positions, self._trees, key_ranges)
         self.requests, self.q_lens = batch.names, batch.q_lens
         self.positions = pool.planner.keep("positions", positions, 0)
-        self._loadings = [loading for index in batch.unsteady if (loading := batch.requests[index].loading)]
+        self._batch.loadings = [loading for index in batch.unsteady if (loading := batch.requests[index].loading)]
         batch.unwritten, self._failed = pool.geometry.parts.copy(), set[int]()
-        self._is_scrubbed = False
         if pool.planner.capacity is not None:  # a graph may write and attend without a call
-            self._wait_for_restores()
-            self._scrub()
+            self._batch.wait_for_restores()
+            scrub(self._pool, self._batch)
         elif pool.backend.capabilities.reads_whole_blocks:
-            self._scrub()
+            scrub(self._pool, self._batch)
         pool.open(batch, self)
 
     @property
@@ -137,53 +137,86 @@ class CacheStep(HasHandle):
         out: torch.Tensor | None = None,
         mask: torch.Tensor | None = None,
         indices: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        return_lse: bool = False,
+    ) -> Any:
         """Writes one layer's new keys and values, and computes its attention. It also gathers the scores for eviction.
 
         Args:
             layer: The layer's index.
             q: `[tokens, heads, head_dim]`.
             key: `[tokens, kv_heads, head_dim]`. None writes nothing, as when a layer reads another layer's cache.
+                A compressed layer takes a row only for each token that ends a group.
             value: `[tokens, kv_heads, value_dim]`. It is None for MLA, and if `key` is None.
             sinks: `[heads]`, if the layer's `AttentionSpec` has `sinks`.
             alibi_slopes: `[heads]`, if it has `alibi`.
             out: A tensor to put the result in.
             mask: `[tokens, heads or 1, width]`, if the spec has `mask`.
             indices: `[tokens, top_k]`, if it has `top_k`.
+            return_lse: Whether to return each query's log-sum-exp too, for `merge_states`.
 
         Returns:
-            `[tokens, heads, value_dim]` in the dtype of `q`.
+            `[tokens, heads, value_dim]` in the dtype of `q`, or with `return_lse` that and float32 `[tokens, heads]`.
 
         Raises:
             HalError: If the step has ended, or a tensor is missing or does not fit the layer.
         """
+        options = {"sinks": sinks, "alibi_slopes": alibi_slopes, "mask": mask, "indices": indices}
         if is_dynamo_compiling():
-            options = sinks, alibi_slopes, mask, indices
-            return compiled.attend(self.compile_handle, self._value_dims, layer, q, key, value, out, options)
+            return compiled.attend(
+                self.compile_handle, self._value_dims, layer, q, key, value, out, return_lse, options
+            )
         with self._lock:
-            pool, batch, layer = self._pool, self._batch, self._loaded_layer(layer)
-            cache, (slots, plan, tree_mask) = pool.buffers.layers[layer], self._work[pool.planner.work_of[layer]]
+            pool, layer = self._pool, self._loaded_layer(layer)
+            _, plan, tree_mask, _ = self._work[pool.planner.work_of[layer]]
             if tree_mask is not None:
                 if mask is not None:
                     raise HalError("A step with draft trees makes its own mask. Drop mask.")
-                mask = tree_mask
-            self._failed.add(layer)
-            if key is not None:
-                pool.backend.write(cache, key, value, slots)
-                batch.unwritten.discard((layer, None))
-            elif value is not None:
-                raise HalError("value was passed without key. Pass both, or neither to attend without writing.")
-            elif (layer, None) in batch.unwritten:
-                self._scrub()
-            result = pool.geometry.group_of[layer].attend(
-                layer, plan, q, cache, sinks=sinks, alibi_slopes=alibi_slopes, out=out, mask=mask, indices=indices
-            )
-            self._failed.remove(layer)
-            if batch.on_layer:  # the layer is about to be sent
-                self._find_incomplete([part for part in batch.unwritten if part[0] == layer])
-                for notify in batch.on_layer:
-                    notify(layer)
+                options["mask"] = tree_mask
+            self._begin_layer(layer, key, value)
+            cache, group = pool.buffers.layers[layer], pool.geometry.group_of[layer]
+            result = group.attend(layer, plan, q, cache, out=out, return_lse=return_lse, **options)
+            self._end_layer(layer)
             return result
+
+    def select(
+        self,
+        layer: int,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        key: torch.Tensor | None = None,
+        *,
+        field: str | None = None,
+    ) -> torch.Tensor:
+        """Writes a sparse indexer's new keys, and gives each query its best `top_k` of them, as `Plan.select` does.
+
+        Args:
+            layer: The layer's index. Its `AttentionSpec` has `top_k`, and says which keys a query sees.
+            q: The indexer's queries, `[tokens, heads, dim]`.
+            weights: `[tokens, heads]`.
+            key: The new index keys, `[entries, dim]`. None writes nothing.
+            field: The one of the layer's `token_fields` that holds the index keys, for any number of heads. By default
+                they are the layer's own keys.
+
+        Returns:
+            int32 `[tokens, top_k]`, with -1 for none.
+
+        Raises:
+            HalError: If the step has ended, the layer has no such keys, or a tensor does not fit them.
+        """
+        if is_dynamo_compiling():
+            return compiled.select(self.compile_handle, self._top_ks, layer, q, weights, key, field)
+        with self._lock:
+            pool, batch, layer = self._pool, self._batch, self._loaded_layer(layer)
+            if field is None:
+                self._begin_layer(layer, None if key is None else require_dense("key", key).unsqueeze(-2), None)
+                chosen = selection.select(pool, batch, layer, None, q, weights)
+                self._end_layer(layer)
+                return chosen
+            if key is not None:
+                self.write_field(layer, field, key)
+            if (layer, own := self._token_field(layer, field)[0]) in batch.unwritten:
+                scrub(pool, batch)
+            return selection.select(pool, batch, layer, own, q, weights)
 
     @untraced("a field")
     def write_field(self, layer: int, name: str, data: torch.Tensor) -> None:
@@ -222,17 +255,10 @@ class CacheStep(HasHandle):
         """
         with self._lock:
             layer, index = self._loaded_layer(layer), self._batch.index_of(request)
-            (field, by_slot), group = self._token_field(layer, name), self._pool.geometry.group_of[layer]
+            field = self._token_field(layer, name)[0]
             if (layer, field) in self._batch.unwritten:
-                self._scrub()
-            table, lengths = (
-                group.step_tables[index],
-                group.lengths(self._batch.requests[index], self._batch.ends[index]),
-            )
-            slots = table.slots(lengths, group.lists[layer])[0]
-            data = as_words(by_slot).index_select(0, index_on(slots.clip(0), by_slot.device))
-            data[: table.start] = 0
-            return data.view(field.dtype)
+                scrub(self._pool, self._batch)
+            return selection.read_entries(self._pool, self._batch, index, layer, field)
 
     @untraced("a state's copy")
     def get_state(self, layer: int, request: Hashable) -> State:
@@ -250,7 +276,7 @@ class CacheStep(HasHandle):
         """
         with self._lock:
             group, layer = self._state_layer(layer)
-            self._wait_for_restores(0)
+            self._batch.wait_for_restores(0)
             return group.stored(self._pool.buffers, self._batch.requests[self._batch.index_of(request)], layer)
 
     def state_stops(self, request: Hashable) -> tuple[int, ...]:
@@ -316,13 +342,13 @@ class CacheStep(HasHandle):
             ends[[*paths]] = batch.starts[[*paths]] + [len(path) for path in paths.values()]
         elif not is_empty(accepted):
             raise HalError("accepted was passed, but this step has no draft tree. Pass parents= to cache.step.")
-        self._wait_for_restores()
+        self._batch.wait_for_restores()
         if batch.given_slots or pool.geometry.takes_indices:  # only then can an index on the device be the caller's own
             pool.backend.check_errors()
         if self._failed:
             batch.incomplete.update(batch.requests)
         if batch.unwritten:
-            self._find_incomplete(batch.unwritten)
+            find_incomplete(pool, batch, batch.unwritten)
 
         tasks: list[Task] = [partial(batch.advance, ends.tolist(), paths)]
         assignments, deferred = list[Task](), list[Deferred]()
@@ -368,7 +394,24 @@ class CacheStep(HasHandle):
     if not TYPE_CHECKING:
         __exit__ = _WatchedExit(__exit__)
 
-    # Rows that the pool did not see being written. Their pages may have been another request's.
+    def _begin_layer(self, layer: int, key: torch.Tensor | None, value: torch.Tensor | None) -> None:
+        """Writes its new rows. Until `_end_layer`, it counts as failed."""
+        pool, batch = self._pool, self._batch
+        self._failed.add(layer)
+        if key is not None:
+            pool.backend.write(pool.buffers.layers[layer], key, value, self._slots(layer))
+            batch.unwritten.discard((layer, None))
+        elif value is not None:
+            raise HalError("value was passed without key. Pass both, or neither to attend without writing.")
+        elif (layer, None) in batch.unwritten:
+            scrub(pool, batch)
+
+    def _end_layer(self, layer: int) -> None:
+        self._failed.remove(layer)
+        if (batch := self._batch).on_layer:  # the layer is about to be sent
+            find_incomplete(self._pool, batch, [part for part in batch.unwritten if part[0] == layer])
+            for notify in batch.on_layer:
+                notify(layer)
 
     def _hand_over(self) -> None:
         """From here on, the engine may write and attend without the pool."""
@@ -376,61 +419,23 @@ class CacheStep(HasHandle):
             torch.ops.hal.hand_over(traced.ORDER, self.compile_handle)
         elif not self._batch.given_slots:
             with self._lock:
-                self._wait_for_restores()
+                self._batch.wait_for_restores()
                 if self._batch.is_open:
-                    self._scrub()
+                    scrub(self._pool, self._batch)
                     self._batch.given_slots = [self._slots(layer) for layer in range(len(self._pool.buffers.layers))]
-
-    def _scrub(self) -> None:
-        """Zeroes whatever others left in the step's unwritten slots, and in the rest of its pages."""
-        if self._is_scrubbed:
-            return
-        pool, unwritten = self._pool, self._batch.unwritten
-        for group in pool.geometry.attention_groups:
-            if len(unwritten) == len(pool.geometry.parts):  # its new pages hold nothing yet, and whole ones are quicker
-                new = group.slots[group.slots % group.size == 0] // group.size
-                pool.blocks.zero(new[pool.blocks.stale[new]])
-            if (found := group.stale_slots(pool.blocks)) is None:
-                continue
-            self._wait_for_restores()
-            for part in pool.geometry.parts:
-                if (lists := group.lists.get(part[0])) is not None:
-                    own = np.concatenate([each[lists.start : lists.stop] for each in found[part not in unwritten :]], 1)
-                    pool.buffers.zero_slots(part, own[own >= 0])
-            pool.blocks.stale[group.slots // group.size] = False
-        self._is_scrubbed = True
-
-    def _find_incomplete(self, parts: Iterable[Part]) -> None:
-        """Notes the requests that lack some of these parts. Rows written by hand show by no longer being zero."""
-        pool, batch = self._pool, self._batch
-        if pool.planner.capacity is not None and not pool.planner.on_host and batch.unwritten == pool.geometry.parts:
-            return  # a graph ran the whole step, and looking would make the host wait for it
-        for part in parts:
-            self._scrub()
-            if not batch.given_slots and pool.planner.capacity is None:
-                batch.incomplete.update(batch.requests)
-            if all(request.barred or request in batch.incomplete for request in batch.requests):
-                return
-            owners = np.arange(len(batch.requests))[pool.geometry.group_of[part[0]].new_entries(batch)[0]]
-            blank = owners[pool.buffers.all_zero(part, self._slots(part[0]))]
-            batch.incomplete.update(batch.requests[index] for index in np.unique(blank).tolist())
 
     # Checks.
 
     def _slots(self, layer: int) -> torch.Tensor:
         return self._work[self._pool.planner.work_of[layer]].slots
 
-    def _wait_for_restores(self, layer: int | None = None) -> None:
-        for loading in self._loadings:
-            loading.wait(layer)
-
     def _loaded_layer(self, layer: int) -> int:
         count = len(self._pool.buffers.layers)
         if not (self._batch.is_open and type(layer) is int and 0 <= layer < count):
             self._batch.require_open()
             layer = values.integer("layer", layer, least=0, most=count - 1)
-        if self._loadings:
-            self._wait_for_restores(layer)
+        if self._batch.loadings:
+            self._batch.wait_for_restores(layer)
         return layer
 
     def _state_layer(self, layer: int) -> tuple[Recurrent, int]:

@@ -31,7 +31,7 @@ class StoreTier:
         self._records, self._side, self._shard = records, side_of(pool, shard, None), shard
         self.require_shard()
         self._groups = [
-            LayerGroup(tuple(sorted(x.lists)), x.span, functools.partial(_first_needed, x) if x.expires else None)
+            LayerGroup(tuple(sorted(x.lists)), x.span, functools.partial(_first_needed, x) if not x.lasts else None)
             for x in pool.groups
         ]
         self._store: StoredPrefixes | None = None

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from hashlib import sha256
 from typing import Protocol
 
+from hal._core.arithmetic import round_up
+
 
 class Prompt(Protocol):
     """What a request's keys follow from."""
@@ -26,6 +28,15 @@ def digest(prompt: Prompt, unit: int, length: int) -> bytes:
         else:
             digests.append(sha256(json.dumps([prompt.adapter, prompt.salt]).encode()).digest())
     return digests[units]
+
+
+def key_end(column: int, span: int, tokens_per_entry: int, unit: int, length: int) -> int:
+    """How many tokens the key covers, for a column of `span` tokens in a hit of `length`.
+
+    A compressed layer's last column may be unfilled. Its key then ends at the first hash that covers its entries.
+    """
+    end = (column + 1) * span
+    return end if tokens_per_entry == 1 else min(end, round_up(length - length % tokens_per_entry, unit))
 
 
 def longest_without_gap(most: int, unit: int, gaps: Callable[[int], Iterator[int]]) -> int:

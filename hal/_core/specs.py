@@ -79,6 +79,11 @@ class CacheSpec(_Spec):
 
     `write`, `read` and `run` still take and give rows that are not turned.
     """
+    tokens_per_entry: Count = 1
+    """Above 1, the layer is compressed: it keeps one entry for each complete group of this many tokens.
+
+    Blocks, slots and a plan's lengths then count entries.
+    """
 
     def __post_init__(self) -> None:
         _validate(self)
@@ -120,6 +125,7 @@ class CacheSpec(_Spec):
         per_head: bool = False,
         scales: str | None = None,
         rotate: bool = False,
+        tokens_per_entry: int = 1,
     ) -> Self:
         """Describes the cache of a layer with multi-head latent attention (MLA).
 
@@ -134,6 +140,7 @@ class CacheSpec(_Spec):
             per_head: Whether to use per-head paging, which eviction needs.
             scales: The kind of scale that a quantised format has.
             rotate: Whether to store rows rotated. The latent and the rotary part are turned separately.
+            tokens_per_entry: How many tokens each row of a compressed layer stands for.
 
         Raises:
             HalError: If an argument has a wrong type or value.
@@ -148,6 +155,7 @@ class CacheSpec(_Spec):
             per_head=per_head,
             scales=scales,
             rotate=rotate,
+            tokens_per_entry=tokens_per_entry,
         )
 
     @cached_property

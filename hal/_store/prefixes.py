@@ -14,7 +14,7 @@ from torch import distributed
 
 from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
-from hal._core.prefix_keys import Prompt, digest, longest_without_gap
+from hal._core.prefix_keys import Prompt, digest, key_end, longest_without_gap
 from hal._store.records import NAMES_A_QUESTION, Records
 from hal._store.schema import LayerSlots, Piece, RecordKind, Schema, Writer
 from hal.transfer._rows.packed import Rows, as_bytes
@@ -29,7 +29,8 @@ _MOST_WRITERS = 64
 class LayerGroup(NamedTuple):
     """Layers that a client saves together, in records of `span` tokens. Recurrent state has none, and a span of 1.
 
-    first_needed: for a hit's length, the first token that it needs. It is None if every hit needs every token.
+    first_needed: for a hit's length, the first token that it needs. It is None if a longer hit needs every record
+        that a shorter one does.
     """
 
     layers: tuple[int, ...]
@@ -118,6 +119,8 @@ class StoredPrompt:
         self._prompt = prompt if same_chain else PlainPrompt(prompt.tokens, prompt.adapter, prompt.salt)
         self._ranks = [self._schema.ranks(kind, writer.tp_size) for kind in writer.kinds]
         self._present: dict[tuple[int, int], bool] = {}
+        self._length = 0
+        """That of the hit that `longest` found."""
         self._read: list[tuple[int, str]] = []
 
     def longest(self, most: int, unit: int) -> tuple[int, int]:
@@ -125,17 +128,21 @@ class StoredPrompt:
         # A state is saved only where one of the writer's blocks ends, which may be within one of the reader's.
         unit, numbers = self.writer.hash_unit if self._schema.side.states else unit, range(len(self.writer.kinds))
         lasting = [number for number in numbers if not any(x.first_needed for x in self._served(number))]
-        bound = longest_without_gap(most, unit, functools.partial(self._gaps, lasting))
+        kinds = enumerate(self.writer.kinds)
+        windows = [number for number, x in kinds if x.layers and self._schema.tokens_per_entry(x.layers) == 1]
+        bound = longest_without_gap(most, unit, functools.partial(self._gaps, lasting or windows))
         expiring = [number for number in reversed(numbers) if number not in lasting]
-        return longest_without_gap(bound, unit, functools.partial(self._gaps, expiring)), bound
+        self._length = longest_without_gap(bound, unit, functools.partial(self._gaps, expiring))
+        return self._length, bound
 
     @torch.inference_mode()
     def load(self, group: int, tokens: range, slots: LayerSlots | None) -> None:
         """Writes some tokens of one of the client's groups to their `slots`. Without those, it only reads them."""
         for batch, records in self._read_all(group, tokens):
             if slots is not None:
-                positions = np.arange(batch.tokens.start, batch.tokens.stop)
-                own = slots_at(slots, np.where(positions < tokens.stop, positions - tokens.start, -1))
+                ratio = self._schema.tokens_per_entry(self._groups[group].layers)
+                entries = np.arange(batch.tokens.start // ratio, batch.tokens.stop // ratio)
+                own = slots_at(slots, np.where(entries < tokens.stop // ratio, entries - tokens.start // ratio, -1))
                 pieces = [piece for piece in batch.pieces if piece.layer in self._groups[group].layers]
                 for part in self._schema.parts(pieces, records, own):
                     self._schema.side.scatter_chunks(*part)
@@ -178,41 +185,54 @@ class StoredPrompt:
         for number, kind in enumerate(self.writer.kinds):
             for rank in self._ranks[number] if group in self._served(number) else ():
                 pieces = self._schema.pieces(kind, self.writer.tp_size, rank)
-                columns, count = range(tokens.start // kind.span, cdiv(tokens.stop, kind.span)), _batch_size(pieces)
+                columns, count = self._columns(number, tokens.start, tokens.stop), _batch_size(pieces)
                 for some in (columns[at : at + count] for at in range(0, len(columns), count)):
                     covered = range(some.start * kind.span, some.stop * kind.span)
-                    yield _Batch(covered, rank, self._names(number, rank, some), pieces)
+                    ends = [self._key_end(number, column, self._length) for column in some]
+                    yield _Batch(covered, rank, self._names(number, rank, ends), pieces)
 
     def _served(self, number: int) -> list[LayerGroup]:
         """The client's groups that have layers of one of the writer's kinds."""
         layers = {*self.writer.kinds[number].layers}
         return [group for group in self._groups if layers & {*group.layers} or not (layers or group.layers)]
 
-    def _names(self, number: int, rank: int, columns: range) -> list[str]:
-        span, unit = self.writer.kinds[number].span, self.writer.hash_unit
-        digests = [digest(self._prompt, unit, (column + 1) * span) for column in columns]
+    def _columns(self, number: int, first: int, length: int) -> range:
+        """The records of one of the writer's kinds that hold the entries from token `first` on, in so many tokens."""
+        kind = self.writer.kinds[number]
+        stop = length - length % self._schema.tokens_per_entry(kind.layers)
+        return range(first // kind.span, cdiv(stop, kind.span)) if first < stop else range(0)
+
+    def _key_end(self, number: int, column: int, length: int) -> int:
+        kind = self.writer.kinds[number]
+        return key_end(column, kind.span, self._schema.tokens_per_entry(kind.layers), self.writer.hash_unit, length)
+
+    def _names(self, number: int, rank: int, ends: Iterable[int]) -> list[str]:
+        digests = [digest(self._prompt, self.writer.hash_unit, end) for end in ends]
         return self._schema.names(self.writer, number, rank, digests)
 
     def _gaps(self, numbers: list[int], length: int) -> Iterator[int]:
         for number in numbers:
-            span = self.writer.kinds[number].span
+            kind = self.writer.kinds[number]
             first = min(x.first_needed(length) if x.first_needed else 0 for x in self._served(number))
-            for column in range(first // span, cdiv(length, span)) if first < length else ():
-                if not self._has(number, column):
-                    yield column * span
+            columns, is_compressed = (
+                self._columns(number, first, length),
+                self._schema.tokens_per_entry(kind.layers) > 1,
+            )
+            for column in reversed(columns) if is_compressed else columns:  # its unfilled record is seldom there
+                if not self._has(number, end := self._key_end(number, column, length)):
+                    yield min(end, length) - 1 if is_compressed else column * kind.span
 
-    def _has(self, number: int, column: int) -> bool:
-        """Asks for many neighbouring records at once, as each question is a round trip."""
-        if (number, column) not in self._present:
-            span = self.writer.kinds[number].span
-            stride = max(1, self.writer.hash_unit // span)  # a state's columns are tokens, of which few have a record
-            first = column - column % (NAMES_A_QUESTION * stride)
-            stop = min(first + NAMES_A_QUESTION * stride, len(self._prompt.tokens) // span)
-            columns = range(first + stride - 1, stop, stride)
-            present = self._records.has([x for rank in self._ranks[number] for x in self._names(number, rank, columns)])
-            for place, each in enumerate(columns):
-                self._present[number, each] = all(present[place :: len(columns)])  # on every rank
-        return self._present.get((number, column), False)
+    def _has(self, number: int, end: int) -> bool:
+        """Whether a record ends at that token. It asks for many neighbours at once, to save round trips."""
+        if (number, end) not in self._present:
+            span, unit = self.writer.kinds[number].span, self.writer.hash_unit
+            stride = unit if end % span else max(span, unit)  # a state's columns are tokens, of which few have a record
+            first = (end - 1) // (NAMES_A_QUESTION * stride) * NAMES_A_QUESTION * stride
+            ends = range(first + stride, min(first + NAMES_A_QUESTION * stride, len(self._prompt.tokens)) + 1, stride)
+            present = self._records.has([x for rank in self._ranks[number] for x in self._names(number, rank, ends)])
+            for place, each in enumerate(ends):
+                self._present[number, each] = all(present[place :: len(ends)])  # on every rank
+        return self._present.get((number, end), False)
 
 
 def require_shard(shard: Shards) -> None:

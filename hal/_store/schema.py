@@ -23,7 +23,7 @@ from hal.transfer._rows.side import Side
 
 VERSION = 1
 LayerSlots = Callable[[int], np.ndarray]
-"""For a layer, the slots [1, tokens] of some tokens, or [kv_heads, tokens] with per-head paging."""
+"""For a layer, the slots [1, entries] of some tokens, or [kv_heads, entries] with per-head paging."""
 
 _Size = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
 logger = logging.getLogger(__name__)
@@ -67,6 +67,7 @@ class Schema:
         if any((each.tp_size, each.tp_rank) != (self.shard.tp_size, self.shard.tp_rank) for each in side.shards):
             raise HalError("The layers' shards differ in tp_size or tp_rank. Give them all this rank's.")
         self._fields = [(*attention_fields(x.spec), *own) for x, own in zip(side.layers, side.extras, strict=True)]
+        self._tokens_per_entry = [layer.spec.tokens_per_entry for layer in side.layers]
         layers = [self._describe(layer, reach) for layer, reach in enumerate(reaches)]
         states = [[self._whole(field) for field in fields] for fields in side.states]
         self.group = sha256(json.dumps([VERSION, model, layers, states]).encode()).hexdigest()
@@ -101,6 +102,10 @@ class Schema:
                 ranks.add(min(max(nearest, first), first + max(1, tp_size // own.total_kv_heads) - 1))
         return sorted(ranks)
 
+    def tokens_per_entry(self, layers: Sequence[int]) -> int:
+        """That of the layers in one record."""
+        return self._tokens_per_entry[layers[0]] if layers else 1
+
     def _check(self, writer: Writer) -> None:
         layers = sorted(layer for kind in writer.kinds for layer in kind.layers)
         states = sum(not kind.layers for kind in writer.kinds)
@@ -109,13 +114,17 @@ class Schema:
         if any(kind.layers and kind.span % writer.hash_unit for kind in writer.kinds):
             raise HalError("Its records end where it has no hash.")
         for kind in writer.kinds:
+            ratio = self.tokens_per_entry(kind.layers)
+            if kind.span % ratio or any(self._tokens_per_entry[layer] != ratio for layer in kind.layers):
+                raise HalError("Its records do not hold whole entries.")
             self.pieces(kind, writer.tp_size, 0)
 
     def _describe(self, layer: int, reach: tuple[int | None, int | None]) -> list[object]:
         spec, fields = self.side.layers[layer].spec, [self._whole(field) for field in self._fields[layer]]
         heads, scales = self.side.shards[layer].total_kv_heads, list(self.side.scales[layer].values())
-        # These two came later, and a layer that uses neither must keep its name.
-        later = [spec.value_dtype, spec.rotate] if spec.value_dtype or spec.rotate else []
+        # These came later, and a layer that does not use them must keep its name.
+        later: list[object] = [spec.value_dtype, spec.rotate] if spec.value_dtype or spec.rotate else []
+        later += [spec.tokens_per_entry] if spec.tokens_per_entry > 1 else []
         return [heads, spec.dtype, spec.latent_dim, fields, scales, *reach, *later]
 
     def _whole(self, field: Field) -> list[object]:
@@ -129,7 +138,7 @@ class Schema:
 
     def pieces(self, kind: RecordKind, tp_size: int, rank: int) -> list[Piece]:
         """What lies in a record of that rank. In a state's record, `layer` counts the recurrent layers."""
-        pieces, start = [], CHECKSUM_BYTES
+        pieces, start, entries = [], CHECKSUM_BYTES, kind.span // self.tokens_per_entry(kind.layers)
         for layer in kind.layers or range(len(self.side.states)):
             for field in self._fields[layer] if kind.layers else self.side.states[layer]:
                 heads = range(1)
@@ -137,7 +146,7 @@ class Schema:
                     heads = HeadShard(self.side.shards[layer].total_kv_heads, tp_size, rank).heads
                 elif field.per == "sequence" and tp_size != self.shard.tp_size:
                     field = _resharded(field, self.shard.tp_size, tp_size)
-                pieces.append(Piece(layer, field, heads, start, start + len(heads) * kind.span * field.nbytes))
+                pieces.append(Piece(layer, field, heads, start, start + len(heads) * entries * field.nbytes))
                 start = pieces[-1].stop
         return pieces
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from hal._backend.backend import Backend
 from hal._core import values
-from hal._core.errors import HalError
+from hal._core.errors import HalError, UnsupportedError
 from hal._core.prefix_keys import digest
 from hal._core.tensors import Indices, index_tensor
 from hal._core.values import parse_bytes
@@ -55,6 +55,8 @@ class PrefixStore:
         if not values.instance("model", model, str).strip():
             raise HalError("model is empty. Pass a text that identifies the weights.")
         self._side = side = Side(backend, layers, shard)
+        if any(layer.spec.tokens_per_entry > 1 for layer in side.layers):
+            raise UnsupportedError("PrefixStore takes a slot for each token. Give compressed layers to a KVCache.")
         self._shard = shard
         require_shard(shard)
         self._records = Records(prefix_store, store_limit, store_timeout, parse_bytes("staging_memory", staging_memory))

@@ -21,6 +21,8 @@ MODELS = {
     "plain": [toy.layer(), toy.mla()],
     "windows": [toy.layer(window=6), toy.layer(), toy.layer(window=1), toy.layer(attention={"chunk": 6})],
     "hybrid": [toy.layer(), toy.layer(window=6)],
+    "compressed": [toy.layer(window=6), toy.layer(tokens_per_entry=3), toy.mla(tokens_per_entry=2)],
+    "compressed_hybrid": [toy.layer(window=6), toy.layer(tokens_per_entry=2, block=3)],
     "shapes": [toy.layer(window=5, heads=2, block=2), toy.layer(heads=1, block=2), toy.layer(window=5, block=2)],
     "per_head": [toy.layer(per_head=True), toy.layer(per_head=True, window=6, heads=1), toy.layer(per_head=True)],
 }
@@ -154,8 +156,9 @@ class PoolMachine(RuleBasedStateMachine):
         for index, out in enumerate(toy.attend(self.cache, step, self.layers, histories, salts)):
             for name, rows in zip(histories, out.split(step.q_lens), strict=True):
                 q, key, value = toy.tensors(self.layers[index], index, histories[name], salts[name])
-                kept = torch.nn.functional.pad(self.model[name].kept[index], (0, len(rows)), value=True)
-                wanted = toy.dense(self.layers[index], q[-len(rows) :], key, value, kept)[0]
+                kept = self.model[name].kept[index]
+                kept = torch.nn.functional.pad(kept, (0, len(key) - kept.shape[1]), value=True)
+                wanted = toy.dense(self.layers[index], q[-len(rows) :], key, value, kept, len(q))[0]
                 torch.testing.assert_close(rows, wanted, atol=1e-4, rtol=1e-4)
         if self.states:
             toy.recur(step, histories, salts)
@@ -239,6 +242,6 @@ class PoolMachine(RuleBasedStateMachine):
 @pytest.mark.parametrize("examples", [10, pytest.param(30, marks=pytest.mark.full)])
 @pytest.mark.parametrize("model", MODELS)
 def test_no_leak_no_double_owner_no_foreign_read(model, examples):
-    machine = type("Machine", (PoolMachine,), {"layers": MODELS[model], "states": toy.STATES * (model == "hybrid")})
+    machine = type("Machine", (PoolMachine,), {"layers": MODELS[model], "states": toy.STATES * ("hybrid" in model)})
     # Shrinking a failure would take many minutes.
     run_machine(machine, settings=settings(max_examples=examples, stateful_step_count=40, phases=[Phase.generate]))

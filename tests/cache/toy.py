@@ -26,7 +26,7 @@ def pool(layers, blocks, backend="cpu", **options):
 
 
 def tensors(pair, index, tokens, identity=""):
-    """Layer `index`'s q, key and value for all of `tokens`."""
+    """Layer `index`'s q, key and value for all of `tokens`. A compressed layer keeps each group's last."""
     spec, attention = pair
     state, seeds = zlib.crc32(f"{index} {identity}".encode()), []
     for token in tokens:
@@ -40,24 +40,30 @@ def tensors(pair, index, tokens, identity=""):
     q, key = noise(attention.num_heads, spec.head_dim, 0.11) * 3, noise(spec.num_kv_heads, spec.head_dim, 0.23)
     value = None if spec.latent_dim else noise(spec.num_kv_heads, spec.value_dim, 0.37)
     dtype = torch.float32 if spec.scale_kind else spec.storage_dtype
+    key, value = (None if x is None else x[spec.tokens_per_entry - 1 :: spec.tokens_per_entry] for x in (key, value))
     return tuple(None if each is None else each.to(dtype) for each in (q, key, value))
 
 
-def dense(pair, q, key, value, kept=None):
-    """The last len(q) tokens' output and probabilities. kept: bool [kv_heads, tokens]."""
+def dense(pair, q, key, value, kept=None, length=None):
+    """The last len(q) tokens' output and probabilities. kept: bool [kv_heads, entries].
+
+    length: the number of tokens, if there is not a key for each.
+    """
     spec, attention = pair
     group = attention.num_heads // spec.num_kv_heads
     value = key[..., : spec.latent_dim] if value is None else value
     key, value = (each.double().repeat_interleave(group, 1) for each in (key, value))
     logits = torch.einsum("qhd,khd->hqk", q.double(), key) * (attention.scale or spec.head_dim**-0.5)
-    distance = torch.arange(len(key) - len(q), len(key))[:, None] - torch.arange(len(key))
-    visible = (distance >= 0) & (distance < (attention.window or len(key)))
+    length, ratio = length or len(key), spec.tokens_per_entry
+    distance = torch.arange(length - len(q), length)[:, None] - (torch.arange(len(key)) * ratio + ratio - 1)
+    visible = (distance >= 0) & (distance < (attention.window or length))
     if attention.chunk is not None:
         chunks = torch.arange(len(key)) // attention.chunk
         visible = visible & (chunks[-len(q) :, None] == chunks)
     if kept is not None:
         visible = visible & kept.repeat_interleave(group, 0)[:, None]
     weights = logits.masked_fill(~visible, -torch.inf).softmax(-1)
+    weights = weights.where(visible.any(-1, keepdim=True), 0)
     return torch.einsum("hqk,khd->qhd", weights, value).float(), weights
 
 
@@ -67,9 +73,10 @@ def attend(cache, step, layers, histories, identities=None, only=None):
     for index, pair in enumerate(layers):
         if only is None or index in only:
             parts = [tensors(pair, index, histories[r], (identities or {}).get(r, "")) for r in step.requests]
+            starts = [len(histories[r]) - n for r, n in zip(step.requests, step.q_lens, strict=True)]
             q, key, value = (
-                None if column[0] is None else torch.cat([t[-n:] for t, n in zip(column, step.q_lens, strict=True)])
-                for column in zip(*parts, strict=True)
+                None if own[0] is None else torch.cat([t[start // r :] for t, start in zip(own, starts, strict=True)])
+                for own, r in zip(zip(*parts, strict=True), (1, *[pair[0].tokens_per_entry] * 2), strict=True)
             )
             moved = (None if each is None else each.to(cache.backend.device) for each in (q, key, value))
             outs.append(step.attend(index, *moved).cpu())
@@ -100,7 +107,8 @@ def check_next_token(cache, layers, request, tokens):
     """Decodes the last of `tokens`, and compares every layer with dense attention."""
     for index, out in enumerate(run(cache, layers, request, tokens)):
         q, key, value = tensors(layers[index], index, tokens)
-        torch.testing.assert_close(out[-1:], dense(layers[index], q[-1:], key, value)[0], atol=1e-4, rtol=1e-4)
+        wanted = dense(layers[index], q[-1:], key, value, length=len(tokens))[0]
+        torch.testing.assert_close(out[-1:], wanted, atol=1e-4, rtol=1e-4)
 
 
 def first_needed(pair, length):

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
+from hal._cache.groups.compressed import Compressed
 from hal._cache.groups.evicting import Evicting
 from hal._cache.groups.full import FullAttention
 from hal._cache.groups.windows import ChunkedAttention, SlidingWindow
@@ -10,11 +11,18 @@ from hal._core.specs import AttentionSpec, CacheSpec
 
 def kind_of(spec: CacheSpec, attention: AttentionSpec) -> tuple[type[FullAttention], Hashable]:
     """A layer's group class, and what else layers must agree in to share a group."""
+    if spec.tokens_per_entry > 1:  # an indexer's narrow keys fill a page best in a group of their own
+        return Compressed, (spec.tokens_per_entry, spec.head_dim)
     if attention.chunk is not None:
         return ChunkedAttention, (attention.chunk, attention.window)
     if attention.window is not None:  # it finds its keys by their order, which eviction does not keep
         return SlidingWindow, attention.window
     return Evicting if spec.per_head else FullAttention, None
+
+
+def planned(layers: Sequence[tuple[CacheSpec, AttentionSpec]]) -> list[tuple[CacheSpec, AttentionSpec]]:
+    """The layers as a backend must serve them."""
+    return [(spec, kind_of(spec, attention)[0].planned(spec, attention)) for spec, attention in layers]
 
 
 def attention_groups(
@@ -27,7 +35,4 @@ def attention_groups(
         own = lists.setdefault((*kind_of(spec, attention), spec.block_size * repeat), {})
         start = next(reversed(own.values()), range(0)).stop
         own |= dict.fromkeys(shared, range(start, start + (spec.num_kv_heads if spec.per_head else 1)))
-    return [
-        kind({layer: layers[layer][1] for layer in own}, own, size, max_truncate)
-        for (kind, _, size), own in lists.items()
-    ]
+    return [kind({x: layers[x] for x in own}, own, size, max_truncate) for (kind, _, size), own in lists.items()]

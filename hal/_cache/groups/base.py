@@ -1,7 +1,7 @@
 """What every kind of layer answers for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, TypeVar
 
 import numpy as np
@@ -25,6 +25,8 @@ from hal.transfer._rows.match import LayerMatch
 Length = TypeVar("Length", int, npt.NDArray[np.int64])
 State = dict[str, torch.Tensor]
 """One recurrent layer's fields, by name."""
+Known = Callable[[bytes], bool]
+"""Whether the pages with a key can be had."""
 Deferred = Callable[[], Sequence[Task]]
 """Works out a further change once a call has taken effect. It may find no room, which costs the call nothing."""
 
@@ -79,9 +81,25 @@ class CacheGroup(ABC):
 
     # Prefixes.
 
-    def key(self, request: Request, column: int) -> bytes:
-        """A full column's key. The request's tokens must be known up to its end."""
-        return digest(request, self.hash_unit, (column + 1) * self.span) + self.tag
+    @property
+    def lasts(self) -> bool:
+        """Whether a longer hit needs every key that a shorter one does."""
+        return not self.expires and self.span == self.size
+
+    def key_end(self, column: int, length: int) -> int:
+        """How many tokens a column's key covers, in a hit of `length` tokens."""
+        return (column + 1) * self.span
+
+    def key(self, request: Request, column: int, length: int = 2**62) -> bytes:
+        """A column's key in a hit, and by default a full column's. The tokens that it covers must be known."""
+        return digest(request, self.hash_unit, self.key_end(column, length)) + self.tag
+
+    def gaps(self, request: Request, known: Known, length: int) -> Iterator[int]:
+        """For each key that a hit of `length` tokens lacks, the last token that the key covers."""
+        return self._gaps(request, known, length, self.hit_columns(length))
+
+    def _gaps(self, request: Request, known: Known, length: int, columns: Iterable[int]) -> Iterator[int]:
+        return (self.key_end(x, length) - 1 for x in columns if not known(self.key(request, x, length)))
 
     def longest_hit(self, request: Request) -> int:
         """The most tokens of its prompt that may come from a prefix. The last must run, to give logits."""
@@ -94,6 +112,15 @@ class CacheGroup(ABC):
     def passed_columns(self, before: int, now: int) -> range:
         """The columns that a hit needed at one length, and no longer does at a later one."""
         return range(self.hit_columns(before).start, self.hit_columns(now).start)
+
+    def passing_keys(self, request: Request, length: int) -> list[bytes]:
+        """Unless it `lasts`: the keys of a hit that a longer one may do without, the last first."""
+        return [self.key(request, column) for column in reversed(self.hit_columns(length))]
+
+    def passed_keys(self, request: Request, before: int, now: int) -> list[bytes]:
+        """Those that a hit needed at one length, and that no likely hit needs now."""
+        wanted = [self.hit_columns(point) for point in (now, *request.resume_points)]
+        return [self.key(request, x) for x in self.passed_columns(before, now) if not any(x in own for own in wanted)]
 
     def full_columns(self, table: BlockTable, start: int, end: int) -> range:
         """The columns of a table that the tokens from `start` to `end` completed, and that may become a prefix."""

@@ -26,7 +26,7 @@ from hal._core.errors import HalError
 from hal._core.fields import SCORE_FIELDS, Field
 from hal._core.layer import LayerCache
 from hal._core.meta import ForwardMeta
-from hal._core.specs import AttentionSpec
+from hal._core.specs import AttentionSpec, CacheSpec
 from hal._core.tensors import require_dense
 from hal.transfer._rows.manifest import Manifest
 from hal.transfer._rows.match import LayerMatch
@@ -59,8 +59,10 @@ _UNTOUCHED = _Progress()
 class Evicting(FullAttention):
     """Each head keeps the entries that a request's `Eviction` chooses, and every token if it has none."""
 
-    def __init__(self, attentions: dict[int, AttentionSpec], lists: dict[int, range], size: int, max_truncate: int):
-        super().__init__(attentions, lists, size, max_truncate)
+    def __init__(
+        self, layers: dict[int, tuple[CacheSpec, AttentionSpec]], lists: dict[int, range], size: int, max_truncate: int
+    ):
+        super().__init__(layers, lists, size, max_truncate)
         self._progress: dict[Request, _Progress] = {}
         self._gathering: dict[int, Gathering] = {}
 
@@ -251,7 +253,7 @@ class Evicting(FullAttention):
             return "Rejected drafts would add to the scores that eviction keeps."
         return None
 
-    def attend(self, layer: int, plan: Plan, q: torch.Tensor, cache: LayerCache, **options: Any) -> torch.Tensor:
+    def attend(self, layer: int, plan: Plan, q: torch.Tensor, cache: LayerCache, **options: Any) -> Any:
         if self._chosen is None:
             return super().attend(layer, plan, q, cache, **options)
         lengths = self.layer_lengths(layer)

@@ -19,7 +19,7 @@ from hal._cache.tables import NO_PAGES, BlockTable, runs
 from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
 from hal._core.layer import LayerCache
-from hal._core.specs import AttentionSpec
+from hal._core.specs import AttentionSpec, CacheSpec
 from hal._store.prefixes import StoredPrefixes, StoredPrompt
 from hal.transfer._rows.manifest import Manifest
 from hal.transfer._rows.match import LayerMatch
@@ -49,12 +49,24 @@ class FullAttention(CacheGroup):
         slots: [width, new entries].
     """
 
-    def __init__(self, attentions: dict[int, AttentionSpec], lists: dict[int, range], size: int, max_truncate: int):
+    def __init__(
+        self, layers: dict[int, tuple[CacheSpec, AttentionSpec]], lists: dict[int, range], size: int, max_truncate: int
+    ) -> None:
         super().__init__(lists, max(own.stop for own in lists.values()), size, max_truncate)
-        self.attentions = attentions
+        self.attentions = {layer: attention for layer, (_, attention) in layers.items()}
+        self.span = size * next(iter(layers.values()))[0].tokens_per_entry
         self._committed: list[BlockTable] = []
         """The last batch's tables, as its commit left them."""
         self._list_numbers = np.arange(self.width)[:, None]
+
+    @classmethod
+    def planned(cls, spec: CacheSpec, attention: AttentionSpec) -> AttentionSpec:
+        """What a backend is asked for, to give such a layer's attention."""
+        return attention
+
+    def key_ranges(self, positions: np.ndarray) -> np.ndarray | None:
+        """[tokens, 2]: the entries that queries at these positions see, if `planned` leaves that to the group."""
+        return None
 
     def slots_of(self, request: Request, layer: int) -> np.ndarray:
         """[the layer's lists, entries], with -1 where there is no entry."""
@@ -192,9 +204,8 @@ class FullAttention(CacheGroup):
                 own = np.frombuffer(own, np.int32).reshape(self.width, count).T.tobytes()
             tables[index] = tables[index].extended(own)
 
-    def attend(self, layer: int, plan: Plan, q: torch.Tensor, cache: LayerCache, **options: Any) -> torch.Tensor:
-        out: torch.Tensor = plan.run(q, cache, **options)
-        return out
+    def attend(self, layer: int, plan: Plan, q: torch.Tensor, cache: LayerCache, **options: Any) -> Any:
+        return plan.run(q, cache, **options)
 
     def stale_slots(self, blocks: BlockPool) -> tuple[np.ndarray, np.ndarray] | None:
         """The slots that may hold rows of others, padded with -1: the step's own, and those after them in its pages.

@@ -50,7 +50,8 @@ class PagedPass:
         """[tokens, heads, value_dim], from tensors [tokens, heads, dim]. For MLA, `key` is the latent and RoPE."""
         new_key, new_value = (key, value) if layer.writes else (None, None)
         if not layer.cache.latent_dim:
-            return self.step.attend(layer.stored_in, q, new_key, new_value, sinks=sinks, indices=indices)
+            out: torch.Tensor = self.step.attend(layer.stored_in, q, new_key, new_value, sinks=sinks, indices=indices)
+            return out
         # The keys' up-projection moves onto the queries, and the values' onto the output.
         latent_dim = layer.cache.value_dim
         plain_dim = q.shape[2] - (layer.cache.head_dim - latent_dim)
@@ -59,7 +60,7 @@ class PagedPass:
         absorbed = (by_head[..., :plain_dim] @ up[:, :plain_dim]).to(q.dtype)  # autocast may have changed it
         q = torch.cat([absorbed, by_head[..., plain_dim:]], -1).transpose(0, 1)
         latents = self.step.attend(layer.stored_in, q, new_key, sinks=sinks, indices=indices)
-        out: torch.Tensor = latents.transpose(0, 1) @ up[:, plain_dim:].mT
+        out = latents.transpose(0, 1) @ up[:, plain_dim:].mT
         return out.transpose(0, 1).contiguous()
 
     def finish(self) -> None:

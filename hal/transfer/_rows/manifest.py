@@ -70,6 +70,7 @@ class SnapshotLayer:
         fields: What else each entry or token has, such as a sparse indexer's key.
         value_dtype: The name of the values' format, if that differs from the keys'.
         rotate: Whether the rows are stored rotated.
+        tokens_per_entry: How many tokens an entry stands for. `lengths` and `first_position` count entries.
     """
 
     total_kv_heads: Size
@@ -89,6 +90,7 @@ class SnapshotLayer:
     fields: tuple[FieldRecord, ...] = ()
     value_dtype: str | None = None
     rotate: bool = False
+    tokens_per_entry: Size = 1
 
     def __post_init__(self) -> None:
         HeadShard(self.total_kv_heads, self.tp_size, self.tp_rank)
@@ -172,7 +174,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             if len({x.name for x in fields if x.per == "sequence"}) < len(fields):
                 raise HalError("The fields of a recurrent layer must be per sequence, and have different names.")
         for index, layer in enumerate(self.layers):
-            if self.num_tokens is not None and layer.first_position + max(layer.lengths) > self.num_tokens:
+            tokens = (layer.first_position + max(layer.lengths)) * layer.tokens_per_entry
+            if self.num_tokens is not None and tokens > self.num_tokens:
                 raise HalError(
                     f"num_tokens is {self.num_tokens}, but layer {index} has {max(layer.lengths)} entries from "
                     f"first_position {layer.first_position} on. Count every token of the sequence."
@@ -183,6 +186,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     @property
     def version(self) -> int:
         """The earliest version of the file format that can hold it."""
+        if any(layer.tokens_per_entry > 1 for layer in self.layers):
+            return 4
         if any(layer.value_dtype or layer.rotate for layer in self.layers):
             return 3
         return 2 if self.states or any(layer.fields or layer.scales == "head" for layer in self.layers) else 1

@@ -97,6 +97,7 @@ def _match_layer(side: Side, manifests: Sequence[Manifest], index: int) -> Layer
         "head_dim": spec.head_dim,
         "value_dim": spec.value_dim,
         "total_kv_heads": shard.total_kv_heads,
+        "tokens_per_entry": spec.tokens_per_entry,
     }
     for offer in offers:
         for field, ours in geometry.items():

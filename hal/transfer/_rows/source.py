@@ -49,10 +49,10 @@ class Source:
         if num_tokens is not None:
             num_tokens = values.integer("num_tokens", num_tokens, least=0)
         elif not any(layer.spec.per_head for layer in side.layers):  # after eviction, slots do not count the tokens
-            num_tokens = max(first + length for first, length in zip(firsts, longest, strict=True))
+            num_tokens = max((firsts[at] + longest[at]) * x.spec.tokens_per_entry for at, x in enumerate(side.layers))
         for index, layer in enumerate(side.layers):
             if given[index] is None and num_tokens is not None and not layer.spec.per_head:
-                firsts[index] = max(0, num_tokens - longest[index])
+                firsts[index] = max(0, num_tokens // layer.spec.tokens_per_entry - longest[index])
         layers = tuple(self._describe(index, first) for index, first in enumerate(firsts))
         states = tuple(tuple(map(FieldRecord.of, fields)) for fields in side.states)
         self.manifest = Manifest(
@@ -82,6 +82,7 @@ class Source:
             scales=spec.scale_kind,
             value_dtype=None if spec.value_dtype is None else spec.value_format,
             rotate=spec.rotate,
+            tokens_per_entry=spec.tokens_per_entry,
             **further,
         )
 

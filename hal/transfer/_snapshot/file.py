@@ -18,7 +18,7 @@ from hal.transfer._rows.manifest import Manifest
 from hal.transfer._rows.packed import CPU, Rows, as_bytes, new_bytes
 
 _FORMAT = "kv-hal-snapshot"
-_NEWEST_VERSION = 3
+_NEWEST_VERSION = 4
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
 _DTYPE_CODES = {
     torch.float64: "F64",

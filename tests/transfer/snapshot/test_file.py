@@ -75,8 +75,8 @@ def test_every_truncation_and_every_flipped_byte_is_refused(saved):
 
 
 def test_a_newer_file_says_to_upgrade(saved):
-    rewrite(saved, lambda header: header["__metadata__"].update(format_version="4"))
-    with pytest.raises(hal.HalError, match=r"version 4.*Upgrade"):
+    rewrite(saved, lambda header: header["__metadata__"].update(format_version="5"))
+    with pytest.raises(hal.HalError, match=r"version 5.*Upgrade"):
         Snapshot.load(saved)
 
 
