@@ -3,13 +3,15 @@
 import itertools
 from collections.abc import Collection
 from dataclasses import InitVar, dataclass, field
+from typing import Any
 
 import torch
 
+from hal._core.dlpack import is_read_only
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.fields import attention_fields, scale_names
 from hal._core.specs import CacheSpec
-from hal._core.tensors import extent, overlap, require_dense, require_tensor, require_writable
+from hal._core.tensors import TensorForm, extent, overlap, require_dense, require_tensor, require_writable
 from hal._core.tracing import HasHandle
 from hal._core.values import instance
 
@@ -198,6 +200,40 @@ def layer_like(layer: LayerCache, key: torch.Tensor, value: torch.Tensor | None,
     twin = object.__new__(LayerCache)
     vars(twin).update(vars(layer), key=key, value=value, _spans=spans, _checked=(), compile_handle=None)
     return twin
+
+
+class LayerForm:
+    """A checked layer of keys and values without its tensors. Others of their forms need only be compared with it."""
+
+    __slots__ = "_distance", "_fields", "_key", "_value"
+
+    def __init__(self, layer: LayerCache) -> None:
+        assert layer.value is not None
+        self._fields = vars(layer) | dict.fromkeys(("key", "value", "_checked", "compile_handle"))
+        self._key, self._value = TensorForm(layer.key), TensorForm(layer.value)
+        self._distance = layer.value.data_ptr() - layer.key.data_ptr()
+
+    def over(self, key: Any, value: Any) -> LayerCache | None:
+        """The layer over these tensors, or None if they need the full checks."""
+        keys, values = self._key, self._value
+        if not ((key_at := keys.address_of(key)) and (value_at := values.address_of(value))):
+            return None
+        interleaved = -values.extent < value_at - key_at < keys.extent
+        if (interleaved and value_at - key_at != self._distance) or is_read_only(key) or is_read_only(value):
+            return None
+        layer = object.__new__(LayerCache)
+        vars(layer).update(
+            self._fields,
+            key=key,
+            value=value,
+            _spans=(range(key_at, key_at + keys.extent), range(value_at, value_at + values.extent)),
+            _checked=(
+                (key, keys.shape, keys.strides, keys.dtype, key_at, key.untyped_storage().nbytes()),
+                (value, values.shape, values.strides, values.dtype, value_at, value.untyped_storage().nbytes()),
+            ),
+        )
+        layer.take_handle()
+        return layer
 
 
 def _require_own_memory(tensors: dict[str, torch.Tensor]) -> None:
