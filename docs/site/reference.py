@@ -11,6 +11,7 @@ FOLDERS = {"hal": "hal", "hal_backends": "backends", "hal_conformance": "conform
 # The pages of the reference. In the site, a link to one of these files leads to its package's page.
 PAGES = {
     "hal": "hal/_public.py",
+    "hal.flash_attn": "hal/flash_attn/__init__.py",
     "hal.hf": "hal/hf/__init__.py",
     "hal.models": "hal/models/__init__.py",
     "hal.transfer": "hal/transfer/__init__.py",
