@@ -25,6 +25,7 @@ FLAGS = [
     "-Wno-psabi",
     # g++ 12 warns of its own AVX-512 headers, in tens of thousands of lines.
     "-Wno-maybe-uninitialized",
+    "-Wno-uninitialized",
 ]
 
 

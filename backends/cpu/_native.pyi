@@ -10,6 +10,9 @@ class Format(enum.Enum):
     float8_e4m3fnuz = 5
     int8 = 6
     int4 = 7
+    nvfp4 = 8
+    mxfp4 = 9
+    fp8_ds_mla = 10
 
 class Scales(enum.Enum):
     none = 0

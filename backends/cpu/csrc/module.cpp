@@ -71,6 +71,14 @@ struct Layer {
     if (std::max(key_dim, value_dim) > kMaxDim || key_dim % 8 || value_dim % 8) {
       throw Refusal("The cpu kernels take head sizes in multiples of 8 up to 576. Use another backend.");
     }
+    const i64 value_width = mla ? key_dim : value_dim;
+    const auto fits = [&](Format format, i64 width) {
+      if (has_segments(format)) return mla && heads == 1 && key_dim == 576 && value_dim == 512;
+      return !is_fp4(format) || width % group_of(format) == 0;
+    };
+    if (!fits(formats[0], key_dim) || !fits(formats[1], value_width)) {
+      throw Refusal("The head size does not fit the cache's format. Use another format.");
+    }
     if (rotate) {
       key_rotation = std::make_shared<Rotation>(mla ? value_dim : key_dim, mla ? key_dim - value_dim : 0);
       value_rotation = std::make_shared<Rotation>(value_dim, 0);
@@ -78,9 +86,10 @@ struct Layer {
     const auto paged = [&](int i) {
       return Paged{nullptr, byte_strides[i][0], byte_strides[i][1], byte_strides[i][2]};
     };
-    const auto scale_kind = [&](int i) { return is_quantised(formats[i]) ? scales : Scales::none; };
-    const Side key{formats[0], scale_kind(0), int(key_dim), paged(0), paged(2), key_rotation.get()};
-    const Side value{formats[1], scale_kind(1), int(value_dim), paged(1), paged(3), value_rotation.get()};
+    const auto scale_kind = [&](int i) { return takes_scales(formats[i]) ? scales : Scales::none; };
+    const Side key{formats[0], scale_kind(0), int(key_dim), int(key_dim), paged(0), paged(2), key_rotation.get()};
+    const Side value{formats[1], scale_kind(1), int(value_dim),      int(value_width),
+                     paged(1),   paged(3),      value_rotation.get()};
     geometry = {per_head, num_blocks, block_size, heads, key, value};
   }
 
@@ -208,7 +217,10 @@ NB_MODULE(_native, m) {
       .value("float8_e5m2", Format::float8_e5m2)
       .value("float8_e4m3fnuz", Format::float8_e4m3fnuz)
       .value("int8", Format::int8)
-      .value("int4", Format::int4);
+      .value("int4", Format::int4)
+      .value("nvfp4", Format::nvfp4)
+      .value("mxfp4", Format::mxfp4)
+      .value("fp8_ds_mla", Format::fp8_ds_mla);
   nb::enum_<Scales>(m, "Scales")
       .value("none", Scales::none)
       .value("fixed", Scales::fixed)

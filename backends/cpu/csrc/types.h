@@ -13,25 +13,18 @@
 #include <utility>
 #include <vector>
 
+#include "formats.h"
+
 namespace hal {
 
 using i64 = std::int64_t;
 
-enum class Format { float32, float16, bfloat16, float8_e4m3fn, float8_e5m2, float8_e4m3fnuz, int8, int4 };
 // Fixed scales are one for a layer, or one for each of its KV heads.
 enum class Scales { none, fixed, token };
 
 constexpr int kMaxDim = 576;
 constexpr float kInf = std::numeric_limits<float>::infinity();
 
-constexpr int bits_of(Format f) {
-  return f == Format::float32 ? 32 : f <= Format::bfloat16 ? 16 : f == Format::int4 ? 4 : 8;
-}
-constexpr bool is_quantised(Format f) { return f > Format::bfloat16; }
-constexpr int mantissa_bits_of(Format float8) { return float8 == Format::float8_e5m2 ? 2 : 3; }
-constexpr int exponent_bias_of(Format float8) {
-  return float8 == Format::float8_e5m2 ? 15 : float8 == Format::float8_e4m3fn ? 7 : 8;
-}
 constexpr i64 cdiv(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return cdiv(a, b) * b; }
 
@@ -66,15 +59,15 @@ struct Paged {
 
 class Rotation;
 
-// A cache's keys, or its values. Only a quantised format has scales.
+// A cache's keys, or its values. Only a format that takes scales has any.
 struct Side {
   Format format;
   Scales scale_kind;
-  int dim;
+  int dim, width;  // its columns, and those of a stored row, which for MLA's values has more
   Paged rows, scales;
   const Rotation* rotation;  // null unless rows are stored rotated
 
-  i64 row_bytes() const { return dim * bits_of(format) / 8; }
+  i64 row_bytes() const { return row_bytes_of(format, has_segments(format) || is_fp4(format) ? width : dim); }
   bool has_token_scales() const { return scale_kind == Scales::token; }
   bool is_rotated_integers() const { return rotation && (format == Format::int8 || format == Format::int4); }
   float fixed_scale(i64 head) const {

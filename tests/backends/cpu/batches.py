@@ -9,6 +9,7 @@ import hal
 
 FLOATS = ["float32", "float16", "bfloat16"]
 QUANTISED = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "int8", "int4"]
+GROUPED = ["nvfp4", "mxfp4", "fp8_ds_mla"]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 REFERENCE = hal.get_backend("reference")
 
@@ -31,6 +32,23 @@ class Batch:
         index, size = (seq, kv_head) if self.spec.per_head else seq, self.spec.block_size
         keys = torch.arange(self.meta.kv_lens[index])
         return self.meta.block_tables[index][keys // size] * size + keys % size
+
+
+def fitting(cache, head_dim=64, scales=None, **options):
+    """A spec in that format. It has the next head size that fits, and those scales if it takes any."""
+    formats = [hal.Format.named(name) for name in (cache, options.get("value_dtype", cache))]
+    options |= {"dtype": cache, "scales": scales if any(each.scales for each in formats) else None}
+    if cache == "fp8_ds_mla":
+        return hal.CacheSpec(
+            **options | {"num_kv_heads": 1, "head_dim": 576, "latent_dim": 512, "value_head_dim": None}
+        )
+
+    def next_size(size):
+        return size and next(n for n in range(size, 577, 8) if not any(each.misfit(n) for each in formats))
+
+    return hal.CacheSpec(
+        **options | {"head_dim": next_size(head_dim), "value_head_dim": next_size(options.get("value_head_dim"))}
+    )
 
 
 def spoil(layer, slots, number=torch.nan):
@@ -69,20 +87,20 @@ def make_batch(spec, attention, kv_lens, q_lens, dtype):
 def random_batch(seed):
     torch.manual_seed(seed)
     pick = random.Random(seed).choice
-    cache = ([*FLOATS, "bfloat16", *QUANTISED])[seed % 9]
+    cache = ([*FLOATS, "bfloat16", *QUANTISED, *GROUPED])[seed % 12]
     dtype = getattr(torch, cache if cache in FLOATS else pick([*FLOATS, "bfloat16"]))
     shared = {
         "block_size": pick([1, 3, 16, 16, 48, 128]),
-        "dtype": cache,
         "layout": pick(["NHD", "HND"]),
         "per_head": pick([False, False, True]),
-        "scales": pick(["layer", "token"]) if cache in QUANTISED else None,
+        "scales": pick(["layer", "token"]),
     }
     if pick(range(6)):
         widths = {"head_dim": pick([8, 24, 64, 80, 128, 256]), "value_head_dim": pick([None, None, 8, 72])}
-        spec = hal.CacheSpec(num_kv_heads=pick([1, 2, 5]), **widths, **shared)
+        spec = fitting(cache, num_kv_heads=pick([1, 2, 5]), **widths, **shared)
     else:
-        spec = hal.CacheSpec.mla(latent_dim=pick([40, 512]), rope_dim=pick([0, 8, 64]), **shared)
+        latent = pick([40, 56, 512])
+        spec = fitting(cache, latent + pick([0, 8, 64]), num_kv_heads=1, latent_dim=latent, **shared)
     causal = pick([True, True, False])
     attention = hal.AttentionSpec(
         num_heads=spec.num_kv_heads * pick([1, 2, 3, 4, 7, 16, 19]),

@@ -5,7 +5,18 @@ import torch
 import torch.nn.functional as F
 
 import hal
-from tests.backends.cpu.batches import FLOATS, QUANTISED, REFERENCE, TOLERANCE, Batch, make_batch, random_batch, spoil
+from tests.backends.cpu.batches import (
+    FLOATS,
+    GROUPED,
+    QUANTISED,
+    REFERENCE,
+    TOLERANCE,
+    Batch,
+    fitting,
+    make_batch,
+    random_batch,
+    spoil,
+)
 
 
 def results_of(backend, batch, seed):
@@ -83,6 +94,17 @@ def test_packed_rows_give_the_same_bits(cpu, layout, head_dim, value_dim):
     batch = make_batch(spec, hal.AttentionSpec(num_heads=9), [700, 50, 300], [1, 4, 30], torch.bfloat16)
     right = batch.run(cpu)
     batch.layer = cpu.wrap(spec, torch.cat([batch.layer.key, batch.layer.value], -1))
+    assert all(map(torch.equal, batch.run(cpu), right))
+
+
+@pytest.mark.parametrize("cache", GROUPED)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_may_lie_at_any_byte(cpu, cache, dtype):
+    spec = fitting(cache, 80, num_kv_heads=2, layout="HND")
+    batch = make_batch(spec, hal.AttentionSpec(num_heads=6, scale=0.1), [150, 70], [1, 30], dtype)
+    right = batch.run(cpu)
+    padded = [F.pad(tensor, (1, 2), value=255)[..., 1:-2] for tensor in batch.layer.block_tensors().values()]
+    batch.layer = cpu.wrap(spec, *padded, k_scale=batch.layer.k_scale, v_scale=batch.layer.v_scale)
     assert all(map(torch.equal, batch.run(cpu), right))
 
 

@@ -54,5 +54,5 @@ def test_the_portable_path_builds_and_runs_on_aarch64(tmp_path):
     flags = "-std=c++17", "-O2", "-fopenmp", "-fno-strict-aliasing", "-static", f"-I{folder}"
     output_of(compiler, *flags, Path(__file__).with_name("standalone.cpp"), *sources, "-o", tmp_path / "check")
     results = [line.split() for line in output_of("qemu-aarch64", tmp_path / "check").splitlines()]
-    assert [name for name, _ in results] == ["portable"] * 10
+    assert [name for name, _ in results] == ["portable"] * 16
     assert all(float(error) < 1e-5 for _, error in results)

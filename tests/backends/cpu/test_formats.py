@@ -7,15 +7,16 @@ import torch
 
 import hal
 from tests.backends.cpu import oracle
-from tests.backends.cpu.batches import FLOATS, QUANTISED, REFERENCE, TOLERANCE, Batch, make_batch
+from tests.backends.cpu.batches import FLOATS, GROUPED, QUANTISED, REFERENCE, TOLERANCE, Batch, fitting, make_batch
+
+PAIRED = [*FLOATS, *QUANTISED, "nvfp4", "mxfp4"]
 
 
-@pytest.mark.parametrize("keys", [*FLOATS, *QUANTISED])
+@pytest.mark.parametrize("keys", PAIRED)
 def test_attention_reads_every_pair_of_formats(each_cpu, keys):
     shapes = itertools.cycle([(24, False, torch.bfloat16), (80, True, torch.float32), (64, True, torch.bfloat16)])
-    for values, (dim, rotate, dtype) in zip([*FLOATS, *QUANTISED], shapes, strict=False):
-        scales = "token" if {keys, values} & set(QUANTISED) else None
-        spec = hal.CacheSpec(num_kv_heads=1, head_dim=dim, dtype=keys, value_dtype=values, rotate=rotate, scales=scales)
+    for values, (dim, rotate, dtype) in zip(PAIRED, shapes, strict=False):
+        spec = fitting(keys, dim, "token", num_kv_heads=1, value_dtype=values, rotate=rotate)
         dtype = getattr(torch, keys) if spec.verbatim else dtype
         batch = make_batch(spec, hal.AttentionSpec(num_heads=5), [150, 70], [1, 8], dtype)
         right, tolerance = oracle.attend(batch)[0], TOLERANCE[dtype]
@@ -49,6 +50,49 @@ def test_rotated_int4_has_the_references_levels_and_scales(cpu):
     REFERENCE.write(right, rows, rows, range(16))
     assert torch.equal(ours.key, right.key)
     torch.testing.assert_close(ours.k_scale, right.k_scale, equal_nan=True)
+
+
+@pytest.mark.parametrize("cache", GROUPED)
+def test_rotated_groups_are_as_near_as_the_references(cpu, cache):
+    """A rotation's last bit differs, which may move a number across a tie."""
+    torch.manual_seed(0)
+    spec = fitting(cache, 96, num_kv_heads=1, block_size=64, rotate=True)
+    rows = torch.randn(64, 1, spec.head_dim)
+    ours, right = cpu.allocate(spec, 1), REFERENCE.allocate(spec, 1)
+    for backend, layer in (cpu, ours), (REFERENCE, right):
+        backend.write(layer, rows, None if spec.latent_dim else rows, range(64))
+    assert (ours.key.flatten() != right.key.flatten()).sum() < 8
+    torch.testing.assert_close(cpu.read(right, range(64)), REFERENCE.read(right, range(64)), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("cache", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("queries", [1, 40])
+def test_every_code_is_read_with_every_scale(cpu, cache, dtype, queries):
+    """Each head has one key, whose scales are all the head's number."""
+    spec = hal.CacheSpec(num_kv_heads=256, head_dim=32, block_size=1, dtype=cache, layout="NHD")
+    layer = cpu.allocate(spec, 1)
+    layer.value[..., :16] = torch.arange(16) * 16 + torch.arange(16).roll(5)
+    layer.value[..., 16:] = torch.arange(256)[:, None]
+    right = REFERENCE.read(layer, [0])[1][0]
+    torch.testing.assert_close(cpu.read(layer, [0])[1][0], right, atol=0, rtol=0, equal_nan=True)
+    plan = cpu.plan(spec, hal.AttentionSpec(num_heads=256 * queries), hal.ForwardMeta([[0]], [1], [1]))
+    out = plan.run(torch.zeros(1, 256 * queries, 32, dtype=dtype), layer)[0, ::queries].float()
+    assert torch.equal(out.isfinite(), right.isfinite())
+    assert (out - right)[right.isfinite()].abs().max() < 2e-38  # subnormals may be flushed
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [1e-33, 1, 1e33])
+def test_deepseeks_rows_may_have_any_scales(each_cpu, dtype, size):
+    """SGLang's are not powers of two, so their products with the numbers are not exact in bf16."""
+    torch.manual_seed(0)
+    batch = make_batch(fitting("fp8_ds_mla"), hal.AttentionSpec(num_heads=3, scale=0.1), [150] * 3, [1, 5, 30], dtype)
+    scales = batch.layer.key[..., 512:528].view(torch.float32)
+    scales *= torch.randn(scales.shape) * size
+    batch.q /= size
+    batch.layer.key[..., 528:].view(torch.bfloat16).mul_(size)
+    assert_right(each_cpu, batch, size)
 
 
 def test_a_narrower_float_side_saturates_finite_numbers(cpu):
@@ -104,7 +148,7 @@ def assert_right(backends, batch, value_size=1.0):
         torch.testing.assert_close(found_scores.double(), scores, atol=1e-6, rtol=1e-2)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", *QUANTISED])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", *QUANTISED, "nvfp4", "mxfp4"])
 @pytest.mark.parametrize(
     ("q_size", "key_size", "value_size", "scale"),
     [
@@ -118,14 +162,13 @@ def assert_right(backends, batch, value_size=1.0):
 )
 def test_extreme_sizes_whose_logits_are_ordinary(each_cpu, dtype, q_size, key_size, value_size, scale):
     torch.manual_seed(0)
-    keys, values = torch.randn(70, 1, 40) * key_size, (torch.rand(70, 1, 40) + 1) * value_size
+    dim = fitting(dtype, 40, num_kv_heads=1).head_dim
+    keys, values = torch.randn(70, 1, dim) * key_size, (torch.rand(70, 1, dim) + 1) * value_size
     ways = [(torch.bfloat16, "token", False), (torch.float32, "token", True), (torch.bfloat16, "layer", True)]
     for (q_dtype, kind, rotate), queries in itertools.product(ways, (1, 12)):
-        spec = hal.CacheSpec(
-            num_kv_heads=1, head_dim=40, dtype=dtype, rotate=rotate, scales=kind if dtype in QUANTISED else None
-        )
+        spec = fitting(dtype, dim, kind, num_kv_heads=1, rotate=rotate)
         scales = {"k_scale": key_size / 2, "v_scale": value_size / 2} if spec.scale_kind == "layer" else {}
-        q = (torch.randn(queries, 3, 40).double() * q_size).to(getattr(torch, dtype) if spec.verbatim else q_dtype)
+        q = (torch.randn(queries, 3, dim).double() * q_size).to(getattr(torch, dtype) if spec.verbatim else q_dtype)
         assert_right(each_cpu, written(spec, keys, values, q, scale, **scales), value_size)
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import hal
-from tests.backends.cpu.batches import FLOATS, QUANTISED, REFERENCE
+from tests.backends.cpu.batches import FLOATS, GROUPED, QUANTISED, REFERENCE, fitting
 
 
 def assert_same_bytes(layer, right):
@@ -10,23 +10,41 @@ def assert_same_bytes(layer, right):
         assert torch.equal(tensor.view(torch.uint8), right.block_tensors()[name].view(torch.uint8)), name
 
 
-@pytest.mark.parametrize("cache", FLOATS + QUANTISED)
-@pytest.mark.parametrize("dim", [8, 56, 128, 576])
+@pytest.mark.parametrize("cache", FLOATS + QUANTISED + GROUPED)
+@pytest.mark.parametrize("dim", [8, 40, 128, 576])
 def test_writes_and_reads_equal_the_references_bit_for_bit(cpu, cache, dim):
     for scales, per_head in [("token", False), ("layer", True)]:
-        spec = hal.CacheSpec(
-            num_kv_heads=3, head_dim=dim, block_size=5, dtype=cache, layout="HND", per_head=per_head,
-            scales=scales if cache in QUANTISED else None,
-        )  # fmt: skip
+        spec = fitting(cache, dim, scales, num_kv_heads=3, block_size=5, layout="HND", per_head=per_head)
+        heads = spec.num_kv_heads
         for dtype in [cache] if cache in FLOATS else FLOATS:
-            rows = (torch.randn(2, 40, 3, dim) * torch.logspace(-4, 3, 40)[:, None, None]).to(getattr(torch, dtype))
+            rows = torch.randn(2, 40, heads, spec.head_dim) * torch.logspace(-4, 3, 40)[:, None, None]
             rows[:, 3] = 0
-            slots = torch.randperm(120).view(40, 3) - 1 if per_head else torch.randperm(41)[:40] - 1
+            key, value = rows.to(getattr(torch, dtype))
+            slots = torch.randperm(40 * heads).view(40, heads) - 1 if per_head else torch.randperm(41)[:40] - 1
             layer, right = cpu.allocate(spec, 24), REFERENCE.allocate(spec, 24)
-            cpu.write(layer, *rows, slots)
-            REFERENCE.write(right, *rows, slots)
+            cpu.write(layer, key, None if spec.latent_dim else value, slots)
+            REFERENCE.write(right, key, None if spec.latent_dim else value, slots)
             assert_same_bytes(layer, right)
-            assert all(map(torch.equal, cpu.read(layer, slots), REFERENCE.read(right, slots)))
+            torch.testing.assert_close(cpu.read(layer, slots), REFERENCE.read(right, slots), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("cache", GROUPED)
+def test_groups_of_every_size_are_stored_as_the_reference_stores_them(cpu, cache):
+    """Numbers of few bits make many ties. They go from subnormal to infinite."""
+    torch.manual_seed(0)
+    spec = fitting(cache, 576, num_kv_heads=1, block_size=600)
+    sizes = 2 ** torch.arange(-150, 150, 0.5).floor().double()
+    rows = (torch.randint(-96, 97, (600, 1, 576)) / 16 * sizes[:, None, None]).float()
+    rows[1::2] *= torch.rand(300, 1, 1)
+    rows[7, 0, 5], rows[300, 0, 550] = torch.nan, torch.nan
+    layer, right = cpu.allocate(spec, 1), REFERENCE.allocate(spec, 1)
+    for backend, each in (cpu, layer), (REFERENCE, right):
+        backend.write(each, rows, None if spec.latent_dim else rows, range(600))
+    numbers = ~rows.isnan().any(2).flatten()  # the bits of a NaN are free
+    assert torch.equal(layer.as_nhd(layer.key)[0, numbers], right.as_nhd(right.key)[0, numbers])
+    torch.testing.assert_close(
+        cpu.read(layer, range(600)), REFERENCE.read(right, range(600)), atol=0, rtol=0, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("cache", QUANTISED)

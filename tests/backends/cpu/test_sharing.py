@@ -8,7 +8,7 @@ import torch
 
 import hal
 from tests.backends.cpu import oracle
-from tests.backends.cpu.batches import TOLERANCE, make_batch, spoil
+from tests.backends.cpu.batches import GROUPED, TOLERANCE, fitting, make_batch, spoil
 
 RULES = [{}, {}, {"window": 700}, {"chunk": 1024}, {"softcap": 3.0, "alibi": True, "sinks": True}, {"causal": False}]
 
@@ -44,6 +44,18 @@ def one_by_one(batch, backend):
         own = hal.ForwardMeta(*(part[seq : seq + 1] for part in (meta.block_tables, meta.kv_lens, meta.q_lens)))
         results.append(dataclasses.replace(batch, meta=own, q=q).run(backend))
     return map(torch.cat, zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("cache", GROUPED)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_formats_with_groups_have_the_same_bits_in_a_party_as_alone(each_cpu, cache, dtype):
+    batch = make_batch(
+        fitting(cache, num_kv_heads=1), hal.AttentionSpec(num_heads=3, scale=0.1), [600] * 5, [1] * 5, dtype
+    )
+    for seq in range(1, 5):
+        share(batch, seq, 0, 576)
+    for isa, cpu in each_cpu.items():
+        assert all(map(torch.equal, batch.run(cpu), one_by_one(batch, cpu))), isa
 
 
 @pytest.mark.parametrize("first_seed", range(0, 24, 8))

@@ -44,17 +44,17 @@ HAL_INLINE void with_flag(bool flag, const Body& body) {
 
 template <Format F = Format::float32, class Body>
 auto with_format(Format format, const Body& body) {
-  if constexpr (F != Format::int4) {
+  if constexpr (F != Format::fp8_ds_mla) {
     if (format != F) return with_format<static_cast<Format>(static_cast<int>(F) + 1)>(format, body);
   }
   return body(std::integral_constant<Format, F>());
 }
 
-// Calls body(reader) with the arithmetic's reader for a format, which must be one that it reads.
+// Calls body(reader) with the arithmetic's reader for a format, which must be one that it reads, without segments.
 template <class Math, class Body>
 void with_reader(Format format, const Body& body) {
   with_format(format, [&](auto constant) {
-    if constexpr (Math::reads(constant)) body(typename Math::template Reader<constant>());
+    if constexpr (Math::reads(constant) && !has_segments(constant)) body(typename Math::template Reader<constant>());
   });
 }
 

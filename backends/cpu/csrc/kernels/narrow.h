@@ -13,6 +13,7 @@
 #include "narrow_keys.h"
 #include "narrow_route.h"
 #include "narrow_scratch.h"
+#include "narrow_segments.h"
 #include "narrow_values.h"
 #include "narrow_weights.h"
 
@@ -111,7 +112,11 @@ class Narrow {
     Fetcher fetcher = route.fetcher_for(pass, after, work, lists);
 
     if (pass.keys) {
-      if (!integers.all) Math::with_key_reader(cache.key, [&](auto reader) { dot_keys(reader, keys, fetcher); });
+      if (has_segments(cache.key.format)) {
+        SegmentProducts<Math>(scratch.spare, fetcher).dot(keys);
+      } else if (!integers.all) {
+        Math::with_key_reader(cache.key, [&](auto reader) { dot_keys(reader, keys, fetcher); });
+      }
       if (integers.any) {
         dot_integer_keys(integer_keys, fetcher);
         scratch.integers.deliver(keys, pass, leg.queries, integers);
@@ -120,7 +125,9 @@ class Narrow {
         weigher.weigh(*pass.tile, pass.head + head, keys.weights + head * keys.queries * kNarrowTile, fetcher);
       }
     }
-    if (pass.values) {
+    if (pass.values && has_segments(cache.value.format)) {
+      SegmentProducts<Math>(scratch.spare, fetcher).add(values, route.value_stretch(), scratch.parked);
+    } else if (pass.values) {
       with_reader<Math>(cache.value.format, [&](auto reader) {
         add_values(reader, values, route.value_stretch(), scratch.parked, fetcher);
       });

@@ -31,17 +31,15 @@ class IntegerQueries {
     return kHasIntegerReader && call.cache.key.format == Format::int8 && call.dtype == Format::bfloat16;
   }
 
-  static i64 floats(const Cache& cache, i64 queries) {
-    return queries * (kNarrowTile + halves(cache) * 2 * kHalfFloats + 2);
-  }
+  static i64 floats(const Cache& cache, i64 queries) { return queries * (halves(cache) * 2 * kHalfFloats + 2); }
 
-  IntegerQueries(const Call& call, const Unit& unit, float* memory)
+  IntegerQueries(const Call& call, const Unit& unit, float* dots, float* memory)
       : call(call),
         unit(unit),
         half_floats((unit.queries | 1) * kHalfFloats),
         head_floats(halves(call.cache) * half_floats),
-        dots(memory),
-        operands(dots + unit.heads * unit.queries * kNarrowTile),
+        dots(dots),
+        operands(memory),
         steps(operands + unit.heads * head_floats),
         largest_scales(steps + unit.heads * unit.queries) {}
 

@@ -31,7 +31,7 @@ HAL_INLINE void dot_streams(const Product& keys, const char* head_rows, const i6
       rows[k] = head_rows + offsets[first + k], later_rows[k] = head_rows + offsets[first + k + kLater];
     }
     const float* halves = queries;
-    for_slices<Reader::kFormat>(dim, [&](i64, auto slice_of) HAL_LAMBDA {
+    for_slices<Reader::kFormat>(dim, dim, [&](i64, auto slice_of) HAL_LAMBDA {
       pace.tick();
       HAL_UNROLL
       for (int half = 0; half < 2; ++half, halves += half_floats) {

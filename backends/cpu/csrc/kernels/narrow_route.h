@@ -18,7 +18,7 @@ struct Sweep {
   const char* rows;  // a head's row is at rows + head * head_bytes + offsets[column]
   const i64* offsets;
   i64 head_bytes, row_bytes, columns, heads;
-  int dim;
+  int dim, width;
 };
 
 class Route {
@@ -152,8 +152,14 @@ class Route {
 
   HAL_INLINE Sweep sweep(const Pass& pass, const Side& side, const i64* offsets) const {
     const i64 columns = pass.tile->columns;
-    return {
-        first_head_of(pass, side.rows), offsets, side.rows.head, side.row_bytes(), columns, heads_of(pass), side.dim};
+    return {first_head_of(pass, side.rows),
+            offsets,
+            side.rows.head,
+            side.row_bytes(),
+            columns,
+            heads_of(pass),
+            side.dim,
+            side.width};
   }
 
   // Lists all that a pass reads of those columns.

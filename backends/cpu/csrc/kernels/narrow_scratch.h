@@ -17,6 +17,7 @@ struct NarrowScratch {
   LogitScale* scales;            // [head][query]
   float* operands;               // the queries', [head][half slice][query][kHalfFloats]
   i64 half_floats, head_floats;  // the strides of `operands`
+  float* spare;                  // shaped like `weights`, for a product that takes several steps
   IntegerQueries integers;
 
   static i64 value_floats(const Cache& cache) { return slices_in(cache.value.dim) * kSlice; }
@@ -25,7 +26,7 @@ struct NarrowScratch {
   static i64 floats_of_half(i64 queries) { return (cdiv(queries * kHalfFloats, kLanes) | 1) * kLanes; }
   // No head takes more than two vectors a query for a half. A product may read a vector past the last one.
   static i64 floats(const Cache& cache, i64 queries) {
-    return queries * (kNarrowTile + 2 * kLanes + value_floats(cache) + halves(cache) * 2 * kLanes) + kLanes +
+    return queries * (2 * kNarrowTile + 2 * kLanes + value_floats(cache) + halves(cache) * 2 * kLanes) + kLanes +
            IntegerQueries::floats(cache, queries);
   }
 
@@ -37,7 +38,8 @@ struct NarrowScratch {
         operands(reinterpret_cast<float*>(scales + round_up(unit.heads * unit.queries, kLanes / 2))),
         half_floats(floats_of_half(unit.queries)),
         head_floats(halves(call.cache) * half_floats),
-        integers(call, unit, operands + unit.heads * head_floats) {}
+        spare(operands + unit.heads * head_floats),
+        integers(call, unit, spare, spare + unit.heads * unit.queries * kNarrowTile) {}
 
   void pack_queries(const Call& call, const Unit& unit) const {
     alignas(64) float row[kMaxDim];

@@ -49,8 +49,8 @@ HAL_INLINE void add_patch(const float* weights, Slice first, const i64* offsets,
         Vec operands[C][Reader::kOperands][2];
         HAL_UNROLL
         for (int c = 0; c < C; ++c) {
-          const i64 skip = c * slice_bytes(Reader::kFormat);
-          Reader::values(first.moved(offsets[0] + skip), first.moved(offsets[1] + skip), operands[c]);
+          const Slice slice = first.template later<Reader::kFormat>(c);
+          Reader::values(slice.moved(offsets[0]), slice.moved(offsets[1]), operands[c]);
         }
         HAL_UNROLL
         for (int r = 0; r < R; ++r) {
@@ -84,13 +84,13 @@ __attribute__((noinline)) void add_stretch(const Product& values, i64 head, i64 
   const int band_end = std::min(band + kBand, values.dim);
   i64 slice = band / kSlice;
   for (; C > 1 && (slice + C) * kSlice <= band_end; slice += C) {
-    const WholeSlice first{rows + slice * slice_bytes(F)};
+    const WholeSlice first = first_slice<F>(rows, values.width).template later<F>(slice);
     add_patch<Reader, R, C>(weights, first, offsets, columns.size(), fetcher, chain.moved(slice * kSlice));
   }
   const auto add_one = [&](i64 index, auto slice_of) HAL_LAMBDA {
     add_patch<Reader, R, 1>(weights, slice_of(rows), offsets, columns.size(), fetcher, chain.moved(index * kSlice));
   };
-  for_slices<F>(band_end, add_one, slice);
+  for_slices<F>(band_end, values.width, add_one, slice);
 }
 
 // Each stretch of so many columns meets every head and query before the next one does. `parked` is working memory,

@@ -84,12 +84,12 @@ class QueryReader {
     const Vec power = splat(power_of_two(shift));
     with_constant<int(Format::bfloat16) + 1>(int(call.dtype) + 1, [&](auto number) HAL_LAMBDA {
       constexpr Format F = Format(number - 1);
-      for_slices<F>(key.dim, [&](i64 index, auto slice_of) HAL_LAMBDA {
+      for_slices<F>(key.dim, key.dim, [&](i64 index, auto slice_of) HAL_LAMBDA {
         Vec v[2];
         decode<F>(slice_of(given), v);
         v[0] *= power, v[1] *= power;
         sizes = max(sizes, max(abs(v[0]), abs(v[1])));
-        if (decodes_unzipped(F)) zip(v);
+        to_column_order(F, v);
         store(row + index * kSlice, v[0]), store(row + index * kSlice + kLanes, v[1]);
       });
     });

@@ -1,5 +1,5 @@
 // The arithmetic and the readers for AVX-512's bf16 dot product, which multiplies a pair of elements in each lane.
-// Every quantised number is exact in bf16, so those formats decode through tables.
+// Quantised formats decode through tables.
 #pragma once
 
 #include "dispatch.h"
@@ -23,17 +23,6 @@ HAL_INLINE Vec dot_pairs(Vec a, Vec b, Vec sum) { return _mm512_dpbf16_ps(sum, (
 HAL_INLINE __m512i round_to_bf16(Vec low, Vec high) { return (__m512i)_mm512_cvtne2ps_pbh(high, low); }
 #endif
 
-template <class T, int N>
-struct alignas(64) Table {
-  T entries[N] = {};
-
-  template <class Entry>
-  constexpr explicit Table(Entry entry) {
-    for (int i = 0; i < N; ++i) entries[i] = T(entry(i));
-  }
-  HAL_INLINE __m512i vector(int index = 0) const { return _mm512_load_si512(entries + index * 64 / sizeof(T)); }
-};
-
 // Where the bytes of two slices go in two operands: source(i) is the byte for element i of the operands laid end to
 // end, and the second slice's bytes count from kSecond. It allows for the unpacking that follows.
 constexpr int kSecond = 64;
@@ -43,32 +32,27 @@ struct ByteOrder : Table<char, 64> {
       : Table([&](int i) { return source(i / 8 % 2 * 32 + i / 16 * 8 + i % 8); }) {}
 };
 
-// The bf16 bits of count * 2^exponent.
-constexpr int bf16_bits(int count, int exponent) {
-  if (count <= 0) return count ? 0x8000 | bf16_bits(-count, exponent) : 0;
-  for (; count < 128; count *= 2) --exponent;
-  return (exponent + 134) << 7 | (count - 128);
-}
-
 // The bf16 bits of a byte format's magnitude. Entry 0 serves byte 0x80, as `lookup` masks out byte 0 where they differ.
 constexpr int magnitude_bits(Format f, int code) {
   if (f == Format::int8) return bf16_bits(code ? code : 128, 0);
-  if (f == Format::float8_e4m3fnuz ? code == 0 : f == Format::float8_e4m3fn ? code == 127 : code > 124) return 0x7FC0;
-  if (f == Format::float8_e5m2 && code == 124) return 0x7F80;
-  const int mantissa_bits = mantissa_bits_of(f), exponent = code >> mantissa_bits, one = 1 << mantissa_bits;
-  return bf16_bits(code % one + (exponent ? one : 0), std::max(exponent, 1) - exponent_bias_of(f) - mantissa_bits);
+  if (f == Format::float8_e4m3fnuz ? code == 0 : f == Format::float8_e4m3fn ? code == 127 : code > 124) return kBf16NaN;
+  if (f == Format::float8_e5m2 && code == 124) return kBf16Infinity;
+  return float8_bits(f, code);
 }
 
 // With `Integers`, it decodes keys to 16-bit integers instead, for the integer queries of a rotated cache.
 template <Format F, bool Integers = false>
 struct Bf16Reader;
+template <Format F>
+struct Bf16Fp4Reader;
 
 struct Bf16Math {
   static constexpr int kOperands = 1;
+  static constexpr Format kOperandFormat = Format::bfloat16;
   // The instruction is so fast that adding up all 16 lanes for each key would take as long again.
   static constexpr int kKeysInVector = 2;
   template <Format F>
-  using Reader = Bf16Reader<F>;
+  using Reader = std::conditional_t<is_fp4(F), Bf16Fp4Reader<F>, Bf16Reader<F>>;
 
   static constexpr bool reads(Format f) { return f == Format::bfloat16 || is_quantised(f); }
   static float unit(Format) { return 1; }
@@ -82,7 +66,7 @@ struct Bf16Math {
   template <class Body>
   static void with_key_reader(const Side& key, const Body& body) {
     if (!key.is_rotated_integers()) return with_reader<Bf16Math>(key.format, body);
-    with_format<Format::int8>(key.format, [&](auto format) { body(Bf16Reader<format, true>()); });
+    key.format == Format::int8 ? body(Bf16Reader<Format::int8, true>()) : body(Bf16Reader<Format::int4, true>());
   }
 
   template <class Body>
@@ -105,7 +89,7 @@ struct Bf16Math {
   static HAL_INLINE bool lower_query(const char* from, int dim, int shift, Span exponents, float* to) {
     const auto exponent = [](i64 field) HAL_LAMBDA { return _mm512_set1_epi16(short(field << 7)); };
     __m512i largest{};
-    for_slices<Format::bfloat16>(dim, [&](i64 index, auto slice_of) HAL_LAMBDA {
+    for_slices<Format::bfloat16>(dim, dim, [&](i64 index, auto slice_of) HAL_LAMBDA {
       const __m512i pairs = (__m512i)slice_of(from).template part<Words>(), sizes = pairs & _mm512_set1_epi16(0x7FFF);
       largest = _mm512_max_epu16(largest, sizes);
       store(to + index * kLanes, (Vec)(_mm512_subs_epu16(sizes, exponent(shift)) | (pairs ^ sizes)));
@@ -133,6 +117,13 @@ struct Bf16Math {
   static HAL_INLINE void weights_across(Vec first, Vec second, Vec (&out)[kOperands]) {
     static constexpr Table<short, 32> interleave([](int i) { return i / 2 + i % 2 * 16; });
     out[0] = (Vec)_mm512_permutexvar_epi16(interleave.vector(), round_to_bf16(first, second));
+  }
+
+  static HAL_INLINE void scale_weights(const float* from, i64, const Vec (&factors)[2], float* to) {
+    const Words pairs = load<Words>(from);
+    Vec out[kOperands];
+    weights_across((Vec)(pairs << 16) * factors[0], (Vec)(pairs & 0xFFFF0000) * factors[1], out);
+    store(to, out[0]);
   }
 };
 
@@ -224,6 +215,51 @@ struct Bf16Reader : Bf16Math {
                                   : _mm512_maskz_permutex2var_epi8(used, highs.vector(0), codes, highs.vector(1)) |
                                         (bytes & _mm512_set1_epi8(-128));
     out0 = (Vec)_mm512_unpacklo_epi8(low, high), out1 = (Vec)_mm512_unpackhi_epi8(low, high);
+  }
+};
+
+// Every operand has 16 columns of each of two rows. Each row's codes are looked up in the table of their scale.
+template <Format F>
+struct Bf16Fp4Reader : Bf16Math {
+  static constexpr Format kFormat = F;
+  static constexpr bool kDecodesByTable = true;
+
+  template <class Slice>
+  static HAL_INLINE void keys(Slice first, Slice second, Vec (&out)[2][kOperands]) {
+    Vec halves[2];
+    key_halves(first, second, halves);
+    out[0][0] = shuffle<Zip<8, kLanes, 0>>(halves[0], halves[1]);
+    out[1][0] = shuffle<Zip<8, kLanes, 1>>(halves[0], halves[1]);
+  }
+
+  template <class Slice>
+  static HAL_INLINE void key_halves(Slice first, Slice second, Vec (&out)[2]) {
+    static constexpr Table<short, 32> places([](int i) { return i % 16 * 4; });
+    lookup(first, second, places.vector(), 0xFFFF0000, out);
+  }
+
+  template <class Slice>
+  static HAL_INLINE void values(Slice first, Slice second, Vec (&out)[kOperands][2]) {
+    static constexpr Table<short, 32> places([](int i) { return i / 2 * 4; });
+    lookup(first, second, places.vector(), 0xAAAAAAAA, out[0]);
+  }
+
+ private:
+  // Each scale's numbers are there twice, so that the bit above a code does not count.
+  static constexpr Table<short, kScaleCodes * 32> kNumbers{[](int i) { return fp4_bits(F, i / 32, i % 16); }};
+
+  // Each element has the code at that place among 64 bits: of the second slice if it is among `seconds`.
+  template <class Slice>
+  static HAL_INLINE void lookup(Slice first, Slice second, __m512i places, __mmask32 seconds, Vec (&out)[2]) {
+    HAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto codes = [&](Slice slice) HAL_LAMBDA {
+        return _mm512_multishift_epi64_epi8(places, _mm512_set1_epi64(slice.template part<i64>(half)));
+      };
+      const auto table = [&](Slice slice) HAL_LAMBDA { return kNumbers.vector(slice.scale(half * 16 / group_of(F))); };
+      out[half] = (Vec)_mm512_mask_permutexvar_epi16(_mm512_permutexvar_epi16(codes(first), table(first)), seconds,
+                                                     codes(second), table(second));
+    }
   }
 };
 

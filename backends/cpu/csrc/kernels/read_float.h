@@ -16,6 +16,7 @@ struct FloatReader;
 
 struct FloatMath {
   static constexpr int kOperands = 2;
+  static constexpr Format kOperandFormat = Format::float32;
   static constexpr int kKeysInVector = 1;  // in the narrow kernel
   template <Format F>
   using Reader = FloatReader<F>;
@@ -45,17 +46,15 @@ struct FloatMath {
 
   // Turns a query's floats into its operands, in place, with its columns in the order that the keys' reader gives.
   static void query(const Side& key, float* to) {
-    for (int column = 0; decodes_unzipped(key.format) && column < key.dim; column += kSlice) {
+    for (int column = 0; column < key.dim; column += kSlice) {
       Vec v[2] = {load(to + column), load(to + column + kLanes)};
-      unzip(v);
+      to_decoded_order(format_at(key.format, column), v);
       store(to + column, v[0]), store(to + column + kLanes, v[1]);
     }
   }
 
   // Puts a pair of sums of values, which come in their reader's order, in the order of their columns.
-  static HAL_INLINE void put_in_order(Format values, Vec (&sums)[2]) {
-    if (decodes_unzipped(values)) zip(sums);
-  }
+  static HAL_INLINE void put_in_order(Format values, Vec (&sums)[2]) { to_column_order(values, sums); }
 
   // Writes a slice of an output of `dim` elements, from `column` on.
   static HAL_INLINE void encode(const Vec (&slice)[2], Format dtype, char* out, int column, int dim) {
@@ -68,6 +67,11 @@ struct FloatMath {
   }
   static HAL_INLINE void weights_across(Vec first, Vec second, Vec (&out)[kOperands]) {
     out[0] = first, out[1] = second;
+  }
+
+  // Multiplies weights' operands, which lie `stride` floats apart, by the factors of their first and second keys.
+  static HAL_INLINE void scale_weights(const float* from, i64 stride, const Vec (&factors)[2], float* to) {
+    store(to, load(from) * factors[0]), store(to + stride, load(from + stride) * factors[1]);
   }
 };
 

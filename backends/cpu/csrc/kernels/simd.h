@@ -17,6 +17,7 @@ constexpr int kVectorBytes = 4 * kLanes;
 using Vec = float __attribute__((vector_size(kVectorBytes)));
 using Ints = std::int32_t __attribute__((vector_size(kVectorBytes)));
 using Words = std::uint32_t __attribute__((vector_size(kVectorBytes)));
+using Longs = long long __attribute__((vector_size(kVectorBytes)));  // as the intrinsics take integers
 using Shorts = std::int16_t __attribute__((vector_size(kVectorBytes)));
 using Halves = std::uint16_t __attribute__((vector_size(kVectorBytes)));
 using HalfVec = std::uint16_t __attribute__((vector_size(kVectorBytes / 2)));

@@ -1,7 +1,7 @@
 // Rows are read a slice at a time: two vectors' worth of elements, of any format, as floats.
 #pragma once
 
-#include "simd.h"
+#include "fp4.h"
 
 namespace hal {
 namespace {
@@ -16,9 +16,15 @@ HAL_INLINE void prefetch_row(const char* row, i64 bytes) {
 }
 
 struct WholeSlice {
-  const char* data;
+  const char *data, *scales;  // only fp4 has the second
 
-  HAL_INLINE WholeSlice moved(i64 by) const { return {data + by}; }
+  // The slice so many further on. Unless this one is the first of a group, they must end within its group.
+  template <Format F>
+  HAL_INLINE WholeSlice later(std::size_t slices) const {
+    return {data + slices * slice_bytes(F), scales + slices * kSlice / group_of(F)};
+  }
+  HAL_INLINE WholeSlice moved(i64 by) const { return {data + by, scales + by}; }
+  HAL_INLINE std::size_t scale(int group) const { return std::uint8_t(scales[group]); }
   template <class V>
   HAL_INLINE V part(int index = 0) const {
     return load<V>(data + index * sizeof(V));
@@ -27,32 +33,41 @@ struct WholeSlice {
 
 // A row's last slice. What lies past the row is not touched, and reads as zeros.
 struct ShortSlice {
-  const char* data;
+  WholeSlice whole;
   int bytes;
 
-  HAL_INLINE ShortSlice moved(i64 by) const { return {data + by, bytes}; }
+  template <Format F>
+  HAL_INLINE ShortSlice later(std::size_t slices) const {
+    return {whole.later<F>(slices), bytes};
+  }
+  HAL_INLINE ShortSlice moved(i64 by) const { return {whole.moved(by), bytes}; }
+  HAL_INLINE std::size_t scale(int group) const { return whole.scale(2 * bytes > group_of(Format::nvfp4) ? group : 0); }
   template <class V>
   HAL_INLINE V part(int index = 0) const {
     const int offset = std::min<int>(index * sizeof(V), bytes);
-    const Words words = load_bytes(data + offset, std::min<int>(bytes - offset, sizeof(V)));
+    const Words words = load_bytes(whole.data + offset, std::min<int>(bytes - offset, sizeof(V)));
     return load<V>(&words);
   }
 };
 
-// Calls body(index, slice_of) for each slice of a row of `dim` elements, where slice_of(row) is that slice.
-template <Format F, class Body>
-HAL_INLINE void for_slices(int dim, const Body& body, i64 first = 0) {
-  const i64 whole = unsigned(dim) / kSlice;
-  for (i64 index = first; index < whole; ++index) {
-    body(index, [&](const char* row) HAL_LAMBDA { return WholeSlice{row + index * slice_bytes(F)}; });
-  }
-  if (const int bytes = unsigned(dim) % kSlice * bits_of(F) / 8; kSlice > 8 && bytes) {
-    body(whole, [&](const char* row) HAL_LAMBDA { return ShortSlice{row + whole * slice_bytes(F), bytes}; });
-  }
+template <Format F>
+HAL_INLINE WholeSlice first_slice(const char* row, int width) {
+  return {row, is_fp4(F) ? row + unsigned(width) / 2 : row};
 }
 
-// These formats decode fastest into a vector of the even elements and one of the odd.
-constexpr bool decodes_unzipped(Format f) { return f == Format::bfloat16 || f == Format::int4; }
+// Calls body(index, slice_of) for each slice of the first `dim` of a row's `width` elements, where slice_of(row) is
+// that slice.
+template <Format F, class Body>
+HAL_INLINE void for_slices(int dim, int width, const Body& body, i64 first = 0) {
+  const i64 whole = unsigned(dim) / kSlice;
+  for (i64 index = first; index < whole; ++index) {
+    body(index, [&](const char* row) HAL_LAMBDA { return first_slice<F>(row, width).template later<F>(index); });
+  }
+  if (const int bytes = unsigned(dim) % kSlice * bits_of(F) / 8; kSlice > 8 && bytes) {
+    body(whole, [&](const char* row)
+                    HAL_LAMBDA { return ShortSlice{first_slice<F>(row, width).template later<F>(whole), bytes}; });
+  }
+}
 
 // A decoded number times this is the stored one: e4m3 goes through float16, whose exponent bias is larger.
 constexpr float decoded_unit(Format f) {
@@ -88,6 +103,8 @@ HAL_INLINE void decode(Slice slice, Vec (&out)[2]) {
     out[0] = to_float((Ints)((Words)pairs << 28) >> 28);
 #endif
     out[1] = to_float(pairs >> 4);
+  } else if constexpr (is_fp4(F)) {
+    decode_fp4<F>(slice, out);
   } else {
     const Halves halves = float8_as_float16<F>(widen(slice.template part<BytePairs>()));
     out[0] = from_float16(half_of<0>(halves)), out[1] = from_float16(half_of<1>(halves));
@@ -104,13 +121,35 @@ HAL_INLINE void unzip(Vec (&v)[2]) {
   v[1] = shuffle<Unzip<1, 1>>(v[0], v[1]), v[0] = even;
 }
 
+// The shuffles that take one vector of a slice of fp4 from decoded order into that of its columns, or back.
+template <int Half, bool Back>
+struct Fp4Order {
+  static constexpr int lane(int i) {
+    int found = 0;
+    while (fp4_column(found) != Half * kLanes + i) ++found;
+    return Back ? fp4_column(Half * kLanes + i) : found;
+  }
+};
+
+template <bool Back>
+HAL_INLINE void reorder(Format f, Vec (&v)[2]) {
+  if (f == Format::bfloat16 || f == Format::int4) return Back ? unzip(v) : zip(v);
+  if (!is_fp4(f)) return;
+  const Vec low = shuffle<Fp4Order<0, Back>>(v[0], v[1]);
+  v[1] = shuffle<Fp4Order<1, Back>>(v[0], v[1]), v[0] = low;
+}
+
+// Each format decodes in the order that is fastest for it, such as a vector of the even elements and one of the odd.
+HAL_INLINE void to_column_order(Format f, Vec (&v)[2]) { reorder<false>(f, v); }
+HAL_INLINE void to_decoded_order(Format f, Vec (&v)[2]) { reorder<true>(f, v); }
+
 // A row's stored numbers, in order, padded with zeros to whole slices.
 template <Format F>
 HAL_INLINE void decode_row(const char* row, int dim, float* to) {
-  for_slices<F>(dim, [&](i64 index, auto slice_of) HAL_LAMBDA {
+  for_slices<F>(dim, dim, [&](i64 index, auto slice_of) HAL_LAMBDA {
     Vec v[2];
     decode<F>(slice_of(row), v);
-    if (decodes_unzipped(F)) zip(v);
+    to_column_order(F, v);
     if (decoded_unit(F) != 1) v[0] *= decoded_unit(F), v[1] *= decoded_unit(F);
     store(to + index * kSlice, v[0]), store(to + index * kSlice + kLanes, v[1]);
   });

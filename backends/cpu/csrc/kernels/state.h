@@ -14,7 +14,7 @@ constexpr float kTokenScaleGain = 0x1p32f;
 
 // The factor by which a unit's sums of values are too large.
 inline float value_gain(const Side& value, const Unit& unit) {
-  return unit.huge_values ? 0x1p-40f : value.has_token_scales() ? kTokenScaleGain : 1;
+  return unit.huge_values ? 0x1p-40f : value.has_token_scales() || has_segments(value.format) ? kTokenScaleGain : 1;
 }
 
 // For each query: a peak at or near its largest logit so far, the total of the weights relative to that peak, and the

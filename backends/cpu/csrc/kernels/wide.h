@@ -63,14 +63,34 @@ class Wide {
       store(totals + n * kLanes, fma(factor, load(totals + n * kLanes), added[n]));
     }
     const EvenGroups<kPatchHeight> groups(panel.queries);
+    const bool segmented = has_segments(call.cache.value.format);
+    const float* const weights = segmented ? scratch.biases : scratch.logits;
     for (int slice = 0; slice < slices_in(call.cache.value.dim); ++slice) {
+      if (segmented && slice * kSlice % kSegmentDim == 0) {
+        weigh_segment<N>(tile, slice * kSlice / kSegmentDim, keys.begin, pairs, scratch.biases);
+      }
       const float* values = tile.values + slice * kStagedSlice<Math> + keys.begin * Math::kOperands * kLanes;
       groups.for_each([&](auto count, i64 query) {
-        sum_values<Math, count>(scratch.logits + query, values, pairs * Math::kOperands, keep + query,
+        sum_values<Math, count>(weights + query, values, pairs * Math::kOperands, keep + query,
                                 softmax.sums + (index * kPanel + query) * softmax.stride + slice * kSlice,
                                 softmax.stride);
         fetcher.fetch_some();
       });
+    }
+  }
+
+  // The weights' operands times the scales of one segment of the values.
+  template <int N>
+  __attribute__((noinline)) void weigh_segment(const WideTile<Math>& tile, int index, i64 first, i64 pairs,
+                                               float* to) const {
+    const float gain = kTokenScaleGain * Math::unit(kLatentFormat);
+    const float* scales = tile.segment_scales[index] + first;
+    for (i64 pair = 0; pair < pairs; ++pair, scales += 2) {
+      HAL_UNROLL
+      for (int n = 0; n < N; ++n) {
+        const i64 at = pair * Math::kOperands * kPanel + n * kLanes;
+        Math::scale_weights(scratch.logits + at, kPanel, {splat(scales[0] * gain), splat(scales[1] * gain)}, to + at);
+      }
     }
   }
 

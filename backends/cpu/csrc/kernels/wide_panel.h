@@ -76,10 +76,15 @@ struct alignas(64) Panel {
     const int slices = slices_in(call.cache.key.dim);
     // The last patch runs over into spare keys, whose results are not used.
     for (i64 key = keys.begin; key < keys.end; key += kHeight) {
-      Math::with_key_math(call.cache.key, [&](auto math) HAL_LAMBDA {
-        multiply_keys<decltype(math), kHeight, N>(tile.keys + key * Math::kOperands * kLanes, operands(), slices,
-                                                  logits + (key - keys.begin) * kPanel);
-      });
+      if (has_segments(call.cache.key.format)) {
+        multiply_segments<kHeight, N>(tile, {key, std::min(key + kHeight, keys.end)},
+                                      logits + (key - keys.begin) * kPanel);
+      } else {
+        Math::with_key_math(call.cache.key, [&](auto math) HAL_LAMBDA {
+          multiply_keys<decltype(math), kHeight, N>(tile.keys + key * Math::kOperands * kLanes, operands(), slices,
+                                                    logits + (key - keys.begin) * kPanel);
+        });
+      }
       between();
     }
     const LogitRule rule(call);
@@ -105,6 +110,32 @@ struct alignas(64) Panel {
         }
       }
     });
+  }
+
+ private:
+  // dots[key][kPanel] for up to M keys that have segments: the sum of each segment's product times its scale.
+  template <int M, int N>
+  __attribute__((noinline)) void multiply_segments(const WideTile<Math>& tile, Span keys, float* dots) const {
+    constexpr int kDepth = Math::kOperands * kLanes;
+    const auto multiply = [&](const Segment& segment, float* to) HAL_LAMBDA {
+      const int slice = segment.column / kSlice;
+      multiply_keys<Math, M, N>(tile.keys + slice * kStagedSlice<Math> + keys.begin * kDepth,
+                                operands() + slice * kDepth * kPanel, slices_in(segment.dim), to);
+    };
+    const float unit = Math::unit(kLatentFormat);
+    alignas(64) float part[M * kPanel];
+    multiply(kRotarySegment, dots);
+    for (const Segment& segment : kLatentSegments) {
+      multiply(segment, part);
+      const float* const scales = tile.segment_scales[segment.column / kSegmentDim] + keys.begin;
+      for (i64 key = 0; key < keys.size(); ++key) {
+        HAL_UNROLL
+        for (int n = 0; n < N; ++n) {
+          const i64 at = key * kPanel + n * kLanes;
+          store(dots + at, fma(load(part + at) * unit, splat(scales[key]), load(dots + at)));
+        }
+      }
+    }
   }
 };
 

@@ -8,13 +8,15 @@
 namespace hal {
 namespace {
 
-// Decodes an even number of rows into to[slice][pair of rows][operands].
+// Decodes a segment of an even number of rows, of `width` numbers each, into to[slice][pair of rows][operands].
 template <class Reader, bool Values>
-void stage_rows(const char* const* rows, i64 count, int dim, float* to) {
+__attribute__((noinline)) void stage_rows(const char* const* rows, i64 count, const Segment segment, int width,
+                                          float* to) {
   constexpr int kPairVectors = 2 * Reader::kOperands;
+  to += segment.column / kSlice * kStagedSlice<Reader>;
   for (i64 row = 0; row < count; row += 2, to += kPairVectors * kLanes) {
-    const char *const first = rows[row], *const second = rows[row + 1];
-    for_slices<Reader::kFormat>(dim, [&](i64 slice, auto slice_of) HAL_LAMBDA {
+    const char *const first = rows[row] + segment.byte, *const second = rows[row + 1] + segment.byte;
+    for_slices<Reader::kFormat>(segment.dim, width, [&](i64 slice, auto slice_of) HAL_LAMBDA {
       constexpr int kColumns = Values ? 2 : Reader::kOperands;
       Vec operands[kPairVectors / kColumns][kColumns];
       if constexpr (Values) Reader::values(slice_of(first), slice_of(second), operands);
@@ -37,6 +39,7 @@ struct WideTile {
   i64 count = 0;  // of keys
   std::int32_t positions[kWideTile];
   float k_scales[kWideTile + 1], v_scales[kWideTile + 1];
+  float segment_scales[std::size(kLatentSegments)][kWideTile + 1];
 
   static i64 floats(const Cache& cache) {
     return round_up((slices_in(cache.key.dim) + slices_in(cache.value.dim)) * kStagedSlice<Math>, 16);
@@ -61,7 +64,7 @@ struct WideTile {
 
  private:
   template <bool Values>
-  void stage_side(const Side& side, float* operands, float* scales) const {
+  void stage_side(const Side& side, float* operands, float* scales) {
     const char* rows[kWideTile + 1];
     BlockCursor at(source.table, cache.block_size, positions[0]);
     for (i64 key = 0; key < count; ++key, at.advance()) {
@@ -71,11 +74,21 @@ struct WideTile {
     }
     rows[count] = rows[count - 1];
     if (side.has_token_scales()) scales[count] = scales[count - 1];
-    const auto decode = [&](auto reader) {
-      stage_rows<decltype(reader), Values>(rows, round_up(count, 2), side.dim, operands);
+    const auto decode = [&](auto reader, const Segment& segment) {
+      stage_rows<decltype(reader), Values>(rows, round_up(count, 2), segment, side.width, operands);
     };
-    if constexpr (Values) with_reader<Math>(side.format, decode);
-    if constexpr (!Values) Math::with_key_reader(side, decode);
+    if (has_segments(side.format)) {
+      for (const Segment& segment : kLatentSegments) {
+        decode(typename Math::template Reader<kLatentFormat>(), segment);
+        float* const own = segment_scales[segment.column / kSegmentDim];
+        for (i64 key = 0; !Values && key <= count; ++key) own[key] = load<float>(rows[key] + segment.scale_byte);
+      }
+      if constexpr (!Values) decode(typename Math::template Reader<kRotarySegment.format>(), kRotarySegment);
+      return;
+    }
+    const auto decode_whole = [&](auto reader) { decode(reader, {side.format, 0, side.dim, 0, 0}); };
+    if constexpr (Values) with_reader<Math>(side.format, decode_whole);
+    if constexpr (!Values) Math::with_key_reader(side, decode_whole);
   }
 };
 

@@ -1,0 +1,99 @@
+// The narrow kernel's products with rows that have segments, which are MLA's and so of one head. Each segment is a
+// product of its own. Its scale goes onto the dot products or the weights, so no stored number is rounded again.
+#pragma once
+
+#include "narrow_keys.h"
+#include "narrow_values.h"
+
+namespace hal {
+namespace {
+
+template <class Math>
+class SegmentProducts {
+ public:
+  // `spare` is working memory, shaped like a product's weights.
+  SegmentProducts(float* spare, Fetcher& fetcher) : spare(spare), fetcher(fetcher) {}
+
+  __attribute__((noinline)) void dot(const Product& keys) const {
+    Product rotary = part_of(keys, kRotarySegment, kRotarySegment.column / kLanes * keys.row_floats);
+    rotary.weights = keys.weights;
+    dot_keys(typename Math::template Reader<kRotarySegment.format>(), rotary, fetcher);
+    for (const Segment& segment : kLatentSegments) {
+      const Product part = part_of(keys, segment, segment.column / kLanes * keys.row_floats);
+      keys.queries > kKeyPatchQueries ? dot_decoded(part) : dot_keys(Latent(), part, fetcher);
+      Vec scales[kVectors];
+      gather(keys, segment, scales);
+      for (i64 at = 0; at < keys.queries * kNarrowTile;) {
+        HAL_UNROLL
+        for (int i = 0; i < kVectors; ++i, at += kLanes) {
+          store(keys.weights + at, fma(load(spare + at) * unit, scales[i], load(keys.weights + at)));
+        }
+      }
+    }
+  }
+
+  __attribute__((noinline)) void add(const Product& values, int stretch, float* parked) const {
+    for (const Segment& segment : kLatentSegments) {
+      Vec scales[kVectors];
+      gather(values, segment, scales);
+      for (int i = 0; i < kVectors; i += 2) {
+        Vec factors[2] = {scales[i] * unit, scales[i + 1] * unit};
+        if (Math::kOperands == 1) unzip(factors);
+        for (i64 query = 0; query < values.queries; ++query) {
+          const i64 at = query * kNarrowTile + i / 2 * Math::kOperands * kLanes;
+          Math::scale_weights(values.weights + at, kLanes, factors, spare + at);
+        }
+      }
+      add_values(Latent(), part_of(values, segment, segment.column), stretch, parked, fetcher);
+    }
+  }
+
+ private:
+  static constexpr int kVectors = kNarrowTile / kLanes;
+  using Latent = typename Math::template Reader<kLatentFormat>;
+
+  float* const spare;
+  Fetcher& fetcher;
+  const float unit = Math::unit(kLatentFormat);
+
+  Product part_of(Product whole, const Segment& segment, i64 floats_before) const {
+    whole.rows += segment.byte, whole.vectors += floats_before, whole.weights = spare;
+    whole.dim = whole.width = segment.dim, whole.row_bytes = row_bytes_of(segment.format, segment.dim);
+    return whole;
+  }
+
+  static HAL_INLINE void gather(const Product& whole, const Segment& segment, Vec (&scales)[kVectors]) {
+    alignas(64) float each[kNarrowTile] = {};
+    for (i64 c = 0; c < whole.columns; ++c) each[c] = load<float>(whole.rows + whole.offsets[c] + segment.scale_byte);
+    std::memcpy(scales, each, sizeof each);
+  }
+
+  // Decodes each key once for several patches of queries. The sums keep their order, and so their bits.
+  void dot_decoded(const Product& keys) const {
+    constexpr int kSliceFloats = Math::kOperands * kLanes, kRowFloats = slices_in(kSegmentDim) * kSliceFloats;
+    static constexpr Table<i64, kKeyStretch> offsets([](int key) { return key * kRowFloats * sizeof(float); });
+    alignas(64) float rows[kKeyStretch][kRowFloats];
+    Product decoded = keys;
+    decoded.rows = reinterpret_cast<const char*>(rows), decoded.row_bytes = sizeof rows[0];
+    decoded.offsets = offsets.entries, decoded.columns = kKeyStretch;
+    for (i64 column = 0; column < keys.columns; column += kKeyStretch, decoded.weights += kKeyStretch) {
+      for (int key = 0; key < kKeyStretch; key += 2) {
+        const char *const first = keys.rows + keys.offsets[column + key], *const second =
+                                                                              keys.rows +
+                                                                              keys.offsets[column + key + 1];
+        for_slices<kLatentFormat>(kSegmentDim, kSegmentDim, [&](i64 slice, auto slice_of) HAL_LAMBDA {
+          Vec operands[2][Math::kOperands];
+          Latent::keys(slice_of(first), slice_of(second), operands);
+          for (int i = 0; i < 2 * Math::kOperands; ++i) {
+            store(rows[key + i / Math::kOperands] + slice * kSliceFloats + i % Math::kOperands * kLanes,
+                  operands[i / Math::kOperands][i % Math::kOperands]);
+          }
+        });
+      }
+      dot_keys(typename Math::template Reader<Math::kOperandFormat>(), decoded, fetcher);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace hal
