@@ -30,6 +30,12 @@ FORMATS = [
         for dtype, value_dtype in (("int8", None), ("int8", "int4"), ("int4", None))
         for rotate in (False, True)
     ),
+    {"kv_dtype": "float8_e4m3fn", "value_dtype": "nvfp4", "kv_scales": "layer"},
+    *(
+        {"kv_dtype": dtype, "kv_scales": scales, "rotate": rotate}
+        for dtype, scales in (("nvfp4", "layer"), ("mxfp4", None))
+        for rotate in (False, True)
+    ),
 ]
 POLICIES = {
     "Per-head budgets": {},
@@ -102,7 +108,7 @@ def formats(text_file: str | None = None) -> None:
         logits, size = run(**options)
         same = (logits.argmax(1) == right.argmax(1)).float().mean()
         keys, rotated = options["kv_dtype"], "yes" if options.get("rotate") else "no"
-        stored = f"{keys} | {options.get('value_dtype') or keys} | {options['kv_scales']} | {rotated}"
+        stored = f"{keys} | {options.get('value_dtype') or keys} | {options['kv_scales'] or ''} | {rotated}"
         print(f"| {stored} | {size:,.0f} | {divergence(right, logits):.4f} | {same:.1%} |", flush=True)
 
 
