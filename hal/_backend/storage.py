@@ -70,7 +70,7 @@ class Storage(HasHandle):
     def get_kv_cache_shape(self, spec: CacheSpec, num_blocks: int) -> tuple[Shape, Shape]:
         """Returns the shapes of the key and value tensors of a layer of `num_blocks` blocks. It needs no device.
 
-        The value's shape is `()` for MLA. The last axis of an int4 tensor counts bytes, so it is half the head size.
+        The value's shape is `()` for MLA. The last axis of a uint8 tensor, as for int4, counts a row's bytes.
 
         Raises:
             UnsupportedError: If the backend cannot serve the spec.

@@ -108,7 +108,7 @@ def _add_format_flags(add: Callable[..., object], dtype_flag: str) -> None:
     formats = ", ".join(f"{x.name} ({x.aliases[0]})" if x.aliases else x.name for x in FORMATS.values())
     add(dtype_flag, type=_unless_auto, metavar="DTYPE", help=f"the cache's format: {formats} (default: the model's)")
     add("--value-dtype", type=_unless_auto, metavar="DTYPE", help="another format for the values (default: the keys')")
-    add("--rotate", action="store_true", help="store rows rotated, which makes int4 and int8 more accurate")
+    add("--rotate", action="store_true", help="store rows rotated, which makes int8 and four-bit formats more accurate")
 
 
 def _unless_auto(dtype: str) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from hal._core import values
 from hal._core.errors import HalError, summarise
-from hal._core.formats import FORMATS
+from hal._core.formats import FORMATS, Format
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def load(source: object) -> tuple[dict[str, Any], str | None]:
             data = {key: value for key, value in data.items() if key != "layer_types"}
     else:
         raise HalError(f"A model is a path, a hub name, a dict or a transformers config, not {values.show(source)}.")
-    return _cleaned("", data, 0, itertools.count(1)), _declared_format(data)
+    return _cleaned("", data, 0, itertools.count(1)), _format_note(data)
 
 
 def _locate(name: str) -> str:
@@ -157,18 +157,31 @@ def _require_at_most(most: int, what: str, count: int, key: str) -> None:
         raise HalError(f"The config has more than {most:,} {what}, the limit, at {values.show(key)}. Mend the config.")
 
 
-def _declared_format(config: Mapping[str, Any]) -> str | None:
+def declared_format(config: Mapping[str, Any]) -> Format | None:
+    """The format for which a checkpoint's cache was calibrated, if its config names one that kv-hal has."""
+    name = next((_format_name(declared) for _, declared in _declarations(config, _MOST_PARENTS)), None)
+    return Format.named(name) if name else None
+
+
+def _format_note(config: Mapping[str, Any]) -> str | None:
     """A note for the user that names the declared format, or None if the config declares none."""
     for key, declared in _declarations(config, _MOST_PARENTS):
-        if isinstance(declared, Mapping) and "num_bits" in declared:
-            declared = f"{declared.get('type', 'int')}{declared['num_bits']}"
-        text = str(declared).lower().replace("float", "fp")
-        words = (word for each in FORMATS.values() if each.quantised for word in (each.name, *each.aliases))
-        name = min((word for word in words if word in text), key=len, default=None)
-        if name is None:
+        if (name := _format_name(declared)) is None:
             return f"The config declares a cache format of {values.show(declared)} in {key}, which is not applied."
         return f"The config declares an {name} cache in {key}. That format is used only if you ask for it by dtype."
     return None
+
+
+def _format_name(declared: object) -> str | None:
+    if isinstance(declared, Mapping) and "num_bits" in declared:
+        scheme = declared["num_bits"], declared.get("group_size"), declared.get("type")
+        for each in FORMATS.values():
+            if [(part.numbers.bits, part.group, "float") for part in each.parts] == [scheme]:
+                return each.name
+        declared = f"{declared.get('type', 'int')}{declared['num_bits']}"
+    text = str(declared).lower().replace("float", "fp")
+    words = (word for each in FORMATS.values() if each.quantised for word in (each.name, *each.aliases))
+    return max((word for word in words if word in text), key=len, default=None)
 
 
 def _declarations(part: Mapping[str, Any], depth: int) -> Iterator[tuple[str, Any]]:

@@ -15,6 +15,8 @@ FORMATS = {
     "float32-fp8": {"dtype": "float32", "value_dtype": "float8_e4m3fn"},
     "int8-bfloat16": {"dtype": "int8", "value_dtype": "bfloat16"},
     "rotated-float32": {"dtype": "float32", "rotate": True},
+    "nvfp4": {"dtype": "nvfp4"},
+    "rotated-mxfp4-nvfp4": {"dtype": "mxfp4", "value_dtype": "nvfp4", "rotate": True},
 }
 pytestmark = [
     pytest.mark.parametrize("stored", FORMATS.values(), ids=FORMATS),
@@ -37,7 +39,7 @@ def check_next_token(cache, layers, request, tokens, kept=None):
 
 
 def test_the_estimate_is_what_the_layers_take(backend, stored):
-    layers = [toy.layer(dim=24, **stored)] * 2
+    layers = [toy.layer(dim=96, **stored)] * 2
     memory = hal.KVCache.memory_for(layers, [19], backend=backend)
     cache = hal.KVCache(layers, memory, backend)
     assert sum(layer.nbytes for layer in cache.layers) == cache.stats().nbytes == memory
@@ -45,7 +47,7 @@ def test_the_estimate_is_what_the_layers_take(backend, stored):
 
 
 def test_forks_offload_and_host_prefixes_keep_every_field(backend, stored):
-    layers = [toy.layer(dim=24, window=6, **stored), toy.layer(dim=16, heads=1, **stored), toy.layer()]
+    layers = [toy.layer(dim=96, window=6, **stored), toy.layer(dim=32, heads=1, **stored), toy.layer()]
     memory = hal.KVCache.memory_for(layers, [20, 20], backend=backend)
     cache = hal.KVCache(layers, memory, backend, host_memory=4 * memory)
     toy.run(cache, layers, "a", range(17))
@@ -64,7 +66,7 @@ def test_forks_offload_and_host_prefixes_keep_every_field(backend, stored):
 
 
 def test_eviction_moves_entries_with_their_scales(backend, stored):
-    layers, scores = [toy.layer(dim=24, per_head=True, **stored)], torch.arange(24.0).expand(2, -1) % 2
+    layers, scores = [toy.layer(dim=96, per_head=True, **stored)], torch.arange(24.0).expand(2, -1) % 2
     cache = toy.pool(layers, 16, backend)
     policy = hal.Eviction(12, when="manual", recent=1, equal_heads=True, scorer=lambda *_: scores)
     cache.add("a", range(24), eviction=policy)
@@ -74,7 +76,7 @@ def test_eviction_moves_entries_with_their_scales(backend, stored):
 
 
 def test_a_compiled_step_and_read_equal_eager_ones(backend, stored):
-    layers = [toy.layer(**stored)]
+    layers = [toy.layer(dim=32, **stored)]
 
     def forward(step, cache, q, key, value):
         return step.attend(0, q, key, value), *backend.read(cache, torch.arange(4))

@@ -39,7 +39,7 @@ def tensors(pair, index, tokens, identity=""):
 
     q, key = noise(attention.num_heads, spec.head_dim, 0.11) * 3, noise(spec.num_kv_heads, spec.head_dim, 0.23)
     value = None if spec.latent_dim else noise(spec.num_kv_heads, spec.value_dim, 0.37)
-    dtype = torch.float32 if spec.scale_kind else spec.storage_dtype
+    dtype = torch.float32 if spec.scale_kind or spec.formats["key"].quantised else spec.storage_dtype
     key, value = (None if x is None else x[spec.tokens_per_entry - 1 :: spec.tokens_per_entry] for x in (key, value))
     return tuple(None if each is None else each.to(dtype) for each in (q, key, value))
 

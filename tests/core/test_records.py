@@ -106,7 +106,7 @@ def test_a_backend_that_does_not_declare_one_refuses_it():
     assert "does not support cache dtype grouped" in hal.get_backend("cpu").unsupported(spec_in("grouped"))[0]
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("name", [*EXPECTED, "nvfp4", "mxfp4"])
 def test_the_pool_attends_and_stores_prefixes(backend, name, tmp_path):
     (key, value), q = rows(9), torch.ones(9, 2, 64)
     layers = [(spec_in(name), hal.AttentionSpec(num_heads=2))]
@@ -119,7 +119,7 @@ def test_the_pool_attends_and_stores_prefixes(backend, name, tmp_path):
     exact = torch.nn.functional.scaled_dot_product_attention(
         *(each.transpose(0, 1) for each in (q, key, value)), is_causal=True
     )
-    assert error(out, exact.transpose(0, 1)) < 2 * EXPECTED[name][1]
+    assert error(out, exact.transpose(0, 1)) < 2 * EXPECTED.get(name, (0, 0.12))[1]
     assert second.add("b", list(range(9))) == 8
     with second.step({"b": 1}) as step:
         torch.testing.assert_close(step.attend(0, q[8:], key[8:], value[8:]), out[8:])

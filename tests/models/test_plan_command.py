@@ -40,6 +40,19 @@ def test_the_estimate_is_what_allocation_takes(plan, name, dtype):
     assert report["allocated_bytes"] == fits <= 8 << 20 < over
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "size"),
+    [
+        ("llama-3.1-8b", "nvfp4", 32 * 8 * 2 * (64 + 8)),
+        ("llama-3.1-8b", "mxfp4", 32 * 8 * 2 * (64 + 4)),
+        ("deepseek-v3", "nvfp4", 61 * (288 + 36)),
+        ("deepseek-v3", "fp8_ds_mla", 61 * 656),
+    ],
+)
+def test_the_scales_of_groups_are_counted(plan, name, dtype, size):
+    assert plan(CONFIGS[name], "--dtype", dtype, "--json")["bytes_per_token"] == size
+
+
 def test_the_pool_holds_as_many_sequences_as_planned(plan):
     report = plan(CONFIGS["gpt-oss-20b"], "--memory", "1GiB", "--context", 8192, "--json")
     assert (report["bytes_per_sequence"], report["bytes_per_sequence_ideal"]) == (402_653_184, 204_472_320)

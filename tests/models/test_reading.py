@@ -217,7 +217,12 @@ def test_whole_numbers_may_be_written_either_way(family):
         ({"quantization_config": {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}}, "an fp8 cache"),
         ({"quantization_config": {"quantization": {"kv_cache_quant_algo": "FP8"}}}, "an fp8 cache"),
         ({"compression_config": {"kv_cache_scheme": {"num_bits": 8, "type": "int"}}}, "an int8 cache"),
-        ({"quantization_config": {"kv_cache_quant_algo": "NVFP4"}}, "'NVFP4'"),
+        ({"quantization_config": {"kv_cache_quant_algo": "NVFP4"}}, "an nvfp4 cache"),
+        ({"quantization_config": {"kv_cache_scheme": {"num_bits": 4, "type": "float", "group_size": 16}}}, "an nvfp4"),
+        ({"quantization_config": {"kv_cache_scheme": {"num_bits": 4, "type": "float", "group_size": 32}}}, "an mxfp4"),
+        ({"kv_cache_dtype": "fp8_ds_mla"}, "an fp8_ds_mla cache"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "an fp8_e5m2 cache"),
+        ({"quantization_config": {"kv_cache_quant_algo": "NF4"}}, "'NF4'"),
         ({"quantization_config": {"kv_cache_scheme": None, "quant_method": "fp8"}}, None),
     ],
 )

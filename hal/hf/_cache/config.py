@@ -20,8 +20,9 @@ from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._cache.scales import UnknownScalesError, calibrated_scales
 from hal.hf._inspect import ModelInfo
 from hal.hf._inspect.runner import ModelRunner
+from hal.models._source import declared_format
 
-_CALIBRATED_FOR = Format.named("fp8")
+_E4M3 = Format.named("fp8")
 
 Specs = list[tuple[CacheSpec, AttentionSpec]]
 
@@ -95,10 +96,13 @@ class PoolConfig:
         """KVCache's `k_scales` and `v_scales`, if the checkpoint has any."""
         if (scales := calibrated_scales(runner.model, [layer.module for layer in self.info.stored])) is None:
             return {}
+        # Tools calibrate for e4m3 whichever fp8 the config names, but for nvfp4 they use its own, wider range.
+        declared = declared_format(runner.model.config.to_dict())
+        largest = (declared if declared and declared.parts and declared.scales else _E4M3).largest
         keywords = {}
         for name, rows, numbers in zip(("k_scale", "v_scale"), ("key", "value"), scales, strict=True):
             keywords[f"{name}s"] = [
-                scale * _headroom(spec, rows) if name in scale_names(spec) else None
+                scale * _headroom(spec, rows, largest) if name in scale_names(spec) else None
                 for (spec, _), scale in zip(self.specs, numbers, strict=True)
             ]
         return keywords
@@ -122,9 +126,9 @@ def spare_memory(device: torch.device, wanted: int) -> int:
     return min(wanted, int(torch.get_device_module(device).mem_get_info(device)[0] * 0.8))
 
 
-def _headroom(spec: CacheSpec, rows: str) -> float:
-    """The factor on a checkpoint's scale for "key" or "value" rows. It was calibrated for unrotated rows in e4m3fn."""
-    narrower = _CALIBRATED_FOR.largest / spec.formats[rows].largest
+def _headroom(spec: CacheSpec, rows: str, calibrated_for: float) -> float:
+    """The factor on a checkpoint's scale for "key" or "value" rows. It was calibrated for unrotated rows."""
+    narrower = calibrated_for / spec.formats[rows].largest
     # A rotation can gather a row's whole length in one element.
     return math.ceil(narrower) * (math.sqrt(spec.width(rows)) if spec.rotate else 1.0)
 

@@ -186,7 +186,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     @property
     def version(self) -> int:
         """The earliest version of the file format that can hold it."""
-        if any(layer.tokens_per_entry > 1 for layer in self.layers):
+        has_groups = any(each.parts for layer in self.layers for each in spec_of(layer).formats.values())
+        if has_groups or any(layer.tokens_per_entry > 1 for layer in self.layers):
             return 4
         if any(layer.value_dtype or layer.rotate for layer in self.layers):
             return 3

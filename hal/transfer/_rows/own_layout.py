@@ -2,7 +2,8 @@
 
 `read` and `write` deal in plain numbers. Quantising those again gives the stored numbers and scales back, because each
 is a number of the format times its scale, and the largest of a row with a token scale is the format's largest.
-Rotated rows are turned back and forth on the way, so they come back only up to rounding.
+Rotated rows are turned back and forth on the way, so they come back only up to rounding. So do rows with a scale for
+each group, since a group's rounded numbers may call for another scale.
 """
 
 import dataclasses
@@ -41,10 +42,11 @@ def scatter(backend: Backend, layer: LayerCache, stored: Encoding, heads: range,
 
 
 def stores_exactly(backend: Backend, layer: LayerCache) -> bool:
-    """Rotation rounds numbers on their way into an own layout, and so may a backend that takes no float32."""
+    """Rotation and groups round numbers on their way into an own layout, as may a backend that takes no float32."""
     if layer.own_layout is None or layer.spec.verbatim:
         return True
-    return Format.named(_input_dtype(backend)).bits == 32 and not layer.spec.rotate
+    is_grouped = any(each.parts for each in layer.spec.formats.values())
+    return Format.named(_input_dtype(backend)).bits == 32 and not layer.spec.rotate and not is_grouped
 
 
 def _input_dtype(backend: Backend) -> str:

@@ -117,6 +117,38 @@ def test_a_checkpoints_scales_leave_room_for_rotated_rows():
 
 
 @pytest.mark.filterwarnings("ignore:With a cache in")
+@pytest.mark.parametrize(("declared", "scales"), [("FP8", [2, 2]), ("NVFP4", [12, 2])])
+def test_scales_that_were_calibrated_for_nvfp4_are_widened_for_fp8(declared, scales):
+    model = tiny_model("llama", kv_cache_quant_algo=declared)
+    model.model.layers[1].self_attn.register_buffer("v_scale", torch.tensor(2.0))
+    engines = (hal.hf.Engine(model, memory="1MiB", kv_dtype=name, backend="reference") for name in ("fp8", "nvfp4"))
+    assert [float(engine.cache.layers[1].v_scale) for engine in engines] == scales
+
+
+@pytest.mark.filterwarnings("ignore:With a cache in")
+@pytest.mark.parametrize(
+    ("family", "options", "most"),
+    [
+        ("llama", {"kv_dtype": "nvfp4", "rotate": True}, 0.1),
+        ("llama", {"kv_dtype": "mxfp4", "evict_to_tokens": 64}, 0.15),
+        ("llama", {"value_dtype": "nvfp4"}, 0.1),
+        ("deepseek_v3", {"kv_dtype": "fp8_ds_mla"}, 0.05),
+        ("deepseek_v32", {"kv_dtype": "fp8_ds_mla"}, 0.05),
+    ],
+)
+def test_a_model_runs_on_a_format_with_groups(family, options, most):
+    sizes = {"head_dim": 32} if family == "llama" else {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}
+    model = tiny_model(family, initializer_range=0.03, **sizes, **{"index_head_dim": 128} if "v32" in family else {})
+    ours, right = logits_with(model, backend="reference", **options), own_logits(model, PROMPT)
+    assert 1e-4 < ((ours - right).norm(dim=1) / right.norm(dim=1)).median() < most
+
+
+def test_a_format_that_does_not_fit_the_model_is_refused():
+    with pytest.raises(hal.HalError, match="fp8_ds_mla is only for MLA"):
+        hal.hf.Engine(tiny_model("llama"), kv_dtype="fp8_ds_mla")
+
+
+@pytest.mark.filterwarnings("ignore:With a cache in")
 def test_only_a_quantised_side_takes_a_checkpoints_scale():
     model = with_large_values()
     model.model.layers[1].self_attn.register_buffer("kv_scale", torch.tensor(LARGE))
