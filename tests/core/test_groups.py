@@ -13,7 +13,7 @@ E2M1, E4M3, E8M0 = ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn, ml_dtypes.f
 DS_MLA = hal.CacheSpec.mla(latent_dim=512, rope_dim=64, block_size=4, dtype="fp8_ds_mla", layout="NHD")
 
 
-@pytest.fixture(params=["reference"])
+@pytest.fixture(params=["reference", "cpu"])
 def backend(request):
     return hal.get_backend(request.param)
 

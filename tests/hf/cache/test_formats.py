@@ -121,7 +121,7 @@ def test_a_checkpoints_scales_leave_room_for_rotated_rows():
 def test_scales_that_were_calibrated_for_nvfp4_are_widened_for_fp8(declared, scales):
     model = tiny_model("llama", kv_cache_quant_algo=declared)
     model.model.layers[1].self_attn.register_buffer("v_scale", torch.tensor(2.0))
-    engines = (hal.hf.Engine(model, memory="1MiB", kv_dtype=name, backend="reference") for name in ("fp8", "nvfp4"))
+    engines = (hal.hf.Engine(model, memory="1MiB", kv_dtype=name) for name in ("fp8", "nvfp4"))
     assert [float(engine.cache.layers[1].v_scale) for engine in engines] == scales
 
 
@@ -139,7 +139,7 @@ def test_scales_that_were_calibrated_for_nvfp4_are_widened_for_fp8(declared, sca
 def test_a_model_runs_on_a_format_with_groups(family, options, most):
     sizes = {"head_dim": 32} if family == "llama" else {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}
     model = tiny_model(family, initializer_range=0.03, **sizes, **{"index_head_dim": 128} if "v32" in family else {})
-    ours, right = logits_with(model, backend="reference", **options), own_logits(model, PROMPT)
+    ours, right = logits_with(model, **options), own_logits(model, PROMPT)
     assert 1e-4 < ((ours - right).norm(dim=1) / right.norm(dim=1)).median() < most
 
 
