@@ -1,23 +1,39 @@
-# The check of the vLLM adapter, on the official wheel in an environment of its own. docs/vllm.md describes it.
+# The checks of the vLLM adapter, on official wheels in an environment of their own. docs/vllm.md describes them.
 
-.PHONY: vllm-check
+.PHONY: vllm-check vllm-test
 
 VLLM_ENV ?= $(CURDIR)/build/vllm
+VLLM_OLDEST := 0.32.0
+VLLM_NEWEST := 0.36.0
+VLLM_RELEASE ?= $(VLLM_NEWEST)
 VLLM_TESTS := tests/vllm/official
-# vLLM stays on the CPU and on loopback, and reports to nobody.
+VLLM_INSTALL := $(VLLM_ENV)/installer/bin/uv pip install --quiet --system-certs --no-cache --no-deps --python $(VLLM_ENV)
+# vLLM stays on the CPU and on loopback, and reports to nobody. Triton interprets the kernels of its model runner, which
+# vLLM allows only if CUDA_VISIBLE_DEVICES is empty.
 VLLM_VARIABLES := VLLM_TARGET_DEVICE=cpu VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 \
-	DO_NOT_TRACK=1 VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_ENABLE_V1_MULTIPROCESSING=0 VLLM_CACHE_ROOT=$(VLLM_ENV)/cache
+	DO_NOT_TRACK=1 VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_ENABLE_V1_MULTIPROCESSING=0 VLLM_CACHE_ROOT=$(VLLM_ENV)/cache \
+	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=
 
-# The wheel's own requirements would bring CUDA. uv installs the pinned ones in a fraction of pip's time.
-$(VLLM_ENV)/installed: $(VLLM_TESTS)/requirements.txt | $(VENV)/built
+# The wheels' own requirements would bring CUDA. uv installs the pinned ones in a fraction of pip's time.
+$(VLLM_ENV)/installed: $(VLLM_TESTS)/requirements.txt | $(VENV)/dev-tools
 	$(PYTHON) -m venv --clear --without-pip $(@D)
 	$(PIP) --target $(@D)/installer uv==0.13.15
-	$(@D)/installer/bin/uv pip install --quiet --system-certs --no-cache --no-deps --python $(@D) --requirement $<
+	$(VLLM_INSTALL) --requirement $<
 	ln -s $(abspath $(VENV))/lib/*/site-packages/*torch* $(@D)/lib/python*/site-packages/
 	touch $@
 
+# The releases share those. The oldest gets no Triton, so that it takes its first model runner, as `vllm-cpu` does.
+$(VLLM_ENV)/%/vllm: $(VLLM_ENV)/installed
+	$(VLLM_INSTALL) --target $(@D) vllm==$*
+	$(if $(filter $(VLLM_OLDEST),$*),,ln -sf $(abspath $(VENV))/lib/*/site-packages/triton* $(@D))
+	touch $@
+
+vllm-check:
+	$(MAKE) vllm-test
+	$(MAKE) vllm-test VLLM_RELEASE=$(VLLM_OLDEST) VLLM_PYTEST="-m every_release"
+
 # Three processes import vLLM, so the first one saves its bytecode for the others.
-vllm-check: $(VLLM_ENV)/installed
+vllm-test: $(VLLM_ENV)/$(VLLM_RELEASE)/vllm
 	$(PYTHON) tests/backends/gpu/link_checkout.py $(VLLM_ENV)/site
-	HAL_VLLM=1 $(VLLM_VARIABLES) PYTHONPATH=$(VLLM_ENV)/site:$(CURDIR)/$(VLLM_TESTS)/plugin PYTHONDONTWRITEBYTECODE= \
+	HAL_VLLM=1 $(VLLM_VARIABLES) PYTHONPATH=$(VLLM_ENV)/site:$(<D):$(CURDIR)/$(VLLM_TESTS)/plugin PYTHONDONTWRITEBYTECODE= \
 		$(VLLM_ENV)/bin/python -m pytest -q --confcutdir=$(VLLM_TESTS) $(VLLM_TESTS) $(VLLM_PYTEST)

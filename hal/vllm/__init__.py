@@ -6,7 +6,7 @@ import hal
 
 __all__: list[str] = []
 
-_FITTING_RELEASES = ("0.32",)
+_FITTING_RELEASES = ("0.32", "0.33", "0.34", "0.35", "0.36")
 _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 

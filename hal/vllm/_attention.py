@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig
-from vllm.v1.attention.backend import AttentionImpl, AttentionType
+from vllm.model_executor.layers.attention import Attention as Layer
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
+from vllm.v1.attention.backend import AttentionImpl, AttentionLayer, AttentionType
 
 import hal
 from hal.vllm._batch import Batch, plan_kind
@@ -30,7 +32,7 @@ class Attention(AttentionImpl):
         sinks: torch.Tensor | None = None,
         **options: object,
     ) -> None:
-        refuse_options(options)
+        refuse_options(**options)
         # vLLM reads these.
         self.num_heads, self.head_size, self.scale, self.num_kv_heads = num_heads, head_size, scale, num_kv_heads
         self.kv_cache_dtype, self.kv_sharing_target_layer_name = kv_cache_dtype, kv_sharing_target_layer_name
@@ -57,36 +59,37 @@ class Attention(AttentionImpl):
         )
         unmasked = dataclasses.replace(self._causal, causal=False, window=None)
         self._ranged = dataclasses.replace(unmasked, key_ranges=True)
-        self._two_sided = unmasked if sliding_window is None else self._ranged
+        band = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
+        self._two_sided = dataclasses.replace(unmasked, band=band)
 
-    def prepare(self, layer: Any, kv_cache_spec: Any, config: VllmConfig) -> None:
-        """Settles the cache's spec, and refuses the layer unless every step of it can be served."""
+    def prepare(self, layer: Layer, block_size: int, config: VllmConfig) -> None:
         self._window_cuts_spans: bool = layer.mm_prefix_clamp_sliding_window
+        self._sees_images: bool = layer.use_mm_prefix and config.model_config.is_mm_prefix_lm
         self._spec = unpaged_spec(self.num_kv_heads, self.head_size, layer.head_size_v, self._stored_dtype)
         if not self._is_encoder:
             # Rows that another layer wrote must be read with that layer's scales.
             layers = config.compilation_config.static_forward_context
-            writer = layers[layer.kv_sharing_target_layer_name or layer.layer_name]
-            paged = dataclasses.replace(self._spec, block_size=kv_cache_spec.block_size)
+            writer: AttentionLayer = layers[layer.kv_sharing_target_layer_name or layer.layer_name]
+            paged = dataclasses.replace(self._spec, block_size=block_size)
             self.cache = BorrowedCache(layer.layer_name, paged, config, writer._k_scale, writer._v_scale)  # noqa: SLF001
             self._spec = self.cache.spec
-        for attention in self._possible_masks(layer, kv_cache_spec, config):
+        for attention in self._possible_masks(layer, config):
             require(layer.layer_name, self._spec, attention)
-        self._kind = plan_kind(self._spec, self._causal, self._window_cuts_spans)
+        self._kind = plan_kind(self._spec, self._causal, self._sees_images, self._window_cuts_spans)
 
-    def _possible_masks(self, layer: Any, kv_cache_spec: Any, config: VllmConfig) -> list[hal.AttentionSpec]:
+    def _possible_masks(self, layer: Layer, config: VllmConfig) -> list[hal.AttentionSpec]:
         if self._attn_type != AttentionType.DECODER:
             return [self._two_sided]
         masks = [self._causal]
-        if config.attention_config.use_non_causal or getattr(kv_cache_spec, "non_causal", False):
+        if config.attention_config.use_non_causal or isinstance(layer, PrefillPrefixLMAttention):
             masks.append(self._two_sided)
-        if layer.use_mm_prefix or config.diffusion_config is not None:
+        if self._sees_images or config.diffusion_config is not None:
             masks.append(self._ranged)
         return masks
 
     def forward(
         self,
-        layer: Any,
+        layer: Layer,
         query: torch.Tensor,
         key: torch.Tensor | None,
         value: torch.Tensor | None,
@@ -114,7 +117,7 @@ class Attention(AttentionImpl):
         return output
 
     def do_kv_cache_update(
-        self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
+        self, layer: Layer, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
     ) -> None:
         """vLLM's drafters call this to store keys without attending."""
         self.cache.write(kv_cache, key, value, slot_mapping, key.shape[0])
@@ -130,10 +133,10 @@ class Attention(AttentionImpl):
         """This step's rules, and its key ranges if it needs any."""
         common, window = batch.common, self._causal.window
         causal = False if self._is_encoder else common.causal
-        spans = batch.open_spans()
+        spans = batch.open_spans() if self._sees_images else {}
         if isinstance(causal, torch.Tensor):
             causal = causal.cpu()
-        elif not spans and (causal or window is None):
+        elif not spans:
             return self._causal if causal else self._two_sided, None
         kv_lens = batch.q_lens() if self._is_encoder else batch.kv_lens
         return self._ranged, key_ranges(batch.q_lens(), kv_lens, causal, window, spans, self._window_cuts_spans)

@@ -1,19 +1,20 @@
 """What kv-hal declares to vLLM. Whatever depends on a layer's specs is asked of the backend in `prepare`."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
-from vllm.v1.attention.backend import AttentionBackend, MultipleOf
-from vllm.v1.kv_cache_interface import KVCacheLayout
+from vllm.v1.attention.backend import MultipleOf
+from vllm.v1.kv_cache_interface import KVCacheLayout, KVCacheSpec
 
 from hal.vllm._attention import Attention
 from hal.vllm._batch import Builder
 from hal.vllm._cache import LAYOUTS
 from hal.vllm._latent import LatentAttention, LatentBuilder
+from hal.vllm._releases import Backend
 from hal.vllm._support import chosen_backend
 
 
-class HalBackend(AttentionBackend):
+class HalBackend(Backend):
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
     supported_kv_cache_dtypes: ClassVar[list[str]] = []  # empty means any; `cache_dtype` refuses with a reason
 
@@ -22,7 +23,7 @@ class HalBackend(AttentionBackend):
         return "CUSTOM"  # it must name a member of AttentionBackendEnum
 
     @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+    def get_supported_kernel_block_sizes(kv_cache_spec: KVCacheSpec | None = None) -> list[int | MultipleOf]:
         return list(chosen_backend().capabilities.block_sizes or [MultipleOf(1)])
 
     @classmethod

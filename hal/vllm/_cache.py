@@ -40,6 +40,7 @@ class BorrowedCache:
         layout = "NHD" if config.cache_config.kv_cache_layout == LAYOUTS["NHD"].name else "HND"
         self.spec = dataclasses.replace(spec, layout=layout, scales="head" if by_head else None)
         self._layer: hal.LayerCache | None = None
+        self._place = 0, 0
 
         width = sum(stored.row_length(spec.width(side)) for side, stored in spec.formats.items())
         shape = 2, spec.num_kv_heads, spec.block_size, width
@@ -50,8 +51,10 @@ class BorrowedCache:
 
     def over(self, kv_cache: torch.Tensor) -> hal.LayerCache:
         """kv_cache: [blocks, kv_heads, block_size, key and then value], or [blocks, block_size, width] for MLA."""
-        if self._layer is None or self._layer.key.data_ptr() != kv_cache.data_ptr():
-            self._layer = self._wrap(kv_cache.unsqueeze(1) if kv_cache.dim() == 3 else kv_cache)
+        place = kv_cache.data_ptr(), kv_cache.shape[0]  # an extensible cache keeps its address
+        if self._layer is None or place != self._place:
+            self._layer = self._wrap(kv_cache)
+            self._place = place
         return self._layer
 
     def write(self, kv_cache: torch.Tensor, key: Any, value: Any, slots: torch.Tensor, rows: int) -> None:
@@ -60,7 +63,7 @@ class BorrowedCache:
         self._backend.write(self.over(kv_cache), key, value, slots, tokens=None if rows == count else min(rows, count))
 
     def _wrap(self, blocks: torch.Tensor) -> hal.LayerCache:
-        if self.spec.layout == "NHD":
+        if self.spec.layout == "NHD" and blocks.dim() == 4:
             blocks = blocks.transpose(1, 2)
         # vLLM holds fp8 as uint8, and its MLA layer passes every kind of fp8 as e4m3.
         return self._backend.wrap(self.spec, blocks.view(self.spec.storage_dtype), **self._scales)

@@ -2,27 +2,32 @@
 
 import inspect
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import vllm
-from vllm.config import VllmConfig
+from vllm.config import LoRAConfig, VllmConfig
 from vllm.distributed import get_tp_group
+from vllm.lora.lora_model import LoRAModel
+from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.rotary_embedding import Phi3LongRoPEScaledRotaryEmbedding as LongRoPE
+from vllm.v1.attention.backend import AttentionLayer
 
 from hal.vllm._connector_scheduler import Job, Jobs
 from hal.vllm._connector_settings import engine_settings, flattened
 from hal.vllm._connector_weights import Weights, digest
 from hal.vllm._support import logger
 
-# Layers work these out from max_model_len and the generation config, which are otherwise harmless.
-_WORKED_OUT = ("attn_temperature_tuning", "use_long_rope")
+if TYPE_CHECKING:
+    from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 
 class Identity:
     """Names the model and its adapters. All the ranks of an engine must make the same calls."""
 
-    def __init__(self, config: VllmConfig, runner: Any, label: str | None) -> None:
+    def __init__(self, config: VllmConfig, runner: "GPUModelRunner", label: str | None) -> None:
         """`label` is the user's `model`, which can only keep further engines apart."""
         model, parallel = runner.get_model(), config.parallel_config
         self._weights = Weights(model, get_tp_group().rank_in_group)
@@ -77,13 +82,13 @@ class Adapters:
     request's blocks may hold keys of both, so it never names anything again.
     """
 
-    def __init__(self, manager: Any, settings: Any) -> None:
+    def __init__(self, manager: "LRUCacheWorkerLoRAManager", settings: LoRAConfig) -> None:
         self._manager, self._settings = manager, settings
         self._names: dict[int | tuple[str, str], str | None] = {}
         self._read, self._add = manager._load_adapter, manager.add_adapter  # noqa: SLF001
         manager._load_adapter, manager.add_adapter = self._read_and_name, self._add_and_name  # noqa: SLF001
 
-    def name(self, request: Any, before_it_runs: bool = False) -> str | None:
+    def name(self, request: LoRARequest, before_it_runs: bool = False) -> str | None:
         """Of the weights with which a `LoRARequest` runs, or None if they are in doubt."""
         if before_it_runs and (request.load_inplace or request.lora_int_id not in self._manager.list_adapters()):
             try:  # adding it now could evict an adapter that the present step still needs
@@ -93,7 +98,7 @@ class Adapters:
                 return None
         return self._note((request.lora_name, request.lora_path), self._names.get(request.lora_int_id))
 
-    def _read_and_name(self, request: Any) -> Any:
+    def _read_and_name(self, request: LoRARequest) -> LoRAModel:
         adapter = self._read(request)
         for layer in (*adapter.loras.values(), *adapter.modules_to_save.values()):
             for name, value in vars(layer).items():
@@ -103,7 +108,7 @@ class Adapters:
         self._note(request.lora_int_id, digest(flattened(contents | {"lora_config": self._settings})))
         return adapter
 
-    def _add_and_name(self, request: Any) -> Any:
+    def _add_and_name(self, request: LoRARequest) -> object:
         added = self._add(request)
         self.name(request)  # a request that has no job still leaves its keys in vLLM's cache
         return added
@@ -116,15 +121,21 @@ class Adapters:
 
 def _built(model: torch.nn.Module) -> dict[str, Any]:
     """What the built model shows, and neither its weights nor its settings do."""
+    from vllm.model_executor.models.llama4 import Llama4Attention  # it is slow to import, and a scheduler need not
+
     modules = list(model.modules())
     foreign = {type(each) for each in modules if type(each).__module__.split(".")[0] not in ("torch", "vllm")}
     files = {getattr(inspect.getmodule(kind), "__file__", None) for kind in foreign}
-    scaled = [each for each in modules if isinstance(each, Attention | MLAAttention)]
+    scaled: list[AttentionLayer] = [each for each in modules if isinstance(each, Attention | MLAAttention)]
+    tuned: list[Llama4Attention] = [each for each in modules if isinstance(each, Llama4Attention)]
+    rotary: list[LongRoPE] = [each for each in modules if isinstance(each, LongRoPE)]
     return {
         "class": type(model).__qualname__,
         "code": sorted(digest(Path(file).read_bytes().hex()) for file in files if file),  # a checkpoint can bring some
         "scales": [[each._k_scale.tolist(), each._v_scale.tolist()] for each in scaled],  # noqa: SLF001
-        **{name: [bool(vars(each)[name]) for each in modules if name in vars(each)] for name in _WORKED_OUT},
+        # Layers work these out from max_model_len and the generation config, which are otherwise harmless.
+        "attn_temperature_tuning": [bool(each.attn_temperature_tuning) for each in tuned],
+        "use_long_rope": [bool(each.use_long_rope) for each in rotary],
     }
 
 

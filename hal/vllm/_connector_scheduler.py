@@ -1,7 +1,7 @@
 """The connector in vLLM's scheduler. It never touches the store: it gives the workers jobs, and hears their answers."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -10,10 +10,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorRole,
     KVConnectorWorkerMetadata,
 )
+from vllm.lora.request import LoRARequest
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from hal.vllm._connector_setup import layer_specs
+from hal.vllm._connector_setup import only_group
+from hal.vllm._releases import skips_connectors
 from hal.vllm._support import logger
 
 # A save handles the prompt from its start, so it waits until it adds this share. That keeps the work linear.
@@ -29,8 +34,7 @@ class Job:
     start: int
     blocks: list[int]
     salt: str | None = None
-    lora: Any = None
-    """The request's `LoRARequest`."""
+    lora: LoRARequest | None = None
     reused: int = 0
     """For a save, the leading tokens that were a hit."""
     named: bool = False
@@ -80,13 +84,14 @@ class _Prompt:
 class SchedulerSide(KVConnectorBase_V1):
     """The half of the connector that decides what the workers look up, load and save."""
 
-    def __init__(self, config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
-        super().__init__(config, role, kv_cache_config)
-        self._specs = layer_specs(kv_cache_config)
-        self._block_size: int = kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
-        self._most_lookups = config.scheduler_config.max_num_seqs
-        self._loads, self._saves = config.kv_transfer_config.is_kv_consumer, config.kv_transfer_config.is_kv_producer
-        self._loads &= config.model_config.is_prefix_caching_supported  # MEAN pooling, say, needs every token to run
+    def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        transfer, model = vllm_config.kv_transfer_config, vllm_config.model_config
+        self._group = only_group(kv_cache_config)
+        self._block_size = self._group.block_size
+        self._most_lookups = vllm_config.scheduler_config.max_num_seqs
+        self._loads, self._saves = transfer.is_kv_consumer, transfer.is_kv_producer
+        self._loads &= model.is_prefix_caching_supported  # MEAN pooling, say, needs every token to run
         self._jobs = Jobs()
         self._prompts: dict[str, _Prompt] = {}
         self._hits: dict[str, int | None] = {}  # of requests that wait for blocks; None until the workers answer
@@ -111,7 +116,7 @@ class SchedulerSide(KVConnectorBase_V1):
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
         """The tokens that the store adds, or None while the workers look, and whether a load must come first."""
         prompt, computed = self._prompts.get(request.request_id), num_computed_tokens
-        if prompt is None or not self._loads or request.skip_reading_prefix_cache:
+        if prompt is None or not self._loads or skips_connectors(request):
             return 0, False
         most = self._whole_blocks(request.num_prompt_tokens - 1)  # the last token must run, to give logits
         if computed >= most or prompt.admitted_at == request.num_preemptions:  # a load that failed is not tried again
@@ -123,13 +128,13 @@ class SchedulerSide(KVConnectorBase_V1):
         hit = self._hits.get(request.request_id)
         return (None, False) if hit is None else (max(0, hit - computed), hit > computed)
 
-    def update_connector_output(self, connector_output: Any) -> None:
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         """Takes the workers' answers to the lookups."""
         hits: Hits = connector_output.kv_connector_worker_meta or Hits({})
         for request_id in hits.ends.keys() & self._hits.keys():
             self._hits[request_id] = self._whole_blocks(hits.ends[request_id])
 
-    def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
+    def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
         """Schedules the load of the hit's last `num_external_tokens` into the request's new blocks."""
         hit = self._hits.pop(request.request_id, None)
         if (prompt := self._prompts.get(request.request_id)) is not None:
@@ -137,7 +142,7 @@ class SchedulerSide(KVConnectorBase_V1):
             if hit and num_external_tokens:
                 self._jobs.loads.append(prompt.job(hit - num_external_tokens, hit, blocks.get_block_ids()[0]))
 
-    def build_connector_meta(self, scheduler_output: Any) -> Jobs:
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Jobs:
         """The jobs so far, and saves of what the step adds to prompts."""
         jobs = self._jobs
         jobs.computes = bool(scheduler_output.num_scheduled_tokens)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig
 from vllm import envs
+from vllm.config import VllmConfig
 
 from hal.vllm._connector_weights import tensor_digest
 
@@ -22,18 +23,19 @@ _HARMLESS_BY_PREFIX = {
         speculative_config structured_outputs_config reasoning_config watermark_config mamba_config aux_output_config
         kv_transfer_config kv_events_config ec_transfer_config ec_manager_config weight_transfer_config
         observability_config logging_config profiler_config instance_id shutdown_timeout
-        **._name_or_path **.transformers_version
+        ec_events_config watchdog_config **._name_or_path **.transformers_version
     """,
     "model_config.": """
         model model_weights served_model_name *revision hf_token hf_config_path config_format hf_overrides model_impl
         runner convert trust_remote_code tokenizer* skip_tokenizer_init seed max_model_len enforce_eager *logprobs*
         *generation_config logits_processors return_sampling_mask use_fp64_gumbel pooler_config multimodal_config
         allowed_*media* enable_prompt_embeds io_processor_plugin renderer_num_workers disable_cascade_attn *sleep*
-        enable_cumem_allocator enable_nccl_comm_suspend
+        enable_cumem_allocator enable_nccl_comm_suspend checkpoint_prepare_on_startup
     """,
     "cache_config.": """
         *block_size* kv_cache_layout cache_dtype kv_cache_dtype_skip_layers *memory* num_*pu_blocks* *prefix* *mamba*
         *page_size_padded kv_cache_size_tokens kv_cache_max_concurrency cache_hit_alignment_tokens kv_offloading_*
+        *extensible_kv_cache*
     """,
     "parallel_config.": """
         tensor_parallel_size *data_parallel_* dp_sync_interval world_size *rank nnodes master_* *_port _api_process_*
@@ -41,6 +43,7 @@ _HARMLESS_BY_PREFIX = {
         *timeout_seconds max_parallel_loading_workers disable_custom_all_reduce disable_nccl_* enable_shm_tensor_arena
         enable_expert_parallel expert_placement_strategy enable_batch_sharded_sampling *dbo* ubatch_size
         *fault_tolerance* elastic_ep_max_dp_size *cp_kv_cache_interleave_size _allow_auto_resolve_cp_interleave_size
+        _numa_bind_auto
     """,
     "kernel_config.": "ir_op_priority enable_*_autotune enable_*_warmup",
     "lora_config.": "max_loras max_cpu_loras max_lora_rank fully_sharded_loras specialize_active_lora",
@@ -53,6 +56,7 @@ _HARMLESS_BY_PREFIX = {
         OBJECT_STORAGE_SHM_BUFFER_NAME MAX_N_SEQUENCES MAX_COMPLETION_PROMPTS MAX_STOP_STRINGS MAX_*BAD_WORDS* *TOOL_*
         ENABLE_*_API* USE_RUST_FRONTEND DISABLE_REQUEST_ID_RANDOMIZATION V1_* XGRAMMAR_* ASSETS_* MQ_* MSGPACK_*
         *_NANS* *PROFILING TRACE_FUNCTION KV_EVENTS_* ENABLE_INDUCTOR_* *_AOT_* WEIGHT_OFFLOADING_* TUNED_CONFIG_FOLDER
+        MAX_MEDIA_* HTTP_MAX_REQUEST_BODY_SIZE MAX_STOP_TOKEN_IDS MAX_TOKENIZE_TOKENS CHAT_TEMPLATE_FUEL
     """,
 }
 _PATTERNS = "|".join(prefix + name for prefix, names in _HARMLESS_BY_PREFIX.items() for name in names.split())
@@ -61,7 +65,7 @@ _HARMLESS = re.compile(_PATTERNS.replace(".", r"\.").replace("**", ".+").replace
 _UNORDERED = re.compile(r"quant_config\..*modules_(in_block_to_quantize|to_not_convert)")
 
 
-def engine_settings(config: Any) -> dict[str, str]:
+def engine_settings(config: VllmConfig) -> dict[str, str]:
     """By dotted name, what a `VllmConfig` and vLLM's variables hold. Those of LoRA bear only on adapters' keys."""
     variables = {name: os.environ[name] for name in envs.environment_variables.keys() & os.environ.keys()}
     settings = _members(config) | {name: value for name, value in variables.items() if name.startswith("VLLM_")}
@@ -90,15 +94,20 @@ def _leaves(name: str, value: Any, parents: tuple[int, ...]) -> Iterator[tuple[s
         yield name, repr(value)  # that of an opaque object holds its address, which separates too
 
 
-def _members(value: Any) -> dict[Any, Any]:
+def _members(value: object) -> dict[Any, Any]:
     if isinstance(value, enum.Enum) or callable(value):
         return {}
     if isinstance(value, PretrainedConfig):
         return dict(value.to_dict())
     if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        names = dir(value)  # a field that vLLM fills in later is not there yet
+        return {
+            each.name: getattr(value, each.name) if each.name in names else None for each in dataclasses.fields(value)
+        }
     if isinstance(value, set | frozenset):
         value = sorted(value, key=repr)
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
-    return dict(value if isinstance(value, Mapping) else getattr(value, "__dict__", {}))
+    if isinstance(value, Mapping):
+        return dict(value)
+    return dict(vars(value)) if "__dict__" in dir(value) else {}

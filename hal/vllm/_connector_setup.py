@@ -6,19 +6,18 @@ from typing import Any
 import msgspec
 import torch
 from vllm.config import VllmConfig
-from vllm.v1.kv_cache_interface import (
-    FullAttentionSpec,
-    KVCacheConfig,
-    MLAAttentionSpec,
-    UniformTypeKVCacheSpecs,
-)
+from vllm.model_executor.layers.attention import Attention, MLAAttention, PrefillPrefixLMAttention
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import hal
 from hal.transfer import HeadShard
 from hal.vllm._backends import HalBackend
+from hal.vllm._batch import Impl
+from hal.vllm._releases import CacheGroup, cache_groups
 from hal.vllm._support import chosen_backend
 
 _DRAFTERS_WITHOUT_LAYERS = ("ngram", "ngram_gpu", "suffix")
+_NOT_CAUSAL = "attention that is not causal", "A prefix's keys depend on what follows. Drop the connector."
 
 
 class Options(msgspec.Struct, forbid_unknown_fields=True):
@@ -54,8 +53,12 @@ def require_engine(config: VllmConfig) -> None:
             f"kv_load_failure_policy {transfer.kv_load_failure_policy!r}",
             "A record that the store drops would fail a request. Set it to 'recompute'.",
         )
-    for name in ("pipeline_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size"):
-        if getattr(parallel, name) > 1:
+    for name, size in (
+        ("pipeline_parallel_size", parallel.pipeline_parallel_size),
+        ("decode_context_parallel_size", parallel.decode_context_parallel_size),
+        ("prefill_context_parallel_size", parallel.prefill_context_parallel_size),
+    ):
+        if size > 1:
             raise refusal(f"a {name} over 1", "Each rank must hold every layer and token. Use tensor parallelism.")
     if drafter is not None and drafter.method not in _DRAFTERS_WITHOUT_LAYERS:
         raise refusal(
@@ -63,28 +66,31 @@ def require_engine(config: VllmConfig) -> None:
             f"The store's key does not cover a drafter. Use one of {', '.join(_DRAFTERS_WITHOUT_LAYERS)}, or none.",
         )
     if config.attention_config.use_non_causal or config.diffusion_config is not None:
-        raise refusal("attention that is not causal", "A prefix's keys depend on what follows. Drop the connector.")
+        raise refusal(*_NOT_CAUSAL)
 
 
-def layer_specs(cache_config: KVCacheConfig) -> dict[str, Any]:
-    """vLLM's spec of each layer, by name. Every layer must keep all its tokens, under one block table."""
-    groups = cache_config.kv_cache_groups
+def only_group(cache_config: KVCacheConfig) -> CacheGroup:
+    """Every layer must keep all its tokens, under one block table."""
+    groups = cache_groups(cache_config)
     if len(groups) != 1:
         raise refusal(f"a model with {len(groups)} groups of KV caches", "It needs exactly one. Drop the connector.")
-    shared = groups[0].kv_cache_spec
-    unlike = isinstance(shared, UniformTypeKVCacheSpecs)
-    specs: dict[str, Any] = shared.kv_cache_specs if unlike else dict.fromkeys(groups[0].layer_names, shared)
-    for name, spec in specs.items():
-        if type(spec) not in (FullAttentionSpec, MLAAttentionSpec) or spec.non_causal or spec.tokens_per_state != 1:
-            raise refusal(
-                f"{name}, whose cache is a {type(spec).__name__}",
-                "It needs causal layers for which vLLM keeps every token's keys. Drop the connector.",
-            )
-    return specs
+    if not groups[0].keeps_all:
+        raise refusal(
+            f"layers whose cache is kept by a {groups[0].kind}",
+            "It needs layers for which vLLM keeps every token's keys. Drop the connector.",
+        )
+    return groups[0]
 
 
-def _require_known_order(name: str, layer: Any) -> None:
-    """A tensor's shape does not tell: CPU_ATTN has the documented shape, and an order of its own inside it."""
+def own_layers(config: VllmConfig, group: CacheGroup, caches: dict[str, torch.Tensor]) -> list[hal.LayerCache]:
+    """vLLM's caches as attention sees them, in the model's order, less those that a layer borrows from another."""
+    layers = config.compilation_config.static_forward_context
+    impls = {name: _impl(name, layer) for name, layer in layers.items() if name in group.specs}
+    return [impl.cache.over(caches[name]) for name, impl in impls.items() if impl.kv_sharing_target_layer_name is None]
+
+
+def _impl(name: str, layer: Attention | MLAAttention) -> Impl:
+    """A tensor's shape does not tell its order: CPU_ATTN has the documented shape, and its own order inside it."""
     backend = layer.get_attn_backend()
     if not issubclass(backend, HalBackend):
         raise refusal(
@@ -92,18 +98,10 @@ def _require_known_order(name: str, layer: Any) -> None:
             "It does not know the order of the bytes in that backend's cache. Set HAL_VLLM=1, and if you set "
             "VLLM_PLUGINS, add kv_hal to it.",
         )
-
-
-def own_layers(config: VllmConfig, specs: dict[str, Any], caches: dict[str, torch.Tensor]) -> list[hal.LayerCache]:
-    """vLLM's caches as attention sees them, in the model's order, less those that a layer borrows from another."""
-    layers = {name: layer for name, layer in config.compilation_config.static_forward_context.items() if name in specs}
-    for name, layer in layers.items():
-        _require_known_order(name, layer)
-    return [
-        layer.impl.cache.over(caches[name])
-        for name, layer in layers.items()
-        if getattr(layer, "kv_sharing_target_layer_name", None) is None  # an MLA layer has no such attribute
-    ]
+    if isinstance(layer, PrefillPrefixLMAttention):
+        raise refusal(*_NOT_CAUSAL)
+    impl: Impl = layer.impl
+    return impl
 
 
 def open_store(

@@ -1,14 +1,21 @@
 """Names a model's weights as vLLM loads them, and notices when they change."""
 
 import json
+import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from blake3 import blake3
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+if TYPE_CHECKING:  # models have no base class, so this one stands for all
+    from vllm.model_executor.models.transformers.base import Base as Model
 
 _Weights = Iterable[tuple[str, torch.Tensor]]
 _COLUMNS = 1021  # a prime, so that rows or heads which change places also change columns
+# By the model's id. Its `load_weights` would not tell, because vLLM may wrap that again.
+_WATCHED: "weakref.WeakValueDictionary[int, Checkpoint]" = weakref.WeakValueDictionary()
 
 
 class Checkpoint:
@@ -18,10 +25,11 @@ class Checkpoint:
     files would not do, since they can be overwritten, and vLLM need not read all of them or any.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: "Model") -> None:
         self.digests: dict[str, list[str]] = {}
         self.sealed = self.reloaded = False
         self._load, model.load_weights = model.load_weights, self
+        _WATCHED[id(model)] = self
 
     def __call__(self, weights: _Weights, *args: Any, **kwargs: Any) -> Any:
         self.reloaded = self.sealed
@@ -36,10 +44,9 @@ class Checkpoint:
 class Weights:
     """One rank's weights, as they are when vLLM has started."""
 
-    def __init__(self, model: Any, rank: int) -> None:
+    def __init__(self, model: "Model", rank: int) -> None:
         self._model = model
-        watched = isinstance(model.load_weights, Checkpoint)
-        self._checkpoint: Checkpoint = model.load_weights if watched else Checkpoint(model)
+        self._checkpoint = _WATCHED.get(id(model)) or Checkpoint(model)
         self._checkpoint.sealed = True
         self._checksums, self._code = _checksums(model), _code(model)
 
@@ -93,9 +100,9 @@ def _checksums(model: torch.nn.Module) -> dict[torch.device, torch.Tensor]:
     return {device: torch.cat(own) for device, own in pieces.items()}
 
 
-def _bytes(tensor: Any, in_memory_order: bool) -> Iterator[torch.Tensor]:
+def _bytes(tensor: torch.Tensor, in_memory_order: bool) -> Iterator[torch.Tensor]:
     """Flat uint8 tensors. There are several if `tensor` wraps others, as TorchAO's do."""
-    if hasattr(tensor, "__tensor_flatten__"):
+    if is_traceable_wrapper_subclass(tensor):
         for name in tensor.__tensor_flatten__()[0]:
             yield from _bytes(getattr(tensor, name), in_memory_order)
     elif tensor.numel() and not tensor.is_meta:

@@ -6,12 +6,12 @@ trailing sequences that have nothing in the cache yet, so nothing is ever read b
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.attention.mla_attention import MLACommonDecodeMetadata, MLACommonMetadata
-from vllm.v1.attention.backend import CommonAttentionMetadata, MLAAttentionImpl
+from vllm.v1.attention.backend import AttentionLayer, CommonAttentionMetadata, MLAAttentionImpl
 
 import hal
 from hal.vllm._batch import Batch, Builder, plan_kind
@@ -28,15 +28,16 @@ class LatentMetadata(MLACommonMetadata):
 
 class LatentBuilder(Builder):
     reorder_batch_threshold = 1  # makes vLLM put new prompts last
+    _impls: "list[LatentAttention]"  # type: ignore[assignment]
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
-    ) -> Any:
+    ) -> LatentMetadata:
         common = common_attn_metadata
         batch = super().build(common_prefix_len, common)
         starts = common.query_start_loc_cpu.tolist()
         over_cache = common.num_reqs
-        if all(layer.impl.can_expand for layer in self.layers):
+        if common.max_query_len > 1 and all(impl.can_expand for impl in self._impls):
             resumed = (batch.kv_lens > batch.q_lens()).nonzero()
             over_cache = int(resumed[-1]) + 1 if len(resumed) else 0
         return LatentMetadata(
@@ -59,14 +60,16 @@ class LatentAttention(MLAAttentionImpl):
 
     def __init__(
         self,
-        *,
         num_heads: int,
         head_size: int,
         scale: float,
         num_kv_heads: int,
+        alibi_slopes: list[float] | None,
         sliding_window: int | None,
         kv_cache_dtype: str,
+        logits_soft_cap: float | None,
         attn_type: str,
+        kv_sharing_target_layer_name: str | None,
         q_lora_rank: int | None,
         kv_lora_rank: int,
         qk_nope_head_dim: int,
@@ -74,12 +77,21 @@ class LatentAttention(MLAAttentionImpl):
         qk_head_dim: int,
         v_head_dim: int,
         kv_b_proj: torch.nn.Module,
+        indexer: object = None,
+        q_pad_num_heads: int | None = None,
         **options: object,
     ) -> None:
-        refuse_options(options)
+        refuse_options(
+            alibi_slopes=alibi_slopes,
+            logits_soft_cap=logits_soft_cap,
+            kv_sharing_target_layer_name=kv_sharing_target_layer_name,
+            indexer=indexer,
+            q_pad_num_heads=q_pad_num_heads,
+            **options,
+        )
         # vLLM reads these.
         self.num_heads, self.head_size, self.scale, self.num_kv_heads = num_heads, head_size, scale, num_kv_heads
-        self.kv_cache_dtype = kv_cache_dtype
+        self.kv_cache_dtype, self.kv_sharing_target_layer_name = kv_cache_dtype, kv_sharing_target_layer_name
 
         self._backend = chosen_backend()
         dtype = torch.get_default_dtype()  # the model's, while vLLM builds it
@@ -90,17 +102,17 @@ class LatentAttention(MLAAttentionImpl):
         self._expanded = unpaged_spec(num_heads, qk_head_dim, v_head_dim, dtype)
         self.can_expand = not self._backend.unsupported(self._expanded, self._attention)
 
-    def prepare(self, layer: Any, kv_cache_spec: Any, config: VllmConfig) -> None:
-        """Settles the cache's spec, and refuses the layer unless every step of it can be served."""
+    def prepare(self, layer: MLAAttention, block_size: int, config: VllmConfig) -> None:
         if layer.non_causal_multi_token_decode:
             raise refusal(layer.layer_name, "Its MLA is not causal.")
         spec = hal.CacheSpec.mla(
             latent_dim=self._latent_dim,
             rope_dim=self._rope_dim,
-            block_size=kv_cache_spec.block_size,
+            block_size=block_size,
             dtype=self._stored_dtype,
         )
-        self.cache = BorrowedCache(layer.layer_name, spec, config, layer._k_scale)  # noqa: SLF001
+        scaled: AttentionLayer = layer
+        self.cache = BorrowedCache(layer.layer_name, spec, config, scaled._k_scale)  # noqa: SLF001
         require(layer.layer_name, self.cache.spec, self._attention)
         self._latent_kind = plan_kind(self.cache.spec, self._attention)
         self._expanded_kind = plan_kind(self._expanded, self._attention)
@@ -113,35 +125,41 @@ class LatentAttention(MLAAttentionImpl):
         slot_mapping: torch.Tensor,
         kv_cache_dtype: str,
         k_scale: torch.Tensor,
+        skip_scale: bool = False,  # a hint that the scale is 1
     ) -> None:
         """kv_c_normed: [tokens, latent]. k_pe: [tokens, 1, rope]. Either they or the slots may be padded."""
         if kv_cache.numel():  # a warm-up has no cache yet
             self.cache.write(kv_cache, (kv_c_normed, k_pe), None, slot_mapping, k_pe.shape[0])
 
     def forward_mqa(
-        self, q: tuple[torch.Tensor, torch.Tensor], kv_cache: torch.Tensor, metadata: LatentMetadata, layer: Any
+        self,
+        q: tuple[torch.Tensor, torch.Tensor],
+        kv_c_and_k_pe_cache: torch.Tensor,
+        attn_metadata: LatentMetadata,
+        layer: MLAAttention,
     ) -> tuple[torch.Tensor, None]:
         """q: [tokens, heads, latent] and [tokens, heads, rope]. Gives [tokens, heads, latent], and no LSE."""
-        batch, kind = metadata.batch, self._latent_kind
+        batch, kind = attn_metadata.batch, self._latent_kind
         if kind not in batch.plans:
-            batch.plans[kind] = self._backend.plan(self.cache.spec, self._attention, batch.paged(metadata.num_decodes))
-        return batch.plans[kind].run(torch.cat(q, dim=-1), self.cache.over(kv_cache)), None
+            meta = batch.paged(attn_metadata.num_decodes)
+            batch.plans[kind] = self._backend.plan(self.cache.spec, self._attention, meta)
+        return batch.plans[kind].run(q, self.cache.over(kv_c_and_k_pe_cache)), None
 
     def forward_mha(
         self,
         q: torch.Tensor,
         kv_c_normed: torch.Tensor,
         k_pe: torch.Tensor,
-        kv_cache: torch.Tensor,
-        metadata: LatentMetadata,
+        kv_c_and_k_pe_cache: torch.Tensor,
+        attn_metadata: LatentMetadata,
         k_scale: torch.Tensor,
         output: torch.Tensor,
         output_scale: None = None,
     ) -> None:
         """q: [tokens, heads, nope + rope], of whole new prompts. output: [tokens, heads * value_dim]."""
-        batch, kind = metadata.batch, self._expanded_kind
+        batch, kind = attn_metadata.batch, self._expanded_kind
         if kind not in batch.plans:
-            lengths = batch.q_lens()[metadata.num_decodes :]
+            lengths = batch.q_lens()[attn_metadata.num_decodes :]
             meta = hal.ForwardMeta.contiguous(lengths, lengths)
             batch.plans[kind] = self._backend.plan_uncached(self._expanded, self._attention, meta)
         expanded, _bias = self._up_projection(kv_c_normed)

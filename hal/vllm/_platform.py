@@ -10,66 +10,69 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import AttentionConfig, VllmConfig, get_current_vllm_config_or_none
+from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader import BaseModelLoader
-from vllm.platforms import current_platform
+from vllm.platforms import Platform, current_platform
 from vllm.ray import ray_env
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
-from vllm.v1.worker.worker_base import WorkerWrapperBase
+from vllm.v1.attention.selector import AttentionSelectorConfig
+from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 
 import hal
-from hal.vllm import _towers
 from hal.vllm._backends import HalBackend, LatentBackend, StandardBackend
 from hal.vllm._connector_weights import Checkpoint
-from hal.vllm._support import RUNNERS, chosen_backend, logger, refusal
+from hal.vllm._support import AFTER_STEP, WORKERS, chosen_backend, logger, refusal
+from hal.vllm._towers import Tower, require_tower
 
-_DevicePlatform: Any = type(current_platform)
+_DevicePlatform: type[Platform] = type(current_platform)
 
 
 def take_over() -> None:
     register_backend(AttentionBackendEnum.CUSTOM, ".".join(StandardBackend.full_cls_name()))
     current_platform.__class__ = HalPlatform  # in place, because many of vLLM's modules hold the object already
-    MMEncoderAttention.forward = _towers.forward
+    MMEncoderAttention.forward = Tower.forward_native
     ray_env.DEFAULT_ENV_VAR_PREFIXES.add("HAL_")  # Ray's workers inherit only the variables that vLLM copies
-    _follow(WorkerWrapperBase, "init_device", _adopt_runner)
-    _follow(BaseModelLoader, "create_model", _watch_checkpoint)
+    _follow(WorkerWrapperBase, WorkerWrapperBase.init_device.__name__, _adopt_worker)
+    _follow(BaseModelLoader, BaseModelLoader.create_model.__name__, _watch_checkpoint)
 
 
 @functools.cache
-def _follow(owner: type, name: str, then: Callable[..., None]) -> None:
-    """Makes a method, once, go on to call `then` with its result and its arguments."""
+def _follow(owner: type, name: str, then: Callable[[Any, Any], None]) -> None:
+    """Makes a method, once, go on to call `then` with its object and its result."""
     method = getattr(owner, name)
 
     @functools.wraps(method)
-    def followed(*args: Any, **kwargs: Any) -> Any:
-        result = method(*args, **kwargs)
-        then(result, *args, **kwargs)
+    def followed(self: object, *args: object, **kwargs: object) -> object:
+        result = method(self, *args, **kwargs)
+        then(self, result)
         return result
 
     setattr(owner, name, followed)
 
 
-def _adopt_runner(_result: None, wrapper: Any) -> None:
-    runner = RUNNERS[wrapper.vllm_config.instance_id] = wrapper.worker.model_runner
-    runner.hal_after_step = lambda: None  # the connector replaces it
-    kind: type = type(runner)
-    for name in ("execute_model", "sample_tokens", "pool"):
-        if hasattr(kind, name):
-            _follow(kind, name, _check_step)
+def _adopt_worker(wrapper: WorkerWrapperBase, _result: None) -> None:
+    WORKERS[wrapper.vllm_config.instance_id] = wrapper.worker
+    kind: type = type(wrapper.worker)
+    for method in (WorkerBase.execute_model, WorkerBase.sample_tokens):
+        _follow(kind, method.__name__, _check_step)
 
 
-def _check_step(output: Any, runner: Any, *_args: Any, **_kwargs: Any) -> None:
-    """Only the last of a step's calls has an output. It comes after any drafter, and outside any graph."""
-    if output is not None:
+def _check_step(worker: WorkerBase, output: object) -> None:
+    """Only a step's last call has an output, on a pipeline's last stage. It follows any drafter, outside any graph."""
+    if output is not None or not get_pp_group().is_last_rank:
         chosen_backend().check_errors()
-        runner.hal_after_step()
+        if worker in AFTER_STEP:
+            AFTER_STEP[worker]()
 
 
-def _watch_checkpoint(model: Any, loader: Any, vllm_config: VllmConfig, *_args: Any, **_kwargs: Any) -> None:
+def _watch_checkpoint(loader: BaseModelLoader, model: torch.nn.Module) -> None:
     """Hashing takes time, so it is only for our connector. A plugin's loader may load more than it hands over."""
-    if "PrefixStoreConnector" in repr(vllm_config.kv_transfer_config) and type(loader).__module__.startswith("vllm."):
+    config = get_current_vllm_config_or_none()
+    ours = config is not None and "PrefixStoreConnector" in repr(config.kv_transfer_config)
+    if ours and type(loader).__module__.startswith("vllm."):
         Checkpoint(model)
 
 
@@ -78,7 +81,7 @@ class HalPlatform(_DevicePlatform):
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         """Runs before any worker starts."""
         if cls.device_type == "cpu":
-            _require_cpu_build(cls)
+            _require_cpu_build()
         _claim_attention(vllm_config.attention_config)
         scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
         asked = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching
@@ -92,7 +95,10 @@ class HalPlatform(_DevicePlatform):
 
     @classmethod
     def get_attn_backend_cls(
-        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+        cls,
+        selected_backend: AttentionBackendEnum,
+        attn_selector_config: AttentionSelectorConfig,
+        num_heads: int | None = None,
     ) -> str:
         """Runs for each kind of layer, as the model is built."""
         backend = LatentBackend if attn_selector_config.use_mla else StandardBackend
@@ -101,17 +107,20 @@ class HalPlatform(_DevicePlatform):
         return ".".join(backend.full_cls_name())
 
     @classmethod
-    def get_vit_attn_backend(cls, head_size: int, dtype: torch.dtype, backend: Any = None) -> Any:
+    def get_vit_attn_backend(
+        cls, head_size: int, dtype: torch.dtype, backend: AttentionBackendEnum | None = None
+    ) -> AttentionBackendEnum:
         """Runs as an audio or vision encoder is built. With this answer, its layers get plain `cu_seqlens`."""
         if backend not in (None, AttentionBackendEnum.TORCH_SDPA):
             raise refusal(f"mm_encoder_attn_backend {backend.name}", "Drop that option.")
-        _towers.require_tower(head_size, dtype)
+        require_tower(head_size, dtype)
         return AttentionBackendEnum.TORCH_SDPA
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
         """Runs once the model is built, so it can find the layers that never asked which backend to use."""
-        for name, layer in vllm_config.compilation_config.static_forward_context.items():
+        layers: dict[str, AttentionLayerBase] = vllm_config.compilation_config.static_forward_context
+        for name, layer in layers.items():
             if isinstance(layer, AttentionLayerBase):
                 backend = layer.get_attn_backend()
                 if not (issubclass(backend, HalBackend) or backend.is_ssm()):
@@ -119,17 +128,19 @@ class HalPlatform(_DevicePlatform):
         super().update_block_size_for_backend(vllm_config)
 
 
-def _require_cpu_build(platform: Any) -> None:
+def _require_cpu_build() -> None:
     """Without it, the worker would fail later with an AttributeError that gives no hint."""
-    platform.import_kernels()
-    if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # noqa: SLF001 - the namespace of vLLM's operators
+    current_platform.import_kernels()
+    try:
+        torch.ops._C.init_cpu_memory_env  # noqa: B018, SLF001 - the namespace of vLLM's operators
+    except AttributeError:
         raise hal.UnsupportedError(
             "vLLM has chosen the CPU, but its native code for CPUs is missing or did not load. The wheel that "
             "`pip install vllm` gives is built for CUDA. Install a CPU build of vLLM."
-        )
+        ) from None
 
 
-def _claim_attention(config: Any) -> None:
+def _claim_attention(config: AttentionConfig) -> None:
     """Names us in the attention config. That also keeps our compiled graphs apart from others in vLLM's cache."""
     if config.backend is AttentionBackendEnum.TRITON_ATTN:  # vLLM itself chooses it for some models, such as Gemma-4
         logger.warning_once("HAL_VLLM is set, so kv-hal takes the place of the attention backend TRITON_ATTN.")

@@ -3,7 +3,8 @@
 import functools
 import os
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.logger import init_logger
@@ -11,10 +12,15 @@ from vllm.platforms import current_platform
 
 import hal
 
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
+
 logger = init_logger("vllm.kv_hal")  # vLLM shows only the loggers under its own name
 
-RUNNERS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-"""The model runners of this process, by their engine's `instance_id`. vLLM does not show them to a connector."""
+WORKERS: "weakref.WeakValueDictionary[str, Worker]" = weakref.WeakValueDictionary()
+"""The workers of this process, by their engine's `instance_id`. vLLM does not show them to a connector."""
+AFTER_STEP: "weakref.WeakKeyDictionary[Worker, Callable[[], None]]" = weakref.WeakKeyDictionary()
+"""What a worker's connector does once a step has succeeded."""
 
 ANOTHER_BACKEND = "HAL_BACKEND can name another of the backends that `hal backends` lists."
 
@@ -45,7 +51,7 @@ def require(what: str, spec: hal.CacheSpec, attention: hal.AttentionSpec) -> Non
         raise refusal(what, *reasons, ANOTHER_BACKEND)
 
 
-def refuse_options(options: dict[str, object]) -> None:
+def refuse_options(**options: object) -> None:
     """Refuses a layer's further arguments if any is in use, since it would be dropped."""
     if used := [name for name, value in options.items() if value is not None]:
         raise refusal(f"an attention layer with {', '.join(used)}")

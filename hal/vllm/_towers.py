@@ -1,8 +1,7 @@
 """vLLM's `MMEncoderAttention`: the audio and vision encoders, which lie outside its attention backends."""
 
-from typing import Any
-
 import torch
+from vllm.model_executor.layers.attention import MMEncoderAttention
 
 import hal
 from hal.vllm._support import chosen_backend, require, unpaged_spec
@@ -13,22 +12,25 @@ def require_tower(head_size: int, dtype: torch.dtype) -> None:
     require("the model's audio or vision encoder", unpaged_spec(1, head_size, head_size, dtype), attention)
 
 
-def forward(
-    layer: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    cu_seqlens: torch.Tensor | None = None,
-    max_seqlen: torch.Tensor | None = None,
-    sequence_lengths: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """query, key, value: [batch, length, heads, dim] or [batch, length, heads * dim]. The result is shaped as query.
+class Tower(MMEncoderAttention):
+    """It is never built. Its method takes the place of `forward` in vLLM's class."""
 
-    `cu_seqlens` divides the length into images that do not see each other. The last two arguments repeat it.
-    """
-    by_head = (tensor.reshape(*tensor.shape[:2], -1, layer.head_size) for tensor in (query, key, value))
-    out: torch.Tensor = _attend(*by_head, cu_seqlens, layer.scale)
-    return out.view(query.shape)
+    def forward_native(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        cu_seqlens: torch.Tensor | None = None,
+        max_seqlen: torch.Tensor | None = None,
+        sequence_lengths: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """query, key, value: [batch, length, heads, dim] or [batch, length, heads * dim]. The result is like query.
+
+        `cu_seqlens` divides the length into images that do not see each other. The last two arguments repeat it.
+        """
+        by_head = (tensor.reshape(*tensor.shape[:2], -1, self.head_size) for tensor in (query, key, value))
+        out: torch.Tensor = _attend(*by_head, cu_seqlens, self.scale)
+        return out.view(query.shape)
 
 
 # An operator, so that vLLM can compile an encoder around it.

@@ -12,7 +12,7 @@ import hal
 from hal.vllm._connector_identity import Identity
 from hal.vllm._connector_scheduler import Hits, Job, Jobs, SchedulerSide
 from hal.vllm._connector_setup import open_store, own_layers, read_options, require_engine
-from hal.vllm._support import RUNNERS, chosen_backend, logger
+from hal.vllm._support import AFTER_STEP, WORKERS, chosen_backend, logger
 
 __all__ = ["PrefixStoreConnector"]
 
@@ -57,11 +57,11 @@ class PrefixStoreConnector(SchedulerSide):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         """Takes vLLM's cache tensors, and refuses an attention backend whose byte order is unknown."""
         config = self._vllm_config
-        self._layers = layers = own_layers(config, self._specs, kv_caches)
-        runner = RUNNERS[config.instance_id]
-        self._identity = Identity(config, runner, self._options.model)
+        self._layers = layers = own_layers(config, self._group, kv_caches)
+        worker = WORKERS[config.instance_id]
+        self._identity = Identity(config, worker.model_runner, self._options.model)
         self._store = open_store(config, self._options, self._identity.model, layers, get_tensor_model_parallel_rank())
-        runner.hal_after_step = self._after_step
+        AFTER_STEP[worker] = self._after_step
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """Carries out this step's loads and lookups."""

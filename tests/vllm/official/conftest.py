@@ -10,6 +10,10 @@ if importlib.util.find_spec("vllm") is None:
     collect_ignore_glob = ["*.py"]
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "every_release: the short check, for releases other than the newest")
+
+
 @pytest.fixture
 def calls(tmp_path, monkeypatch):
     """Gives how often the cpu backend has stored and attended in this test."""

@@ -7,6 +7,9 @@ import transformers
 import vllm
 from tokenizers import Tokenizer, models, pre_tokenizers
 from vllm.config import KVTransferConfig
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from hal.vllm._fit import KNOWN
 
 SIZES = {
     "vocab_size": 256,
@@ -36,6 +39,7 @@ OPTIONS = {
     "dtype": "float32",
     "enforce_eager": True,
     "compilation_config": {"custom_ops": ["none"]},  # the official wheel has them only for CUDA
+    "kernel_config": {"enable_jit_warmup": False},
     "kv_cache_memory_bytes": 2**24,
     "block_size": 16,
     "max_model_len": 128,
@@ -66,9 +70,14 @@ def random_prompts(*lengths):
 def started(model, **options):
     llm = vllm.LLM(str(model), **OPTIONS | options)
     try:
+        assert isinstance(runner_of(llm), GPUModelRunner) or vllm.__version__ == KNOWN[0]
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()
+
+
+def runner_of(llm):
+    return llm.llm_engine.model_executor.driver_worker.model_runner
 
 
 def generate(llm, prompts, **options):

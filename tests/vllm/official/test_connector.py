@@ -13,11 +13,10 @@ import pytest
 import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, PrefillPrefixLMAttention
 from vllm.ray.ray_env import get_env_vars_to_copy
 from vllm.sampling_params import SamplingParams
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
-from vllm.v1.kv_cache_interface import SlidingWindowSpec
 from vllm.v1.request import Request
 
 import hal
@@ -55,6 +54,7 @@ def test_the_example(tmp_path, monkeypatch, capsys):
     assert "same tokens" in printed
 
 
+@pytest.mark.every_release
 def test_prompts_longer_than_staging_memory_and_a_store_in_trouble(tmp_path, monkeypatch):
     model = save_tiny(tmp_path, "llama", max_position_embeddings=LONG)
     long, short, other = random_prompts(1100, 64, 512)
@@ -165,6 +165,7 @@ def test_ranks(engine, monkeypatch):
         assert torch.equal(loaded, rows[:, heads])
 
 
+@pytest.mark.every_release
 def test_which_requests_use_the_store(engine):
     scheduler = PrefixStoreConnector(engine.config, KVConnectorRole.SCHEDULER, engine.caches)
 
@@ -184,6 +185,8 @@ def test_which_requests_use_the_store(engine):
     assert saved(mm_features=[object()]) is None
     assert saved(prompt_embeds=torch.zeros(40, 64)) is None
     assert saved(resumable=True) is None
+    scheduler.on_new_request(scored := Request("b", list(range(40)), SamplingParams(prompt_logprobs=1), None))
+    assert scheduler.get_num_new_matched_tokens(scored, 0) == (0, False)
 
     assert engine.llm.reset_prefix_cache(reset_connector=True)
     generate(engine.llm, random_prompts(40))
@@ -223,10 +226,17 @@ def test_preemption_and_aborts_under_a_small_cache(tmp_path):
         assert preempted
 
 
+@pytest.mark.every_release
+def test_a_model_whose_layers_all_have_windows(tmp_path):
+    save_tiny(tmp_path, "mistral", sliding_window=8)
+    with pytest.raises(hal.UnsupportedError, match="kept by a SlidingWindow"), connected(tmp_path):
+        pass
+
+
+@pytest.mark.every_release
 def test_refusals(engine, monkeypatch):
     config = engine.config
     transfer, [group] = config.kv_transfer_config, engine.caches.kv_cache_groups
-    window = SlidingWindowSpec(block_size=16, num_kv_heads=2, head_size=32, dtype=torch.float32, sliding_window=8)
     extra = transfer.kv_connector_extra_config
     for owner, name, value, reason in (
         (transfer, "kv_connector_extra_config", {"model": "tiny"}, "missing required field `prefix_store`"),
@@ -236,12 +246,16 @@ def test_refusals(engine, monkeypatch):
         (config, "speculative_config", SimpleNamespace(method="eagle"), "speculative decoding with eagle"),
         (config.attention_config, "use_non_causal", True, "not causal"),
         (engine.caches, "kv_cache_groups", [group, group], "2 groups"),
-        (group, "kv_cache_spec", window, "SlidingWindowSpec"),
     ):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
             with pytest.raises(hal.HalError, match=reason):
                 PrefixStoreConnector(config, KVConnectorRole.WORKER, engine.caches)
+
+    layer = next(iter(config.compilation_config.static_forward_context.values()))
+    with monkeypatch.context() as patch, pytest.raises(hal.UnsupportedError, match="not causal"):
+        patch.setattr(layer, "__class__", PrefillPrefixLMAttention)
+        PrefixStoreConnector(config, KVConnectorRole.WORKER, engine.caches).register_kv_caches({})
 
     monkeypatch.setattr(Attention, "get_attn_backend", lambda self: CPUAttentionBackend)
     with pytest.raises(hal.UnsupportedError, match=r"CPU_ATTN.*order of the bytes.*HAL_VLLM=1.*VLLM_PLUGINS"):

@@ -2,12 +2,16 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 from transformers.models.bloom import modeling_bloom
-from vllm.config import CompilationMode
+from vllm.config import CompilationMode, VllmConfig
 
+import hal
+from hal.vllm._attention import Attention
 from hal.vllm._batch import Builder
+from hal.vllm._cache import BorrowedCache
 from tests.vllm.official.engines import MLA, NEW_TOKENS, assert_follows, generate, random_prompts, save_tiny, started
 
 MIXED_LAYERS = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+SHORT = [pytest.mark.every_release]
 FAMILIES = {
     "plain": ("llama", {}),
     "window and softcap": ("gemma2", MIXED_LAYERS | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16}),
@@ -42,7 +46,7 @@ def assert_serves(llm, model):
         assert_follows(model, result)
 
 
-@pytest.mark.parametrize("feature", FAMILIES)
+@pytest.mark.parametrize("feature", [pytest.param(x, marks=SHORT * (x in ("shared layers", "mla"))) for x in FAMILIES])
 def test_greedy_tokens_are_those_of_transformers(tmp_path, calls, monkeypatch, feature):
     monkeypatch.setattr(modeling_bloom, "bloom_gelu_forward", torch.nn.functional.gelu)  # vLLM's is the exact one
     family, config = FAMILIES[feature]
@@ -76,17 +80,40 @@ def test_compiled(tmp_path, calls, compiler):
     assert calls()["attend"] == calls()["store"] > 0
 
 
-def test_the_tokens_of_an_image_see_each_other(tmp_path, calls, monkeypatch):
-    """Image processors need torchvision, so the span is put where vLLM's runner would put it."""
-    first, last, build = 3, 11, Builder.build
+@pytest.mark.every_release
+@pytest.mark.parametrize("kept_causal", [None, "by its layer", "by its metadata"])
+def test_the_tokens_of_an_image_see_each_other(tmp_path, calls, monkeypatch, kept_causal):
+    """Image processors need torchvision, so the span is put where vLLM's runner would put it.
+
+    Gemma-4 keeps some layers causal, in one way or the other.
+    """
+    first, last, build, prepare = 3, 11, Builder.build, Attention.prepare
 
     def build_with_image(self, common_prefix_len, common_attn_metadata):
-        return build(self, 0, common_attn_metadata.replace(mm_req_doc_ranges={0: [(first, last)]}))
+        batch = build(self, 0, common_attn_metadata.replace(mm_req_doc_ranges={0: [(first, last)]}))
+        if kept_causal == "by its metadata":
+            batch.mm_prefix_range = None
+        return batch
+
+    def prepare_for_images(self, layer, block_size, config):
+        with monkeypatch.context() as patch:
+            patch.setattr(type(config.model_config), "is_mm_prefix_lm", property(lambda _: True))
+            layer.use_mm_prefix = kept_causal != "by its layer"
+            prepare(self, layer, block_size, config)
 
     monkeypatch.setattr(Builder, "build", build_with_image)
+    monkeypatch.setattr(Attention, "prepare", prepare_for_images)
     model = save_tiny(tmp_path, "llama")
     with started(tmp_path) as llm:
         [result] = generate(llm, random_prompts(20))
     mask = torch.full((20 + NEW_TOKENS - 1,) * 2, -torch.inf).triu(1)
-    mask[first : last + 1, first : last + 1] = 0
+    if not kept_causal:
+        mask[first : last + 1, first : last + 1] = 0
     assert_follows(model, result, attention_mask=mask[None, None])
+
+
+def test_a_cache_that_grows_in_place(calls):
+    """On a GPU, vLLM settles its cache's size after the warm-up."""
+    spec, memory = hal.CacheSpec(num_kv_heads=1, head_dim=32, dtype="float32"), torch.zeros(8, 1, 16, 64)
+    cache = BorrowedCache("a layer", spec, VllmConfig())
+    assert [len(cache.over(memory[:blocks]).key) for blocks in (2, 8, 4)] == [2, 8, 4]

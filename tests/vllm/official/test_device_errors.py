@@ -1,16 +1,10 @@
-"""What only a device knows: the lengths, and whether a kernel met a bad index."""
-
-import dataclasses
+"""What only a device knows: whether a kernel met a bad index."""
 
 import pytest
 import torch
-from vllm.v1.attention.backend import CommonAttentionMetadata
-from vllm.v1.spec_decode.utils import extend_all_queries_by_N
 
 import hal
-from hal.vllm._batch import Builder
 from hal_backends.cpu import CpuBackend
-from hal_backends.reference import ReferenceBackend
 from tests.vllm.official.engines import NEW_TOKENS, connected, generate, random_prompts, records, save_tiny, started
 
 pytestmark = pytest.mark.usefixtures("calls")
@@ -84,32 +78,3 @@ def test_keys_that_are_not_finite_are_not_saved(tmp_path, monkeypatch):
         assert not records(tmp_path)
         generate(llm, random_prompts(41))
         assert len(records(tmp_path)) == 2
-
-
-class OnDevice(torch.Tensor):
-    is_cpu = False
-
-
-class DeviceLengths(ReferenceBackend):
-    capabilities = dataclasses.replace(ReferenceBackend.capabilities, device_lengths=True)
-
-
-def test_a_drafter_is_planned_for_all_its_keys():
-    starts, lengths = torch.tensor([0, 1, 2], dtype=torch.int32), torch.tensor([16, 31], dtype=torch.int32)
-    target = CommonAttentionMetadata(
-        query_start_loc=starts,
-        query_start_loc_cpu=starts,
-        seq_lens=lengths.as_subclass(OnDevice),
-        seq_lens_cpu_upper_bound=lengths,
-        num_reqs=2,
-        num_actual_tokens=2,
-        max_query_len=1,
-        max_seq_len=31,
-        block_table_tensor=torch.arange(8, dtype=torch.int32).view(2, 4),
-        slot_mapping=torch.zeros(2),
-    )
-    draft = extend_all_queries_by_N(target, 3, torch.arange(3), torch.zeros(8))
-    assert draft.seq_lens_cpu_upper_bound.tolist() == [16, 31]
-    spec = hal.CacheSpec(num_kv_heads=1, head_dim=16, block_size=16, dtype=torch.float32)
-    plan = DeviceLengths().plan(spec, hal.AttentionSpec(num_heads=1), Builder.build(None, 0, draft).paged())
-    assert plan.step.kv_lens.flatten().tolist() == [19, 34]

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import transformers
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -22,6 +23,7 @@ def test_minilm(calls):
     assert calls()["attend"] >= 6
 
 
+@pytest.mark.every_release
 def test_a_window_on_both_sides(tmp_path, calls):
     sizes = {"local_attention": 8, "head_dim": None, "cls_token_id": 1, "sep_token_id": 2}
     model = save_tiny(tmp_path, "modernbert", transformers.AutoModel, **sizes)

@@ -14,13 +14,24 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
+from vllm.model_executor.layers.rotary_embedding import Phi3LongRoPEScaledRotaryEmbedding
+from vllm.model_executor.models.llama4 import Llama4Attention
 
 from hal.vllm import _connector_identity
 from hal.vllm._connector_identity import Identity
 from hal.vllm._connector_scheduler import Job, Jobs
 from hal.vllm._connector_settings import engine_settings
 from hal.vllm._connector_weights import Weights
-from tests.vllm.official.engines import OPTIONS, connected, generate, hits, random_prompts, records, save_tiny
+from tests.vllm.official.engines import (
+    OPTIONS,
+    connected,
+    generate,
+    hits,
+    random_prompts,
+    records,
+    runner_of,
+    save_tiny,
+)
 
 PROMPT, OTHER = random_prompts(70, 70)
 KEYS = "model.layers.0.self_attn.k_proj"
@@ -30,10 +41,6 @@ pytestmark = pytest.mark.usefixtures("calls")
 
 def flush():
     get_kv_transfer_group()._store.flush()
-
-
-def runner_of(llm):
-    return llm.llm_engine.model_executor.driver_worker.model_runner
 
 
 @torch.no_grad()
@@ -117,11 +124,11 @@ def test_the_adapters_that_were_loaded_are_what_counts(tmp_path):
         assert hit(old, 1, "a") == 0
         assert hit(save_adapter(tmp_path / "c", base, seed=1), 3, "c") == 64
         assert hit(save_adapter(tmp_path / "d", base, seed=1, alpha=16), 4, "d") == 0
-        assert hit(old, 3, "d, which vLLM does not read") == 64
+        save_adapter(tmp_path / "c", base, seed=2)
+        assert hit(old, 3, "c") == 64  # vLLM does not read it again
 
         before = records(tmp_path)
         assert hit(new, 5, "a", OTHER) == 0  # vLLM's own prefixes of that name and path may be of the old weights
-        save_adapter(tmp_path / "c", base, seed=2)
         assert hit(new, 3, "c", load_inplace=True) == 0
         assert hit(new, 3, "c", OTHER) == 0
         assert records(tmp_path) == before
@@ -230,13 +237,20 @@ def group(monkeypatch):
     return group
 
 
+def unbuilt(kind):
+    torch.nn.Module.__init__(module := kind.__new__(kind))
+    return module
+
+
 def test_the_text_and_what_layers_work_out_only_separate(configured, group):
     config, models = configured(), [Model() for _ in range(4)]
-    models[1].attn_temperature_tuning = models[2].use_long_rope = True
+    for index, model in enumerate(models):
+        model.tuned, model.rotary = unbuilt(Llama4Attention), unbuilt(Phi3LongRoPEScaledRotaryEmbedding)
+        model.tuned.attn_temperature_tuning, model.rotary.use_long_rope = index == 1, index == 2
     models[3].scale += 1
     names = [identity(config, model, label).model for model in models for label in (None, "v1", "v2")]
     assert len(set(names)) == 12
-    assert identity(config, Model(), "v1").model == names[1]
+    assert identity(config, copy.deepcopy(models[0]), "v1").model == names[1]
 
 
 def test_an_adapter_is_named_with_the_settings_that_apply_it(configured, group):

@@ -5,7 +5,6 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import httpx
 import pytest
@@ -22,7 +21,7 @@ def server(tmp_path, calls):
         port = free.getsockname()[1]
     options = OPTIONS | {"host": "127.0.0.1", "port": port}
     (tmp_path / "serve.yaml").write_text(json.dumps(options))
-    command = Path(sys.executable).with_name("vllm"), "serve", tmp_path, "--config", tmp_path / "serve.yaml"
+    command = sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", tmp_path, "--config", tmp_path / "serve.yaml"
     with (
         subprocess.Popen(command) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client,

@@ -5,7 +5,7 @@ import os
 
 import torch
 from vllm.platforms import current_platform
-from vllm.utils import cpu_triton_utils
+from vllm.triton_utils import HAS_TRITON
 
 from hal_backends.cpu import CpuBackend
 from hal_backends.cpu._kernel import NativeKernel
@@ -21,6 +21,10 @@ def register():
 
 def stand_in_for_native_calls():
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    if HAS_TRITON:
+        return
+    from vllm.utils import cpu_triton_utils
+
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
     torch.ops._C.fused_gumbel_argmax = lambda logits, seeds: logits.argmax(-1)  # only a warm-up samples
     cpu_triton_utils._compute_slot_mapping_kernel_impl = compute_slots

@@ -1,0 +1,65 @@
+"""All that differs between vLLM's releases.
+
+Test `RELEASE` in an `if` statement, against a literal. `python -m hal.vllm` then reads only a wheel's own branch.
+"""
+
+from dataclasses import dataclass
+
+import vllm
+from vllm.v1 import kv_cache_interface as caches
+from vllm.v1.attention.backend import AttentionBackend
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.request import Request
+
+from hal.vllm._fit import release_of
+
+RELEASE = release_of(vllm.__version__)
+
+
+@dataclass
+class CacheGroup:
+    """Layers that share a block table."""
+
+    block_size: int
+    specs: dict[str, caches.AttentionSpec]
+    """By layer. Those of recurrent layers are of another class."""
+    kind: str
+    """vLLM's name for the way in which it keeps their tokens."""
+    keeps_all: bool
+    """Whether they attend, and vLLM keeps a row for each of their tokens."""
+
+
+def cache_groups(config: caches.KVCacheConfig) -> list[CacheGroup]:
+    groups = []
+    for group in config.kv_cache_groups:
+        if RELEASE >= (0, 35):
+            specs, block_size, kind = group.kv_cache_specs, group.block_size, group.manager_cls
+            whole, plain = kind is managers.FullAttentionManager, (caches.AttentionSpec, caches.MLAAttentionSpec)
+        else:
+            shared = group.kv_cache_spec
+            specs, block_size, kind = dict.fromkeys(group.layer_names, shared), shared.block_size, type(shared)
+            if isinstance(shared, caches.UniformTypeKVCacheSpecs):
+                unlike: caches.UniformTypeKVCacheSpecs = shared
+                specs = unlike.kv_cache_specs
+            whole, plain = True, (caches.FullAttentionSpec, caches.MLAAttentionSpec)
+        group = CacheGroup(block_size, specs, kind.__name__, whole)
+        group.keeps_all &= all(type(spec) in plain and spec.tokens_per_state == 1 for spec in group.specs.values())
+        groups.append(group)
+    return groups
+
+
+def skips_connectors(request: Request) -> bool:
+    """Whether the request must compute its prompt, as it does for the prompt's log-probabilities."""
+    if RELEASE >= (0, 34):
+        return bool(request.skip_reading_external_kv)
+    return bool(request.skip_reading_prefix_cache)
+
+
+class Backend(AttentionBackend):
+    """Answers the questions that only some releases ask."""
+
+    if RELEASE >= (0, 34):
+
+        @classmethod
+        def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+            return True
