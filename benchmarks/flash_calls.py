@@ -1,7 +1,8 @@
 """What `flash_attn_with_kvcache` costs beside `write` and `plan.run`, for 16 sequences of 2,048 tokens.
 
 Both sides decode over the same tensors, and the lengths advance in each step. The direct side is given its layers,
-slots and a plan for each step, all made beforehand, so that its time holds nothing but the two calls.
+slots and a plan for each step, all made beforehand, so that its time holds nothing but the two calls. A second ratio
+also charges that side for the `plan.update` that an engine needs in each step.
 """
 
 import argparse
@@ -25,17 +26,22 @@ def compare(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, block_size:
     q, k, v = (torch.randn(SEQS, count, dim, dtype=dtype) for count in (heads, kv_heads, kv_heads))
     wrapped, attention = [backend.wrap(spec, *cache) for cache in caches], hal.AttentionSpec(num_heads=heads)
 
-    def prepared(length: int) -> tuple[torch.Tensor, hal.Plan]:
+    def meta(length: int) -> hal.ForwardMeta:
+        return hal.ForwardMeta(table, [length + 1] * SEQS, [1] * SEQS)
+
+    def prepared(length: int) -> tuple[int, torch.Tensor, hal.Plan]:
         slots = table[:, length // block_size].long() * block_size + length % block_size
-        return slots, backend.plan(spec, attention, hal.ForwardMeta(table, [length + 1] * SEQS, [1] * SEQS))
+        return length, slots, backend.plan(spec, attention, meta(length))
 
     lengths = range(LENGTH - STEPS, LENGTH)
     steps = itertools.cycle([prepared(length) for length in lengths])
     cached = itertools.cycle([torch.full((SEQS,), length, dtype=torch.int32) for length in lengths])
     queries, options = q[:, None], {"k": k[:, None], "v": v[:, None], "block_table": table if paged else None}
 
-    def direct() -> None:
-        slots, plan = next(steps)
+    def direct(update: bool = False) -> None:
+        length, slots, plan = next(steps)
+        if update:
+            plan.update(meta(length))
         for layer in wrapped:
             backend.write(layer, k, v, slots)
             plan.run(q, layer)
@@ -45,9 +51,12 @@ def compare(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, block_size:
         for cache in caches:
             flash_attn_with_kvcache(queries, *cache, cache_seqlens=cache_seqlens, causal=True, **options)
 
-    times = take_turns({"flash_attn": flash, "direct": direct}, turns, max(8 // layers, 2))
+    times = take_turns(
+        {"flash_attn": flash, "direct": direct, "with update": lambda: direct(True)}, turns, max(8 // layers, 2)
+    )
     title = f"{heads}/{kv_heads}x{dim}, {f'blocks of {block_size}' if paged else 'contiguous'}, {layers} layers"
     show(times, title, "flash_attn", "direct")
+    show(times, title, "flash_attn", "with update")
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from hal._cache.step import CacheStep
 from hal._core.errors import HalError, OutOfBlocksError, UnavailableError, UnsupportedError
 from hal._core.fields import Field
 from hal._core.formats import Format
-from hal._core.layer import LayerCache
+from hal._core.layer import LayerCache, LayerForm
 from hal._core.merge import merge_states
 from hal._core.meta import Capacity, ForwardMeta, ForwardMode
 from hal._core.specs import AttentionSpec, CacheSpec, get_kv_cache_layout, set_kv_cache_layout
@@ -38,6 +38,7 @@ __all__ = [
     "KVCache",
     "Kernel",
     "LayerCache",
+    "LayerForm",
     "OutOfBlocksError",
     "Plan",
     "PrefixStore",

@@ -24,7 +24,7 @@ from hal._core import memory, values
 from hal._core.errors import HalError, UnavailableError, UnsupportedError, summarise
 from hal._core.fields import attention_fields
 from hal._core.formats import dtype_name, storage_dtype
-from hal._core.layer import LayerCache, LayerForm, Shape, cache_shapes, field_shapes, read_dtype, require_layer
+from hal._core.layer import LayerCache, Shape, cache_shapes, field_shapes, read_dtype, require_layer
 from hal._core.specs import CacheSpec, get_kv_cache_layout
 from hal._core.tensors import Indices, index_tensor, require_dense, require_made
 from hal._core.tracing import HasHandle, untraced
@@ -48,7 +48,6 @@ class Storage(HasHandle):
         self._available = False
         self._input_dtypes: dict[str, Collection[torch.dtype]] = {}
         self._last_writes: dict[str, WriteForms] = {}
-        self._last_wraps: dict[CacheSpec, LayerForm] = {}
         self.take_handle()
 
     # What an engine calls.
@@ -135,19 +134,6 @@ class Storage(HasHandle):
             UnsupportedError: If the backend cannot serve the spec or the strides.
             HalError: If a tensor has a wrong shape, dtype or device, or if two overlap.
         """
-        last = self._last_wraps.get(spec) if isinstance(spec, CacheSpec) and k_scale is v_scale is None else None
-        if last is None or (layer := last.over(key, value)) is None:
-            layer = self._checked_layer(spec, key, value, k_scale, v_scale)
-            if layer.spec is spec and layer.key is key and layer.value is value is not None and not spec.scale_kind:
-                if len(self._last_wraps) >= _MOST_FORMS:
-                    self._last_wraps.clear()
-                self._last_wraps[spec] = LayerForm(layer)
-        self.admit(layer)
-        return layer
-
-    def _checked_layer(
-        self, spec: CacheSpec, key: torch.Tensor, value: torch.Tensor | None, k_scale: Scale, v_scale: Scale
-    ) -> LayerCache:
         self._require_usable(spec)
         if (key := require_dense("key", key)).device != self.device:
             raise HalError(f"key is on device {key.device}, but this backend is on {self.device}. Move it with .to().")
@@ -162,6 +148,7 @@ class Storage(HasHandle):
             spec, tensors = self._settle_standard(spec, key), tensors | scales
         layer = LayerCache(spec, **tensors, own_layout=self._own_layout, read_only=False)
         self.check_layer(layer)
+        self.admit(layer)
         return layer
 
     def write(

@@ -203,18 +203,32 @@ def layer_like(layer: LayerCache, key: torch.Tensor, value: torch.Tensor | None,
 
 
 class LayerForm:
-    """A checked layer of keys and values without its tensors. Others of their forms need only be compared with it."""
+    """A layer without its tensors, for an adapter that is handed its cache in every call and may not keep it alive.
+
+    Args:
+        layer: A layer of keys and values, with no scales.
+
+    Raises:
+        HalError: If the layer has scales, or no values.
+    """
 
     __slots__ = "_distance", "_fields", "_key", "_value"
 
     def __init__(self, layer: LayerCache) -> None:
-        assert layer.value is not None
+        if instance("layer", layer, LayerCache).spec.scale_kind or layer.value is None:
+            raise HalError("A LayerForm takes only a layer of keys and values with no scales. Use Backend.wrap.")
+        layer.spans()
         self._fields = vars(layer) | dict.fromkeys(("key", "value", "_checked", "compile_handle"))
         self._key, self._value = TensorForm(layer.key), TensorForm(layer.value)
         self._distance = layer.value.data_ptr() - layer.key.data_ptr()
+        _require_own_memory({"key": layer.key, "value": layer.value})  # a read-only layer has not been asked
 
     def over(self, key: Any, value: Any) -> LayerCache | None:
-        """The layer over these tensors, or None if they need the full checks."""
+        """Makes such a layer over other tensors, far faster than `Backend.wrap`. It cannot enter a compiled graph.
+
+        Returns:
+            The layer, or None if the tensors are not laid out as the first were, and so must be wrapped.
+        """
         keys, values = self._key, self._value
         if not ((key_at := keys.address_of(key)) and (value_at := values.address_of(value))):
             return None
@@ -232,7 +246,6 @@ class LayerForm:
                 (value, values.shape, values.strides, values.dtype, value_at, value.untyped_storage().nbytes()),
             ),
         )
-        layer.take_handle()
         return layer
 
 

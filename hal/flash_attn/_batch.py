@@ -1,6 +1,6 @@
 """Where each sequence's keys lie, in one form for all three calls."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -58,7 +58,7 @@ def offsets(name: str, numbers: list[int], rows: int | None) -> np.ndarray:
 def check_blocks(name: str, route: Route, batch: Batch, appended: int) -> None:
     """Refuses a block outside the cache, if it is to be read or written. A plan's run would do so after the write."""
     table = batch.table
-    if not table.size or table.view(f"u{table.itemsize}").max() < route.blocks:  # a negative id is huge when unsigned
+    if not table.size or (table.item(table.argmin()) >= 0 and table.item(table.argmax()) < route.blocks):
         return
     first = np.minimum(batch.first_seen(route.attention), batch.kv_lens - appended)[..., None]
     starts, ends = np.arange(table.shape[2]) * route.block_size, batch.kv_lens[..., None]
@@ -68,11 +68,3 @@ def check_blocks(name: str, route: Route, batch: Batch, appended: int) -> None:
             f"{name} holds {table[wild][0]} for sequence {wild.nonzero()[0][0]}, but the cache's first axis has "
             f"{route.blocks} entries. Correct it, or that sequence's length."
         )
-
-
-def appended_slots(table: Any, positions: Any, block_size: int, library: Any) -> Any:
-    """The slots `[seqs * tokens, lists]` of positions `[seqs, lists, tokens]`. `library` is numpy or torch."""
-    take = np.take_along_axis if library is np else torch.take_along_dim
-    slots = positions % block_size
-    slots += library.asarray(take(table, positions // block_size, 2), dtype=slots.dtype) * block_size
-    return slots.swapaxes(1, 2).reshape(-1, table.shape[1])

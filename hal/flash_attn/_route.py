@@ -71,6 +71,7 @@ class Route:
         self.spec, self.attention = _cache_spec(kind), _attention_spec(kind)
         self.idle: list[Any] = []
         """The last step, unless a call has taken it out. So threads share nothing that changes, and need no lock."""
+        self._form: hal.LayerForm | None = None
         ranged = dataclasses.replace(self.attention, key_ranges=True) if kind.left_padded else self.attention
         layout = self._layout_in_place(backend, ranged)
         self.in_place = layout is not None
@@ -115,13 +116,16 @@ class Route:
             k, v = (x.new_zeros(1, self.spec.block_size, *x.shape[2:]) for x in (k, v))
         elif self.spec.layout == "HND":
             k, v = k.transpose(1, 2), v.transpose(1, 2)
-        try:
-            return self.writer.wrap(self.spec, k, v)
-        except hal.HalError:
-            if not read_only:
-                raise
-        # Tensors that are only read may overlap, or be read-only. Any other fault is refused again.
-        layer = hal.LayerCache(self.spec, k, v, read_only=True)
+        if self._form is None or (layer := self._form.over(k, v)) is None:
+            try:
+                layer = self.writer.wrap(self.spec, k, v)
+                self._form = hal.LayerForm(layer)
+                return layer
+            except hal.HalError:
+                if not read_only:
+                    raise
+            # Tensors that are only read may overlap, or be read-only. Any other fault is refused again.
+            layer = hal.LayerCache(self.spec, k, v, read_only=True)
         self.writer.admit(layer)
         return layer
 

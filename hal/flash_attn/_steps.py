@@ -4,17 +4,21 @@ A step is known by the numbers that it was made from, and never by a tensor's id
 stays right however the caller changes a tensor.
 """
 
-from typing import Any, NamedTuple
+import ctypes
+import functools
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
 import hal
 from hal.flash_attn import _plans
-from hal.flash_attn._batch import Batch, appended_slots, check_blocks, offsets
+from hal.flash_attn._batch import Batch, check_blocks, offsets
 from hal.flash_attn._route import Route
 
 _BAD_SLOT = -2
+_SMALL_TABLE_BYTES = 1 << 15
+_Contents: TypeAlias = tuple[torch.Size, torch.dtype, bytes]
 
 
 class Step(NamedTuple):
@@ -59,8 +63,8 @@ def room(route: Route, table: torch.Tensor | None) -> int:
     return route.block_size * (1 if table is None or table.ndim == 1 else table.shape[-1])
 
 
-def _used_part(route: Route, table: torch.Tensor | None, longest: int) -> np.ndarray | None:
-    """The columns that hold keys. An engine's table is often as wide as its longest possible sequence."""
+def _contents(route: Route, table: torch.Tensor | None, longest: int) -> _Contents | None:
+    """A copy of a table. If it is wide, as for an engine's longest possible sequence, only of the columns in use."""
     if longest > room(route, table):
         holder = "the cache" if table is None or table.ndim == 1 else "its block_table"
         raise hal.HalError(
@@ -69,13 +73,18 @@ def _used_part(route: Route, table: torch.Tensor | None, longest: int) -> np.nda
         )
     if table is None:
         return None
-    if table.ndim > 1 and (columns := max(-(-longest // route.spec.block_size), 0)) < table.shape[-1]:
-        table = table.narrow(-1, 0, columns)
-    return table.to("cpu", copy=True).numpy()  # after `numpy`, torch would refuse to resize the caller's tensor
+    if table.nbytes > _SMALL_TABLE_BYTES and table.ndim > 1:
+        table = table[..., : max(-(-longest // route.spec.block_size), 0)]
+    if not (table.is_cpu and table.is_contiguous()):
+        table = table.contiguous().cpu()
+    # `numpy` is slower, and after it torch would refuse to resize the caller's tensor.
+    return table.shape, table.dtype, ctypes.string_at(table.data_ptr(), table.nbytes)
 
 
-def _contents(ids: np.ndarray | None) -> tuple[Any, ...] | None:
-    return None if ids is None else (ids.shape, ids.itemsize, ids.tobytes())
+def _table_of(contents: _Contents) -> np.ndarray:
+    shape, dtype, data = contents
+    ids: np.ndarray = _as_table(np.ndarray(shape, np.int32 if dtype is torch.int32 else np.int64, data))
+    return ids
 
 
 def _as_table(ids: Any) -> Any:
@@ -87,9 +96,9 @@ def on_cache(route: Route, call: Cached) -> Step:
     """Reads the indices on the host, and checks them all."""
     seqs, queries, appended, given, table, leftpad, slopes_by_sequence = call
     lengths = [given] * seqs if isinstance(given, int) else (given if given.ndim == 1 else given.flatten()).tolist()
-    ids = _used_part(route, table, max(lengths, default=0) + appended)
+    ids = _contents(route, table, max(lengths, default=0) + appended)
     first_keys = [0] * seqs if leftpad is None else leftpad.tolist()
-    numbers = queries, appended, slopes_by_sequence, lengths, first_keys, _contents(ids)
+    numbers = queries, appended, slopes_by_sequence, lengths, first_keys, ids
     last = _take(route)
     if last is not None and last.numbers == numbers:
         return last
@@ -99,13 +108,14 @@ def on_cache(route: Route, call: Cached) -> Step:
     if leftpad is not None and not all(0 <= first <= end for first, end in zip(first_keys, lengths, strict=True)):
         raise hal.HalError("cache_leftpad must be from 0 to cache_seqlens, which counts the padding too.")
     cached = _by_list(route, np.array(lengths, np.int64), seqs)
-    blocks = _as_table(np.arange(seqs) if ids is None else ids)
+    blocks = np.arange(seqs)[:, None, None] if ids is None else _table_of(ids)
     batch = Batch(blocks, cached + appended, np.array([queries] * seqs, np.int64), np.array(first_keys, np.int64))
-    check_blocks("cache_batch_idx" if ids is None or ids.ndim == 1 else "block_table", route, batch, appended)
+    check_blocks("cache_batch_idx" if table is None or table.ndim == 1 else "block_table", route, batch, appended)
     slots = None
     if appended and seqs:
-        places = appended_slots(blocks, cached[..., None] + np.arange(appended), route.block_size, np)
-        slots = torch.from_numpy(places if route.spec.per_head else places[:, 0]).to(route.backend.device)
+        slots = torch.from_numpy(_slots(route, blocks, cached[:, None] + np.arange(appended)[:, None], np.arange))
+        if route.backend.device.type != "cpu":
+            slots = slots.to(route.backend.device)
     return Step(numbers, _plans.plan(route, batch, slopes_by_sequence, last and last.attend), slots, cached)
 
 
@@ -131,12 +141,11 @@ def on_device(route: Route, call: Cached) -> Step:
     cached = _by_list(route, call.lengths.long().flatten(), call.seqs)
     slots = None
     if call.appended:
-        positions = cached[..., None] + torch.arange(call.appended, device=device)
+        arange = functools.partial(torch.arange, device=device)
+        positions = cached[:, None] + arange(call.appended)[:, None]
         inside = positions.clamp(0, most - 1)
-        slots = appended_slots(table.clamp(-1, route.blocks), inside, route.block_size, torch)
-        outside = (inside != positions).swapaxes(1, 2).flatten(0, 1)
-        slots = slots.masked_fill(outside | (slots < 0), _BAD_SLOT)  # -1 would pass for padding
-        slots = slots if per_head else slots[:, 0]
+        slots = _slots(route, table.long().clamp(-1, route.blocks), inside, arange)
+        slots = slots.masked_fill((inside != positions).view(slots.shape) | (slots < 0), _BAD_SLOT)  # -1 is padding
     table, kv_lens = (x if per_head else x[:, 0] for x in (table, cached + call.appended))
     meta, last = hal.ForwardMeta(table, kv_lens, [call.queries] * call.seqs, max_kv_len=most), _take(route)
     return Step(None, _plans.InPlace(route, meta, last and last.attend), slots, cached)
@@ -153,11 +162,12 @@ def on_offsets(
         batch = Batch(np.zeros((seqs, 1, 1), np.int64), ends[1:, None], q_lens, ends[:-1])
         return Step(None, _plans.plan(route, batch, slopes_by_sequence, None))
     kv_lens = _by_list(route, np.diff(ends), seqs)
-    ids = _used_part(route, table, int(kv_lens.max(initial=0)))
-    numbers, last = (slopes_by_sequence, cu_q, cu_k, _contents(ids)), _take(route)
+    ids = _contents(route, table, int(kv_lens.max(initial=0)))
+    numbers, last = (slopes_by_sequence, cu_q, cu_k, ids), _take(route)
     if last is not None and last.numbers == numbers:
         return last
-    batch = Batch(_as_table(ids), kv_lens, q_lens, np.zeros(seqs, np.int64))
+    assert ids is not None
+    batch = Batch(_table_of(ids), kv_lens, q_lens, np.zeros(seqs, np.int64))
     check_blocks("block_table", route, batch, 0)
     return Step(numbers, _plans.plan(route, batch, slopes_by_sequence, last and last.attend))
 
@@ -166,3 +176,11 @@ def _by_list(route: Route, lengths: Any, seqs: int) -> Any:
     """Flat lengths, of each list or of each sequence, as `[seqs, lists]`."""
     lists = route.kind.table_heads or 1
     return lengths.reshape(seqs, lists) if len(lengths) == seqs * lists else lengths[:, None][:, [0] * lists]
+
+
+def _slots(route: Route, table: Any, positions: Any, arange: Any) -> Any:
+    """The slots of int64 positions `[seqs, tokens, lists]`, as `write` takes them. All are arrays, or all tensors."""
+    (seqs, lists, width), columns = table.shape, positions // route.block_size
+    blocks = table.take(arange(0, seqs * lists * width, width).reshape(seqs, 1, lists) + columns)
+    slots = positions + (blocks - columns) * route.block_size
+    return slots.reshape((-1, lists) if route.spec.per_head else -1)
