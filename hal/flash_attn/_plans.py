@@ -20,10 +20,10 @@ Attend: TypeAlias = Callable[[torch.Tensor, hal.LayerCache, Any], Result]
 class InPlace:
     """The backend reads the caller's cache where it lies."""
 
-    def __init__(self, route: Route, meta: hal.ForwardMeta, spare: Attend | None) -> None:
-        """`spare` is what the route last used, and its plan is taken over."""
+    def __init__(self, route: Route, meta: hal.ForwardMeta, spare: Attend | None, batch: Batch | None = None) -> None:
+        """`spare` is what the route last used, and its plan is taken over. `meta` shares `batch`'s `kv_lens`."""
         self.plan: hal.Plan
-        self._lse = route.lse
+        self.meta, self.batch, self._lse = meta, batch, route.lse
         if isinstance(spare, InPlace):
             self.plan = spare.plan
             self.plan.update(meta)
@@ -41,9 +41,13 @@ def plan(route: Route, batch: Batch, slopes_by_sequence: bool, spare: Attend | N
         return _by_sequence(route, batch)
     if not route.in_place:
         return _on_copies(route, batch)
+    if isinstance(spare, InPlace) and spare.batch is batch:  # only its lengths have changed
+        spare.plan.update(spare.meta)
+        return spare
     table, kv_lens = (x if route.spec.per_head else x[:, 0] for x in (batch.table, batch.kv_lens))
     first_keys = batch.first_keys if route.kind.left_padded else None
-    return InPlace(route, hal.ForwardMeta(table, kv_lens, batch.q_lens, first_keys=first_keys), spare)
+    meta = hal.ForwardMeta(table, torch.from_numpy(kv_lens), batch.q_lens, first_keys=first_keys)
+    return InPlace(route, meta, spare, batch)
 
 
 def _by_sequence(route: Route, batch: Batch) -> Attend:

@@ -66,7 +66,7 @@ class Route:
     """Holds no tensor of the caller's, so it may outlive them."""
 
     def __init__(self, kind: Kind, backend: hal.Backend) -> None:
-        self.kind, self.lse = kind, kind.options.lse
+        self.kind, self.lse, self.on_host = kind, kind.options.lse, backend.device.type == "cpu"
         self.blocks, self.block_size = kind.k[0][:2]
         self.spec, self.attention = _cache_spec(kind), _attention_spec(kind)
         self.idle: list[Any] = []

@@ -22,13 +22,14 @@ _Contents: TypeAlias = tuple[torch.Size, torch.dtype, bytes]
 
 
 class Step(NamedTuple):
-    numbers: tuple[Any, ...] | None
-    """What it was made from, or None if that stayed on the device."""
+    numbers: tuple[Any, ...]
+    """What it was made from, if it can be used again."""
     attend: _plans.Attend
     slots: torch.Tensor | None = None
     """Where the appended rows go."""
     cached: Any = None
     """`[seqs, lists]`: the lengths before the append, as an array or a tensor on the device."""
+    batch: Batch | None = None
 
 
 class Cached(NamedTuple):
@@ -98,25 +99,30 @@ def on_cache(route: Route, call: Cached) -> Step:
     lengths = [given] * seqs if isinstance(given, int) else (given if given.ndim == 1 else given.flatten()).tolist()
     ids = _contents(route, table, max(lengths, default=0) + appended)
     first_keys = [0] * seqs if leftpad is None else leftpad.tolist()
-    numbers = queries, appended, slopes_by_sequence, lengths, first_keys, ids
+    numbers = lengths, (queries, appended, slopes_by_sequence, first_keys, ids)
     last = _take(route)
     if last is not None and last.numbers == numbers:
         return last
 
-    if (least := min(lengths, default=0)) < 0:
-        raise hal.HalError(f"cache_seqlens holds {least}, but a length cannot be negative.")
+    if lengths and min(lengths) < 0:
+        raise hal.HalError(f"cache_seqlens holds {min(lengths)}, but a length cannot be negative.")
     if leftpad is not None and not all(0 <= first <= end for first, end in zip(first_keys, lengths, strict=True)):
         raise hal.HalError("cache_leftpad must be from 0 to cache_seqlens, which counts the padding too.")
     cached = _by_list(route, np.array(lengths, np.int64), seqs)
-    blocks = np.arange(seqs)[:, None, None] if ids is None else _table_of(ids)
-    batch = Batch(blocks, cached + appended, np.array([queries] * seqs, np.int64), np.array(first_keys, np.int64))
+    if last is not None and last.batch is not None and last.numbers[1:] == numbers[1:]:  # as in most decode steps
+        batch = last.batch
+        np.add(cached, appended, out=batch.kv_lens)
+    else:
+        blocks = np.arange(seqs)[:, None, None] if ids is None else _table_of(ids)
+        batch = Batch(blocks, cached + appended, np.array([queries] * seqs, np.int64), np.array(first_keys, np.int64))
     check_blocks("cache_batch_idx" if table is None or table.ndim == 1 else "block_table", route, batch, appended)
     slots = None
     if appended and seqs:
-        slots = torch.from_numpy(_slots(route, blocks, cached[:, None] + np.arange(appended)[:, None], np.arange))
-        if route.backend.device.type != "cpu":
+        positions = cached[:, None] if appended == 1 else cached[:, None] + np.arange(appended)[:, None]
+        slots = torch.from_numpy(_slots(route, batch.table, positions, np.arange))
+        if not route.on_host:
             slots = slots.to(route.backend.device)
-    return Step(numbers, _plans.plan(route, batch, slopes_by_sequence, last and last.attend), slots, cached)
+    return Step(numbers, _plans.plan(route, batch, slopes_by_sequence, last and last.attend), slots, cached, batch)
 
 
 def stays_on_device(route: Route, call: Cached) -> bool:
@@ -148,7 +154,7 @@ def on_device(route: Route, call: Cached) -> Step:
         slots = slots.masked_fill((inside != positions).view(slots.shape) | (slots < 0), _BAD_SLOT)  # -1 is padding
     table, kv_lens = (x if per_head else x[:, 0] for x in (table, cached + call.appended))
     meta, last = hal.ForwardMeta(table, kv_lens, [call.queries] * call.seqs, max_kv_len=most), _take(route)
-    return Step(None, _plans.InPlace(route, meta, last and last.attend), slots, cached)
+    return Step((), _plans.InPlace(route, meta, last and last.attend), slots, cached)
 
 
 def on_offsets(
@@ -160,7 +166,7 @@ def on_offsets(
     seqs = len(q_lens)
     if table is None:
         batch = Batch(np.zeros((seqs, 1, 1), np.int64), ends[1:, None], q_lens, ends[:-1])
-        return Step(None, _plans.plan(route, batch, slopes_by_sequence, None))
+        return Step((), _plans.plan(route, batch, slopes_by_sequence, None))
     kv_lens = _by_list(route, np.diff(ends), seqs)
     ids = _contents(route, table, int(kv_lens.max(initial=0)))
     numbers, last = (slopes_by_sequence, cu_q, cu_k, ids), _take(route)

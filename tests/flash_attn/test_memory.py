@@ -1,6 +1,7 @@
 """What is remembered between calls saves work, stays right, and holds nothing of the caller's."""
 
 import gc
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -64,6 +65,20 @@ def test_any_tensor_may_change_in_place(change, inference, make):
             CHANGES[change](call[name], new)
             call["k"].add_(1)
         check(call)
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 1), (2, 2)], ids=["paged", "one head", "per head"])
+def test_only_the_lengths_change_from_step_to_step(shape):
+    kv_heads, per_head = shape[-1], len(shape) == 2
+    table, lengths = torch.randperm(12)[: 3 * math.prod(shape)].view(*shape, 3), torch.zeros(shape, dtype=torch.int32)
+    caches, rows = torch.zeros(2, 12, 4, *[kv_heads] * (not per_head), 8), torch.randn(3, 2, 9, kv_heads, 8)
+    table[..., 2] = -1
+    for length in [*range(8), 2]:
+        lengths[:], (q, k, v) = length, rows[:, :, length : length + 1]
+        out = flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths, block_table=table)
+        assert_close(out[1], attend(q[1], *rows[1:, 1, : length + 1].transpose(1, 2))[0], q.dtype)
+    with pytest.raises(hal.HalError, match="block_table holds -1"):
+        flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths + 6, block_table=table)
 
 
 def test_a_cache_may_be_laid_out_anew_at_the_same_address():
