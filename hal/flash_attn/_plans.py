@@ -102,4 +102,5 @@ def _joined(results: list[Result], axis: int) -> Result:
     if len(results) == 1:
         return results[0]
     outs, lses = zip(*results, strict=True)
-    return torch.cat(outs, axis), None if lses[0] is None else torch.cat(lses, axis)
+    with torch.autocast(outs[0].device.type, enabled=False):  # its `cat` refuses the other 16-bit dtype
+        return torch.cat(outs, axis), None if lses[0] is None else torch.cat(lses, axis)

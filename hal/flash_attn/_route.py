@@ -67,6 +67,7 @@ class Route:
 
     def __init__(self, kind: Kind, backend: hal.Backend) -> None:
         self.kind, self.lse, self.on_host = kind, kind.options.lse, backend.device.type == "cpu"
+        self.capturing = getattr(torch.get_device_module(backend.device), "is_current_stream_capturing", None)
         self.blocks, self.block_size = kind.k[0][:2]
         self.spec, self.attention = _cache_spec(kind), _attention_spec(kind)
         self.idle: list[Any] = []
@@ -132,7 +133,12 @@ class Route:
 
 def route_for(*kind: Any) -> Route:
     """Takes the fields of a `Kind`."""
-    return _route(os.environ.get("HAL_BACKEND"), kind)
+    route = _route(os.environ.get("HAL_BACKEND"), kind)
+    if route.capturing is not None and route.capturing():  # a replay would use a plan that has since been dropped
+        raise hal.UnsupportedError(
+            "hal.flash_attn cannot be captured in a graph. Run it eagerly, or capture a plan that has a capacity."
+        )
+    return route
 
 
 @functools.lru_cache(64)

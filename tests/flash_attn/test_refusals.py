@@ -100,6 +100,15 @@ def test_the_variable_is_read_at_each_call(monkeypatch):
         flash_attn_with_kvcache(**call)
 
 
+def test_a_graph_may_not_capture_a_remembered_plan(monkeypatch):
+    capturing, q = [], torch.randn(1, 4, 2, 8)
+    monkeypatch.setattr(torch.cpu, "is_current_stream_capturing", lambda: bool(capturing), raising=False)
+    flash_attn_func(q, q, q)
+    capturing.append(True)
+    with pytest.raises(hal.UnsupportedError, match="captured"):
+        flash_attn_func(q, q, q)
+
+
 def test_dropout_and_gradients():
     q, offsets = torch.randn(1, 4, 2, 8), int32([0, 4])
     with pytest.raises(hal.UnsupportedError, match="dropout_p"):

@@ -81,6 +81,13 @@ def test_emulated_gpu_kernels(check, count, use):
     backend.check_errors()
 
 
+def test_autocast_changes_nothing():
+    q, slopes = torch.randn(2, 3, 2, 8).bfloat16(), torch.rand(2, 2)
+    with torch.autocast("cpu", torch.float16):
+        out = flash_attn_func(q, q, q, alibi_slopes=slopes)
+    assert torch.equal(out, flash_attn_func(q, q, q, alibi_slopes=slopes))
+
+
 def test_more_queries_than_keys_leave_the_first_blind():
     q, k, v = (
         torch.zeros(1, 5, 1, 8),
