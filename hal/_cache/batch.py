@@ -34,6 +34,8 @@ class Batch:
     """The restores of its requests that may still be running."""
     unwritten: set[Part]
     """What the step is not known to have written."""
+    failed: set[int]
+    """The layers whose `attend` or `select` raised."""
     given_slots: Sequence[torch.Tensor] = ()
     """Each layer's slots, once the engine has asked for them."""
 

@@ -12,15 +12,12 @@ from torch.compiler import is_dynamo_compiling
 
 from hal._backend import traced
 from hal._backend.plan import Plan
-from hal._cache import compiled, selection
+from hal._cache import compiled, phases, selection
 from hal._cache.batch import Batch
 from hal._cache.buffers import as_words
-from hal._cache.groups.base import Deferred, State
-from hal._cache.groups.compaction import WHAT
+from hal._cache.groups.base import State
 from hal._cache.groups.recurrent import Recurrent
 from hal._cache.pool import Pool
-from hal._cache.questions import demand
-from hal._cache.request import Task
 from hal._cache.trees import ByRequest, Trees, is_empty
 from hal._cache.unwritten import find_incomplete, scrub
 from hal._core import values
@@ -84,15 +81,7 @@ class CacheStep(HasHandle):
             raise HalError("The last step is still open. Commit or abandon it, or use `with cache.step(...) as step`.")
         last, pool.last = pool.last, None
         self._batch = batch = Batch(pool.requests, given, last)
-        blocks, needed = pool.blocks, 0
-        for group in pool.groups:
-            if group.behind(batch):
-                _catch_up(pool, batch)
-        for group in pool.groups:
-            needed += group.needs(blocks, batch)
-        blocks.require(needed, "This step")
-        for group in pool.groups:
-            group.reserve(blocks, batch)
+        phases.reserve(pool, batch)
         owners, offsets = batch.by_token()
         positions = batch.starts[owners] + offsets
         if not is_empty(parents):
@@ -102,7 +91,7 @@ class CacheStep(HasHandle):
         self.requests, self.q_lens = batch.names, batch.q_lens
         self.positions = pool.planner.keep("positions", positions, 0)
         self._batch.loadings = [loading for index in batch.unsteady if (loading := batch.requests[index].loading)]
-        batch.unwritten, self._failed = pool.geometry.parts.copy(), set[int]()
+        batch.unwritten, batch.failed = pool.geometry.parts.copy(), set[int]()
         if pool.planner.capacity is not None:  # a graph may write and attend without a call
             self._batch.wait_for_restores()
             scrub(self._pool, self._batch)
@@ -327,48 +316,10 @@ class CacheStep(HasHandle):
         """
         with self._lock:
             try:
-                self._pool.run(self._commit, accepted)
+                self._pool.run(phases.commit, self._batch, self._trees, accepted)
             except BaseException:
                 self.abandon()
                 raise
-
-    def _commit(self, pool: Pool, accepted: object) -> None:
-        """Everything that can fail comes before the first change."""
-        batch, blocks = self._batch, pool.blocks
-        batch.require_open()
-        ends, paths = batch.ends, {}
-        if self._trees is not None:
-            ends, paths = ends.copy(), self._trees.paths(accepted)
-            ends[[*paths]] = batch.starts[[*paths]] + [len(path) for path in paths.values()]
-        elif not is_empty(accepted):
-            raise HalError("accepted was passed, but this step has no draft tree. Pass parents= to cache.step.")
-        self._batch.wait_for_restores()
-        if batch.given_slots or pool.geometry.takes_indices:  # only then can an index on the device be the caller's own
-            pool.backend.check_errors()
-        if self._failed:
-            batch.incomplete.update(batch.requests)
-        if batch.unwritten:
-            find_incomplete(pool, batch, batch.unwritten)
-
-        tasks: list[Task] = [partial(batch.advance, ends.tolist(), paths)]
-        assignments, deferred = list[Task](), list[Deferred]()
-        for group in pool.groups:
-            writes, tables, later = group.commit(blocks, batch, ends, paths)
-            tasks += writes
-            deferred += later
-            if tables:
-                assignments.append(partial(group.assign, blocks, tables))
-        unit, stays_steady = pool.geometry.hash_unit, len(tasks) == 1 and not (batch.unsteady or batch.sent or paths)
-        filled = (ends // unit > batch.starts // unit).nonzero()[0].tolist() if blocks.prefix_caching else []
-        # A restored request publishes its pages again.
-        if offering := [*{*filled, *batch.unsteady}] if batch.unsteady and blocks.prefix_caching else filled:
-            own = [[group.step_tables[index] for index in offering] for group in pool.groups]
-            tasks.append(partial(pool.prefixes.publish, [batch.requests[index] for index in offering], own))
-        tasks += *assignments, partial(pool.close, batch)
-        for index in filled if pool.prefixes.expiring else ():
-            tasks.append(partial(pool.prefixes.demote_passed, batch.requests[index], int(batch.starts[index])))
-        pool.apply(*tasks, deferred=deferred)
-        pool.last = batch if stays_steady else None
 
     def abandon(self) -> None:
         """Gives the step's blocks back, and leaves every request as it was. It does nothing once the step has ended."""
@@ -397,7 +348,7 @@ class CacheStep(HasHandle):
     def _begin_layer(self, layer: int, key: torch.Tensor | None, value: torch.Tensor | None) -> None:
         """Writes its new rows. Until `_end_layer`, it counts as failed."""
         pool, batch = self._pool, self._batch
-        self._failed.add(layer)
+        self._batch.failed.add(layer)
         if key is not None:
             pool.backend.write(pool.buffers.layers[layer], key, value, self._slots(layer))
             batch.unwritten.discard((layer, None))
@@ -407,7 +358,7 @@ class CacheStep(HasHandle):
             scrub(pool, batch)
 
     def _end_layer(self, layer: int) -> None:
-        self._failed.remove(layer)
+        self._batch.failed.remove(layer)
         if (batch := self._batch).on_layer:  # the layer is about to be sent
             find_incomplete(self._pool, batch, [part for part in batch.unwritten if part[0] == layer])
             for notify in batch.on_layer:
@@ -449,14 +400,3 @@ class CacheStep(HasHandle):
             if field.name == name:
                 return field, self._pool.buffers.by_slot(layer, field)
         raise HalError(f"Layer {layer} has no field {values.show(name)}. Declare it with KVCache(token_fields=...).")
-
-
-def _catch_up(pool: Pool, batch: Batch) -> None:
-    """Carries out the work that had to wait for room, but only if the step then fits."""
-    demands = [demand(pool, request) for request in batch.requests]
-    pool.blocks.require(sum(max(0, pages(0)) for pages in demands), WHAT)
-    pool.blocks.require(sum(pages(tokens) for pages, tokens in zip(demands, batch.q_lens, strict=True)), "This step")
-    for group in pool.groups:
-        for request in group.behind(batch):
-            request.finish_loading()
-            pool.apply(*group.catch_up(pool.blocks, request))
