@@ -1,11 +1,13 @@
 """How memory, context and the number of sequences bound one another for a model. Any two give the third."""
 
 import bisect
+from collections import Counter
 
 from hal._cache.geometry import Geometry
-from hal._core.arithmetic import cdiv
+from hal._core.arithmetic import round_up
 from hal._core.values import INT32_MAX
 from hal.models import ModelSpecs
+from hal.models._model import entry_bytes
 
 LONGEST_CONTEXT = INT32_MAX
 """The most tokens that a `KVCache` allows a sequence."""
@@ -23,6 +25,10 @@ class Budget:
         self._pool = Geometry(layers, token_fields=model.token_fields, states=model.states) if layers else None
         self.fixed_bytes = self._pool.fixed_bytes if self._pool else 0
         """What the cache takes with no block in it: its layers' scales."""
+        self._entry_bytes = Counter[int]()
+        """By the tokens that an entry stands for, what one takes in all such layers."""
+        for layer in model.layers:
+            self._entry_bytes[layer.cache.tokens_per_entry] += entry_bytes(layer)
 
     def bytes_per_sequence(self, context: int) -> int:
         """What a sequence's tokens take in whole blocks, without its recurrent state."""
@@ -31,8 +37,14 @@ class Budget:
         if self._windows_freed:
             pages = self._pool.peak_pages(context, self._step_tokens, self._pool.attention_groups)
             return pages * self._pool.page_bytes
-        block_size = self._model.layers[0].cache.block_size
-        return cdiv(context, block_size) * block_size * self._model.bytes_per_token
+        size = self._model.layers[0].cache.block_size
+        return sum(round_up(context // tokens, size) * nbytes for tokens, nbytes in self._entry_bytes.items())
+
+    def blocks_in(self, memory: int) -> int:
+        """How many blocks' tokens every layer can hold, if each has tensors of its own and frees nothing."""
+        size, room = self._model.layers[0].cache.block_size, memory - self.fixed_bytes
+        counts = range(1, memory // self._entry_bytes[1] + 1)
+        return bisect.bisect_right(counts, room, key=lambda blocks: self.bytes_per_sequence(blocks * size))
 
     def memory_needed(self, sequences: int, context: int) -> int:
         return self.fixed_bytes + sequences * self._footprint(context)

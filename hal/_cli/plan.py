@@ -8,12 +8,13 @@ from typing import Any
 
 from hal._cli.budget import Budget
 from hal._cli.plan_text import print_plan
+from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
 from hal._core.formats import FORMATS
 from hal._core.layer import cache_shapes
 from hal._core.specs import CacheSpec, get_kv_cache_layout
 from hal.models import ModelSpecs, read_model
-from hal.models._model import token_bytes
+from hal.models._model import entry_bytes
 
 
 def run(args: Namespace) -> None:
@@ -56,7 +57,9 @@ def _report(model: ModelSpecs, args: Namespace) -> dict[str, Any]:
 
 def _stored_as(model: ModelSpecs, dtype: str) -> ModelSpecs:
     """The model with both its keys and its values in another format."""
-    specs = (dataclasses.replace(layer.cache, dtype=dtype, value_dtype=None) for layer in model.layers)
+    specs = (
+        x.cache if x.is_indexer else dataclasses.replace(x.cache, dtype=dtype, value_dtype=None) for x in model.layers
+    )
     layers = (dataclasses.replace(layer, cache=spec) for layer, spec in zip(model.layers, specs, strict=True))
     return dataclasses.replace(model, layers=tuple(layers))
 
@@ -72,13 +75,14 @@ def _sizes(model: ModelSpecs, args: Namespace) -> dict[str, Any]:
         **{f"{key}_windows_freed": answer for key, answer in _answers(model, freed, args).items()},
     }
     if model.layers and args.memory is not None:
-        block_bytes = model.bytes_per_token * model.layers[0].cache.block_size  # one block of every layer
-        blocks = max(0, args.memory - kept.fixed_bytes) // block_bytes
-        sizes |= {"num_blocks": blocks, "allocated_bytes": blocks * block_bytes + kept.fixed_bytes if blocks else 0}
+        blocks = kept.blocks_in(args.memory)
+        allocated = kept.bytes_per_sequence(blocks * args.block_size) + kept.fixed_bytes if blocks else 0
+        sizes |= {"num_blocks": blocks, "allocated_bytes": allocated}
     if model.layers and (context := args.context) is not None:
         sizes["bytes_per_sequence_ideal"] = sum(
-            token_bytes(layer) * min(context, layer.attention.window or layer.attention.chunk or context)
-            for layer in model.layers
+            entry_bytes(x)
+            * min(context // x.cache.tokens_per_entry, x.attention.window or x.attention.chunk or context)
+            for x in model.layers
         )
     return sizes
 
@@ -107,7 +111,8 @@ def _shapes(model: ModelSpecs, num_blocks: int | None) -> list[dict[str, Any]]:
         alike[layer.cache, layer.attention.window, layer.attention.chunk].append(layer.index)
     described, layout = [], get_kv_cache_layout() or "NHD"
     for (spec, window, chunk), indices in alike.items():
-        key, value = ([num_blocks, *shape[1:]] if shape else [] for shape in cache_shapes(spec, layout, 1))
+        blocks = num_blocks and cdiv(num_blocks * spec.block_size // spec.tokens_per_entry, spec.block_size)
+        key, value = ([blocks, *shape[1:]] if shape else [] for shape in cache_shapes(spec, layout, 1))
         described.append(
             {"indices": indices, "spec": json.loads(spec.to_json()), "window": window, "chunk": chunk}
             | {"layout": layout, "key_shape": key, "value_shape": value}

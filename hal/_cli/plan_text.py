@@ -67,6 +67,8 @@ def _shape_table(report: Report) -> Table:
             str(tuple(kind[name]) or "none").replace("None", "blocks") for name in ("key_shape", "value_shape")
         )
         window = f"chunks of {kind['chunk']}" if kind["chunk"] else str(kind["window"] or "none")
+        if (tokens := kind["spec"]["tokens_per_entry"]) > 1:
+            window = f"none, a row for {tokens} tokens"
         table.add_row(which, window, key, value)
     return table
 

@@ -128,7 +128,7 @@ def _known_decoder(data: dict[str, Any]) -> Decoder:
     whole = _hosted.view(config)
     if whole.family not in KNOWN:
         raise UnsupportedError(
-            f"The cache of {whole.family} cannot be sized: {_why_unknown(whole)}. Write its CacheSpec by hand."
+            f"The cache of {whole.family} cannot be sized: it has not been verified. Write its CacheSpec by hand."
         )
     if whole.get("index_head_dim") and not whole.option("index_head_dim"):
         raise UnsupportedError(
@@ -144,15 +144,6 @@ def _read_as(config: Any, keys: dict[str, Any]) -> Decoder:
     decoder = _decoder({"model_type": type(config).model_type} | keys)
     decoder.notes.append(f"The keys are not in text_config, so they are read as those of a {decoder.whole.family}.")
     return decoder
-
-
-def _why_unknown(config: View) -> str:
-    kinds = str(config.get("layer_types"))
-    if "compressed" in kinds:
-        return "its compressed attention keeps one entry for several tokens"
-    if "indexed" in kinds:
-        return "its sparse attention's indexer keeps pooled keys, or others that have not been verified"
-    return "it has not been verified"
 
 
 def own_dtype(data: dict[str, Any]) -> str | None:

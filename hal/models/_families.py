@@ -4,11 +4,23 @@ tests/models/test_families.py compares each of them with transformers' own model
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hal._core import values
+from hal._core.arithmetic import round_up
 from hal._core.errors import UnsupportedError
 from hal.models._view import View
+
+
+@dataclass
+class Indexer:
+    """It keeps a key of this width for each `tokens_per_key` tokens, and chooses `top_k` of them."""
+
+    width: int
+    heads: int
+    top_k: int | None
+    tokens_per_key: int = 1
+    in_float32: bool = False
 
 
 @dataclass
@@ -24,9 +36,13 @@ class Facts:
     window: int | None = None
     chunk: int | None = None
     top_k: int | None = None
-    indexer_dim: int | None = None
-    """The width of the key that a sparse attention's indexer keeps for each token."""
-    indexer_in_float32: bool = False
+    attentions: int = 1
+    """How many times it attends, each time over values of its own."""
+    indexer: Indexer | None = None
+    tokens_per_row: int | None = None
+    """If it also attends over compressed rows, how many tokens each of those stands for."""
+    tails: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """By name, the tokens and the width of each unfinished group that it keeps."""
     scale: float | None = None
     softcap: float | None = None
     sinks: bool = False
@@ -101,18 +117,70 @@ def _minimax(config: View, layer: Facts) -> None:
         layer.window = config.size("sliding_window", most=values.INT32_MAX)
 
 
+def _jetmoe(_: View, layer: Facts) -> None:
+    """Its query heads take the KV heads in turn, and not in runs, so each needs a copy."""
+    layer.kv_heads = layer.heads
+
+
+def _encoder(config: View, _: Facts) -> None:
+    if not config.get("is_decoder"):
+        raise UnsupportedError("is_decoder is not set, so the model is an encoder, and keeps no cache.")
+
+
+def _dots(_: View, layer: Facts) -> None:
+    if layer.indexer is not None:
+        layer.indexer.in_float32 = True
+
+
+def _deepseek_v4(config: View, layer: Facts) -> None:
+    """A row is both key and value. An unfinished group has a candidate and a gate for each token."""
+    layer.kv_heads, layer.latent_dim, layer.scale, layer.sinks = 1, layer.head_dim, layer.head_dim**-0.5, True
+    if (kind := config.get("layer_types")[layer.index]) == "sliding_attention":
+        return
+    ratio = layer.tokens_per_row = values.integer(f"compress_rates' {kind}", config.get("compress_rates").get(kind))
+    layer.tails = {"compressor_tail": (ratio, 2 * layer.head_dim)}
+    if kind == "compressed_sparse_attention":  # each group overlaps the one before
+        width, heads, top_k = map(config.size, ("index_head_dim", "index_n_heads", "index_topk"))
+        layer.indexer = Indexer(width, heads, top_k, ratio)
+        layer.tails = {"compressor_tail": (2 * ratio, 4 * layer.head_dim), "tail": (2 * ratio, 4 * width)}
+
+
+def _qwen4(config: View, layer: Facts) -> None:
+    """An unfinished group has each token's key and its rotation. Attention always sees that group."""
+    keys = "indexer_head_dim", "indexer_n_heads", "indexer_budget", "indexer_compress_ratio"
+    width, heads, budget, ratio = map(config.size, keys)
+    share = values.positive("partial_rotary_factor", config.get("rope_parameters").get("partial_rotary_factor", 1.0))
+    layer.indexer, layer.top_k = Indexer(width, heads, budget // ratio, ratio), budget + ratio - 1
+    layer.tails, layer.beyond_spec = {"tail": (ratio, width + 2 * round_up(int(layer.head_dim * share), 2))}, None
+
+
+def _glm5_next(config: View, layer: Facts) -> None:
+    """An unfinished group has each token's key and gate."""
+    ratio, budget = config.size("index_kpool"), config.size("index_topk")
+    layer.top_k = budget + (ratio - 1) * bool(config.get("index_kpool_always_select_tail"))
+    if layer.indexer is not None:
+        layer.indexer.tokens_per_key, layer.indexer.top_k = ratio, budget // ratio
+        layer.tails = {"tail": (ratio, 2 * layer.indexer.width)}
+
+
+_ENCODERS = "bert", "bert-generation", "electra", "ernie", "roc_bert"
 ADJUSTMENTS: dict[str, Adjustment] = {
+    **dict.fromkeys(_ENCODERS, _encoder),
     **dict.fromkeys(("gemma3n_text", "gemma4_text", "gemma4_unified_text", "gpt_neo"), _sets(scale=1.0)),
     **dict.fromkeys(("gpt_oss", "flint", "granite_swa", "granitemoe_swa", "hy_v4"), _sets(sinks=True)),
     **dict.fromkeys(("gpt2", "gpt_bigcode"), _gpt2),
     **dict.fromkeys(("zamba", "zamba2"), _zamba),
+    **dict.fromkeys(("qwen4_text", "qwen4_moe_text", "qwen4_exp_text"), _qwen4),
     "bloom": _sets(alibi=True),
     "dbrx": _dbrx,
-    "diffllama": _sets(beyond_spec="the difference of two attentions"),
+    "deepseek_v4": _deepseek_v4,
+    "diffllama": _sets(attentions=2),
     "doge": _sets(beyond_spec="a mask that depends on the values"),
-    "dots3_note_text": _sets(indexer_in_float32=True),
+    "dots3_note_text": _dots,
     "falcon": _falcon,
+    "glm5_next_text": _glm5_next,
     "inkling_text": _inkling,
+    "jetmoe": _jetmoe,
     "laguna": _laguna,
     "mimo_v2_flash": _mimo,
     "minimax": _minimax,
@@ -133,7 +201,7 @@ _COMMON = """
     qwen2_5_omni_text qwen2_5_vl_text qwen2_moe qwen2_vl_text qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next
     qwen3_vl_moe_text qwen3_vl_text recurrent_gemma sarvam_mla sarvam_moe seed_oss smollm3 solar_open stablelm
     starcoder2 step3p5 vaultgemma xglm youtu zaya
-    axk2 deepseek_v32 glm_moe_dsa
+    axk2 deepseek_v32 glm_moe_dsa hrm_text mllama_text_model
 """
 RECURRENT = frozenset({"mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"})
 KNOWN = frozenset(_COMMON.split()) | ADJUSTMENTS.keys() | RECURRENT
@@ -141,4 +209,4 @@ KNOWN = frozenset(_COMMON.split()) | ADJUSTMENTS.keys() | RECURRENT
 # Their code takes a head's width from hidden_size, whatever the file's head_dim says.
 IGNORE_HEAD_DIM = frozenset(
     {"biogpt", "bloom", "codegen", "ctrl", "gpt2", "gpt_bigcode", "gpt_neo", "gptj", "mpt", "opt", "xglm"}
-)
+).union(_ENCODERS)

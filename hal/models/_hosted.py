@@ -78,6 +78,7 @@ def view(config: Any, layer: int | None = None) -> View:
 # Keys that a family's config works out when it is built, so that its class does not list them.
 _DERIVED = {
     "bailing_hybrid": ("linear_num_heads",),
+    "deepseek_v4": ("qk_rope_head_dim",),
     "gpt_neo": ("attention_layers",),
     "modernbert-decoder": ("sliding_window",),
     "zamba2": ("mamba_headdim",),

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError
-from hal.models._families import ADJUSTMENTS, IGNORE_HEAD_DIM, RECURRENT, Facts
+from hal.models._families import ADJUSTMENTS, IGNORE_HEAD_DIM, RECURRENT, Facts, Indexer
 from hal.models._source import MOST_LAYERS
 from hal.models._view import View
 
 FULL, SLIDING, CHUNKED, INDEXED = "full_attention", "sliding_attention", "chunked_attention", "indexed_attention"
-STATE, SHARED = "state", "shared"
+STATE, SHARED, CROSS = "state", "shared", "cross"
 _KINDS = {
     **dict.fromkeys((FULL, "attention", "global"), frozenset({FULL})),
-    **dict.fromkeys((SLIDING, "local"), frozenset({SLIDING})),
+    **dict.fromkeys(
+        (SLIDING, "local", "compressed_sparse_attention", "heavily_compressed_attention"), frozenset({SLIDING})
+    ),
     **dict.fromkeys(("linear_attention", "mamba", "conv", "recurrent"), frozenset({STATE})),
     **dict.fromkeys(("mlp", "moe"), frozenset[str]()),
     **dict.fromkeys((INDEXED, "deepseek_sparse_attention"), frozenset({INDEXED})),
@@ -49,7 +51,9 @@ def layer_kinds(config: View) -> list[frozenset[str]]:
                 "cannot be sized. Write this model's CacheSpec by hand."
             )
         reuses = [mode == "reuse" for mode in modes]
-    return [frozenset({SHARED}) if reuse else _KINDS[name] for name, reuse in zip(names, reuses, strict=True)]
+    kinds = [frozenset({SHARED}) if reuse else _KINDS[name] for name, reuse in zip(names, reuses, strict=True)]
+    crossing = set(config.option("cross_attention_layers") or ())
+    return [frozenset({CROSS}) if index in crossing else kind for index, kind in enumerate(kinds)]
 
 
 def _layer_names(config: View, count: int) -> Sequence[str]:
@@ -93,8 +97,9 @@ def _add_indexer(config: View, layer: Facts) -> None:
         layer.beyond_spec = "an indexer that chooses blocks of keys for each head"
     listed = config.option("indexer_types") is not None
     # A "shared" layer attends to the keys that an earlier layer's indexer chose.
-    if not listed or config.listed("indexer_types", config.size("num_hidden_layers"))[layer.index] != "shared":
-        layer.indexer_dim = config.size("index_head_dim")
+    shared = listed and config.listed("indexer_types", config.size("num_hidden_layers"))[layer.index] == "shared"
+    if config.declares("index_head_dim") and not shared:
+        layer.indexer = Indexer(config.size("index_head_dim"), config.size("index_n_heads"), layer.top_k)
 
 
 def _plain(config: View, index: int, heads: int) -> Facts:

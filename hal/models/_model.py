@@ -1,8 +1,11 @@
 """A model's layers as specs for one tensor-parallel rank."""
 
+import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
@@ -16,8 +19,8 @@ from hal._core.specs import AttentionSpec, CacheSpec
 from hal.models import _source
 from hal.models._decoder import Decoder, find_decoder, max_context, own_dtype
 from hal.models._families import Facts
-from hal.models._layers import SHARED, STATE, layer_facts, layer_kinds
-from hal.models._state import StateLayer, state_fields
+from hal.models._layers import CROSS, SHARED, STATE, layer_facts, layer_kinds
+from hal.models._state import StateLayer, states_of
 from hal.transfer import HeadShard
 
 _MOST_STATE_BYTES = 16 << 30
@@ -33,6 +36,7 @@ class ModelLayer:
         attention: How this rank's query heads attend over it.
         shard: Which of the model's KV heads this rank holds.
         token_fields: What else the layer keeps for each token, such as the key of a sparse attention's indexer.
+        is_indexer: Whether it holds only an indexer's keys. Those stay in the model's dtype, whatever the cache's is.
     """
 
     index: int
@@ -40,6 +44,7 @@ class ModelLayer:
     attention: AttentionSpec
     shard: HeadShard
     token_fields: tuple[Field, ...] = ()
+    is_indexer: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,9 +53,10 @@ class ModelSpecs:
 
     Attributes:
         model_type: The family of the text decoder, such as "llama".
-        layers: The layers that store keys, in order.
+        layers: The layers that store keys, in order. After them come the compressed layers that some of those
+            also have, for compressed rows or for index keys that stand for groups of tokens.
         notes: Sentences for the user. They name what was assumed or ignored, and the layers that store no keys.
-        states: The fields of each recurrent layer, as `KVCache` takes them.
+        states: The fields of each recurrent layer and of each layer's unfinished groups, as `KVCache` takes them.
         max_context: The most tokens that the config says the model handles, or None if it does not say.
     """
 
@@ -83,7 +89,7 @@ class ModelSpecs:
     @cached_property
     def bytes_per_token(self) -> int:
         """What one token takes in all layers of this rank, with its scales and indexer keys, if no window is freed."""
-        return sum(map(token_bytes, self.layers))
+        return math.ceil(sum(Fraction(entry_bytes(layer), layer.cache.tokens_per_entry) for layer in self.layers))
 
     @cached_property
     def state_bytes_per_sequence(self) -> int:
@@ -91,9 +97,10 @@ class ModelSpecs:
         return sum(each.nbytes for fields in self.states for each in fields)
 
 
-def token_bytes(layer: ModelLayer) -> int:
-    entry_bytes = sum(each.nbytes for each in attention_fields(layer.cache))
-    return layer.cache.num_kv_heads * entry_bytes + sum(each.nbytes for each in layer.token_fields)
+def entry_bytes(layer: ModelLayer) -> int:
+    """What a token takes in all its heads, or in a compressed layer a group of tokens."""
+    head_bytes = sum(each.nbytes for each in attention_fields(layer.cache))
+    return layer.cache.num_kv_heads * head_bytes + sum(each.nbytes for each in layer.token_fields)
 
 
 def read_model(
@@ -144,7 +151,9 @@ def read_model(
     decoder, (kinds, facts, states) = find_decoder(data, lambda found: _describe(found, model_dtype, tp_size))
     if named_dtype is None and dtype is None:
         decoder.notes.append("The config names no float dtype, so the cache is bfloat16.")
-    layers = tuple(_on_rank(layer, tp_size, tp_rank, model_dtype, options) for layer in facts.values())
+    parts = [_on_rank(layer, tp_size, tp_rank, model_dtype, options) for layer in facts.values()]
+    plain = (own[0] for own, layer in zip(parts, facts.values(), strict=True) for _ in range(layer.attentions))
+    layers = (*plain, *(compressed for own in parts for compressed in own[1:]))
     beyond_spec = next((layer.beyond_spec for layer in facts.values() if layer.beyond_spec), None)
     notes = [*decoder.notes, *([declared_format] if declared_format else []), *_remarks(kinds, layers, beyond_spec)]
     model = ModelSpecs(
@@ -168,12 +177,15 @@ def _describe(
 ) -> tuple[list[frozenset[str]], dict[int, Facts], tuple[tuple[Field, ...], ...]]:
     """Each layer's kinds, the facts of those that store keys, and the fields of those that keep state."""
     kinds = layer_kinds(decoder.whole)
-    attending = [index for index, kind in enumerate(kinds) if kind - {STATE, SHARED}]
+    attending = [index for index, kind in enumerate(kinds) if kind - {STATE, SHARED, CROSS}]
     facts = {index: layer_facts(decoder.layer(index), index, kinds[index]) for index in attending}
     states = tuple(
-        state_fields(StateLayer(decoder.layer(index), facts.get(index), model_dtype, tp_size), index)
+        fields
         for index, kind in enumerate(kinds)
-        if STATE in kind
+        if STATE in kind or index in facts
+        for fields in states_of(
+            StateLayer(decoder.layer(index), facts.get(index), model_dtype, tp_size), index, STATE in kind
+        )
     )
     return kinds, facts, states
 
@@ -185,13 +197,21 @@ def _cache_format(dtype: str | torch.dtype | None) -> str | None:
     return name
 
 
-def _remarks(kinds: list[frozenset[str]], layers: Iterable[ModelLayer], beyond_spec: str | None) -> Iterator[str]:
+def _remarks(kinds: list[frozenset[str]], layers: Sequence[ModelLayer], beyond_spec: str | None) -> Iterator[str]:
     remarks = {
         "A sparse attention's indexer keeps a key for each token": [x.index for x in layers if x.token_fields],
+        "An indexer keeps a key for each group of tokens": [x.index for x in layers if x.is_indexer],
+        "A compressed row is kept for each group of tokens": [
+            x.index for x in layers if x.cache.tokens_per_entry > 1 and not x.is_indexer
+        ],
         "Fixed-size state (Mamba, linear attention or convolution) is kept for each sequence": [
             index for index, kind in enumerate(kinds) if STATE in kind
         ],
         "An earlier layer's cache is read, and none is kept": [i for i, kind in enumerate(kinds) if SHARED in kind],
+        "Cross-attention to images is not counted": [index for index, kind in enumerate(kinds) if CROSS in kind],
+        "Attention runs twice, each time with a cache of its own": [
+            first.index for first, second in itertools.pairwise(layers) if first == second
+        ],
         "There is no attention": [index for index, kind in enumerate(kinds) if not kind],
     }
     yield from (f"{remark}, in layers {ranges(indices)}." for remark, indices in remarks.items() if indices)
@@ -205,7 +225,10 @@ def ranges(indices: Iterable[int]) -> str:
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _on_rank(layer: Facts, tp_size: int, tp_rank: int, model_dtype: torch.dtype, options: dict[str, Any]) -> ModelLayer:
+def _on_rank(
+    layer: Facts, tp_size: int, tp_rank: int, model_dtype: torch.dtype, options: dict[str, Any]
+) -> list[ModelLayer]:
+    """The layer itself, and then its compressed layers."""
     if layer.heads % tp_size:
         raise HalError(
             f"{layer.heads} attention heads cannot be split over tp_size {tp_size}. Use a TP that divides them."
@@ -228,6 +251,24 @@ def _on_rank(layer: Facts, tp_size: int, tp_rank: int, model_dtype: torch.dtype,
         sinks=layer.sinks,
         alibi=layer.alibi,
     )
-    indexer_dtype = torch.float32 if layer.indexer_in_float32 else model_dtype
-    fields = (Field("indexer_key", indexer_dtype, (layer.indexer_dim,), per="token"),) if layer.indexer_dim else ()
-    return ModelLayer(index=layer.index, cache=cache, attention=attention, shard=shard, token_fields=fields)
+    own = [ModelLayer(index=layer.index, cache=cache, attention=attention, shard=shard)]
+    indexer = layer.indexer
+    if layer.tokens_per_row:
+        rows = dataclasses.replace(cache, tokens_per_entry=layer.tokens_per_row)
+        over_rows = dataclasses.replace(attention, window=None, sinks=False, top_k=indexer.top_k if indexer else None)
+        own.append(dataclasses.replace(own[0], cache=rows, attention=over_rows))
+    if indexer is None:
+        return own
+    dtype = torch.float32 if indexer.in_float32 else model_dtype
+    if indexer.tokens_per_key == 1:
+        keys = Field("indexer_key", dtype, (indexer.width,), per="token")
+        return [*own[:-1], dataclasses.replace(own[-1], token_fields=(keys,))]
+    paging: dict[str, Any] = {
+        "block_size": cache.block_size,
+        "per_head": cache.per_head,
+        "tokens_per_entry": indexer.tokens_per_key,
+    }
+    cache = dataclasses.replace(CacheSpec.mla(latent_dim=indexer.width, rope_dim=0, dtype=dtype), **paging)
+    attention = AttentionSpec(num_heads=indexer.heads, scale=1.0, top_k=indexer.top_k)  # every rank has all its heads
+    shard = HeadShard(1, tp_size, tp_rank)
+    return [*own, ModelLayer(index=layer.index, cache=cache, attention=attention, shard=shard, is_indexer=True)]

@@ -4,7 +4,7 @@ A mechanism is recognised by the keys that configure it. A convolution keeps its
 model's dtype, and most recurrences keep float32.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -147,7 +147,21 @@ _WITHIN_ATTENTION: dict[str, Callable[[StateLayer, Facts], list[Field]]] = {
 }
 
 
-def state_fields(layer: StateLayer, index: int) -> tuple[Field, ...]:
+def states_of(layer: StateLayer, index: int, is_recurrent: bool) -> Iterator[tuple[Field, ...]]:
+    """The fields of each of a layer's modules that keeps state."""
+    config = layer.config
+    if index + 1 in (config.option("ple_layer_ids") or ()):  # embeddings of the latest n-grams, and their convolution
+        order, channels = config.size("ngram_size", least=2), config.size("hc_count") * config.size("hidden_size")
+        shape = channels, (config.size("ple_conv_kernel_size", least=2) - 1) * order
+        yield Field("conv", layer.dtype, shape, per="sequence"), Field("ids", torch.int64, (order - 1,), per="sequence")
+    if is_recurrent:
+        yield _recurrent_fields(layer, index)
+    if layer.attention is not None and layer.attention.tails:
+        dtype = torch.float32 if layer.attention.tokens_per_row else layer.dtype
+        yield tuple(Field(name, dtype, shape, per="sequence") for name, shape in layer.attention.tails.items())
+
+
+def _recurrent_fields(layer: StateLayer, index: int) -> tuple[Field, ...]:
     for key, mechanism in _MECHANISMS.items():
         if layer.config.option(key) is not None:
             return tuple(mechanism(layer))

@@ -13,6 +13,7 @@ QUICK = ("llama", "gemma4_text", "deepseek_v3", "qwen3_next", "deepseek_v32")
 LAYERS = 8
 # What a family's defaults lack to make a model that runs, or to make one with attention.
 NEEDS = {
+    **{family: {"is_decoder": True} for family in ("bert", "bert-generation", "electra", "ernie", "roc_bert")},
     "bamba": {"attn_layer_indices": [1, 5]},
     "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
@@ -28,8 +29,12 @@ NEEDS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * (LAYERS // 2)},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 64,
+        "indexer_compress_ratio": 4, "ple_layer_ids": [2], "eos_token_id": 1,
+    },
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * (LAYERS // 2)},
-}
+}  # fmt: skip
 # Each is tried whether or not the family reads it, as a stray key must not be believed. Windows outlast the trace.
 HEADS, WIDTH = {"num_key_value_heads": 2}, {"head_dim": 96}
 WINDOW = {"sliding_window": 101, "use_sliding_window": True, "max_window_layers": 3}
@@ -47,6 +52,8 @@ SWITCHES = {
     "falcon_h1": {"mamba_d_ssm": None, "mamba_d_head": "auto", "mamba_n_groups": 2},
     "ergo": {"global_attention_scale": 0.3},
 }
+# tests/hf runs these two, and compares the plan with what the engine allocates.
+TRACED = KNOWN - {"deepseek_v4", "jetmoe"}
 
 
 def compare(family, changes):
@@ -61,11 +68,12 @@ def compare(family, changes):
         return False
     model = read_model(config, dtype="float32")
     if cached or not calls:
-        assert model.bytes_per_token == 4 * sum(cached or ())
+        assert model.bytes_per_token == 4 * sum(cached or ()) * (2 if family == "diffllama" else 1)
     assert read_model(config, dtype="bfloat16").state_bytes_per_sequence == state_bytes
     if calls and not model._beyond_spec:
         owners = calls[: len(calls) - getattr(config, "num_kv_shared_layers", 0)]
-        for call, (spec, attention) in zip(owners, model.specs, strict=True):
+        attending = [(layer.cache, layer.attention) for layer in model.layers if not layer.is_indexer]
+        for call, (spec, attention) in zip(owners, attending, strict=True):
             if spec.latent_dim is None:
                 assert call["kv"] == (spec.num_kv_heads, spec.head_dim, spec.value_dim)
             found = attention.num_heads, attention.window or attention.chunk, attention.softcap, attention.sinks
@@ -77,7 +85,7 @@ def compare(family, changes):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "family", [name if name in QUICK else pytest.param(name, marks=pytest.mark.full) for name in sorted(KNOWN)]
+    "family", [name if name in QUICK else pytest.param(name, marks=pytest.mark.full) for name in sorted(TRACED)]
 )
 def test_specs_equal_what_the_model_does(family):
     compare(family, {})

@@ -84,6 +84,7 @@ def test_freed_chunks_are_counted(plan):
 SMALL = {"num_hidden_layers": 4, "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8}
 MLA = {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "num_key_value_heads": 4, "head_dim": 8}
+RATES = {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 5}}
 KINDS = {
     "dense": SMALL | {"model_type": "llama"},
     "windowed": SMALL | {"model_type": "gpt_oss", "sliding_window": 24},
@@ -91,6 +92,7 @@ KINDS = {
     "hybrid": SMALL | DELTA_NET | {"model_type": "qwen3_next"},
     "mla": SMALL | MLA | {"model_type": "deepseek_v3"},
     "sparse": SMALL | MLA | {"model_type": "deepseek_v32", "index_head_dim": 16, "index_topk": 8},
+    "compressed": SMALL | RATES | {"model_type": "deepseek_v4", "index_head_dim": 16, "sliding_window": 24},
 }
 
 
@@ -127,7 +129,7 @@ def test_a_real_pool_needs_the_planned_memory_and_holds_the_longest_context(plan
     grow(model, memory, 2, longest)
     with pytest.raises(hal.OutOfBlocksError):
         grow(model, memory - 1, 2, 50)
-    if kind != "chunked":  # whose next token frees a chunk, on which admission does not count
+    if kind not in ("chunked", "compressed"):  # whose next token may free a block, on which admission does not count
         with pytest.raises(hal.OutOfBlocksError):
             grow(model, memory, 2, longest + 1)
 

@@ -80,10 +80,22 @@ def test_what_has_no_keys_or_is_assumed_is_named():
 
 
 def test_attention_that_a_spec_cannot_say_is_sized_but_not_served():
-    model = read_model(LLAMA | {"model_type": "diffllama"})
+    model = read_model(LLAMA | {"model_type": "doge"})
     assert model.bytes_per_token == 131_072
-    with pytest.raises(hal.UnsupportedError, match="difference of two"):
+    with pytest.raises(hal.UnsupportedError, match="depends on the values"):
         hal.KVCache(model.specs, "1g")
+
+
+def test_compressed_rows_and_pooled_index_keys_take_their_own_room():
+    ratios = [0, 0, *[4, 128] * 20, 4, 0]  # the last is a draft layer's
+    flash = read_model({"model_type": "deepseek_v4", "compress_ratios": ratios, "qk_rope_head_dim": 64}, tp_size=8)
+    assert flash.bytes_per_token - 43 * 512 * 2 == 2 * (21 * (512 + 128) // 4 + 20 * 512 // 128) == 6880
+    assert flash.state_bytes_per_sequence == 4 * (21 * 8 * (2048 + 512) + 20 * 128 * 1024)
+    assert not any("does not read" in note for note in flash.notes)
+    shorter, longer = (hal.KVCache.memory_for(flash.specs, [n], 1, states=flash.states) for n in (2**16, 2**17))
+    assert longer - shorter == 6880 * 2**16
+    assert read_model({"model_type": "qwen4"}, dtype="fp8").bytes_per_token == 10 * (2 * 2 * 256 + 256 * 2 // 4)
+    assert read_model({"model_type": "glm5_next"}).bytes_per_token == 11 * 2 * (512 + 128 // 16)
 
 
 def test_chunks_and_indexers_are_described():
@@ -296,8 +308,8 @@ UNKNOWN = LLAMA | {"model_type": "unheard_of"}
         (LLAMA, {"dtype": "int64"}, "cannot be int64"),
         (LLAMA, {"value_dtype": "int64"}, "cannot be int64"),
         (LLAMA, {"rotate": 1}, "rotate must be True or False"),
-        ({"model_type": "deepseek_v4"}, {}, "compressed attention"),
-        ({"model_type": "glm5_next"}, {}, "indexer"),
+        ({"model_type": "deepseek_v4", "compress_rates": {}}, {}, "compress_rates"),
+        ({"model_type": "bert"}, {}, "is an encoder"),
         ({"model_type": "llava", "num_hidden_layers": 40, "text_config": {"vocab_size": 9}}, {}, "at its top"),
         (CONFIGS["qwen3-next-80b"] | {"linear_num_key_heads": 6}, {"tp_size": 4}, "6 heads of recurrent state"),
         (CONFIGS["nemotron-3-nano"] | {"ssm_state_size": 2**20}, {}, "the most is 16 GiB"),
@@ -306,7 +318,7 @@ UNKNOWN = LLAMA | {"model_type": "unheard_of"}
         (UNKNOWN | {"block_configs": [5] * 32}, {}, "block_configs"),
         ({"model_type": "t5"}, {}, "cross-attention"),
         ({"model_type": "gpt2", "add_cross_attention": True}, {}, "cross-attention"),
-        ({"model_type": "bert"}, {}, "not been verified"),
+        ({"model_type": "trocr"}, {}, "not been verified"),
         (CONFIGS["deepseek-v3"] | {"index_head_dim": 128}, {}, "index_head_dim"),
         (UNKNOWN | {"index_head_dim": 128}, {}, "index_head_dim"),
         (UNKNOWN | {"total_ut_steps": 4}, {}, "total_ut_steps"),

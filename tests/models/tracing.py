@@ -11,7 +11,7 @@ import transformers
 from transformers.initialization import no_init_weights
 
 TOKENS = 37  # a prime that no other axis is as long as
-_STATES = "conv_states", "recurrent_states", "linear_cache", "conv1d_state", "rnn_state", "state"
+_STATES = "conv_states", "recurrent_states", "linear_cache", "conv1d_state", "rnn_state", "state", "compression_tails"
 _MASKS = {
     "create_causal_mask": None,
     "create_sliding_window_causal_mask": "sliding_window",
@@ -49,6 +49,9 @@ def trace(config):
     cache = output.get("past_key_values", output.get("cache_params"))
     layers = [vars(layer) for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ())]
     per_token = [sum(x.numel() // TOKENS for x in _tensors(layer) if TOKENS in x.shape) for layer in layers]
+    for layer in layers:  # it has a key for each group, and for the unfinished one
+        for name, tail in layer.get("compression_tails", {}).items():
+            per_token.append(layer["compressed_states"][name].shape[2] / tail.shape[1])
     holders = [output, *layers, *map(vars, model.modules()), vars(cache) if cache is not None else {}]
     states = _tensors([holder.get(name) for holder in holders for name in _STATES])
     return calls, None if cache is None else per_token, sum(x.nbytes for x in states)
