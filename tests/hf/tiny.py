@@ -6,6 +6,9 @@ import random
 import torch
 import transformers
 
+import hal
+from hal.models import read_model
+
 SIZES = {
     "vocab_size": 211,
     "hidden_size": 64,
@@ -66,7 +69,19 @@ HYBRID = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "mamba_d_state": 8},
     "bamba": {**MAMBA2, "attn_layer_indices": [1]},
 }  # fmt: skip
-SPARSE = {"deepseek_v32": INDEXER, "glm_moe_dsa": {**INDEXER, "indexer_types": ["full", "shared"]}}
+COMPRESSED = {
+    "num_hidden_layers": 3, "num_key_value_heads": 1, "sliding_window": 9, "q_lora_rank": 24, "o_groups": 2,
+    "layer_types": ["compressed_sparse_attention", "sliding_attention", "heavily_compressed_attention"],
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 10}, "o_lora_rank": 16,
+    "index_topk": 3, "index_head_dim": 8, "index_n_heads": 32, "n_routed_experts": 4, "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32, "partial_rotary_factor": 0.25, "hc_sinkhorn_iters": 2,
+}  # fmt: skip
+SPARSE = {
+    "deepseek_v32": INDEXER,
+    "glm_moe_dsa": {**INDEXER, "indexer_types": ["full", "shared"]},
+    "qwen4_text": {**DELTA_NET, "indexer_budget": 8, "indexer_n_heads": 32, "indexer_head_dim": 16, "hc_lowrank": 8},
+    "deepseek_v4": COMPRESSED,
+}
 OTHERS = {
     "llama4_text": {**EXPERTS, "attention_chunk_size": 12, "intermediate_size_mlp": 64, "no_rope_layers": [1, 0]},
     "gemma4_text": {
@@ -101,6 +116,15 @@ def own_tokens(model, prompts, count, **options):
 def own_logits(model, prompt):
     with torch.no_grad():
         return model(torch.tensor([prompt])).logits[0]
+
+
+def assert_the_plan_is_what_it_allocates(model, engine):
+    plan, stats = read_model(model.config, dtype=model.dtype), engine.cache.stats()
+    specs = [(layer.cache, layer.attention) for layer in plan.layers]
+    engine.cache.add("planned", [1])
+    for tokens in (1, 100, 5000):
+        planned = hal.KVCache.memory_for(specs, [tokens], token_fields=plan.token_fields, states=plan.states)
+        assert planned == engine.cache.blocks_needed("planned", tokens) * stats.block_bytes
 
 
 def on_kv_hal(model):

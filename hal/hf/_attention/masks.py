@@ -195,6 +195,12 @@ class LazyMask(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if (
+            function is torch.ops.aten.cat.default
+            and type(args[0][0]) is cls
+            and not any(each.numel() for each in args[0][1:])
+        ):
+            return cls(args[0][0].formula, args[0][0].shape[2], args[0][0].dtype)  # no compressed rows were added
         if not kwargs and (queries := _last_queries(function, *args)):
             return cls(args[0].formula, queries, args[0].dtype)
         args, kwargs = tree_map_only(cls, cls.numbers, (args, kwargs or {}))

@@ -5,7 +5,7 @@ import weakref
 from typing import Any, Self
 
 import torch
-from transformers import Cache, DynamicCache
+from transformers import Cache, DynamicCache, cache_utils
 from transformers.cache_utils import LinearAttentionCacheLayerMixin, LinearAttentionLayer
 
 from hal._backend.backend import Backend
@@ -21,6 +21,7 @@ from hal.hf._cache.config import CacheOptions, PoolConfig
 from hal.hf._cache.validation import prepare
 from hal.hf._inspect import inspect_model
 from hal.hf._inspect.runner import ModelRunner
+from hal.hf._inspect.sparse import Stream
 
 _pool_configs: weakref.WeakKeyDictionary[torch.nn.Module, tuple[object, PoolConfig]] = weakref.WeakKeyDictionary()
 """Each model's last pool config and what it was made from, so that a new cache need not check the model again."""
@@ -50,13 +51,14 @@ class PagedCache(Cache):  # type: ignore[misc]
         capacity: As for `Engine`.
 
     Raises:
-        UnsupportedError: If `Engine` would refuse the model or the options, or the model's attention is sparse.
+        UnsupportedError: If `Engine` would refuse the model or the options, or the model has an indexer
+            whose choice is not `select`'s.
         HalError: If an option has a wrong value.
     """
 
     __module__ = "hal.hf"  # pickles name the class, and must outlive this file's path
     layers: list[Any]
-    """transformers' own layers, which hold only a hybrid's recurrent state."""
+    """transformers' own layers, which hold only a hybrid's recurrent state and a compressor's unfinished groups."""
 
     def __init__(
         self,
@@ -88,13 +90,17 @@ class PagedCache(Cache):  # type: ignore[misc]
         if _pool_configs.get(runner.model, (None,))[0] != made_from:
             _pool_configs[runner.model] = made_from, prepare(runner, options)
         pool_config = _pool_configs[runner.model][1]
-        if any(attention.top_k for _, attention in pool_config.specs):
+        if any(layer.attention.top_k for layer in pool_config.info.layers) and not any(
+            layer.sparse for layer in pool_config.info.layers
+        ):
             raise UnsupportedError(
-                "PagedCache does not hold a sparse indexer's keys. Leave the cache out, or use hal.hf.Engine."
+                "This model's indexer must choose by its own code. Leave the cache out, or use hal.hf.Engine."
             )
         if pool_config.eviction is not None and pool_config.eviction.when == "manual":
             raise HalError("With when='manual' nothing would evict here. Use 'prompt' or 'continual'.")
-        super().__init__(layers=DynamicCache(config=runner.config).layers)
+        own = DynamicCache(config=runner.config).layers
+        # A window's layer could not be cropped without its keys.
+        super().__init__(layers=[cache_utils.DynamicCompressedLayer() if _has_tails(each) else each for each in own])
         arguments = pool_config.arguments | {"memory": memory, "states": None}  # state stays in `layers`
         context = max(getattr(runner.config, "max_position_embeddings", None) or 1, 1)
         self._batch = PagedBatch(SharedPool(arguments, context), pool_config.eviction)
@@ -159,6 +165,27 @@ class PagedCache(Cache):  # type: ignore[misc]
             )
         return key_states, value_states
 
+    @untraced("a cache's update")
+    def update_compressed_states(
+        self,
+        states: torch.Tensor,
+        layer_idx: int,
+        attention_mask: torch.Tensor,
+        query_length: int,
+        group_size: int = 1,
+        name: str = "indexer",
+        tail: torch.Tensor | None = None,
+        groups: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Takes an indexer's new keys or a compressor's rows, and returns a stand-in for all. The model calls this."""
+        stream = Stream(name, group_size, states.shape[2], states.dtype)
+        stand_in = self._batch.note(stream, states, attention_mask, query_length)
+        if tail is not None:
+            self.layers[layer_idx].update_compressed_states(
+                states[..., :0], attention_mask, query_length, group_size, name, tail, groups
+            )
+        return stand_in
+
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         """Replaces the batch with some of its sequences. Those that are named several times share their blocks.
 
@@ -170,6 +197,8 @@ class PagedCache(Cache):  # type: ignore[misc]
             self._batch.select(beam_idx)
             for layer in self._recurrent_layers():
                 LinearAttentionLayer.reorder_cache(layer, beam_idx)
+            for layer in filter(_has_tails, self.layers):
+                layer.reorder_cache(beam_idx)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         """Keeps only the sequences that `indices` selects, by number or as a bool mask `[batch]`."""
@@ -246,3 +275,9 @@ class PagedCache(Cache):  # type: ignore[misc]
         for layer in self._recurrent_layers():
             if change or layer.record_past:
                 LinearAttentionLayer.crop(layer, change)
+        for layer in filter(_has_tails, self.layers):
+            layer.crop(change)
+
+
+def _has_tails(layer: object) -> bool:
+    return hasattr(layer, "compression_tails")

@@ -22,6 +22,7 @@ from hal.hf._attention.call import Call
 from hal.hf._cache.config import spare_memory
 from hal.hf._cache.padded import PaddedPass
 from hal.hf._inspect import ModelInfo
+from hal.hf._inspect.sparse import Notes, Stream
 from hal.transfer._snapshot.snapshot import Snapshot
 
 _log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class SharedPool:
 
     def for_batch(self, sequences: int) -> KVCache:
         if self.cache is None:
-            sizing = {name: self.arguments[name] for name in ("layers", "backend", "max_truncate")}
+            sizing = {name: self.arguments[name] for name in ("layers", "backend", "max_truncate", "token_fields")}
             whole = KVCache.memory_for(lengths=[self.context] * sequences, **sizing)
             memory = spare_memory(self.arguments["backend"].device, max(whole, _SMALLEST_DEFAULT_POOL))
             self.cache = KVCache(**dict[str, Any](self.arguments, memory=memory))
@@ -90,6 +91,9 @@ class PagedBatch:
         self._route: Route | None = None
         self._pass: PaddedPass | None = None
         self._updated: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._notes = Notes()
+        self._counts: torch.Tensor | None = None
+        """The running count of tokens that the last indexer or compressor was given."""
 
     def __del__(self) -> None:
         self.shared.dropped.extend(self.requests)  # this may run in the middle of one of the pool's calls
@@ -200,6 +204,18 @@ class PagedBatch:
         unattended, self._updated = self._updated, (key, value)
         return unattended is None
 
+    def note(self, stream: Stream, entries: torch.Tensor, counts: torch.Tensor, tokens: int) -> torch.Tensor:
+        """Notes an indexer's new keys or a compressor's rows for the next attention, and gives their stand-in."""
+        sparse = self.info.layers[self._pass.calls if self._pass else 0].sparse
+        if sparse is None or counts.ndim != 2:
+            self.abandon()
+            raise UnsupportedError(
+                "PagedCache serves sparse attention only as it was proved, and not over packed documents. "
+                "Use transformers' own cache."
+            )
+        self._counts = counts
+        return sparse.keep(self._notes, stream, entries, counts[:, -tokens - 1 :])
+
     @property
     def in_pass(self) -> bool:
         return self._pass is not None
@@ -214,13 +230,14 @@ class PagedBatch:
     def _attend(self, call: Call) -> torch.Tensor:
         """Gives [batch, queries, heads, value_dim]. The first layer opens a step, and the last one commits it."""
         given, self._updated, call.past, layers = self._updated, None, self.length, self.info.layers
+        notes, self._notes = self._notes, {}
         try:
             if self._pass is not None and layers[0].module is call.module is not layers[self._pass.calls].module:
                 self.abandon()  # it failed, and this one was given its mask instead of making one
                 self.update(call.key, call.value)
                 self._updated = None
             paged = self._pass = self._pass or self._begin(call)
-            out = paged.attend_call(call, given)
+            out = paged.attend_call(call, given, notes)
             if paged.calls == len(layers):
                 self._commit(paged, call.key.shape[2])
                 self.abandon()
@@ -236,7 +253,8 @@ class PagedBatch:
                 self._pass.abandon()
             if self._route is not None:
                 self._route.ended = True
-            self._route = self._pass = self._updated = None
+            self._route = self._pass = self._updated = self._counts = None
+            self._notes = {}
             self.shared.turns.notify()
 
     def _begin(self, call: Call) -> PaddedPass:
@@ -246,6 +264,8 @@ class PagedBatch:
                 f"The cache holds {len(self.requests)} sequences, not {batch}. Call reset(), or make another."
             )
         kept = None if formula is None else formula.kept
+        if formula is None and self._counts is not None and not (real := self._counts.diff() > 0).all():
+            kept = real
         self.info.require_length(call.keys if kept is None else int(kept.sum(1).max()))
         assert self._route is not None
         self.shared.take_turn(self._route)
@@ -258,7 +278,9 @@ class PagedBatch:
             ahead = rest if goes_on or any(rest) or tokens > self.eviction.queries else None
             if ahead is None:  # a token that is generated scores no keys, so it counts as the start of the next prompt
                 self._end_prompt_in(0 if tokens > 1 else 1 + self.eviction.queries, self.requests)
-        return PaddedPass(self.info.layers, pool, call, self.requests, self.stored, self._policy(self.drafts), ahead)
+        return PaddedPass(
+            self.info.layers, pool, call, kept, self.requests, self.stored, self._policy(self.drafts), ahead
+        )
 
     def _commit(self, paged: PaddedPass, tokens: int) -> None:
         distinct = paged.commit()

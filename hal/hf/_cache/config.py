@@ -13,6 +13,7 @@ from hal._backend.backend import Backend
 from hal._backend.registry import backend_for, get_backend
 from hal._cache.cache import KVCache
 from hal._cache.eviction import Eviction
+from hal._cache.groups import planned
 from hal._core.errors import UnsupportedError
 from hal._core.fields import scale_names
 from hal._core.formats import Format
@@ -62,13 +63,15 @@ class PoolConfig:
         self.info, self.options = info, options
         budget = options.evict_to_tokens
         self.eviction = budget if isinstance(budget, Eviction | None) else Eviction(budget)
+        if self.eviction is not None and info.compressed:
+            raise UnsupportedError("This model's compressed keys must stay in their order. Drop evict_to_tokens.")
         if any(layer.attention.chunk for layer in info.layers) and not _has_chunks(options.backend, runner.device):
             info.keep_to_first_chunk()
         self.specs = self.specs_in(options.format, per_head=self.eviction is not None)
         self.spec = self.specs[0][0]
-        """The first layer's. All layers have its format and block size."""
+        """The first layer's. All layers have its block size, and all but an indexer's its format."""
         _require_known_scales(self.spec)
-        self.backend = backend_for(self.specs + self.specs_in(Quantisation()), options.backend, runner.device)
+        self.backend = backend_for(planned(self.specs + self.specs_in(Quantisation())), options.backend, runner.device)
         found = info.specs
         self.fields: dict[str, Any] = {"token_fields": found.token_fields or None, "states": found.states or None}
         self.scales = self._calibrated(runner) if self.spec.scale_kind == "layer" else {}
@@ -78,10 +81,12 @@ class PoolConfig:
 
     def specs_in(self, stored: Quantisation, per_head: bool = False) -> Specs:
         """The pool's layers, if they were stored in this format."""
-        changes: dict[str, Any] = {"block_size": self.options.block_size, "layout": self.options.layout}
-        changes |= {"scales": stored.kv_scales, "value_dtype": stored.value_dtype, "rotate": stored.rotate}
+        paging: dict[str, Any] = {"block_size": self.options.block_size, "layout": self.options.layout}
+        changes = paging | {"scales": stored.kv_scales, "value_dtype": stored.value_dtype, "rotate": stored.rotate}
         changes |= {"per_head": per_head} | ({} if stored.kv_dtype is None else {"dtype": stored.kv_dtype})
-        return [(dataclasses.replace(layer.cache, **changes), layer.attention) for layer in self.info.stored]
+        return [
+            (dataclasses.replace(x.cache, **paging if x.is_indexer else changes), x.attention) for x in self.info.stored
+        ]
 
     def memory_for(self, lengths: Sequence[int], chunk: int | None = None) -> int:
         sizing = {name: self.arguments[name] for name in ("backend", "max_truncate")}

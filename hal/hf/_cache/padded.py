@@ -14,6 +14,7 @@ from hal.hf._attention.masks import Formula
 from hal.hf._attention.packing import document_ranges
 from hal.hf._cache.forward import PagedPass, changed
 from hal.hf._inspect import Layer
+from hal.hf._inspect.sparse import Notes
 
 Tensors = tuple[torch.Tensor, ...]
 """q, key and value, each [batch, heads, tokens, dim]."""
@@ -22,7 +23,8 @@ Tensors = tuple[torch.Tensor, ...]
 class PaddedPass(PagedPass):
     """In a batch's first step, sequences that are exactly alike, as beams and samples are, are stored once.
 
-    call: the pass's first. Its mask says which of the new tokens are padding.
+    call: the pass's first.
+    kept: bool [batch, past + tokens], the tokens that its mask says are not padding, or None for all.
     requests: those of the batch so far. If there are none, the pass adds them.
     stored: bool [batch, past], the earlier tokens that were not padding, or None for all.
     ahead: if the step is part of a prompt that will be evicted from, how many tokens each sequence has after the step.
@@ -33,6 +35,7 @@ class PaddedPass(PagedPass):
         layers: Sequence[Layer],
         pool: KVCache,
         call: Call,
+        kept: torch.Tensor | None,
         requests: list[Hashable],
         stored: torch.Tensor | None,
         eviction: Eviction | None,
@@ -43,7 +46,7 @@ class PaddedPass(PagedPass):
         self.ahead = ahead
         batch, _, tokens, _ = call.key.shape
         self.requests = requests or [object() for _ in range(batch)]
-        self.stored = None if (formula := call.formula) is None else formula.kept
+        self.stored = kept
         """bool [batch, past + tokens], or None for all."""
         self._kept = None if self.stored is None or self.stored[:, -tokens:].all() else self.stored[:, -tokens:]
         self._padding_agrees = _same(None if self.stored is None else self.stored[:, :-tokens], stored)
@@ -51,7 +54,7 @@ class PaddedPass(PagedPass):
             parts = zip((stored, self._kept), (call.past, tokens), strict=True)
             self.stored = torch.cat([call.q.new_ones(batch, n).bool() if x is None else x for x, n in parts], 1)
         self.counts: list[int] = [tokens] * batch if self._kept is None else self._kept.sum(1).tolist()
-        self._done: list[tuple[Layer, Tensors, torch.Tensor | None]] = []
+        self._done: list[tuple[Layer, Tensors, torch.Tensor | None, Notes]] = []
         """The layers so far, for as long as a later one may show that two sequences differ after all."""
         originals = list(range(batch))
         for index in range(1, batch) if self._is_first else ():  # transformers puts a prompt's copies side by side
@@ -59,7 +62,7 @@ class PaddedPass(PagedPass):
                 originals[index] = originals[index - 1]
         self._open(originals)
 
-    def attend_call(self, call: Call, given: tuple[torch.Tensor, torch.Tensor] | None) -> torch.Tensor:
+    def attend_call(self, call: Call, given: tuple[torch.Tensor, torch.Tensor] | None, notes: Notes) -> torch.Tensor:
         """[batch, queries, heads, value_dim]. `given` is what the layer has just passed to the cache's `update`."""
         layer, formula, sinks = self.next_layer(call), call.formula, call.options.get("s_aux")
         if call.module is not layer.module:
@@ -68,24 +71,35 @@ class PaddedPass(PagedPass):
         # A layer that stores nothing may leave out the queries whose logits are not wanted.
         q = call.q if queries == tokens else torch.nn.functional.pad(call.q, (0, 0, tokens - queries, 0))
         # An MLA layer hands the cache its latent and its rotary part, and attention their expansion.
-        tensors: Tensors = q, torch.cat(given, -1) if layer.cache.latent_dim and given else call.key, call.value
+        tensors: Tensors = q, torch.cat(given, -1) if layer.absorbs and given else call.key, call.value
         dtype = layer.cache.storage_dtype
         if not q.dtype is tensors[1].dtype is call.value.dtype is dtype:  # under autocast
             tensors = tuple(each.to(dtype) for each in tensors)
-        if self._copies and all(self._alike(tensors, index, self._originals[index]) for index in self._copies):
-            self._done.append((layer, tensors, sinks))
+        if self._copies and all(
+            self._alike((*tensors, *notes.values()), index, self._originals[index]) for index in self._copies
+        ):
+            self._done.append((layer, tensors, sinks, notes))
         elif self._copies:
             self.abandon()
             self._open(list(range(len(self.requests))))
             for earlier in self._done:
                 self._attend_causally(*earlier)
         reach = layer.attention.window, layer.attention.chunk
-        if self._padding_agrees and formula and formula.unread and call.once(formula, reach, _is_causal, reach):
-            out = self._attend_causally(layer, tensors, sinks)
+        if layer.attention.top_k:  # the mask that comes with the choice covers only the new tokens
+            is_causal = document_ranges(call) is None
+        else:
+            is_causal = bool(formula and formula.unread and call.once(formula, reach, _is_causal, reach))
+        if self._padding_agrees and is_causal:
+            out = self._attend_causally(layer, tensors, sinks, notes)
             out = out if queries == tokens else out[:, -queries:].contiguous()
             return out if out.dtype is call.value.dtype else out.to(call.value.dtype)
+        if layer.attention.top_k or layer.sparse:
+            raise UnsupportedError(
+                "Sparse attention in a PagedCache takes only a causal mask, whose padding extends the earlier mask's. "
+                "Pass such a mask, or use transformers' own cache."
+            )
         if self._eviction is not None:
-            self._attend_causally(layer, tensors, sinks)  # for its scores
+            self._attend_causally(layer, tensors, sinks, notes)  # for its scores
         elif layer.writes:
             key, value = map(self._rows, tensors[1:])
             slots = self.step.slots[layer.stored_in]
@@ -145,11 +159,14 @@ class PaddedPass(PagedPass):
     def _rows(self, tensor: torch.Tensor) -> torch.Tensor:
         return by_token(tensor) if self._runs is None else tensor.transpose(1, 2)[self._runs]
 
-    def _attend_causally(self, layer: Layer, tensors: Tensors, sinks: torch.Tensor | None) -> torch.Tensor:
+    def _attend_causally(
+        self, layer: Layer, tensors: Tensors, sinks: torch.Tensor | None, notes: Notes
+    ) -> torch.Tensor:
         """Stores the new tokens, and attends in the pool. Padding gives 0."""
         batch, heads, tokens, _ = tensors[0].shape
         q, key, value = map(self._rows, tensors)
-        out = self.attend(layer, q, key, value, sinks)
+        own = {name: each.flatten(0, 1) if self._runs is None else each[self._runs] for name, each in notes.items()}
+        out = self.attend(layer, q, key, value, sinks, own)
         if self._runs is None:
             return out.view(batch, tokens, heads, -1)
         padded = out.new_zeros(batch, tokens, *out.shape[1:])
@@ -182,11 +199,11 @@ class PaddedPass(PagedPass):
             )
         rows = self.backend.read(self._pool.layers[layer.stored_in], slots, dtype=call.value.dtype)
         earlier = [each.transpose(0, 1)[None] for each in rows if each is not None]
-        if layer.cache.latent_dim and len(slots):
+        if layer.absorbs and len(slots):
             earlier = call.module.expand_kv(*earlier[0].tensor_split([layer.cache.value_dim], -1))
         q, key, value = (each[index, None] for each in (call.q, call.key, call.value))
         if len(slots):
-            key, value = torch.cat([earlier[0], key], 2), torch.cat([earlier[1], value], 2)
+            key, value = torch.cat([earlier[0], key], 2), torch.cat([earlier[-1], value], 2)
         options = {name: call.options.get(name) for name in ("scaling", "softcap", "s_aux")}
         mask = torch.cat([past, mask[..., call.past :]], -1)[None]
         alone = dataclasses.replace(call, q=q, key=key, value=value, mask=mask, options=options, past=0)

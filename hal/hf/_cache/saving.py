@@ -15,7 +15,9 @@ import transformers
 import hal
 from hal._backend.registry import backend_for
 from hal._cache.eviction import Eviction
+from hal._cache.groups import planned
 from hal._core.errors import HalError, UnsupportedError
+from hal._core.fields import Field
 from hal._core.meta import Capacity
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._cache.batch import PagedBatch, SharedPool
@@ -30,6 +32,7 @@ _PLAIN = "length", "stored", "drafts", "unevicted"
 def state_of(batch: PagedBatch) -> dict[str, Any]:
     batch.abandon()
     arguments, files = batch.shared.arguments, list[torch.Tensor | None]()
+    fields = arguments["token_fields"] or {}
     with tempfile.TemporaryDirectory() as folder:
         for snapshot in batch.snapshots():
             if snapshot is not None:
@@ -40,6 +43,7 @@ def state_of(batch: PagedBatch) -> dict[str, Any]:
         "snapshots": files,
         "pool": {name: arguments.get(name) for name in ("memory", "max_truncate", "k_scales", "v_scales")},
         "layers": [(cache.to_json(), attention.to_json()) for cache, attention in arguments["layers"]],
+        "index_keys": {at: [(x.name, x.dtype, x.shape) for x in own] for at, own in fields.items()},
         "capacity": arguments["capacity"] and dataclasses.asdict(arguments["capacity"]),
         "eviction": batch.eviction and dict(vars(batch.eviction)),
         "context": batch.shared.context,
@@ -53,9 +57,10 @@ def batch_from(state: dict[str, Any]) -> PagedBatch:
     layers = [(CacheSpec.from_json(cache), AttentionSpec.from_json(attention)) for cache, attention in state["layers"]]
     arguments = state["pool"] | {
         "layers": layers,
-        "backend": backend_for(layers, state["backend"], state["device"].device),
+        "backend": backend_for(planned(layers), state["backend"], state["device"].device),
         "capacity": state["capacity"] and Capacity(**state["capacity"]),
         "prefix_caching": False,
+        "token_fields": {at: [Field(*x, per="token") for x in own] for at, own in state.get("index_keys", {}).items()},
     }
     batch = PagedBatch(SharedPool(arguments, state["context"]), state["eviction"] and Eviction(**state["eviction"]))
     vars(batch).update({name: state[name] for name in _PLAIN})

@@ -9,6 +9,7 @@ import torch
 from transformers import DynamicCache
 
 from hal._cache.cache import KVCache
+from hal._cache.groups import planned
 from hal._core.errors import UnsupportedError, summarise
 from hal._core.specs import CacheSpec
 from hal.hf._attention.call import Call, token_local
@@ -18,6 +19,7 @@ from hal.hf._inspect import ModelInfo, inspect_model
 from hal.hf._inspect.module_caches import position_overrides
 from hal.hf._inspect.overrides import Override
 from hal.hf._inspect.runner import ModelRunner, require_plain_adapters
+from hal.hf._inspect.sparse import TiesToTheFirst
 from hal.hf._inspect.stateful import cut_off
 
 # Two correct ways to compute a token differ by rounding. These are the largest such differences, as relative L2.
@@ -62,17 +64,30 @@ def _prove(runner: ModelRunner, pool_config: PoolConfig) -> None:
     info, limit = pool_config.info, pool_config.info.longest
     attentions = [layer.attention for layer in info.layers]
     spans = [each.window or each.chunk or each.top_k or 0 for each in attentions]
-    length = min(max([16, *(span + 8 for span in spans if span <= _WIDEST_TO_RUN)]), limit)
+    groups = [2 * layer.cache.tokens_per_entry + 3 for layer in info.compressed]
+    length = min(max([16, *groups, *(span + 8 for span in spans if span <= _WIDEST_TO_RUN)]), limit)
     if length < 4:
         raise UnsupportedError(f"it can run on a paged cache for only {length} tokens")
     tokens = runner.trial_tokens(length)
     _check_isolation(runner, info, tokens[:4])
     own_outputs: list[torch.Tensor] = []
-    own = runner.own_output(tokens, _on_outputs(info, lambda output: own_outputs.append(output.clone())))
+    watching = _on_outputs(info, lambda output: own_outputs.append(output.clone()))
+    ties = [
+        (part.module, "forward", _with_ties_to_the_first(part.module.forward)) for part in info.stateful if part.sparse
+    ]
+    own = runner.own_output(tokens, [*watching, *ties])
     trained = getattr(runner.config, "max_position_embeddings", None) or limit
     _check_positions(runner, info, tokens[:4], max(min(limit, trained), 4), _cache_class(own))
     cache = pool_config.trial_pool(pool_config.specs_in(Quantisation()), length)
     _check_paged(runner, info, cache, tokens, own.logits[0].float(), own_outputs)
+
+
+def _with_ties_to_the_first(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with TiesToTheFirst():
+            return forward(*args, **kwargs)
+
+    return run
 
 
 def _tolerance(info: ModelInfo) -> float:
@@ -128,7 +143,8 @@ def _on_outputs(info: ModelInfo, see: Callable[[torch.Tensor], None]) -> list[Ov
 
         return run
 
-    modules = dict.fromkeys(each.module for parts in (info.layers, info.stateful) for each in parts)
+    others = (part.module for part in info.stateful if part.sparse is None)  # these give their own output in a step
+    modules = dict.fromkeys([*(layer.module for layer in info.layers), *others])
     # This wraps whatever `forward` the step gives a module.
     return [(module, "_call_impl", watched(module._call_impl)) for module in modules]  # noqa: SLF001
 
@@ -151,7 +167,7 @@ def _check_isolation(runner: ModelRunner, info: ModelInfo, tokens: Sequence[int]
         return embeddings.index_fill(1, torch.tensor([1], device=embeddings.device), torch.nan)
 
     overrides = [(runner.embedding, "forward", poisoned), *cut_off(info.stateful, len(tokens), runner.device)]
-    logits = runner.logits(tokens, range(len(tokens)), token_local, overrides=overrides)
+    logits = runner.logits(tokens, range(len(tokens)), token_local, has_masks=info.extends_masks, overrides=overrides)
     if logits[[0, *range(2, len(tokens))]].isnan().any():
         raise UnsupportedError(
             "its tokens affect each other outside attention, through state that is not in its cache, "
@@ -183,7 +199,7 @@ def _check_positions(runner: ModelRunner, info: ModelInfo, tokens: Sequence[int]
         if info.counts_cached_tokens and not inputs:
             modules = [layer.module for layer in info.layers]
             overrides += position_overrides(modules, torch.tensor(positions, device=runner.device))
-        runner.logits(ids, positions, attend, only=[0], overrides=overrides, **inputs)
+        runner.logits(ids, positions, attend, only=[0], has_masks=info.extends_masks, overrides=overrides, **inputs)
         return seen
 
     long_cache = LongCache(config=runner.model.config) if cache_class is DynamicCache else LongCache()
@@ -229,7 +245,7 @@ def _warn_of_large_error(runner: ModelRunner, pool_config: PoolConfig) -> None:
     for other in _REMEDIES:
         specs = pool_config.specs_in(other)
         if (
-            not any(pool_config.backend.unsupported(*pair) for pair in specs)
+            not any(pool_config.backend.unsupported(*pair) for pair in planned(specs))
             and (less := error_of(specs)) < _LARGE_ERROR
         ):
             remedy = f"Use {_as_options(other, spec)}, which gives {less:.1%}, or drop {given}"

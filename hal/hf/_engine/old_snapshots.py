@@ -1,5 +1,6 @@
-"""Opens the snapshots that engines saved before a model's name covered its buffers, classes and code."""
+"""Opens the snapshots that earlier releases' engines saved, with other layers or under another kind of name."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -35,6 +36,26 @@ def without_copies(snapshot: Snapshot, pool_config: PoolConfig) -> Snapshot:
     layers = tuple(itertools.compress(snapshot.layers, stores))
     rows = list(itertools.compress(snapshot.rows, stores))
     return Snapshot(msgspec.structs.replace(snapshot.manifest, layers=layers), rows)
+
+
+def with_index_layers(snapshot: Snapshot, pool_config: PoolConfig) -> Snapshot:
+    """A group's index key used to lie in a token field of the layer that attends, at the group's last token."""
+    added, count = pool_config.info.compressed, len(snapshot.layers)
+    if not added or count + len(added) != len(pool_config.specs):
+        return snapshot
+    layers, rows = list(snapshot.layers), [dict(each) for each in snapshot.rows[:count]]
+    for own in added:
+        old, ratio = layers[own.stored_in], own.cache.tokens_per_entry
+        if [(each.name, len(each.shape)) for each in old.fields] != [("indexer", 1)]:
+            return snapshot
+        keys = rows[own.stored_in].pop("indexer")[ratio - 1 :: ratio].contiguous()
+        layers[own.stored_in] = bare = dataclasses.replace(old, fields=())
+        changes: dict[str, Any] = dict.fromkeys(("head_dim", "value_dim", "latent_dim"), keys.shape[1])
+        changes |= dict.fromkeys(("scales", "k_scale", "v_scale", "value_dtype"))
+        changes |= {"total_kv_heads": 1, "heads": (0,), "lengths": (len(keys),), "dtype": old.fields[0].dtype}
+        layers.append(dataclasses.replace(bare, **changes, rotate=False, tokens_per_entry=ratio))
+        rows.append({"key": keys})
+    return Snapshot(msgspec.structs.replace(snapshot.manifest, layers=tuple(layers)), rows + snapshot.rows[count:])
 
 
 def is_old_name(name: str | None) -> bool:

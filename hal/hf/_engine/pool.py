@@ -88,6 +88,7 @@ class EngineCache(KVCache):
 
     def import_sequence(self, request: Hashable, snapshots: Any, *arguments: Any, **options: Any) -> int:
         listed = [old_snapshots.without_copies(each, self._pool_config) for each in snapshot_list(snapshots)]
+        listed = [old_snapshots.with_index_layers(each, self._pool_config) for each in listed]
         self.check_model([None, *self._prefix_digests])
         if options.get("model") is None and listed and old_snapshots.is_old_name(listed[0].model):
             has_own_code = self._identity.description.has_own_code

@@ -8,11 +8,13 @@ import torch
 from transformers import DynamicCache
 
 from hal._core.errors import UnsupportedError
-from hal._core.specs import CacheSpec
+from hal._core.fields import Field
+from hal._core.specs import AttentionSpec, CacheSpec
 from hal.hf._attention.call import Call, check_formula, token_local
 from hal.hf._attention.masks import FARTHEST, Reach
 from hal.hf._inspect.runner import ModelRunner
-from hal.hf._inspect.stateful import Stateful, find_stateful
+from hal.hf._inspect.sparse import Sparse, Stream
+from hal.hf._inspect.stateful import Stateful, cut_off, find_stateful
 from hal.models import ModelLayer, ModelSpecs
 from hal.transfer import HeadShard
 
@@ -30,6 +32,14 @@ class Layer(ModelLayer):
     """The pool's layer that holds its keys."""
     writes: bool = True
     """False if it reads the keys that an earlier layer wrote."""
+    absorbs: bool = False
+    """It caches MLA's latent, so its up-projection moves onto the queries and the output."""
+    sparse: Sparse | None = None
+    """The compressor or indexer that runs before it."""
+    rows_in: int = 0
+    """The pool's layer that holds that compressor's rows."""
+    keys_in: tuple[int, str | None] = 0, None
+    """The pool's layer that holds that indexer's keys, and their field unless they are its own keys."""
 
 
 @dataclass
@@ -40,6 +50,8 @@ class ModelInfo:
     layers: list[Layer] = field(default_factory=list)
     limits: dict[str, int] = field(default_factory=dict)
     """By cause, the most tokens that a sequence can have."""
+    compressed: list[Layer] = field(default_factory=list)
+    """The pool's layers for compressed rows, and for index keys that stand for groups of tokens."""
     stateful: list[Stateful] = field(default_factory=list)
     counts_cached_tokens: bool = False
     """Its attention modules take positions from their cache's length."""
@@ -47,18 +59,17 @@ class ModelInfo:
     @property
     def stored(self) -> list[Layer]:
         """The pool's layers."""
-        return [layer for layer in self.layers if layer.writes]
+        return [layer for layer in self.layers if layer.writes] + self.compressed
+
+    @property
+    def extends_masks(self) -> bool:
+        """Its attention modules add compressed rows to their mask, and so must be given one."""
+        return any(part.sparse is not None and part.sparse.rows is not None for part in self.stateful)
 
     @property
     def specs(self) -> ModelSpecs:
-        layers = tuple(
-            dataclasses.replace(
-                layer, token_fields=tuple(x.keys for x in self.stateful if x.keys and x.keys_layer == at)
-            )
-            for at, layer in enumerate(self.stored)
-        )
         states = tuple(part.state for part in self.stateful if part.state)
-        return ModelSpecs(model_type=self.config.model_type, layers=layers, notes=(), states=states)
+        return ModelSpecs(model_type=self.config.model_type, layers=tuple(self.stored), notes=(), states=states)
 
     @property
     def longest(self) -> int:
@@ -87,12 +98,41 @@ class ModelInfo:
 
 def inspect_model(runner: ModelRunner) -> ModelInfo:
     """Raises UnsupportedError with a clause that says why, if the contract cannot express the model's attention."""
-    info, calls = ModelInfo(runner.config), list[Call]()
+    info, attending = ModelInfo(runner.config), set[Any]()
+
+    def glance(call: Call) -> torch.Tensor:
+        attending.add(call.module)
+        return token_local(dataclasses.replace(call, value=call.value[:, :, :_TOKENS]))
+
+    try:
+        _describe_attention(runner, info)
+        info.stateful = find_stateful(runner, {layer.module for layer in info.layers}, has_masks=False)
+    except _NotOneKeyEach:  # the further keys may be a compressor's, without which the rest is plain attention
+        runner.logits(range(_TOKENS), range(_TOKENS), glance, only=[0], has_masks=True)
+        info = ModelInfo(runner.config, stateful=find_stateful(runner, attending, has_masks=True))
+        _describe_attention(runner, info)
+    for number, part in enumerate(info.stateful):
+        if part.keys is not None or part.sparse is not None:
+            _give_room(info, number, min(part.before_call, len(info.layers) - 1))
+    _add_position_limits(runner.config, info)
+    windows = {layer.attention.window or layer.attention.chunk for layer in info.layers}
+    for kept in (getattr(layer, "sliding_window", None) for layer in DynamicCache(config=runner.model.config).layers):
+        if kept and kept not in windows:
+            info.add_limit("beyond that, its own cache drops keys that its mask still sees", kept)
+    return info
+
+
+class _NotOneKeyEach(UnsupportedError):
+    pass
+
+
+def _describe_attention(runner: ModelRunner, info: ModelInfo) -> None:
+    calls: list[Call] = []
 
     def attend(call: Call) -> torch.Tensor:
         name = f"layer {len(calls)}"
         if any(each.ndim != 4 or each.shape[::2] != (1, _TOKENS) for each in (call.q, call.key, call.value)):
-            raise UnsupportedError(f"{name} attends over something other than one key for each token")
+            raise _NotOneKeyEach(f"{name} attends over something other than one key for each token")
         if call.q.device != runner.device:
             raise UnsupportedError("its layers are on several devices")
         formula = call.formula if call.formula is not None and call.formula.is_unchanged() else None
@@ -109,23 +149,59 @@ def inspect_model(runner: ModelRunner) -> ModelInfo:
             info.add_limit("its mask and its sliding_window disagree beyond that", min(stated, reach.window or stated))
         check_formula(call, name)
         attention = call.attention_spec(window=reach.window, chunk=reach.chunk, top_k=top_k)
-        cache = _cache_spec(call)
+        cache, absorbs = _cache_spec(call)
         described: dict[str, Any] = {"cache": cache, "attention": attention, "shard": HeadShard(cache.num_kv_heads)}
-        layer = Layer(index=len(calls), module=call.module, settings=call.settings(), **described)
+        layer = Layer(index=len(calls), module=call.module, settings=call.settings(), absorbs=absorbs, **described)
         info.layers.append(_placed(layer, call, info, calls))
         calls.append(call)
         return token_local(call)
 
-    runner.logits(range(_TOKENS), range(_TOKENS), attend, only=[0], has_masks=True)
+    compressors = [part for part in info.stateful if part.sparse is not None and part.sparse.rows is not None]
+    without_rows = cut_off(compressors, _TOKENS, runner.device)
+    runner.logits(range(_TOKENS), range(_TOKENS), attend, only=[0], has_masks=True, overrides=without_rows)
     if not info.layers:
         raise UnsupportedError("it never calls transformers' attention interface")
-    info.stateful = find_stateful(runner, [(layer.module, layer.stored_in) for layer in info.layers])
-    _add_position_limits(runner.config, info)
-    windows = {layer.attention.window or layer.attention.chunk for layer in info.layers}
-    for kept in (getattr(layer, "sliding_window", None) for layer in DynamicCache(config=runner.model.config).layers):
-        if kept and kept not in windows:
-            info.add_limit("beyond that, its own cache drops keys that its mask still sees", kept)
-    return info
+
+
+def _give_room(info: ModelInfo, number: int, call: int) -> None:
+    """Finds places in the pool for what one of `info.stateful` keeps for a call of attention."""
+    part, layer = info.stateful[number], info.layers[call]
+    home = layer.stored_in
+
+    def add_layer(stream: Stream, attention: AttentionSpec, is_indexer: bool) -> int:
+        dtype, ratio = stream.dtype if is_indexer else layer.cache.dtype, stream.tokens_per_entry
+        cache = CacheSpec.mla(latent_dim=stream.width, rope_dim=0, dtype=dtype, tokens_per_entry=ratio)
+        changes: dict[str, Any] = {"shard": HeadShard(1), "token_fields": (), "is_indexer": is_indexer}
+        info.compressed.append(dataclasses.replace(layer, cache=cache, attention=attention, **changes))
+        return len(info.stored) - 1
+
+    def add_field(dtype: torch.dtype, shape: tuple[int, ...]) -> Field:
+        owner = info.stored[home]
+        earlier = len(owner.token_fields)
+        added = Field(f"indexer_{earlier}" if earlier else "indexer", dtype, shape, per="token")
+        for layers in (info.layers, info.compressed):
+            layers[:] = [
+                dataclasses.replace(x, token_fields=(*x.token_fields, added)) if x is owner else x for x in layers
+            ]
+        return added
+
+    if (sparse := part.sparse) is None:
+        assert part.keys is not None
+        keys = add_field(part.keys.dtype, part.keys.shape)
+        info.stateful[number] = dataclasses.replace(part, keys=keys, keys_layer=home)
+        return
+    rows_in, keys_in, top_k = 0, layer.keys_in, None if sparse.choice is None else sparse.choice.top_k
+    if sparse.rows is not None:
+        if layer.absorbs or layer.cache.latent_dim != sparse.rows.width:
+            raise UnsupportedError(f"layer {call} attends over compressed rows that are not both key and value")
+        attention = dataclasses.replace(layer.attention, window=None, chunk=None, sinks=False, top_k=top_k)
+        home = rows_in = add_layer(sparse.rows, attention, is_indexer=False)
+    if sparse.keys is not None and sparse.keys.tokens_per_entry == 1:
+        keys_in = home, add_field(sparse.keys.dtype, (sparse.keys.width,)).name
+    elif sparse.keys is not None and sparse.choice is not None:
+        attention = AttentionSpec(num_heads=sparse.choice.heads, scale=1.0, top_k=top_k)
+        keys_in = add_layer(sparse.keys, attention, is_indexer=True), None
+    info.layers[call] = dataclasses.replace(info.layers[call], sparse=sparse, rows_in=rows_in, keys_in=keys_in)
 
 
 def _top_k(call: Call) -> int | None:
@@ -146,13 +222,16 @@ def _placed(layer: Layer, call: Call, info: ModelInfo, earlier_calls: list[Call]
     return dataclasses.replace(layer, stored_in=len(info.stored))
 
 
-def _cache_spec(call: Call) -> CacheSpec:
+def _cache_spec(call: Call) -> tuple[CacheSpec, bool]:
+    """What a layer stores, and whether it `absorbs`."""
+    if call.key is call.value and call.key.shape[1] == 1:
+        return CacheSpec.mla(latent_dim=call.key.shape[3], rope_dim=0, dtype=call.q.dtype), False
     up: Any = getattr(call.module, "kv_b_proj", None)
     # A wrapped or quantised projection has no plain weight to absorb, so its keys are cached expanded.
     is_plain = getattr(type(up), "forward", None) is torch.nn.Linear.forward
     if hasattr(call.module, "expand_kv") and is_plain and up.bias is None and up.weight.dtype == call.q.dtype:
-        return CacheSpec.mla(latent_dim=up.in_features, rope_dim=call.module.qk_rope_head_dim, dtype=call.q.dtype)
-    return call.cache_spec()
+        return CacheSpec.mla(latent_dim=up.in_features, rope_dim=call.module.qk_rope_head_dim, dtype=call.q.dtype), True
+    return call.cache_spec(), False
 
 
 def _add_position_limits(config: Any, info: ModelInfo) -> None:

@@ -11,6 +11,7 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from hal._core.errors import UnsupportedError
 from hal.hf._inspect.overrides import Override
+from hal.hf._inspect.sparse import Keep, Stream
 
 _CACHE_KEYWORDS = "cache", "past_key_values", "cache_params"
 _MOST_STATES = 8
@@ -37,17 +38,17 @@ class Caller:
 
 
 class StateCache(Cache):  # type: ignore[misc]
-    """The memory of one recurrent module or indexer, for sequences that run equally many tokens.
+    """The memory of one recurrent module, indexer or compressor, for sequences that run equally many tokens.
 
     state: what `read_state` gave after the tokens so far, or None if there were none. It is changed in place.
-    keys: an indexer's [tokens so far, dim], as `keys` left them. An indexer runs one sequence at a time.
+    keep: what takes an indexer's keys and a compressor's rows.
     """
 
-    def __init__(self, depth: int, state: State | None = None, keys: torch.Tensor | None = None) -> None:
+    def __init__(self, depth: int, state: State | None = None, keep: Keep | None = None) -> None:
         layer = self._layer = LinearAttentionLayer(number_of_states=_MOST_STATES)
         super().__init__(layers=[layer] * depth)  # the module asks for its own index, whichever that is
         self._others = dict(state or {})
-        self.keys = keys
+        self._keep = keep
         for index in range(_MOST_STATES if state else 0):
             layer.has_previous_state[index] = True
             if (conv := self._others.pop(f"conv_{index}", None)) is not None:
@@ -68,36 +69,51 @@ class StateCache(Cache):  # type: ignore[misc]
     def set_linear_cache(self, _layer: int, state: torch.Tensor) -> None:
         self._others["linear"] = state
 
-    def get_compression_tail(self, _layer: int) -> torch.Tensor | None:
-        """The tokens of an indexer's last group, until it is full."""
-        return self._others.get("tail")
+    def get_compression_tail(self, _layer: int, name: str = "indexer") -> torch.Tensor | None:
+        """The tokens of a stream's last group, until it is full."""
+        return self._others.get(_tail(name))
 
     def update_compressed_states(
         self,
         states: torch.Tensor,
         _layer: int,
-        _mask: torch.Tensor,
+        counts: torch.Tensor,
         tokens: int,
         group_size: int = 1,
+        name: str = "indexer",
         tail: torch.Tensor | None = None,
         groups: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Adds an indexer's keys [1, groups, dim], and gives all of them. A group's key lies at its last token."""
-        past = states.new_empty(0, states.shape[2]) if self.keys is None else self.keys
-        self.keys = torch.cat([past, states.new_zeros(tokens, states.shape[2])])
-        by_group, first = self.keys[group_size - 1 :: group_size], len(past) // group_size
-        by_group[first:] = states[0, : len(by_group) - first]
+        assert self._keep is not None
         if tail is not None:
-            self._others["tail"] = tail
-        if len(self.keys) % group_size:  # transformers keeps a place for the group that is not full yet
-            return torch.nn.functional.pad(by_group, (0, 0, 0, 1))[None]
-        return by_group[None]
+            self._others[_tail(name)] = tail
+        return self._keep(Stream(name, group_size, states.shape[2], states.dtype), states, counts[:, -tokens - 1 :])
 
     def get_seq_length(self, *_: object, **__: object) -> int:
         raise UnsupportedError("a module outside attention counts the tokens in its cache")
 
     def update(self, *_: object, **__: object) -> tuple[torch.Tensor, torch.Tensor]:
         raise UnsupportedError("a module keeps keys and values, but never calls transformers' attention interface")
+
+
+class DenseKeys:
+    """One sequence's keys, for an indexer that must choose by its own code. A group's key lies at its last token."""
+
+    def __init__(self, keys: torch.Tensor | None = None) -> None:
+        self.keys = keys
+
+    def __call__(self, stream: Stream, new: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        past, ratio = new.new_empty(0, stream.width) if self.keys is None else self.keys, stream.tokens_per_entry
+        self.keys = torch.cat([past, new.new_zeros(counts.shape[1] - 1, stream.width)])
+        by_group, first = self.keys[ratio - 1 :: ratio], len(past) // ratio
+        by_group[first:] = new[0, : len(by_group) - first]
+        if len(self.keys) % ratio:  # transformers keeps a place for the group that is not full yet
+            return torch.nn.functional.pad(by_group, (0, 0, 0, 1))[None]
+        return by_group[None]
+
+
+def _tail(stream: str) -> str:
+    return "tail" if stream == "indexer" else f"{stream}_tail"
 
 
 class _PositionCache:

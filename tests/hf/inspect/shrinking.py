@@ -5,7 +5,7 @@ import copy
 import torch
 import transformers
 
-from tests.hf.tiny import EXPERTS, HYBRID, MLA, SIZES
+from tests.hf.tiny import COMPRESSED, EXPERTS, HYBRID, MLA, SIZES
 
 SHRUNK = {
     **SIZES, **EXPERTS, "num_hidden_layers": 4, "sliding_window": 9, "num_experts": 4, "n_routed_experts": 4,
@@ -25,6 +25,7 @@ MIXED = {"layer_types": ["linear_attention", "full_attention"] * 2}
 OWN_SIZES = {
     "bailing_hybrid": {"layer_group_size": 2},
     "bamba": {"attn_layer_indices": [1, 3]},
+    "deepseek_v4": COMPRESSED,
     "falcon_h1": {"mamba_d_ssm": 128},
     "granitemoehybrid": MIXED,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},

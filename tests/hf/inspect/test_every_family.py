@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import hal
 import hal.hf
 from tests.hf.inspect.shrinking import shrunk_model
-from tests.hf.tiny import own_tokens, prompts_of
+from tests.hf.tiny import assert_the_plan_is_what_it_allocates, own_tokens, prompts_of
 
 MUST_RUN = set(Path(__file__).with_name("families.txt").read_text().split())
 MANUAL = (Path(__file__).parents[3] / "docs/engine.md").read_text()
@@ -40,7 +40,10 @@ def test_it_is_right_or_refused(family):
             pytest.skip(f"no tiny model: {type(error).__name__}")
         # A family that is newer than both lists may go either way.
         with contextlib.suppress(*() if family in MUST_RUN else (hal.UnsupportedError,)):
-            assert hal.hf.generate(model, prompts, 6, max_batch_tokens=17) == right
+            engine = hal.hf.Engine(model, memory="4MiB", max_batch_tokens=17, frozen=True)
+            assert engine.generate(prompts, 6) == right
+            if family in MUST_RUN:
+                assert_the_plan_is_what_it_allocates(model, engine)
             assert family not in REFUSED, "it runs now, so move it from docs/engine.md to families.txt"
         model.set_attn_implementation("kv_hal")
         with contextlib.suppress(*() if family in MUST_RUN else (hal.UnsupportedError,)):

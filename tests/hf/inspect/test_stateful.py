@@ -8,7 +8,15 @@ import torch
 import hal
 import hal.hf
 from hal.models import read_model
-from tests.hf.tiny import HYBRID, SPARSE, own_logits, own_tokens, prompts_of, tiny_model
+from tests.hf.tiny import (
+    HYBRID,
+    SPARSE,
+    assert_the_plan_is_what_it_allocates,
+    own_logits,
+    own_tokens,
+    prompts_of,
+    tiny_model,
+)
 
 model_of = functools.cache(tiny_model)
 
@@ -32,7 +40,7 @@ def test_greedy_tokens_in_chunks_after_a_hit_and_after_preemption(family):
     assert tight.cache.stats().prompt_tokens > 6, "nothing was preempted"
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "jamba", "nemotron_h", "deepseek_v32"])
+@pytest.mark.parametrize("family", ["qwen3_next", "jamba", "nemotron_h", "deepseek_v32", "deepseek_v4"])
 def test_bfloat16_gives_the_models_logits(family):
     model, (prompt,) = tiny_model(family, initializer_range=0.08).bfloat16(), prompts_of(30)
     engine = hal.hf.Engine(model, memory="1MiB")
@@ -49,7 +57,7 @@ def test_prompts_of_one_call_share_a_hybrids_prefix():
     assert engine.cache.stats().hit_tokens == 32 + 64
 
 
-@pytest.mark.parametrize("family", ["bamba", "jamba", "deepseek_v32"])
+@pytest.mark.parametrize("family", ["bamba", "jamba", "deepseek_v32", "qwen4_text", "deepseek_v4"])
 def test_truncate_fork_offload_and_snapshots_carry_what_the_model_keeps(family):
     model, (prompt,) = model_of(family), prompts_of(25)
     engine, other = (hal.hf.Engine(model, memory="1MiB", max_truncate=4) for _ in range(2))
@@ -66,15 +74,15 @@ def test_truncate_fork_offload_and_snapshots_carry_what_the_model_keeps(family):
     torch.testing.assert_close(logits, own_logits(model, prompt)[-1].expand(3, -1), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "glm_moe_dsa"])
-def test_the_pool_holds_what_the_plan_says(family):
-    model = model_of(family)
-    plan, engine = read_model(model.config, dtype="float32"), hal.hf.Engine(model, memory="1MiB")
-    planned = hal.KVCache(plan.specs, "1MiB", token_fields=plan.token_fields, states=plan.states)
-    for cache in (planned, engine.cache):
-        cache.add("a", [1])
-    assert engine.cache.stats().block_bytes == planned.stats().block_bytes
-    assert engine.cache.blocks_needed("a", 100) == planned.blocks_needed("a", 100)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", ["qwen3_next", "glm_moe_dsa", "qwen4_text", "deepseek_v4"])
+def test_the_pool_holds_what_the_plan_says(family, dtype):
+    model = tiny_model(family, initializer_range=0.08).to(dtype)
+    engine = hal.hf.Engine(model, memory="1MiB")
+    assert_the_plan_is_what_it_allocates(model, engine)
+    ran, read = engine._pool_config.specs, read_model(model.config, dtype=dtype).specs
+    for (spec, attention), (planned, rules) in zip(ran, read, strict=True):
+        assert (spec, attention.top_k, attention.window) == (planned, rules.top_k, rules.window)
 
 
 def test_a_step_that_fails_leaves_the_state_as_it_was():

@@ -7,7 +7,7 @@ import hal
 import hal.hf
 from hal.transfer import Snapshot
 from tests.hf.tiny import own_logits
-from tests.transfer.saved.engines import PROMPT, WAYS, file_of, model_for
+from tests.transfer.saved.engines import PROMPT, SPARSE_WAYS, WAYS, file_of, model_for
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -21,6 +21,14 @@ def test_the_same_model_goes_on_from_it_and_shares_none_of_it(way):
     error = (engine.forward({"a": [5]})[0] - right).norm() / right.norm()
     assert error < {"int4": 0.3, "bfloat16": 0.05, "float16": 0.01}.get(way, 1e-4)
     assert (ran, engine.cache.add("b", PROMPT)) == ([1], 0)
+
+
+@pytest.mark.parametrize("way", SPARSE_WAYS)
+def test_a_sparse_model_goes_on_from_its_index_keys(way):
+    model, snapshot = model_for(way), Snapshot.load(file_of(way))
+    engine = hal.hf.Engine(model, memory="1MiB")
+    engine.cache.import_sequence("a", snapshot, model=snapshot.model)  # a name holds for one release of transformers
+    torch.testing.assert_close(engine.forward({"a": [5]})[0], own_logits(model, [*PROMPT, 5])[-1], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("saved", "opened"), [("plain", "bfloat16"), ("bfloat16", "plain"), ("float16", "plain")])

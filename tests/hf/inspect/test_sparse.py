@@ -1,0 +1,143 @@
+"""Indexers and compressors, whose keys stay in the pool. test_stateful.py has their chunks, hits and preemption."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+
+import hal
+import hal.hf
+from hal.hf._inspect.sparse import TiesToTheFirst
+from tests.hf.tiny import DECODING, SPARSE, generated, on_kv_hal, own_logits, own_tokens, padded, prompts_of, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
+model_of = functools.cache(tiny_model)
+BATCH = padded(prompts_of(30, 5, 19))
+
+
+def patched(family, name, monkeypatch, change):
+    """A model, with the result of one of its file's functions changed."""
+    model = model_of(family)
+    space = type(model).__init__.__globals__
+    monkeypatch.setitem(space, name, functools.partial(change, space[name]))
+    return model
+
+
+@pytest.mark.parametrize("family", SPARSE)
+def test_the_model_is_never_handed_its_earlier_keys(family, monkeypatch):
+    model, (prompt,), longest = model_of(family), prompts_of(200), []
+    engine = hal.hf.Engine(model, memory="1MiB", frozen=True)
+    engine.cache.add("a", prompt)
+    engine.forward({"a": prompt[:-1]})
+    space = type(model).__init__.__globals__
+    own = space["select_topk_indices"]
+    monkeypatch.setitem(space, "select_topk_indices", lambda x, k: (longest.append(x.shape[-1]), own(x, k))[1])
+    logits = engine.forward({"a": prompt[-1:]})[0]
+    assert set(longest) == {32}, "it scores only a stand-in for each of its heads"
+    torch.testing.assert_close(logits, own_logits(model, prompt)[-1], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+def test_tied_scores_give_the_same_tokens_however_a_prompt_is_split(family):
+    model, prompts = tiny_model(family, index_n_heads=1, pad_token_id=None), prompts_of(41, 23)
+    with TiesToTheFirst():
+        right = own_tokens(model, prompts, 6)
+    assert [hal.hf.generate(model, prompts, 6, max_batch_tokens=count) for count in (7, 99)] == [right] * 2
+
+
+@pytest.mark.parametrize("family", SPARSE)
+def test_a_token_whose_embedding_is_zero_gives_the_models_logits(family):
+    model, (prompt,) = model_of(family), prompts_of(41)
+    engine = hal.hf.Engine(model, memory="1MiB")
+    engine.cache.add("a", prompt)
+    logits = engine.forward({"a": [*prompt, model.config.pad_token_id]})[0]
+    torch.testing.assert_close(logits, own_logits(model, [*prompt, 0])[-1], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "qwen4_text"])
+def test_an_indexer_of_another_kind_chooses_by_its_own_code(family, monkeypatch):
+    model = patched(family, "select_topk_indices", monkeypatch, lambda own, x, k: own(x.where(x.isinf(), -x), k))
+    prompts = prompts_of(41, 7)
+    assert hal.hf.generate(model, prompts, 6, max_batch_tokens=13) == own_tokens(model, prompts, 6)
+    with pytest.raises(hal.UnsupportedError, match="by its own code"):
+        hal.hf.PagedCache(model)
+
+
+def test_a_compressor_of_another_kind_is_refused(monkeypatch):
+    model = patched("deepseek_v4", "select_topk_indices", monkeypatch, lambda own, x, k: own(x.where(x.isinf(), -x), k))
+    with pytest.raises(hal.UnsupportedError, match="other than one key for each token"):
+        hal.hf.Engine(model)
+
+
+def test_a_compressor_that_hides_rows_is_refused():
+    model = tiny_model("deepseek_v4")
+    compressor = model.model.layers[2].self_attn.compressor
+    own = compressor.forward
+
+    @functools.wraps(own)
+    def without_the_first(*args, **kwargs):
+        rows, seen = own(*args, **kwargs)
+        return rows, seen & (torch.arange(seen.shape[2]) > 0)
+
+    compressor.forward = without_the_first
+    with pytest.raises(hal.UnsupportedError, match="differ"):
+        hal.hf.Engine(model)
+
+
+def test_real_ratios_with_a_store_and_a_quantised_cache(tmp_path):
+    model, (prompt,) = tiny_model("deepseek_v4", compress_rates=None, initializer_range=0.08), prompts_of(300)
+    right = own_tokens(model, [prompt], 3)
+    assert hal.hf.generate(model, [prompt], 3, max_batch_tokens=77, prefix_store=tmp_path) == right
+    engine = hal.hf.Engine(model, prefix_store=tmp_path)
+    assert engine.generate([prompt], 3) == right
+    assert engine.cache.stats().tiers["store"].hit_tokens == 288
+
+    engine = hal.hf.Engine(model, kv_dtype="int8", memory="1MiB")
+    assert [layer.spec.dtype for layer in engine.cache.layers] == ["int8"] * 4 + ["float32", "int8"]
+    engine.cache.add("a", prompt)
+    done, theirs = [], own_logits(model, prompt)
+    ours = engine.forward({"a": prompt}, every_token=True, after_layer=done.append)
+    assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).median() < 0.03
+    assert sorted(done) == list(range(6))
+    with pytest.raises(hal.UnsupportedError, match="Drop evict_to_tokens"):
+        hal.hf.Engine(model, evict_to_tokens=64)
+
+
+@pytest.mark.parametrize("family", SPARSE)
+@torch.no_grad()
+def test_a_paged_cache_serves_padding_beams_copies_and_saving(family):
+    model = model_of(family)
+    ours = on_kv_hal(model)
+    cache = hal.hf.PagedCache(ours, memory="1MiB", block_size=4)
+    assert generated(ours, BATCH, past_key_values=cache, num_beams=2) == generated(model, BATCH, num_beams=2)
+    cache.reset()
+    ours(
+        **{name: each[:, :-3] for name, each in BATCH.items()}, position_ids=_positions()[:, :-3], past_key_values=cache
+    )
+    for twin in (copy.deepcopy(cache), pickle.loads(pickle.dumps(cache))):
+        assert generated(ours, BATCH, past_key_values=twin) == generated(model, BATCH)
+
+
+def _positions():
+    return (BATCH["attention_mask"].cumsum(1) - 1).clamp_min(0)
+
+
+@pytest.mark.parametrize("way", ["prefill in chunks", "prompt lookup", "assisted"])
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+def test_a_paged_cache_takes_chunks_and_drafts(family, way):
+    model, (batch, options) = model_of(family), DECODING[way]()
+    ours = on_kv_hal(model)
+    cache = hal.hf.PagedCache(ours, memory="4MiB")
+    assert generated(ours, batch, past_key_values=cache, **options) == generated(model, batch)
+
+
+def test_a_paged_cache_refuses_a_mask_that_uncovers_padding():
+    ours = on_kv_hal(model_of("deepseek_v32"))
+    cache = hal.hf.PagedCache(ours, memory="1MiB")
+    ours(**BATCH, past_key_values=cache)
+    with pytest.raises(hal.UnsupportedError, match="only a causal mask"):
+        ours(BATCH["input_ids"][:, -1:], attention_mask=torch.ones(3, 31).long(), past_key_values=cache)
+    assert cache.get_seq_length() == 30
