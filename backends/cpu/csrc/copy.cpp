@@ -72,7 +72,7 @@ class Pipeline {
   }
 
   void push(const RowPair& pair) {
-    if (pair.cached && ahead.cached) prefetch(pair.cached, pair.side->row_bytes());
+    if (pair.cached && ahead.cached) prefetch(pair.cached, pair.side->row_bytes);
     prefetch(pair.given, pair.side->dim * ahead.given_bits / 8);
     RowPair& oldest = waiting[count % kDepth];
     if (count++ >= kDepth) copy(oldest);
@@ -131,7 +131,7 @@ void write_rows(const Isa& isa, const Cache& cache, const std::vector<i64>& slot
   const StoreRow store_key = isa.store_row(cache.key.format), store_value = isa.store_row(cache.value.format);
   const bool verbatim = cache.is_verbatim(), streamed = should_stream(cache, slots.size());
   const auto copy = [&](const RowPair& pair) {
-    if (verbatim) return copy_verbatim(pair.given, pair.cached, pair.side->row_bytes(), streamed);
+    if (verbatim) return copy_verbatim(pair.given, pair.cached, pair.side->row_bytes, streamed);
     const StoreRow store = pair.side == &cache.key ? store_key : store_value;
     store(*pair.side, pair.given, dtype, pair.cached, pair.scale);
   };
@@ -153,7 +153,7 @@ void read_rows(const Isa& isa, const Cache& cache, const std::vector<i64>& slots
   const Prefetched ahead{true, streamed ? 0 : given_bits};
   const auto copy = [&](const RowPair& pair) {
     if (!pair.cached) return void(std::memset(pair.given, 0, pair.side->dim * given_bits / 8));
-    if (verbatim) return copy_verbatim(pair.cached, pair.given, pair.side->row_bytes(), streamed);
+    if (verbatim) return copy_verbatim(pair.cached, pair.given, pair.side->row_bytes, streamed);
     const LoadRow load = pair.side == &cache.key ? load_key : load_value;
     load(*pair.side, pair.cached, pair.scale, pair.given);
   };

@@ -66,8 +66,8 @@ struct Side {
   int dim, width;  // its columns, and those of a stored row, which for MLA's values has more
   Paged rows, scales;
   const Rotation* rotation;  // null unless rows are stored rotated
+  i64 row_bytes = row_bytes_of(format, width);
 
-  i64 row_bytes() const { return row_bytes_of(format, has_segments(format) || is_fp4(format) ? width : dim); }
   bool has_token_scales() const { return scale_kind == Scales::token; }
   bool is_rotated_integers() const { return rotation && (format == Format::int8 || format == Format::int4); }
   float fixed_scale(i64 head) const {

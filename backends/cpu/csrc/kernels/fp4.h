@@ -27,7 +27,7 @@ HAL_INLINE void decode_fp4(Slice slice, Vec (&out)[2]) {
   HAL_UNROLL
   for (int half = 0; half < 2; ++half) {
     const Words codes = (Words)_mm512_set1_epi64(slice.template part<i64>(half)) >> (Words)places.vector();
-    out[half] = _mm512_permutexvar_ps((__m512i)codes, (Vec)kFp4Numbers<F>.vector(slice.scale(half * 16 / group_of(F))));
+    out[half] = _mm512_permutexvar_ps((__m512i)codes, (Vec)kFp4Numbers<F>.vector(slice.template scale<F>(half)));
   }
 }
 
@@ -43,7 +43,7 @@ template <Format F, class Slice>
 HAL_INLINE void decode_fp4(Slice slice, Vec (&out)[2]) {
   const __m256i nibbles = _mm256_srlv_epi64(_mm256_set1_epi64x(slice.template part<i64>()), __m256i{0, 0, 4, 4});
   const __m256i codes = nibbles & _mm256_set1_epi8(0xF);
-  const char* const table = kFp4Numbers<F>.entries + slice.scale(0) * 32;
+  const char* const table = kFp4Numbers<F>.entries + slice.template scale<F>(0) * 32;
   const Words pairs =
       (Words)_mm256_unpacklo_epi8(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), codes),
                                   _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table + 16)), codes));
@@ -63,7 +63,7 @@ HAL_INLINE void decode_fp4(Slice slice, Vec (&out)[2]) {
   const auto pair = [&](int byte) HAL_LAMBDA {
     return load<double>(kE2m1Pairs.entries + 2 * std::size_t(slice.template part<std::uint8_t>(byte)));
   };
-  const float scale = fp4_scale<F>(slice.scale(0));
+  const float scale = fp4_scale<F>(slice.template scale<F>(0));
   out[0] = (Vec)TwoPairs{pair(0), pair(1)} * scale, out[1] = (Vec)TwoPairs{pair(2), pair(3)} * scale;
 }
 

@@ -90,20 +90,20 @@ class Route {
   const int lead;  // the columns that fetching from memory runs ahead by
 
   static bool lie_side_by_side(const Side& side) {
-    return side.rows.head > 0 && side.rows.head < side.rows.offset && side.rows.head <= 2 * side.row_bytes();
+    return side.rows.head > 0 && side.rows.head < side.rows.offset && side.rows.head <= 2 * side.row_bytes;
   }
 
   // Each value lies right behind its key.
   bool is_packed() const {
     const Paged &key = cache.key.rows, &value = cache.value.rows;
-    return value.data == key.data + cache.key.row_bytes() &&
+    return value.data == key.data + cache.key.row_bytes &&
            std::tie(key.block, key.offset, key.head) == std::tie(value.block, value.offset, value.head);
   }
 
-  bool has_short_rows() const { return cache.key.row_bytes() <= kShortRowBytes; }
+  bool has_short_rows() const { return cache.key.row_bytes <= kShortRowBytes; }
   // Whether passes read their rows once and in address order, and all of one width.
   bool reads_in_order() const {
-    return pass_heads == 1 && !packed && cache.has_own_values() && cache.key.row_bytes() == cache.value.row_bytes();
+    return pass_heads == 1 && !packed && cache.has_own_values() && cache.key.row_bytes == cache.value.row_bytes;
   }
 
   // A column of several heads is so wide that L1 holds few of them.
@@ -113,7 +113,7 @@ class Route {
   int choose_stretch(i64 queries) const {
     if (pass_heads > 1) return streams_wide_rows_into_l1() ? kKeyStretch : kNarrowTile / 2;
     if (queries > kFewQueries || !cache.has_own_values()) return kNarrowTile;
-    const i64 bytes = cache.value.row_bytes();
+    const i64 bytes = cache.value.row_bytes;
     return bytes > 2 * kShortRowBytes ? kKeyStretch : bytes > kShortRowBytes ? 32 : kNarrowTile;
   }
 
@@ -155,7 +155,7 @@ class Route {
     return {first_head_of(pass, side.rows),
             offsets,
             side.rows.head,
-            side.row_bytes(),
+            side.row_bytes,
             columns,
             heads_of(pass),
             side.dim,
@@ -166,7 +166,7 @@ class Route {
   HAL_INLINE void list_columns(const Pass& pass, Span columns, FetchList& list) const {
     if (columns.empty()) return;
     const Sweep first = pass.keys ? keys_of(pass) : values_of(pass);
-    const i64 bytes = (first.heads - 1) * first.head_bytes + first.row_bytes + (packed ? cache.value.row_bytes() : 0);
+    const i64 bytes = (first.heads - 1) * first.head_bytes + first.row_bytes + (packed ? cache.value.row_bytes : 0);
     list.add(first.rows, first.offsets, columns.within({0, first.columns}), bytes);
   }
 

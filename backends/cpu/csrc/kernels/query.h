@@ -48,7 +48,7 @@ class QueryReader {
   HAL_INLINE LogitScale read_operands(const Query& query, float* row) const {
     if constexpr (Math::kOperands == 1) {
       const char* const given = call.q.at(query.token, query.head);
-      const bool direct = !key.rotation && usual_shift <= 0;
+      const bool direct = !key.rotation && !is_fp4(key.format) && usual_shift <= 0;
       if (direct && Math::lower_query(given, key.dim, -usual_shift, {kLeast - usual_shift, kMost}, row))
         return usual_scale;
     }

@@ -78,9 +78,10 @@ struct Bf16Math {
     const auto shorts = [](Vec v) HAL_LAMBDA { return (__m256i)low_halves((Words)(v + kRounder)); };
     const bool integers = key.is_rotated_integers();
     for (int column = 0, dim = key.dim; column < dim; column += kSlice) {
-      const Vec low = load(row + column), high = load(row + column + kLanes);
-      store(row + column / 2, integers ? (Vec)_mm512_inserti64x4(_mm512_castsi256_si512(shorts(low)), shorts(high), 1)
-                                       : (Vec)round_to_bf16(low, high));
+      Vec v[2] = {load(row + column), load(row + column + kLanes)};
+      if (is_fp4(key.format)) unzip(v);
+      store(row + column / 2, integers ? (Vec)_mm512_inserti64x4(_mm512_castsi256_si512(shorts(v[0])), shorts(v[1]), 1)
+                                       : (Vec)round_to_bf16(v[0], v[1]));
     }
   }
 
@@ -99,7 +100,7 @@ struct Bf16Math {
   }
 
   static HAL_INLINE void put_in_order(Format values, Vec (&sums)[2]) {
-    if (values == Format::int4) zip(sums);
+    if (bits_of(values) == 4) zip(sums);
     if (values != Format::bfloat16) return;
     const Vec low = shuffle<Zip<4, kLanes, 0>>(sums[0], sums[1]);
     sums[1] = shuffle<Zip<4, kLanes, 1>>(sums[0], sums[1]), sums[0] = low;
@@ -218,11 +219,11 @@ struct Bf16Reader : Bf16Math {
   }
 };
 
-// Every operand has 16 columns of each of two rows. Each row's codes are looked up in the table of their scale.
+// Its two operands are the even columns of two rows, and the odd ones. It looks codes up in their scales' tables.
 template <Format F>
 struct Bf16Fp4Reader : Bf16Math {
   static constexpr Format kFormat = F;
-  static constexpr bool kDecodesByTable = true;
+  static constexpr bool kDecodesByTable = false;  // its tables stay in memory
 
   template <class Slice>
   static HAL_INLINE void keys(Slice first, Slice second, Vec (&out)[2][kOperands]) {
@@ -234,31 +235,42 @@ struct Bf16Fp4Reader : Bf16Math {
 
   template <class Slice>
   static HAL_INLINE void key_halves(Slice first, Slice second, Vec (&out)[2]) {
-    static constexpr Table<short, 32> places([](int i) { return i % 16 * 4; });
-    lookup(first, second, places.vector(), 0xFFFF0000, out);
+    static constexpr Table<short, 32> by_key([](int i) { return source(i / 16, i % 16); });
+    lookup(first, second, by_key.vector(), out);
   }
 
   template <class Slice>
   static HAL_INLINE void values(Slice first, Slice second, Vec (&out)[kOperands][2]) {
-    static constexpr Table<short, 32> places([](int i) { return i / 2 * 4; });
-    lookup(first, second, places.vector(), 0xAAAAAAAA, out[0]);
+    static constexpr Table<short, 32> by_column([](int i) { return source(i % 2, i / 2); });
+    lookup(first, second, by_column.vector(), out[0]);
   }
 
  private:
-  // Each scale's numbers are there twice, so that the bit above a code does not count.
-  static constexpr Table<short, kScaleCodes * 32> kNumbers{[](int i) { return fp4_bits(F, i / 32, i % 16); }};
+  static constexpr int kGroups = kSlice / group_of(F);
+  static constexpr Table<short, kScaleCodes * 16> kNumbers{[](int i) { return fp4_bits(F, i / 16, i % 16); }};
 
-  // Each element has the code at that place among 64 bits: of the second slice if it is among `seconds`.
+  // Its low byte says where that byte of a row's slice is, and its high byte which table the byte's codes use.
+  static constexpr int source(int row, int byte) {
+    return (row * kSecond + byte) | (row + byte * kGroups / 16 * 2) << 8;
+  }
+
   template <class Slice>
-  static HAL_INLINE void lookup(Slice first, Slice second, __m512i places, __mmask32 seconds, Vec (&out)[2]) {
+  static HAL_INLINE void lookup(Slice first, Slice second, __m512i sources, Vec (&out)[2]) {
+    const auto bytes_of = [](Slice slice)
+                              HAL_LAMBDA { return _mm512_castsi128_si512((__m128i)slice.template part<Bytes>()); };
+    const auto tables = [&](int group) HAL_LAMBDA {
+      const auto of = [&](Slice slice)
+                          HAL_LAMBDA { return load<__m256i>(kNumbers.entries + slice.template scale<F>(group) * 16); };
+      return _mm512_inserti64x4(_mm512_castsi256_si512(of(first)), of(second), 1);
+    };
+    // The high bytes stay, so that a shift leaves an odd code with the number of its table above it.
+    const Halves both =
+        (Halves)_mm512_mask2_permutex2var_epi8(bytes_of(first), sources, 0x5555555555555555, bytes_of(second));
+    const Halves codes[2] = {(both & 0xF) | (Halves)sources >> 8 << 4, both >> 4};
     HAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const auto codes = [&](Slice slice) HAL_LAMBDA {
-        return _mm512_multishift_epi64_epi8(places, _mm512_set1_epi64(slice.template part<i64>(half)));
-      };
-      const auto table = [&](Slice slice) HAL_LAMBDA { return kNumbers.vector(slice.scale(half * 16 / group_of(F))); };
-      out[half] = (Vec)_mm512_mask_permutexvar_epi16(_mm512_permutexvar_epi16(codes(first), table(first)), seconds,
-                                                     codes(second), table(second));
+      out[half] = (Vec)(kGroups == 1 ? _mm512_permutexvar_epi16((__m512i)codes[half], tables(0))
+                                     : _mm512_permutex2var_epi16(tables(0), (__m512i)codes[half], tables(1)));
     }
   }
 };

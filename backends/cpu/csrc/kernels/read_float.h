@@ -30,7 +30,7 @@ struct FloatMath {
   static HAL_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return fma(a, b, sum); }
 
   // The operand that meets one half of a key's slice in the narrow kernel.
-  static HAL_INLINE Vec query_operand(const float* half_slice) { return load(half_slice); }
+  static HAL_INLINE Vec query_operand(const float* half_slice) { return load_floats(half_slice); }
 
   // Calls body(reader) with the reader of those keys.
   template <class Body>

@@ -31,10 +31,10 @@ HAL_INLINE V load(const void* from) {
   return v;
 }
 
-HAL_INLINE void store(float* to, Vec v) {
-  using Unaligned = float __attribute__((vector_size(kVectorBytes), aligned(4)));
-  *reinterpret_cast<Unaligned*>(to) = v;
-}
+// With memcpy, g++ takes a vector for an integer, and may move it through the stack when registers are scarce.
+using UnalignedVec = float __attribute__((vector_size(kVectorBytes), aligned(4)));
+HAL_INLINE Vec load_floats(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+HAL_INLINE void store(float* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
 
 // Keeps a loaded vector in a register. The compiler would load it again for each use, and loads are the scarcer.
 HAL_INLINE Vec in_register(Vec v) {

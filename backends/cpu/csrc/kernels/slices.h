@@ -21,10 +21,15 @@ struct WholeSlice {
   // The slice so many further on. Unless this one is the first of a group, they must end within its group.
   template <Format F>
   HAL_INLINE WholeSlice later(std::size_t slices) const {
-    return {data + slices * slice_bytes(F), scales + slices * kSlice / group_of(F)};
+    const std::size_t groups = kSlice < group_of(F) ? slices / (group_of(F) / kSlice) : slices * (kSlice / group_of(F));
+    return {data + slices * slice_bytes(F), scales + groups};
   }
   HAL_INLINE WholeSlice moved(i64 by) const { return {data + by, scales + by}; }
-  HAL_INLINE std::size_t scale(int group) const { return std::uint8_t(scales[group]); }
+  // The code of the scale of one half of it. Two codes are loaded together, which spares registers for addresses.
+  template <Format F>
+  HAL_INLINE std::size_t scale(int half) const {
+    return group_of(F) < kSlice ? load<std::uint16_t>(scales) >> 8 * half & 0xFF : load<std::uint8_t>(scales);
+  }
   template <class V>
   HAL_INLINE V part(int index = 0) const {
     return load<V>(data + index * sizeof(V));
@@ -41,7 +46,10 @@ struct ShortSlice {
     return {whole.later<F>(slices), bytes};
   }
   HAL_INLINE ShortSlice moved(i64 by) const { return {whole.moved(by), bytes}; }
-  HAL_INLINE std::size_t scale(int group) const { return whole.scale(2 * bytes > group_of(Format::nvfp4) ? group : 0); }
+  template <Format F>
+  HAL_INLINE std::size_t scale(int half) const {
+    return load<std::uint8_t>(whole.scales + (2 * bytes > group_of(F) ? half : 0));
+  }
   template <class V>
   HAL_INLINE V part(int index = 0) const {
     const int offset = std::min<int>(index * sizeof(V), bytes);
@@ -59,13 +67,17 @@ HAL_INLINE WholeSlice first_slice(const char* row, int width) {
 // that slice.
 template <Format F, class Body>
 HAL_INLINE void for_slices(int dim, int width, const Body& body, i64 first = 0) {
-  const i64 whole = unsigned(dim) / kSlice;
+  // A row of whole groups may end in a whole slice. If `dim` stops within it, its other columns are never used.
+  constexpr bool kAlwaysWhole = kSlice == 8 || (is_fp4(F) && group_of(F) >= kSlice);
+  const i64 whole = unsigned(kAlwaysWhole ? dim + kSlice - 1 : dim) / kSlice;
   for (i64 index = first; index < whole; ++index) {
     body(index, [&](const char* row) HAL_LAMBDA { return first_slice<F>(row, width).template later<F>(index); });
   }
-  if (const int bytes = unsigned(dim) % kSlice * bits_of(F) / 8; kSlice > 8 && bytes) {
-    body(whole, [&](const char* row)
-                    HAL_LAMBDA { return ShortSlice{first_slice<F>(row, width).template later<F>(whole), bytes}; });
+  if constexpr (!kAlwaysWhole) {
+    if (const int bytes = unsigned(dim) % kSlice * bits_of(F) / 8; bytes) {
+      body(whole, [&](const char* row)
+                      HAL_LAMBDA { return ShortSlice{first_slice<F>(row, width).template later<F>(whole), bytes}; });
+    }
   }
 }
 

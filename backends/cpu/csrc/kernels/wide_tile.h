@@ -126,8 +126,8 @@ class TileFetcher {
   const i64 rows_per_call;
 
   HAL_INLINE void fetch(const BlockCursor& key) const {
-    prefetch_row(cache.key.rows.at(key, head), cache.key.row_bytes());
-    if (values) prefetch_row(cache.value.rows.at(key, head), cache.value.row_bytes());
+    prefetch_row(cache.key.rows.at(key, head), cache.key.row_bytes);
+    if (values) prefetch_row(cache.value.rows.at(key, head), cache.value.row_bytes);
   }
 };
 
