@@ -67,7 +67,7 @@ def _fp8_number(name: str, byte: int) -> float:
 
 def _e2m1_number(code: int) -> float:
     exponent, mantissa = code >> 1 & 3, code & 1
-    return (-1) ** (code >> 3) * math.ldexp(mantissa + 2 * bool(exponent), max(exponent, 1) - 2)
+    return (-1.0 if code & 8 else 1.0) * math.ldexp(mantissa + 2 * bool(exponent), max(exponent, 1) - 2)
 
 
 @functools.cache

@@ -76,7 +76,7 @@ def serves_no_attention(self, unsupported, spec, attention=None):
 
 @fault(Clause.BAD_TENSOR, "bad/*", "write")
 def rows_cast_silently(self, write, layer, key, value, slots, **options):
-    if layer.spec.scale_kind is None and value is not None:
+    if layer.spec.verbatim and value is not None:
         key, value = key.to(layer.key.dtype), value.to(layer.key.dtype)
     write(layer, key, value, slots, **options)
 
