@@ -141,7 +141,8 @@ def close(ours, right):
 
 def test_its_methods_have_the_arguments_of_transformers():
     for name, method in vars(hal.hf.PagedCache).items():
-        if inspect.isfunction(method) and not name.startswith("_"):
+        is_too_new = name == "update_compressed_states" and not hasattr(transformers.Cache, name)
+        if inspect.isfunction(method) and not name.startswith("_") and not is_too_new:
             ours, theirs = (inspect.signature(each).parameters for each in (method, getattr(transformers.Cache, name)))
             assert list(ours) == list(theirs) or (name, list(theirs)) == ("activate_past_recording", ["self"])
 

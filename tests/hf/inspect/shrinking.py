@@ -27,6 +27,7 @@ OWN_SIZES = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "deepseek_v4": COMPRESSED,
     "falcon_h1": {"mamba_d_ssm": 128},
+    "glm5_next_text": {"qk_rope_head_dim": 0, "index_kpool": 4},
     "granitemoehybrid": MIXED,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": MIXED,

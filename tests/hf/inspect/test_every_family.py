@@ -6,12 +6,13 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import hal
 import hal.hf
-from tests.hf.inspect.shrinking import shrunk_model
+from tests.hf.inspect.shrinking import shrunk_config, shrunk_model
 from tests.hf.tiny import assert_the_plan_is_what_it_allocates, own_tokens, prompts_of
 
 MUST_RUN = set(Path(__file__).with_name("families.txt").read_text().split())
@@ -48,3 +49,15 @@ def test_it_is_right_or_refused(family):
         model.set_attn_implementation("kv_hal")
         with contextlib.suppress(*() if family in MUST_RUN else (hal.UnsupportedError,)):
             assert own_tokens(model, prompts[2:], 6) == right[2:]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["glm5_next", "mistral_large4"])
+def test_a_sparse_model_that_comes_only_with_a_vision_tower(family):
+    torch.manual_seed(0)
+    config, prompts = shrunk_config(transformers.AutoConfig.for_model(family)), prompts_of(45, 3, 20)
+    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    model.generation_config = transformers.GenerationConfig(pad_token_id=0)
+    engine = hal.hf.Engine(model, memory="4MiB", max_batch_tokens=17, frozen=True)
+    assert engine.generate(prompts, 6) == own_tokens(model, prompts, 6)
+    assert_the_plan_is_what_it_allocates(model, engine)
