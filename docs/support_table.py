@@ -6,11 +6,8 @@ EMULATED = "emulated and compiled; never run on its device"
 # Each row is a backend, the chips that it stands for (the first is asked), and its evidence.
 ROWS = (
     ("cpu", (), "run on its device"),
-    ("cuda", ("sm_90", "sm_100"), EMULATED),
-    ("cuda", ("sm_80",), EMULATED),
-    ("rocm", ("gfx942",), EMULATED),
-    ("rocm", ("gfx950",), EMULATED),
-    ("rocm", ("gfx90a", "gfx1100"), EMULATED),
+    ("cuda", ("sm_80", "sm_90", "sm_100"), EMULATED),
+    ("rocm", ("gfx90a", "gfx942", "gfx950", "gfx1100"), EMULATED),
     ("xpu", (), "emulated; never compiled for or run on its device"),
     ("iluvatar", (), "a stub, run on CPU tensors"),
     ("reference", (), "run on the CPU"),

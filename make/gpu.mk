@@ -53,15 +53,20 @@ ipex-check: $(IPEX_ENV)/installed gpu-site
 		tests/backends/gpu/test_ipex.py
 
 # Only the Python of FlashInfer and vllm-xpu-kernels can run without a device, and it is a small part of their wheels.
-$(GPU_BUILD)/vendors/installed:
-	$(GPU_PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest $(@D)/wheels \
-		flashinfer-python==0.6.18.post1 vllm-xpu-kernels==0.1.16.2
+VENDORS := $(GPU_BUILD)/vendors
+FLASHINFERS := $(addprefix $(VENDORS)/flashinfer-python@,0.6.18.post1 0.7.0.post1 0.7.8.post1)
+XPU_KERNELS := $(VENDORS)/vllm-xpu-kernels@0.1.16.2
+
+$(VENDORS)/%/installed:
+	$(GPU_PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest $(@D)/wheels $(subst @,==,$*)
 	for wheel in $(@D)/wheels/*.whl; do $(GPU_PYTHON) -c 'import sys, zipfile; wheel = zipfile.ZipFile(sys.argv[1]); \
 		wheel.extractall("$(@D)", [name for name in wheel.namelist() if name.endswith((".py", "METADATA"))])' $$wheel \
 		|| exit 1; done
 	rm -r $(@D)/wheels
 	touch $@
 
-vendors-check: $(GPU_BUILD)/vendors/installed
-	PYTHONPATH=$(<D) $(GPU_PYTHON) -c "import vllm_xpu_kernels"
-	PYTHONPATH=$(<D) $(GPU_PYTHON) -m pytest -q -m full tests/backends/gpu/test_vendors.py
+vendors-check: $(addsuffix /installed,$(FLASHINFERS) $(XPU_KERNELS))
+	PYTHONPATH=$(XPU_KERNELS) $(GPU_PYTHON) -c "import vllm_xpu_kernels"
+	PYTHONPATH=$(XPU_KERNELS) $(GPU_PYTHON) -m pytest -q -m full tests/backends/gpu/test_vendors.py -k vllm_xpu
+	for release in $(FLASHINFERS); do \
+		PYTHONPATH=$$release $(GPU_PYTHON) -m pytest -q -m full tests/backends/gpu/test_vendors.py -k flashinfer || exit 1; done

@@ -1,6 +1,5 @@
 """The base of the backends that run the Triton kernels. A vendor adds its detection and its chips."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -9,13 +8,14 @@ import torch
 
 import hal
 from hal_backends._gpu.arithmetic import cdiv
+from hal_backends._gpu.formats import Casts
 from hal_backends._gpu.layouts import SCANNED_SLOTS, Flag
-from hal_backends._gpu.operands import LARGEST, by_token, cache_operands, format_of
+from hal_backends._gpu.operands import by_token, format_of, triton_operands
 from hal_backends._gpu.plan import GpuPlan
 from hal_backends._gpu.proof import Proofs, cache_of, on_trial, usual_dtype
 from hal_backends._gpu.runtime import Runtime, triton_kernels
-from hal_backends._gpu.tiled import TritonKernel
-from hal_backends._gpu.tiles import Chip, Tile, power_of_two
+from hal_backends._gpu.tiled import TritonKernel, turn
+from hal_backends._gpu.tiles import Chip, Tile
 from hal_backends._gpu.vendors import release
 
 EMULATE_EXTRA = 'Install the extra: pip install ".[emulate]" in kv-hal\'s folder.'
@@ -50,7 +50,9 @@ class TritonBackend(hal.Backend):
     plan_class = GpuPlan
     kernels: Sequence[hal.Kernel[GpuPlan, Any]] = (TritonKernel(),)
     capabilities = hal.Capabilities(
-        dtypes=("float32", "float16", "bfloat16", "int8", "int4"),
+        dtypes=hal.Format.names(),
+        value_dtype=True,
+        rotate=True,
         mla=True,
         value_head_dim=True,
         per_head=True,
@@ -86,14 +88,6 @@ class TritonBackend(hal.Backend):
         self.arch: str = arch or self._found or self.default_arch
         self.chip = self.chip_of(self.arch) or self.chips[self.default_arch]
         """The settings of the chip in use."""
-        absent = [name for name in LARGEST if name.startswith("float8") and name not in self.chip.fp8]
-        instead = " or ".join((*self.chip.fp8, "int8"))
-        notes = {
-            name: f"{self.arch} has no {name}, and its bytes are not reinterpreted. Use {instead}." for name in absent
-        }
-        notes |= dict.fromkeys(("value_dtype", "rotate"), f"Its kernels lack that option. Use plain {instead}.")
-        dtypes = tuple(dict.fromkeys((*self.capabilities.dtypes, *self.chip.fp8)))
-        self.capabilities = dataclasses.replace(self.capabilities, dtypes=dtypes, notes=notes)
         self.runtime = Runtime(self.device)
         """What launches kernels and uploads tables."""
         self.proofs = Proofs.of(self)
@@ -266,20 +260,25 @@ class TritonBackend(hal.Backend):
             scanned: How many leading slots the kernel must search for repeats. The others must be distinct.
         """
         self._require_writer((TritonKernel.name,), layer, key.dtype, slots.dtype)
-        cache, size, (grid, rows, width) = format_of(layer), layer.spec.block_size, self._row_tiles(key)
-        tensors = by_token(key), None if value is None else by_token(value), *cache_operands(layer)
+        size, rows = layer.spec.block_size, self.runtime.copied_rows
+        tensors = by_token(key), None if value is None else by_token(value), *triton_operands(layer, self.chip.fp8)
         bounds = slots, slots.numel(), scanned, layer.num_blocks * size, size, self.flags
-        self.runtime.launch(
-            triton_kernels().write, grid, (*tensors, *bounds, rows, width, LARGEST.get(cache.dtype), cache), {}
-        )
+        grid = (cdiv(key.shape[0] * key.shape[1], rows),)
+        self.runtime.launch(triton_kernels().write, grid, (*tensors, *bounds, rows, format_of(layer)), {})
 
     def load(self, layer: hal.LayerCache, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor | None) -> None:
         self._require_load(layer, slots, key, value)
-        cache, size, (grid, rows, width) = format_of(layer), layer.spec.block_size, self._row_tiles(key)
+        cache, size, rows = format_of(layer), layer.spec.block_size, self.runtime.copied_rows
+        stored, casts = [key, value], Casts(str(key.dtype).removeprefix("torch."), self.chip.fp8)
+        if layer.spec.rotate:
+            casts = Casts("float32", self.chip.fp8)
+            stored = [each if each is None else each.new_empty(each.shape, dtype=torch.float32) for each in stored]
         bounds = slots.contiguous(), slots.numel(), layer.num_blocks * size, size, self.flags
-        self.runtime.launch(
-            triton_kernels().read, grid, (key, value, *cache_operands(layer), *bounds, rows, width, cache), {}
-        )
+        args = *stored, *triton_operands(layer, self.chip.fp8), *bounds, rows, casts, cache
+        self.runtime.launch(triton_kernels().read, (cdiv(key.shape[0] * key.shape[1], rows),), args, {})
+        for source, target, side in zip(stored, (key, value), (cache.keys, cache.values), strict=True):
+            if side.turned and source is not None and target is not None:
+                turn(self.runtime, source, target, side, back=True)
 
     def launch_tiled(
         self, kernel: Any, grid: Callable[[Tile], tuple[int, ...]], args: tuple[object, ...], tile: Tile
@@ -305,11 +304,6 @@ class TritonBackend(hal.Backend):
     def _launch_tile(self, kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], tile: Tile) -> None:
         options = {"num_warps": tile.warps, "num_stages": tile.stages, **self.chip.options}
         self.runtime.launch(kernel, grid, (*args, tile), options)
-
-    def _row_tiles(self, rows: torch.Tensor) -> tuple[tuple[int], int, int]:
-        """The grid, rows and columns of a program, for copying rows [tokens, heads, dim]."""
-        count, width = rows.shape[0] * rows.shape[1], min(power_of_two(rows.shape[2]), 128)
-        return (cdiv(count, self.runtime.copied_rows),), self.runtime.copied_rows, width
 
 
 def _after(check: Callable[..., None], hook: Callable[..., None]) -> Callable[..., None]:

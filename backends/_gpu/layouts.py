@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 
 import hal
+from hal_backends._gpu.formats import Rows
 
 MERGE_ROWS = 4
 SCANNED_SLOTS = 1024
@@ -76,15 +77,12 @@ class Flag(enum.IntEnum):
 
 @dataclass(frozen=True)
 class CacheShape:
-    """A cache's geometry and number format, as a kernel's compile-time constant."""
+    """A cache's geometry and number formats, as a kernel's compile-time constant."""
 
-    dtype: str
-    scales: str
-    """One of "none", "token", or "fixed" for those of a whole layer or head."""
+    keys: Rows
+    values: Rows
     block_size: int
     """0 if it is no power of two. Kernels then take it at run time: a contiguous cache has a new one at each step."""
-    key_dim: int
-    value_dim: int
     heads: int
     list_heads: int
     """KV heads that share a block list."""
@@ -94,9 +92,8 @@ class CacheShape:
     def of(cls, spec: hal.CacheSpec) -> "CacheShape":
         heads, mla = spec.num_kv_heads, spec.latent_dim is not None
         block_size = spec.block_size if spec.block_size.bit_count() == 1 else 0
-        sizes = block_size, spec.head_dim, spec.value_dim, heads, 1 if spec.per_head else heads
-        scales = {None: "none", "token": "token"}.get(spec.scale_kind, "fixed")
-        return cls(str(spec.dtype), scales, *sizes, mla)
+        rows = Rows.of(spec, "key"), Rows.of(spec, "value")
+        return cls(*rows, block_size, heads, 1 if spec.per_head else heads, mla)
 
 
 @dataclass(frozen=True)

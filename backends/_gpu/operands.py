@@ -1,8 +1,10 @@
 """Tensors as kernels take them: each with its outer strides, in elements."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -12,8 +14,6 @@ from hal_backends._gpu.layouts import CacheShape
 
 Operand = tuple[torch.Tensor, *tuple[int, ...]]
 _Derived = TypeVar("_Derived")
-
-LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "float8_e4m3fnuz": 240.0, "int8": 127.0, "int4": 7.0}
 
 
 class CacheOperands(NamedTuple):
@@ -56,7 +56,30 @@ def mask_operand(mask: torch.Tensor | None) -> tuple[Operand | None, int]:
 
 @once_for_each_layer
 def format_of(layer: hal.LayerCache) -> CacheShape:
-    return CacheShape.of(layer.spec)
+    shape, operands = CacheShape.of(layer.spec), cache_operands(layer)
+    keys, values = (
+        replace(rows, alignment=_alignment(operand))
+        for rows, operand in ((shape.keys, operands.key), (shape.values, operands.value))
+    )
+    return replace(shape, keys=keys, values=values)
+
+
+def _alignment(operand: Operand) -> int:
+    """It still holds if the tensor's storage is allocated again."""
+    tensor, *strides = operand
+    steps = (step * tensor.element_size() for step in (int(tensor.storage_offset()), *strides))
+    return math.gcd(16, tensor.data_ptr(), *steps)
+
+
+def triton_operands(layer: hal.LayerCache, fp8: tuple[str, ...]) -> CacheOperands:
+    """Triton takes no pointer to an fp8 that is not among the chip's, so such a tensor is passed as bytes."""
+    operands = cache_operands(layer)
+    for side, stored in layer.spec.formats.items():
+        if stored.bits == 8 and not stored.integer and stored.name not in fp8:
+            tensor, *strides = getattr(operands, side)
+            sides = ("key", "value") if layer.value is None else (side,)
+            operands = operands._replace(**dict.fromkeys(sides, (tensor.view(torch.uint8), *strides)))
+    return operands
 
 
 @once_for_each_layer

@@ -10,7 +10,7 @@ import hal
 from hal_backends._gpu.arithmetic import cdiv
 from hal_backends._gpu.buffers import Buffers, Lists
 from hal_backends._gpu.layouts import CacheShape, Options
-from hal_backends._gpu.proof import Proven
+from hal_backends._gpu.proof import Proven, usual_dtype
 from hal_backends._gpu.runtime import Runtime, triton_kernels
 from hal_backends._gpu.schedule import Scheduler, Sizes, Tiling
 from hal_backends._gpu.tiles import Chip, Tile, attention_tiles
@@ -56,16 +56,9 @@ class GpuPlan(hal.BasePlan):
             self.kernels = [Proven(kernel, spec, served) for kernel in self.kernels]
         self.format, self.options = CacheShape.of(spec), Options.of(spec, attention)
         rules = attention.window or 0, attention.chunk or 0, attention.top_k or 0
-        self.constants = (
-            spec.block_size,
-            float(self.scale),
-            float(attention.softcap or 1.0),
-            *rules,
-            self.format,
-            self.options,
-        )
-        """The last arguments of the kernels that compute logits."""
-        runtime, heads, single = self.gpu.runtime, self.format.list_heads, spec.dtype == "float32"
+        self.constants = spec.block_size, float(self.scale), float(attention.softcap or 1.0), *rules
+        """The arguments of the kernels that compute logits, before their compile-time ones."""
+        runtime, heads, usual = self.gpu.runtime, self.format.list_heads, usual_dtype(spec)
         self.tiles = attention_tiles(self.gpu.chip, self.format, self.options)
         self.no_partials = torch.empty(1, dtype=torch.float32, device=runtime.device)
         self.scheduler = Scheduler(
@@ -73,9 +66,9 @@ class GpuPlan(hal.BasePlan):
             self.options.group,
             spec.num_kv_heads // heads,
             Tiling(
-                self.tiles[False, single].rows, cdiv(_DECODE_PROGRAMS * runtime.processors, heads), runtime.least_keys
+                self.tiles[False, usual].rows, cdiv(_DECODE_PROGRAMS * runtime.processors, heads), runtime.least_keys
             ),
-            Tiling(self.tiles[True, single].rows, cdiv(runtime.processors, heads), 4 * runtime.least_keys),
+            Tiling(self.tiles[True, usual].rows, cdiv(runtime.processors, heads), 4 * runtime.least_keys),
         )
         self._uploaded: Uploaded | None = None
         self._kept_buffers: Buffers | None = None

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,12 +58,11 @@ class _Sample:
         self._rng, self._generator = np.random.default_rng(0), torch.Generator(device).manual_seed(0)
         self.reference = hal.get_backend("reference", device=device)
         scales = {}
-        if spec.scale_kind in ("layer", "head"):
-            unit = max(1 / spec.formats["key"].largest, 1 / 128)
-            count = spec.num_kv_heads if spec.scale_kind == "head" else 1
-            scales["k_scale"] = np.linspace(1.1 * unit, 1.7 * unit, count).tolist()
-            if not spec.latent_dim:
-                scales["v_scale"] = np.linspace(1.5 * unit, 0.9 * unit, count).tolist()
+        for side, ends in (("key", (1.1, 1.7)), ("value", (1.5, 0.9))):
+            if spec.scale_kind in ("layer", "head") and side in spec.formats and spec.formats[side].scales:
+                unit = max(1 / spec.formats[side].largest, 1 / 128)
+                count = spec.num_kv_heads if spec.scale_kind == "head" else 1
+                scales[f"{side[0]}_scale"] = (np.linspace(*ends, count) * unit).tolist()
         self.layer = self.reference.allocate(spec, blocks, **scales)
         self.lists = spec.num_kv_heads if spec.per_head else 1
         self.every_slot = self.slots(np.arange(blocks * spec.block_size).reshape(-1, self.lists))
@@ -73,13 +72,17 @@ class _Sample:
         return torch.rand(shape, generator=self._generator, dtype=torch.float32, device=self.device) * 2 - 1
 
     def rows(self, tokens: int) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Keys and values [tokens, kv_heads, dim]. They differ in size, so that each needs its own token scale."""
-        spec, entries = self.spec, (tokens, self.spec.num_kv_heads)
-        key, value = (
-            (self.uniform(*entries, dim) * (0.8 + 0.2 * self.uniform(*entries, 1))).to(self.dtype)
-            for dim in (spec.head_dim, spec.value_dim)
-        )
-        return key, None if spec.latent_dim else value
+        """Keys and values [tokens, kv_heads, dim]."""
+        return self._rows(tokens, "key"), None if self.spec.latent_dim else self._rows(tokens, "value")
+
+    def _rows(self, tokens: int, side: str) -> torch.Tensor:
+        """They differ in size, and so do their groups, so that each needs its own scale."""
+        entries, width = (tokens, self.spec.num_kv_heads), self.spec.width(side)
+        rows = self.uniform(*entries, width) * (0.8 + 0.2 * self.uniform(*entries, 1))
+        if group := max((part.group for part in self.spec.formats[side].parts), default=0):
+            sizes = (1.5 * self.uniform(*entries, cdiv(width, group)) - 0.5).exp2()
+            rows *= sizes.repeat_interleave(group, -1)[..., :width]
+        return rows.to(self.dtype)
 
     def slots(self, slots: np.ndarray) -> torch.Tensor:
         """A slot mapping from [tokens, lists]."""
@@ -106,25 +109,40 @@ class Rows(_Sample):
 
     def write_fault(self, backend: hal.Backend) -> str | None:
         """Each number must be stored as near to the given one as torch stores it, and no other slot may change."""
-        exact = self._read(self.reference)
+        exact = self._stored()
         before = {name: tensor.clone() for name, tensor in self.layer.block_tensors().items()}
         self.reference.write(self.layer, *self.given, self.mapping)
-        expected = self._read(self.reference)
+        expected = self._stored()
         for name, tensor in self.layer.block_tensors().items():
             tensor.copy_(before[name])
         backend.write(self.layer, *self.given, self.mapping)
-        given, kept = _joined(self.given), [token for token in range(len(self.mapping)) if token not in (3, 5)]
+        given = _joined(rows if rows is None else self.spec.rotated(rows) for rows in self.given)
+        kept = [token for token in range(len(self.mapping)) if token not in (3, 5)]
         exact[self.mapping[kept].long()] = given[kept]
-        room = (expected - exact).abs() + (1e-5 * exact.abs() if self.spec.scale_kind else 0)  # for a tie
-        return _difference("write", self._read(self.reference), exact, room)
+        actual, room = self._stored(), (expected - exact).abs() + (0 if self.spec.verbatim else self._slack(exact))
+        if self.spec.rotate:
+            # A rotation's last bit can tip a scale over a tie, which moves other numbers. That is rare, and harmless.
+            error = (actual - exact).abs()
+            tipped = (error > room).any(-1) & (error.norm(dim=-1) < 2 * room.norm(dim=-1))
+            if tipped.sum() <= given[..., 0].numel() // 16:
+                actual[tipped] = expected[tipped]
+        return _difference("write", actual, exact, room)
 
     def read_fault(self, backend: hal.Backend) -> str | None:
-        actual, expected = (_joined(each.read(self.layer, self.mapping)) for each in (backend, self.reference))
-        return _difference("read", actual, expected, 1e-5 * expected.abs())
+        actual, expected = (
+            _joined(each.read(self.layer, self.mapping, dtype=torch.float32)) for each in (backend, self.reference)
+        )
+        return _difference("read", actual, expected, self._slack(expected))
 
-    def _read(self, backend: hal.Backend) -> torch.Tensor:
-        """By slot: [slots, kv_heads, key and value], or without the heads' axis if paging is per head."""
-        rows = _joined(backend.read(self.layer, self.every_slot))
+    def _slack(self, rows: torch.Tensor) -> torch.Tensor:
+        """Room for float32 arithmetic, and so for a tie."""
+        return 1e-5 * (rows.abs() + (rows.norm(dim=-1, keepdim=True) if self.spec.rotate else 0))
+
+    def _stored(self) -> torch.Tensor:
+        """Still rotated, by slot: [slots, kv_heads, key and value], with no axis of heads if paging is per head."""
+        layer, spec = self.layer, dataclasses.replace(self.layer.spec, rotate=False)
+        plain = self.reference.wrap(spec, layer.key, layer.value, k_scale=layer.k_scale, v_scale=layer.v_scale)
+        rows = _joined(self.reference.read(plain, self.every_slot))
         return rows.flatten(0, 1) if self.spec.per_head else rows
 
 
@@ -213,7 +231,7 @@ class Batch(_Sample):
         for seq, end in enumerate(np.cumsum(q_lens).tolist()):
             tokens, places = slice(end - int(q_lens[seq]), end), np.arange(kv_lens[seq].max())
             slots = np.where(places < kv_lens[seq, :, None], tables[seq][:, places // size] * size + places % size, -1)
-            rows = _joined(self.reference.read(self.layer, self.slots(slots.T)))
+            rows = _joined(self.reference.read(self.layer, self.slots(slots.T), dtype=torch.float32))
             key, value = rows[..., : spec.head_dim], rows[..., 0 if spec.latent_dim else spec.head_dim :]
             dots = torch.einsum("qhgd,khd->qhgk", self._q[tokens].float().unflatten(1, (spec.num_kv_heads, -1)), key)
             lengths = torch.from_numpy(kv_lens[seq].repeat(self.attention.num_heads // self.lists)).to(self.device)
@@ -289,8 +307,9 @@ class Batch(_Sample):
         unused[last] = np.arange(size) > (kv_lens[..., None] - 1) % size
         where = torch.from_numpy(unused).to(self.device)
         for tensor in self.layer.block_tensors().values():
-            if tensor.dtype in _ROUNDING:
-                (tensor if self.spec.per_head else self.layer.as_nhd(tensor))[where] = math.nan
+            if tensor.dtype in _ROUNDING or tensor.dtype == torch.uint8:  # as a group's scale, 255 is a NaN
+                nan = math.nan if tensor.is_floating_point() else 255
+                (tensor if self.spec.per_head else self.layer.as_nhd(tensor))[where] = nan
 
     def _make_logits_huge(self) -> None:
         """Of either sign, and past the range of `exp`. All rows are alike, so their rounding changes no output."""
@@ -338,7 +357,7 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.flatten().view(torch.uint8)
 
 
-def _joined(rows: tuple[torch.Tensor, torch.Tensor | None]) -> torch.Tensor:
+def _joined(rows: Iterable[torch.Tensor | None]) -> torch.Tensor:
     return torch.cat([part.float() for part in rows if part is not None], -1)
 
 

@@ -64,6 +64,7 @@ def spec_beyond_vendors(spec: hal.CacheSpec, attention: hal.AttentionSpec, capac
     return rule_in_use(attention) or first_reason(
         (capacity, "It takes lengths by value, which a replayed graph could not update, so it has no capacity."),
         (spec.per_head, "It has no per-head paging."),
+        (spec.value_dtype or spec.rotate, "It has no value_dtype or rotate."),
         (attention.alibi, "It takes no ALiBi slopes."),
         (attention.scale is not None and attention.scale <= 0, "It needs a positive scale."),
     )

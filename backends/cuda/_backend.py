@@ -71,7 +71,7 @@ class CudaBackend(TritonBackend):
         self._launcher = Library(self._find_launcher)
         if self.emulated:
             self._launcher.require()  # or the Triton kernels would pass for the CUDA C++
-        self.kernels = FlashInfer(), CudaDecode(self._launcher), TritonKernel()
+        self.kernels = FlashInfer(), CudaDecode(self._launcher, self.chip.fp8), TritonKernel()
 
     def missing_device(self) -> str | None:
         """Returns why `device` is not an NVIDIA GPU and how to mend that, or None if it is one."""
@@ -110,6 +110,11 @@ class CudaBackend(TritonBackend):
     def writers(self) -> tuple[str, ...]:
         """Returns the names of the kernels that can write, in the order in which `write_rows` tries them."""
         return (CudaDecode.name, *super().writers()) if self.launcher else super().writers()
+
+    def write_fault(self, name: str, layer: hal.LayerCache, dtype: torch.dtype, index: torch.dtype) -> str | None:
+        """Returns why the kernel `name` may not write rows of `dtype` to slots of dtype `index`, or None if it may."""
+        unknown = name == CudaDecode.name and _launches.unknown_format(layer.spec)
+        return unknown or super().write_fault(name, layer, dtype, index)
 
     def write_rows(
         self, layer: hal.LayerCache, key: torch.Tensor, value: torch.Tensor | None, slots: torch.Tensor, scanned: int

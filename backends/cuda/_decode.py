@@ -15,16 +15,17 @@ class CudaDecode(hal.Kernel[GpuPlan, Uploaded]):
 
     name = "cuda-cpp"
 
-    def __init__(self, launcher: Library[Launcher]) -> None:
-        self._launcher = launcher
+    def __init__(self, launcher: Library[Launcher], fp8: tuple[str, ...]) -> None:
+        """fp8: the formats that the chip converts."""
+        self._launcher, self._formats = launcher, ("float16", "bfloat16", "int8", *fp8)
 
     def unsupported(
         self, spec: hal.CacheSpec, attention: hal.AttentionSpec, capacity: hal.Capacity | None
     ) -> str | None:
         per_load, dims = LOAD_BYTES // spec.storage_dtype.itemsize, (spec.head_dim, spec.value_dim)
-        reason = first_reason(
+        reason = _launches.unknown_format(spec) or first_reason(
             (spec.latent_dim is not None, "It has no MLA."),
-            (spec.dtype in ("float32", "int4"), f"It does not read a {spec.dtype} cache."),
+            (spec.dtype not in self._formats, f"It does not read a {spec.dtype} cache on this chip."),
             (max(dims) > DECODE_WIDTH, f"It takes heads up to {DECODE_WIDTH} wide."),
             (any(dim % per_load for dim in dims), f"It takes rows that are a multiple of {LOAD_BYTES} bytes."),
             (attention.num_heads > DECODE_ROWS * spec.num_kv_heads, f"It takes query groups of up to {DECODE_ROWS}."),

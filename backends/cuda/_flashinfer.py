@@ -14,7 +14,8 @@ from hal_backends._gpu.arithmetic import cdiv
 from hal_backends._gpu.plan import GpuPlan, Uploaded
 from hal_backends._gpu.tiled import TiledRun
 
-_RELEASE = 0, 6  # the release whose source these calls were checked against
+_RELEASES = (0, 6), (0, 7)  # those whose source these calls were checked against
+_FIX = "Install flashinfer-python 0.6 or 0.7."
 _HEAD_DIMS = 64, 128, 256
 _MLA_DIMS = 512, 576
 _WORKSPACE_BYTES = 128 << 20  # as its manual advises
@@ -24,9 +25,9 @@ def find_flashinfer() -> Any:
     try:
         flashinfer = importlib.import_module("flashinfer")
     except Exception as error:
-        raise hal.UnavailableError(f"FlashInfer failed to load ({error}). Install flashinfer-python 0.6.") from error
-    if vendors.release(flashinfer) != _RELEASE:
-        raise hal.UnavailableError(f"FlashInfer is {flashinfer.__version__}. Install flashinfer-python 0.6.")
+        raise hal.UnavailableError(f"FlashInfer failed to load ({error}). {_FIX}") from error
+    if vendors.release(flashinfer) not in _RELEASES:
+        raise hal.UnavailableError(f"FlashInfer is {flashinfer.__version__}. {_FIX}")
     return flashinfer
 
 
@@ -97,7 +98,11 @@ class FlashInfer(hal.Kernel[GpuPlan, _Planned]):
             key = layer.as_nhd(layer.key)
             if layer.value is None:
                 rows = key[:, :, 0]
-                state.wrapper.run(q[..., :latent], q[..., latent:], rows[..., :latent], rows[..., latent:], **results)
+                query, cache = (q[..., :latent], q[..., latent:]), (rows[..., :latent], rows[..., latent:])
+                if _has_mla_metadata(self._library.require()):  # its plan says once for all runs that there is an LSE
+                    state.wrapper.run(query=query, kv_cache=cache, **results | {"return_lse": True})
+                else:
+                    state.wrapper.run(*query, *cache, **results)
             else:
                 state.wrapper.run(q, (key, layer.as_nhd(layer.value)), **results)
             if call.lse is not None:
@@ -122,9 +127,16 @@ def _pages(plan: GpuPlan, step: hal.Step) -> _Pages:
     return _Pages(*(torch.from_numpy(part.astype(np.int32)) for part in parts))
 
 
+def _kernels(flashinfer: Any, device: torch.device) -> str:
+    """Its FlashAttention kernels. Left to itself, 0.7 may choose others, such as cuDNN's, which have other rules."""
+    return "fa3" if flashinfer.utils.is_sm90a_supported(device) else "fa2"
+
+
 def _plan_paged(flashinfer: Any, workspace: torch.Tensor, plan: GpuPlan, pages: _Pages) -> Any:
     spec, attention = plan.spec, plan.attention
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, kv_layout="NHD")
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+        workspace, kv_layout="NHD", backend=_kernels(flashinfer, workspace.device)
+    )
     wrapper.plan(
         qo_indptr=pages.q_starts,
         paged_kv_indptr=pages.table_offsets,
@@ -144,14 +156,20 @@ def _plan_paged(flashinfer: Any, workspace: torch.Tensor, plan: GpuPlan, pages: 
     return wrapper
 
 
+def _has_mla_metadata(flashinfer: Any) -> bool:
+    """0.7 deprecates the arguments that 0.6's MLA wrapper takes."""
+    return vendors.release(flashinfer) >= (0, 7)
+
+
 def _plan_mla(flashinfer: Any, workspace: torch.Tensor, plan: GpuPlan, pages: _Pages) -> Any:
     spec = plan.spec
-    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace)
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace, backend=_kernels(flashinfer, workspace.device))
+    step: dict[str, object] = dict(zip(("qo_indptr", "kv_indptr", "kv_indices", "kv_len_arr"), pages, strict=True))
+    if _has_mla_metadata(flashinfer):
+        metadata = flashinfer.mla.MLAPlanMetadata.csr(**step)
+        step = {"metadata": metadata, "query_layout": "split", "kv_cache_layout": "split", "lse_mode": "base2"}
     wrapper.plan(
-        qo_indptr=pages.q_starts,
-        kv_indptr=pages.table_offsets,
-        kv_indices=pages.block_ids,
-        kv_len_arr=pages.kv_lens,
+        **step,
         num_heads=plan.attention.num_heads,
         head_dim_ckv=spec.value_dim,
         head_dim_kpe=spec.head_dim - spec.value_dim,

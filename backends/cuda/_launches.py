@@ -9,7 +9,7 @@ import torch
 
 import hal
 from hal_backends._gpu.arithmetic import cdiv
-from hal_backends._gpu.operands import LARGEST, cache_operands, once_for_each_layer
+from hal_backends._gpu.operands import cache_operands, once_for_each_layer
 from hal_backends._gpu.tiled import TiledRun
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -58,6 +58,13 @@ class _Layer(NamedTuple):
 _WRITE = Program("write")
 
 
+def unknown_format(spec: hal.CacheSpec) -> str | None:
+    """Why the CUDA C++ kernels can neither write nor read such a cache, or None."""
+    if spec.value_dtype or spec.rotate:
+        return "It has no value_dtype or rotate."
+    return None if spec.dtype in _FORMATS else f"It has no {spec.dtype}."
+
+
 def write(
     layer: hal.LayerCache,
     key: torch.Tensor,
@@ -100,13 +107,13 @@ def decode(run: TiledRun) -> Launch:
             run.tokens,
             call.layer.num_blocks,
             spec.block_size,
-            cache.key_dim,
-            cache.value_dim,
+            spec.head_dim,
+            spec.value_dim,
         ),
         *(attention.num_heads, plan.options.group, cache.list_heads, attention.causal, attention.window or 0),
         *(plan.scale, attention.softcap or 0),
     )
-    program = decode_program(call.q.dtype, cache.dtype, max(cache.key_dim, cache.value_dim))
+    program = decode_program(call.q.dtype, str(spec.dtype), max(spec.head_dim, spec.value_dim))
     return Launch(program, run.sizes.narrow * cache.list_heads, args)
 
 
@@ -128,9 +135,7 @@ def _packed(layer: hal.LayerCache) -> _Layer:
         *(_FORMATS.index(str(spec.dtype)), spec.scale_kind == "token"),
     )
     aligned = not any(stride % LOAD_BYTES for operand in tensors[:2] for stride in operand[1:])
-    return _Layer(
-        tuple(tensors), _NO_TENSOR * (4 - len(tensors)), aligned, write_words, LARGEST.get(str(spec.dtype), 0.0)
-    )
+    return _Layer(tuple(tensors), _NO_TENSOR * (4 - len(tensors)), aligned, write_words, spec.formats["key"].largest)
 
 
 def _cache_words(packed: _Layer) -> tuple[int, ...]:

@@ -8,7 +8,8 @@ before it meets a stride.
 from hal_backends._gpu.kernels.attention import attend
 from hal_backends._gpu.kernels.copy import read, write
 from hal_backends._gpu.kernels.lengths import settle
+from hal_backends._gpu.kernels.rotation import turn
 from hal_backends._gpu.kernels.scores import score
 from hal_backends._gpu.kernels.states import merge
 
-__all__ = ["attend", "merge", "read", "score", "settle", "write"]
+__all__ = ["attend", "merge", "read", "score", "settle", "turn", "write"]

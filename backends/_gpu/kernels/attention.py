@@ -5,16 +5,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from hal_backends._gpu.kernels.decoding import load_stored
 from hal_backends._gpu.kernels.logits import (
     LOG2E,
     Queries,
     Shaping,
     at_most,
+    dot,
     dot_keys,
     exponent_of,
     hold_queries,
     offset_of,
     power_of_two,
+    rounded,
     to_logits,
 )
 from hal_backends._gpu.kernels.records import (
@@ -33,7 +36,7 @@ from hal_backends._gpu.kernels.records import (
     is_idle,
     record_at,
 )
-from hal_backends._gpu.kernels.rows import cache_rows, fixed_scale, load_stored, token_rows
+from hal_backends._gpu.kernels.rows import cache_rows, constant, fixed_scale, stored_rows, token_rows
 from hal_backends._gpu.kernels.sight import Rules, Sight, apply_rules, seen_by_all, seen_by_any, sight_of
 from hal_backends._gpu.kernels.states import finish, inverse_of
 from hal_backends._gpu.kernels.tables import Picks, Table, blocks_exist, locate, picked_keys, picks_exist
@@ -85,7 +88,6 @@ def _sweep(
 ) -> tl.tuple:
     """Online softmax over keys [begin, end). Unless MASKED, they are whole tiles that every row sees."""
     sums, top, total, unit = state
-    DTYPE: tl.constexpr = queries.rows.dtype.element_ty
     # Where there is an unmasked loop, the masked one gets only the few edge tiles, unless a mask or a range adds more.
     SHORT: tl.constexpr = MASKED and T.unmasked and not (A.mask or A.key_ranges)
     for start in tl.range(begin, end, T.keys, num_stages=1 if SHORT else T.stages, disable_licm=T.crowded):
@@ -95,8 +97,10 @@ def _sweep(
         else:
             live = index < end if MASKED else tl.full(index.shape, 1, tl.int1)
         block, offset = locate(source.table, index, live)
-        dots, leading = dot_keys(queries, cache_rows(source.key, block, offset, source.kv_head), live, F, T)
-        if F.scales == "token":
+        dots, leading = dot_keys(
+            queries, stored_rows(source.key, block, offset, source.kv_head, constant(F.keys)), live, F, T
+        )
+        if F.keys.scales == "token":
             scales = cache_rows(source.key_scales, block, offset, source.kv_head)
             dots *= (tl.load(scales, mask=live, other=0.0) * queries.key_power)[None, :]
         logits = dots
@@ -111,10 +115,10 @@ def _sweep(
         keep = tl.exp2((top - shift) * rate)
         total = tl.fma(total, keep, tl.sum(weights, 1))
         top = new_top
-        if F.scales == "token":
+        if F.values.scales == "token":
             scales = cache_rows(source.value_scales, block, offset, source.kv_head)
             weights *= tl.load(scales, mask=live, other=0.0)[None, :]
-            if DTYPE.is_fp16():
+            if T.casts.dtype == "float16":
                 # A weight times a scale can leave float16's range, so sums count in units of the largest so far.
                 new_unit = tl.maximum(tl.maximum(unit * keep, tl.max(tl.abs(weights), 1)), 1e-30)
                 weights *= (1.0 / new_unit)[:, None]
@@ -123,9 +127,11 @@ def _sweep(
         if F.mla and not T.streamed and T.values == T.main:
             values = leading
         else:
-            rows = cache_rows(source.value, block, offset, source.kv_head)
-            values = load_stored(rows, live, tl.program_id(2) * T.values, T.values, F.value_dim, DTYPE, T.truncate, F)
-        sums = tl.dot(weights.to(DTYPE), values, sums * keep[:, None], input_precision="ieee")
+            rows = stored_rows(source.value, block, offset, source.kv_head, constant(F.values))
+            values = load_stored(
+                rows, live, tl.program_id(2) * T.values, T.values, constant(F.values), constant(T.casts)
+            )
+        sums = dot(rounded(weights, T.split_weights, T), values, sums * keep[:, None])
     return sums, top, total, unit
 
 
@@ -195,7 +201,7 @@ def attend(
     source = Source(table, picks, kv_head, key, value, key_scales, value_scales)
     # With weights that add up to less than 1, no sum of values overflows. Stored numbers and float16 are too small to.
     headroom = tl.zeros_like(end)
-    if F.scales != "fixed" and not q[0].dtype.element_ty.is_fp16():
+    if not (F.values.scales == "fixed" and F.values.fits_float16) and T.casts.dtype != "float16":
         headroom = exponent_of(tl.maximum(end - begin, 1).to(tl.float32)) + 1
     SHAPED: tl.constexpr = A.softcap or A.mask or slopes is not None
     factor = tl.full(row.shape, 1.0, tl.float32) if SHAPED else queries.factor
@@ -214,9 +220,9 @@ def attend(
         begin = edge
     sums, top, total, unit = _sweep(state, begin, end, queries, sight, source, weighing, True, F, A, T)
     means = sums * inverse_of(total)[:, None]
-    if F.scales == "fixed":
+    if F.values.scales == "fixed":
         means *= fixed_scale(value_scales, kv_head)
-    elif F.scales == "token":
+    elif F.values.scales == "token":
         means *= unit[:, None]
     top, total = top * factor, total * power_of_two(headroom)
 
@@ -227,7 +233,7 @@ def attend(
         finish(means, top, total, out, lse, lse_errors, sinks, token, head, live, column, F, A)
     else:
         place = (partial + row).to(tl.int64) * F.list_heads + list_head
-        wanted = live[:, None] & (column < F.value_dim)[None, :]
-        tl.store(partials + place[:, None] * F.value_dim + column[None, :], means, mask=wanted)
+        wanted = live[:, None] & (column < F.values.dim)[None, :]
+        tl.store(partials + place[:, None] * F.values.dim + column[None, :], means, mask=wanted)
         tl.store(partials + stats_at + 2 * place, top, mask=live & (tl.program_id(2) == 0))
         tl.store(partials + stats_at + 2 * place + 1, total, mask=live & (tl.program_id(2) == 0))

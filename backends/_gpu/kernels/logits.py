@@ -9,7 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from hal_backends._gpu.kernels.rows import fixed_scale, largest_magnitude, load_columns, load_stored
+from hal_backends._gpu.kernels.decoding import float_type, load_stored
+from hal_backends._gpu.kernels.rows import constant, fixed_scale, largest_magnitude, load_columns
 from hal_backends._gpu.kernels.sight import Sight
 
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -29,13 +30,13 @@ class Queries(NamedTuple):
     """A tile of queries. Their `main` and `tail` columns stay on the chip, times `power`, unless they are streamed.
 
     A dot product times its key's token scale and its row's `factor`, which is positive, is a logit. float16 has no room
-    for a shift, so there `power` is only a sign, and `key_power` shifts the token scales.
+    for a shift, so there `power` only keeps the query in range, and `key_power` shifts the token scales.
     """
 
     rows: tl.tensor
     live: tl.tensor
-    main: tl.tensor
-    tail: tl.tensor
+    main: tl.tuple
+    tail: tl.tuple
     power: tl.tensor
     key_power: tl.tensor
     factor: tl.tensor
@@ -75,14 +76,29 @@ def power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _times(columns: tl.tensor, power: tl.tensor) -> tl.tensor:
-    return (columns.to(tl.float32) * power[:, None]).to(columns.dtype)
+def rounded(numbers: tl.tensor, SPLIT: tl.constexpr, T: tl.constexpr) -> tl.tuple:
+    """Operands whose sum stands for float32 `numbers`: their nearest, and if SPLIT the nearest to what that leaves."""
+    nearest = numbers.to(float_type(T.casts.dtype))
+    return (nearest, (numbers - nearest.to(tl.float32)).to(nearest.dtype)) if SPLIT else (nearest,)
 
 
 @triton.jit
-def _as_loaded(columns: tl.tensor, rows: tl.tensor, never: tl.tensor) -> tl.tensor:
+def dot(terms: tl.tuple, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    for term in tl.static_range(len(terms)):
+        sums = tl.dot(terms[term], right, sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def _times(columns: tl.tensor, power: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    return rounded(columns.to(tl.float32) * power[:, None], T.split_queries, T)
+
+
+@triton.jit
+def _as_loaded(terms: tl.tuple, rows: tl.tensor, never: tl.tensor) -> tl.tuple:
     """The same numbers, from a load that reads nothing. Only what a load gives does `wgmma` take from shared memory."""
-    return tl.load(rows[:, None] + tl.arange(0, columns.shape[1])[None, :], mask=never[:, None], other=columns)
+    nowhere = rows.to(tl.pointer_type(terms[0].dtype))[:, None] + tl.arange(0, terms[0].shape[1])[None, :]
+    return [tl.load(nowhere, mask=never[:, None], other=term) for term in terms]
 
 
 @triton.jit
@@ -98,7 +114,7 @@ def hold_queries(
     # The product of the scales may be out of range, so its exponent is kept apart.
     exponent = exponent_of(tl.cast(scale, tl.float32))
     mantissa = scale * power_of_two(-exponent)
-    if F.scales == "fixed":
+    if F.keys.scales == "fixed":
         fixed = fixed_scale(key_scales, kv_head)
         exponent += exponent_of(fixed)
         mantissa *= fixed * power_of_two(-exponent_of(fixed))
@@ -108,29 +124,32 @@ def hold_queries(
     main = rows
     tail = rows
     if not T.streamed:
-        main = load_columns(rows, live, 0, T.main, F.key_dim)
+        main = load_columns(rows, live, 0, T.main, F.keys.dim)
         if T.tail > 0:
-            tail = load_columns(rows, live, T.main, T.tail, F.key_dim)
-    if rows.dtype.element_ty.is_fp16():
-        shift = tl.minimum(exponent, 0) if F.scales == "token" else tl.zeros_like(exponent)
-        key_power = power_of_two(shift)
-    else:
+            tail = load_columns(rows, live, T.main, T.tail, F.keys.dim)
+    HALF: tl.constexpr = T.casts.dtype == "float16"
+    shift = tl.minimum(exponent, 0) if HALF and F.keys.scales == "token" else tl.zeros_like(exponent)
+    key_power = power_of_two(shift) if HALF else 1.0
+    if T.split_queries or not HALF:
         size = zeros
         if T.streamed:
-            for first in tl.range(0, F.key_dim, T.main, num_stages=1):
-                part = load_columns(rows, live, first, T.main, F.key_dim)
+            for first in tl.range(0, F.keys.dim, T.main, num_stages=1):
+                part = load_columns(rows, live, first, T.main, F.keys.dim)
                 size = tl.maximum(size, largest_magnitude(part.to(tl.float32)))
         else:
             size = largest_magnitude(main.to(tl.float32))
             if T.tail > 0:
                 size = tl.maximum(size, largest_magnitude(tail.to(tl.float32)))
-        shift = _normal(tl.minimum(tl.maximum(exponent, _LEAST - exponent_of(size)), _MOST - exponent_of(size)))
-        power *= power_of_two(shift)
-        key_power = 1.0
+        if HALF:  # a rotated query may have left float16's range
+            own = tl.minimum(tl.maximum(-exponent_of(size), 0), 14 - exponent_of(size))
+        else:
+            own = _normal(tl.minimum(tl.maximum(exponent, _LEAST - exponent_of(size)), _MOST - exponent_of(size)))
+        power *= power_of_two(own)
+        shift += own
     if not T.streamed:
-        main = _times(main, power)
+        main = _times(main, power, T)
         if T.tail > 0:
-            tail = _times(tail, power)
+            tail = _times(tail, power, T)
         if T.rows >= 64:
             never = power > LARGEST  # the compiler cannot tell
             main = _as_loaded(main, rows, never)
@@ -146,20 +165,23 @@ def dot_keys(
     queries: Queries, rows: tl.tensor, live: tl.tensor, F: tl.constexpr, T: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Dot products [queries, keys] with the stored keys, and the keys' leading T.main columns unless streamed."""
-    DTYPE: tl.constexpr = queries.rows.dtype.element_ty
+    dots = tl.zeros([queries.rows.shape[0], rows.shape[0]], tl.float32)
     if T.streamed:
         main = rows
-        dots = tl.zeros([queries.rows.shape[0], rows.shape[0]], tl.float32)
-        for first in tl.range(0, F.key_dim, T.main, num_stages=1):
-            part = _times(load_columns(queries.rows, queries.live, first, T.main, F.key_dim), queries.power)
-            keys = load_stored(rows, live, first, T.main, F.key_dim, DTYPE, T.truncate, F)
-            dots = tl.dot(part, tl.trans(keys), dots, input_precision="ieee")
+        for first in tl.range(0, F.keys.dim, T.main, num_stages=1):
+            part = _times(load_columns(queries.rows, queries.live, first, T.main, F.keys.dim), queries.power, T)
+            dots = dot(
+                part, tl.trans(load_stored(rows, live, first, T.main, constant(F.keys), constant(T.casts))), dots
+            )
     else:
-        main = load_stored(rows, live, 0, T.main, F.key_dim, DTYPE, T.truncate, F)
-        dots = tl.dot(queries.main, tl.trans(main), input_precision="ieee")
+        main = load_stored(rows, live, 0, T.main, constant(F.keys), constant(T.casts))
+        dots = dot(queries.main, tl.trans(main), dots)
         if T.tail > 0:
-            tail = load_stored(rows, live, T.main, T.tail, F.key_dim, DTYPE, T.truncate, F)
-            dots = tl.dot(queries.tail, tl.trans(tail), dots, input_precision="ieee")
+            dots = dot(
+                queries.tail,
+                tl.trans(load_stored(rows, live, T.main, T.tail, constant(F.keys), constant(T.casts))),
+                dots,
+            )
     return dots, main
 
 

@@ -17,7 +17,7 @@ from hal_backends._gpu.kernels.records import (
     is_idle,
     record_at,
 )
-from hal_backends._gpu.kernels.rows import cache_rows, token_rows
+from hal_backends._gpu.kernels.rows import cache_rows, constant, stored_rows, token_rows
 from hal_backends._gpu.kernels.sight import Rules, apply_rules, sight_of
 from hal_backends._gpu.kernels.tables import Table, blocks_exist, locate
 
@@ -100,7 +100,7 @@ def score(
         index = start + tl.arange(0, T.keys)
         live = (index < stop) & blocks_exist(table, start, stop, flags)
         block, offset = locate(table, index, live)
-        key_rows = cache_rows(key, block, offset, kv_head)
+        key_rows = stored_rows(key, block, offset, kv_head, constant(F.keys))
         # Queries [low, high) are near enough to see one of these keys.
         low = tl.maximum(first_query, start - first_position) if A.causal else first_query
         high = last_query.to(tl.int64)
@@ -117,7 +117,7 @@ def score(
                 counted &= tl.load(chosen + token, mask=counted, other=0) != 0
             queries = hold_queries(token_rows(q, token, head), counted, scale, key_scales, kv_head, F, T)
             dots, _ = dot_keys(queries, key_rows, live, F, T)
-            if F.scales == "token":
+            if F.keys.scales == "token":
                 scales = tl.load(cache_rows(key_scales, block, offset, kv_head), mask=live, other=0.0)
                 dots *= (scales * queries.key_power)[None, :]
             sight = sight_of(rules, counted, token, head, first_position + query, keys, A)

@@ -55,7 +55,7 @@ def finish(
         top, total = new_top, kept + weight_of(sink - offset_of(new_top))
         means *= (kept * inverse_of(total))[:, None]
     target = token_rows(out, token, head)[:, None] + column[None, :]
-    tl.store(target, means.to(target.dtype.element_ty), mask=live[:, None] & (column < F.value_dim)[None, :])
+    tl.store(target, means.to(target.dtype.element_ty), mask=live[:, None] & (column < F.values.dim)[None, :])
     if lse is not None:
         place = token.to(tl.int64) * (F.heads * A.group) + head
         natural = top + tl.log2(total) * (1 / LOG2E)
@@ -102,8 +102,8 @@ def merge(
             present = live[:, None] & (split < splits)[None, :]
             tops = tl.load(partials + stats_at + 2 * place, mask=present, other=-float("inf"))
             totals = tl.load(partials + stats_at + 2 * place + 1, mask=present, other=0.0)
-            wanted = present[:, :, None] & (column < F.value_dim)[None, None, :]
-            parts = tl.load(partials + place[:, :, None] * F.value_dim + column[None, None, :], mask=wanted, other=0.0)
+            wanted = present[:, :, None] & (column < F.values.dim)[None, None, :]
+            parts = tl.load(partials + place[:, :, None] * F.values.dim + column[None, None, :], mask=wanted, other=0.0)
             new_top = tl.maximum(top, tl.max(tops, 1))
             shift = offset_of(new_top)
             shares, kept = totals * weight_of(tops - shift[:, None]), total * weight_of(top - shift)

@@ -119,7 +119,7 @@ def compile_step(
 ):
     """The kernels of a write, a read, and a step with key scores."""
     backend.runtime.compiled, backend.runtime.only = [], only
-    dtype = dtype if spec.scale_kind else spec.storage_dtype
+    dtype = spec.storage_dtype if spec.verbatim else dtype
     layer, heads = backend.allocate(spec, num_blocks), spec.num_kv_heads
     lists = (heads,) if spec.per_head else ()
     slots = torch.zeros((2, *lists), dtype=torch.int64)

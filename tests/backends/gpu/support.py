@@ -65,7 +65,7 @@ class Problem:
 
     def __post_init__(self):
         spec, backend = self.spec, self.backend
-        self.dtype = self.dtype or (torch.bfloat16 if spec.scale_kind else spec.storage_dtype)
+        self.dtype = self.dtype or (spec.storage_dtype if spec.verbatim else torch.bfloat16)
         lists, size = spec.num_kv_heads if spec.per_head else 1, spec.block_size
         self.q_lens = [q_len for _, q_len in self.lengths]
         kv_lens = torch.tensor([[max(kv - 7 * head, min(q, kv)) for head in range(lists)] for kv, q in self.lengths])
@@ -74,10 +74,11 @@ class Problem:
         self.scales = {}
         if spec.scale_kind in ("layer", "head"):
             spread = torch.arange(1.0, spec.num_kv_heads + 1, device=backend.device) if spec.scale_kind == "head" else 1
-            self.scales = {"k_scale": 0.03 * spread} | ({} if spec.latent_dim else {"v_scale": 0.05 / spread})
+            scales = {"key": 0.03 * spread, "value": 0.05 / spread}
+            self.scales = {f"{side[0]}_scale": scales[side] for side, each in spec.formats.items() if each.scales}
         self.layer = backend.allocate(spec, self.tables.numel(), **self.scales)
         for tensor in self.layer.block_tensors().values():
-            tensor.copy_(torch.full(tensor.shape, torch.nan if tensor.is_floating_point() else 77.0))
+            tensor.copy_(torch.full(tensor.shape, torch.nan if tensor.is_floating_point() else -1).to(tensor.dtype))
         positions = torch.arange(width * size)
         slots = self.tables[..., positions // size] * size + positions % size
         slots = slots.masked_fill(positions >= kv_lens[..., None], -1).transpose(1, 2).flatten(0, 1)
@@ -138,7 +139,12 @@ class Problem:
         twin = reference.allocate(self.layer.spec, self.layer.num_blocks, **self.scales)
         reference.write(twin, self.key, self.value, self.slots)
         read = self.backend.read(self.layer, self.slots)
-        torch.testing.assert_close(read, reference.read(twin, self.slots), atol=0, rtol=0)
+        if self.spec.rotate:  # near a tie, two backends may store neighbouring numbers
+            torch.testing.assert_close(read, reference.read(self.layer, self.slots))
+            for actual, wanted in zip(read, reference.read(twin, self.slots), strict=True):
+                assert wanted is None or (actual - wanted).float().norm() <= 2e-3 * wanted.float().norm()
+        else:
+            torch.testing.assert_close(read, reference.read(twin, self.slots), atol=0, rtol=0)
 
         shape = len(self.q_lens), self.spec.num_kv_heads, longest or int(self.kv_lens.max()) + 3
         scores, expected_scores = torch.ones((2, *shape), device=self.backend.device)

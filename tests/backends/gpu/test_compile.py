@@ -70,6 +70,30 @@ def test_so_does_the_chips_own_8_bit_cache(arch):
     assert_fast(compiled(arch, grouped(128, fp8[0] if fp8 else "int8"), only=("write", "read", "attend")))
 
 
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_grouped_formats_are_loaded_in_words_and_spill_nothing(arch):
+    """Rows of 72 and 68 bytes are not aligned to 16, which is all that Triton would find out for itself."""
+    kernels = compiled(arch, grouped(128, "nvfp4", value_dtype="mxfp4"), only=("attend",))
+    kernels += compiled(arch, mla("fp8_ds_mla"), only=("attend",), top_k=1024)
+    for kernel in kernels:
+        assert (kernel.spilled, kernel.uses_matrix_instructions) == (0, True)
+        assert len(re.findall(r"ld\.global\S*\.b8|load_u(?:byte|8)", kernel.assembly)) <= 8  # a few are for scales
+
+
+@pytest.mark.parametrize(
+    ("arch", "spec", "dtype"),
+    [
+        ("sm_80", grouped(96, "float8_e4m3fnuz", value_dtype="int4", scales="token", rotate=True), torch.float16),
+        ("gfx942", grouped(64, "mxfp4", value_dtype="nvfp4", rotate=True), torch.float16),
+        ("sm_90", mla("fp8_ds_mla"), torch.bfloat16),
+    ],
+)
+def test_every_option_of_a_format_compiles(arch, spec, dtype):
+    kernels = compiled(arch, spec, dtype, only=("write", "read", "turn", "attend"))
+    assert {kernel.name: kernel.spilled for kernel in kernels if kernel.spilled} == {}
+    assert ("turn" in [kernel.name for kernel in kernels]) == spec.rotate
+
+
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
 def test_every_option_compiles(arch):
     spec = grouped(128, "int4", per_head=True)

@@ -82,7 +82,7 @@ FAULTS = {
     "triton-nibbles": (
         "xpu",
         "write/*",
-        "_gpu/kernels/copy.py",
+        "_gpu/kernels/encoding.py",
         "(even & 0xF) | (odd << 4)",
         "(odd & 0xF) | (even << 4)",
     ),

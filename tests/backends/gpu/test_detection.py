@@ -68,9 +68,8 @@ def test_an_absent_vendor_says_what_is_missing(machine, vendor, asked, message):
 
 def test_each_device_is_judged_by_its_own_chip(machine):
     machine("cuda", [(8, 0), (9, 0), (7, 5), (13, 0)])
-    fp8 = spec("float8_e4m3fn")
-    assert "sm_80 has no float8_e4m3fn" in hal.get_backend("cuda", device="cuda:0").unsupported(fp8)[0]
-    assert hal.get_backend("cuda", device="cuda:1").unsupported(fp8) == []
+    assert "float8_e4m3fn" not in hal.get_backend("cuda", device="cuda:0").chip.fp8
+    assert "float8_e4m3fn" in hal.get_backend("cuda", device="cuda:1").chip.fp8
     assert hal.get_backend("cuda", device="cuda:3").arch == "sm_130"
     for options, message in [
         ({"device": "cuda:2"}, "is a sm_75"),
@@ -87,21 +86,12 @@ def test_an_amd_chip_without_settings_is_refused(machine):
         hal.get_backend("rocm")
 
 
-@pytest.mark.parametrize(
-    ("arch", "formats"),
-    [
-        ("gfx90a", []),
-        ("gfx1100", []),
-        ("gfx942", ["e4m3fnuz"]),
-        ("gfx950", ["e4m3fn", "e5m2"]),
-        ("gfx1201", ["e4m3fn", "e5m2"]),
-    ],
-)
-def test_rocm_takes_only_the_chips_own_fp8(arch, formats):
-    backend = hal.get_backend("rocm", require_device=False, arch=arch)
-    for name in ("e4m3fn", "e4m3fnuz", "e5m2"):
-        reasons = backend.unsupported(spec(f"float8_{name}"))
-        assert reasons == [] if name in formats else f"{arch} has no float8_{name}," in reasons[0]
+@pytest.mark.parametrize("name", ["cuda", "rocm", "xpu"])
+def test_every_chip_takes_every_format(name):
+    for arch in hal.get_backend(name, require_device=False).archs:
+        backend = hal.get_backend(name, require_device=False, arch=arch)
+        for dtype in hal.Format.names():
+            assert backend.unsupported(hal.CacheSpec.mla(latent_dim=512, rope_dim=64, dtype=dtype, rotate=True)) == []
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def backend(request):
     return backend
 
 
-@pytest.mark.parametrize("shape", ["plain", "hnd-128-options", "per-head-int8", "e5m2-token"])
+@pytest.mark.parametrize("shape", ["plain", "hnd-128-options", "per-head-int8", "e5m2-token", "rotated-int4-nvfp4"])
 def test_both_sets_of_kernels_match_reference(backend, shape):
     problem(backend, shape, LENGTHS).check()
 

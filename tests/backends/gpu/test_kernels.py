@@ -8,8 +8,9 @@ from tests.backends.gpu.support import Problem, emulator
 
 MIXED = [(300, 1), (0, 1), (5, 0), (70, 2), (150, 40), (3, 6)]
 ALL_OPTIONS = {"window": 37, "softcap": 3.0, "sinks": True, "alibi": True}
+MLA = {"num_kv_heads": 1, "head_dim": 576, "latent_dim": 512}
 
-# Each is (cache, attention, q's dtype if the cache is quantised).
+# Each is (cache, attention, q's dtype unless the cache is verbatim).
 SHAPES = {
     "plain": ({}, {}, None),
     "hnd-128-options": ({"layout": "HND", "head_dim": 128, "dtype": "float16"}, ALL_OPTIONS, None),
@@ -25,14 +26,27 @@ SHAPES = {
     "e5m2-token": ({"dtype": "float8_e5m2", "scales": "token"}, {"sinks": True}, torch.float16),
     "int8-layer-single": ({"dtype": "int8", "scales": "layer"}, {}, torch.float32),
     "int4": ({"head_dim": 96, "dtype": "int4"}, {}, torch.bfloat16),
-    "mla": ({"num_kv_heads": 1, "head_dim": 576, "latent_dim": 512}, {"scale": 0.05}, None),
+    "mla": (MLA, {"scale": 0.05}, None),
     "small-mla-int4": ({"num_kv_heads": 1, "head_dim": 40, "latent_dim": 24, "dtype": "int4"}, {"scale": 0.1}, None),
     "streamed": ({"num_kv_heads": 1, "head_dim": 330, "dtype": "float32"}, {"num_heads": 2}, None),
+}
+ONLY_IN_TRITON = {
+    "foreign-fp8": ({"dtype": "float8_e4m3fnuz"}, {}, torch.float16),
+    "nvfp4": ({"head_dim": 80, "dtype": "nvfp4", "per_head": True}, {}, torch.float16),
+    "mxfp4-int8": ({"head_dim": 96, "dtype": "mxfp4", "value_dtype": "int8"}, {}, torch.float16),
+    "ds-mla": (MLA | {"dtype": "fp8_ds_mla"}, {"scale": 0.05}, torch.bfloat16),
+    "ds-mla-streamed": (MLA | {"dtype": "fp8_ds_mla"}, {"scale": 0.05, "num_heads": 1}, torch.float16),
+    "rotated-int4-nvfp4": ({"head_dim": 96, "dtype": "int4", "value_dtype": "nvfp4", "rotate": True}, {}, None),
+    "rotated-mla": (
+        {"num_kv_heads": 1, "head_dim": 184, "latent_dim": 136, "dtype": "float16", "rotate": True},
+        {"scale": 0.1, "sinks": True},
+        torch.float16,
+    ),
 }
 
 
 def problem(backend, shape, lengths=MIXED):
-    cache, attention, dtype = SHAPES[shape]
+    cache, attention, dtype = (SHAPES | ONLY_IN_TRITON)[shape]
     spec = hal.CacheSpec(**{"num_kv_heads": 2, "head_dim": 64, "dtype": "bfloat16"} | cache)
     return Problem(backend, spec, hal.AttentionSpec(**{"num_heads": 8} | attention), lengths, dtype)
 
@@ -43,7 +57,7 @@ def test_cuda_matches_reference(shape):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", SHAPES | ONLY_IN_TRITON)
 def test_triton_alone_matches_reference(shape):
     problem(emulator("rocm", "gfx1200"), shape).check()
 
@@ -73,6 +87,60 @@ def test_every_tie_and_special_value_is_stored_as_reference_stores_it(name, dtyp
         backend.write(layer, key, key, torch.arange(80))
         rows.append(backend.read(layer, torch.arange(80)))
     torch.testing.assert_close(*rows, atol=0, rtol=0, equal_nan=True)
+
+
+def spec_of(dtype, **options):
+    sizes = MLA if dtype == "fp8_ds_mla" else {"num_kv_heads": 1, "head_dim": 160}
+    return hal.CacheSpec(**sizes, dtype=dtype, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("nvfp4", {}),
+        ("nvfp4", {"scales": "token", "value_dtype": "float8_e4m3fnuz"}),
+        ("mxfp4", {"value_dtype": "float16"}),
+        ("float32", {"value_dtype": "bfloat16"}),
+        ("fp8_ds_mla", {}),
+    ],
+)
+def test_rows_of_every_size_are_stored_bit_for_bit_as_their_format_encodes_them(dtype, options):
+    spec, sizes = spec_of(dtype, **options), torch.arange(-150.0, 128).exp2().view(-1, 1, 1)
+    ties = torch.randint(-48, 49, (len(sizes), 1, spec.head_dim)) / 8
+    key = torch.cat([ties * sizes, torch.randn(ties.shape) * sizes, (4 * sizes).nextafter(0 * sizes).expand_as(ties)])
+    key = key.nan_to_num() if spec.scale_kind == "token" else key
+    key[0, 0, 5] = torch.nan
+    layers = []
+    for backend in (emulator("xpu"), hal.get_backend("reference")):
+        layers.append(backend.allocate(spec, 53))
+        backend.write(layers[-1], key, None if spec.latent_dim else key, torch.arange(len(key)))
+    read = [backend.read(layer, torch.arange(len(key))) for layer in layers]
+    torch.testing.assert_close(*read, atol=0, rtol=0, equal_nan=True)
+    for actual, expected in zip(*(layer.block_tensors().values() for layer in layers), strict=True):
+        assert torch.equal(*(tensor.flatten(0, 1)[1:].view(torch.uint8) for tensor in (actual, expected)))
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx950"])
+@pytest.mark.parametrize("dtype", [name for name in hal.Format.names() if hal.Format.named(name).quantised])
+def test_any_bytes_are_read_as_their_format_decodes_them_wherever_they_lie(dtype, arch):
+    spec, backend = spec_of(dtype, block_size=256), emulator("rocm", arch)
+    stored, scales = spec.formats["key"], {}
+    rows = (torch.arange(256).view(1, -1, 1, 1) + 37 * torch.arange(stored.row_bytes(spec.head_dim) + 1)).byte()
+    rows = rows[..., 1:].view(stored.dtype)
+    if spec.scale_kind == "token":
+        scales = {"k_scale": torch.ones(1, 256, 1), "v_scale": torch.ones(1, 256, 1)}
+    layer = backend.wrap(spec, rows, None if spec.latent_dim else rows.clone(), **scales)
+    actual, expected = backend.read(layer, torch.arange(256))[0][:, 0], stored.decode(rows[0, :, 0], spec.head_dim)
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("arch", "cache"),
+    [("sm_80", {"dtype": "float8_e4m3fn"}), ("sm_90", {"dtype": "int8", "value_dtype": "float8_e4m3fn"})],
+)
+def test_cuda_cpp_declines_a_format_that_it_cannot_read(arch, cache):
+    spec, meta = hal.CacheSpec(num_kv_heads=1, head_dim=64, **cache), hal.ForwardMeta([[0]], [1], [1])
+    assert emulator("cuda", arch).plan(spec, hal.AttentionSpec(num_heads=1), meta).kernel == "triton"
 
 
 @pytest.mark.parametrize("name", ["cuda", "rocm"])

@@ -14,6 +14,7 @@ import torch
 import hal
 import hal_conformance
 from hal_backends._gpu import samples
+from hal_backends._gpu.formats import Fit, Numbers
 from hal_backends._gpu.plan import GpuPlan
 from hal_backends._gpu.tiled import TiledRun, TritonKernel
 from hal_backends.cuda import _launches
@@ -46,6 +47,15 @@ def watch(backend, change=lambda name, args: args):
 
     backend.runtime.launch = watched
     return names
+
+
+def keys_with(**changes):
+    """A change of a kernel's arguments, which misdescribes the keys' format."""
+    return lambda args: {"F": dataclasses.replace(args["F"], keys=dataclasses.replace(args["F"].keys, **changes))}
+
+
+def run_with(**changes):
+    return lambda args: keys_with(runs=(dataclasses.replace(args["F"].keys.runs[0], **changes),))(args)
 
 
 def warned_once(caught, *words):
@@ -86,9 +96,15 @@ def test_a_wrong_write_gives_way_to_triton(monkeypatch, fault):
     ("cache", "change"),
     [
         ({}, lambda args: {"slots": args["slots"].clamp(min=0)}),
-        ({"dtype": "int8"}, lambda args: {"LARGEST": 100.0}),
+        ({"dtype": "int8"}, keys_with(largest=100.0)),
         ({"dtype": "int4"}, lambda args: {"value_scales": args["key_scales"]}),
-        ({"dtype": "int8", "scales": "layer"}, lambda args: {"LARGEST": 200.0}),  # it does not saturate
+        ({"dtype": "int8", "scales": "layer"}, run_with(numbers=Numbers("int8", 8, 200.0, True))),  # no saturation
+        ({"dtype": "float8_e4m3fnuz"}, run_with(numbers=Numbers.of(hal.Format.named("float8_e4m3fn")))),
+        ({"dtype": "int8", "value_dtype": "float16"}, lambda args: {"value": args["key"]}),
+        ({"rotate": True}, keys_with(turned=((0, 8), (8, 16)))),
+        ({"dtype": "int4", "rotate": True}, keys_with(fitted=False)),
+        ({"dtype": "nvfp4", "rotate": True}, run_with(fits=(Fit(6.0, 2.0**-9, math.inf, 0),))),
+        ({"dtype": "mxfp4", "head_dim": 64}, run_with(fits=(Fit(6.0, 2.0**-127, 2.0**125, 1),))),
         ({"dtype": "int8", "scales": "head"}, lambda args: {"key_scales": (args["key_scales"][0], 0, 0, 0)}),
     ],
 )
@@ -100,7 +116,7 @@ def test_with_no_right_write_a_layer_is_refused(cache, change):
             with pytest.raises(hal.UnsupportedError, match="triton: Its write differs"):
                 backend.allocate(spec, 1)
     warned_once(caught, "triton")
-    layer, rows = hal.get_backend("reference").allocate(spec, 1), torch.ones(1, 2, 16, dtype=torch.bfloat16)
+    layer, rows = hal.get_backend("reference").allocate(spec, 1), torch.ones(1, 2, spec.head_dim).bfloat16()
     with pytest.raises(hal.UnsupportedError, match="Its write differs"):
         backend.write(layer, rows, rows, [0])
     assert not layer.key.any()
@@ -150,6 +166,21 @@ def test_a_subclass_with_its_own_store_and_load_is_proved_for_each_kind_of_call(
     with pytest.raises(hal.UnsupportedError, match="Its read differs"):
         backend.read(layer, torch.tensor([0], dtype=torch.int32))
     torch.testing.assert_close(backend.read(layer, torch.tensor([0]))[0], rows)
+
+
+@pytest.mark.parametrize(
+    ("cache", "kernel", "change"),
+    [
+        ({"rotate": True}, "turn", lambda args: {"BACK": False}),
+        ({"dtype": "mxfp4", "head_dim": 64}, "attend", run_with(group=64)),
+        ({"dtype": "fp8_ds_mla", "head_dim": 576, "latent_dim": 512}, "attend", run_with(group=256)),
+    ],
+)
+def test_an_output_left_rotated_or_a_neighbours_scale_shows(cache, kernel, change):
+    backend = proving("rocm")
+    watch(backend, lambda name, args: args | change(args) if name == kernel else args)
+    with pytest.warns(RuntimeWarning), pytest.raises(hal.UnsupportedError, match="output in decode differs"):
+        backend.plan(dataclasses.replace(SPEC, **cache), dataclasses.replace(ATTENTION, scale=0.1), META)
 
 
 def is_prefill(name, args):
@@ -368,6 +399,7 @@ def test_a_vendors_library_is_proved_like_our_own_kernels(monkeypatch):
     [
         ("cuda", {"dtype": "float8_e5m2", "scales": "head"}, {"window": 4096, "softcap": 50.0, "sinks": True}),
         ("rocm", {"dtype": "int4", "per_head": True}, OPTIONS | {"top_k": 3}),
+        ("xpu", {"dtype": "nvfp4", "value_dtype": "int4", "head_dim": 48, "rotate": True}, {}),
         ("xpu", {"dtype": "float32", "num_kv_heads": 1, "latent_dim": 8}, {"scale": -30.0, "causal": False}),
     ],
 )

@@ -1,6 +1,7 @@
 """Graph capture, without a GPU: launches are recorded with their arguments, and repeated after the plan moves on."""
 
 import contextlib
+import dataclasses
 import math
 from unittest import mock
 
@@ -64,6 +65,24 @@ def test_one_capture_serves_every_step_within_the_capacity(case):
         expected_scores = torch.zeros(3, 2, 400)
         expected = case.expected(meta, q[:tokens], scores=expected_scores[: len(q_lens)])
         case.assert_close((out[:tokens], lse[:tokens], scores), (*expected, expected_scores))
+
+
+def test_a_rotated_cache_is_replayed_with_one_scratch_tensor_and_turns_only_the_steps_outputs():
+    spec = dataclasses.replace(SPEC, dtype="int8", value_dtype="mxfp4", rotate=True)
+    case = Problem(fresh_emulator("cuda"), spec, ATTENTION, [(200, 1)] * 3)
+    plan, graph = case.backend.plan(spec, ATTENTION, case.meta, capacity=CAPACITY), Graph(case.backend)
+    key, out = torch.zeros_like(case.key[:1]), torch.full_like(case.q, 5.0)
+    with graph.capture():
+        case.backend.write(case.layer, key, key, case.slots[:1])
+        plan.run(case.q, case.layer, out=out, **case.options)
+    assert len(graph.allocations) == 1
+    key.copy_(case.key[1:2])
+    case.q.neg_()
+    plan.update(meta := meta_of(case, [200, 4], [1, 1]))
+    graph.replay()
+    case.assert_close(out[:2], case.expected(meta, case.q[:2])[0])
+    assert (out[2] == 5).all()
+    assert torch.equal(*case.backend.read(case.layer, case.slots[:2])[0])
 
 
 @pytest.mark.parametrize("q_lens", [[1, 1, 1], [9]])

@@ -73,6 +73,7 @@ def test_a_missing_library_is_named_in_the_plans_account(ask, monkeypatch, name,
     ("name", "cache", "attention", "lengths", "reason"),
     [
         ("cuda", {"dtype": "int8"}, {}, DECODE, "only float16"),
+        ("cuda", {"rotate": True}, {}, DECODE, "no value_dtype or rotate"),
         ("cuda", {"head_dim": 80}, {}, DECODE, "64, 128 or 256"),
         ("cuda", {"per_head": True}, {}, DECODE, "per-head"),
         ("cuda", {}, {"sinks": True}, DECODE, "sinks"),
@@ -81,6 +82,7 @@ def test_a_missing_library_is_named_in_the_plans_account(ask, monkeypatch, name,
         ("cuda", MLA, {"scale": 0.1, "window": 9}, DECODE, "no window"),
         ("cuda", {}, {}, [(9, 1), (0, 1)], "a key for each query"),
         ("xpu", {}, {"softcap": 2.0}, DECODE, "ignore it"),
+        ("xpu", {"value_dtype": "float8_e5m2"}, {}, DECODE, "no value_dtype or rotate"),
         ("xpu", {}, {"alibi": True}, DECODE, "ALiBi"),
         ("xpu", {"block_size": 8}, {}, DECODE, "multiple of 16"),
         ("xpu", {"dtype": "float8_e5m2", "scales": "token"}, {}, DECODE, "'layer' scales"),
@@ -141,7 +143,7 @@ def paged_module(*build):
         _floats, _ints, _plan, q, k, v, q_starts, offsets, ids, last_page, out, lse, mode, layout, left, *rest
     ):
         cap, scale = rest[7:9]
-        assert (layout, build[-3], build[-2]) == (0, left >= 0, cap > 0)
+        assert (layout, build[8], build[9]) == (0, left >= 0, cap > 0)
         kv_lens = (offsets.diff() - 1) * k.shape[1] + last_page
         attend_pages(q, k, v, q_starts, offsets, ids, kv_lens, out, lse, mode == 1, left, cap, scale)
 
@@ -190,12 +192,21 @@ def flashinfer(monkeypatch, tmp_path):
 
     empty = torch.empty
     monkeypatch.setattr(torch, "empty", lambda *args, pin_memory=False, **options: empty(*args, **options))
-    monkeypatch.setattr(flashinfer.prefill, "determine_attention_backend", lambda *args, **options: "fa2")
     monkeypatch.setattr(flashinfer.prefill, "device_support_pdl", lambda device: False)
     monkeypatch.setattr(flashinfer.prefill, "get_batch_prefill_module", paged_module)
-    monkeypatch.setattr(flashinfer.mla._core, "determine_mla_backend", lambda device: "fa2")
-    monkeypatch.setattr(flashinfer.mla._core, "get_compute_capability", lambda device: (9, 0))
-    monkeypatch.setattr(flashinfer.mla._core, "get_batch_mla_module", mla_module)
+    monkeypatch.setattr(flashinfer.utils, "is_sm90a_supported", lambda device: False)
+    for name in ("device", "Event", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    stand_ins = {
+        "get_device_sm_count": lambda device: 132,
+        "get_compute_capability": lambda device: (9, 0),
+        "_get_fa_shared_memory_limits": lambda device: (228 << 10, 227 << 10),
+        "get_batch_mla_module": mla_module,
+    }
+    for module in [module for name, module in sys.modules.items() if name.startswith("flashinfer.mla.")]:
+        for name in stand_ins.keys() & vars(module).keys():  # each release has them in other modules
+            monkeypatch.setattr(module, name, stand_ins[name])
 
 
 @pytest.mark.full
