@@ -108,6 +108,32 @@ def attend(
     return Expected(out, out_tolerance, lse[..., 0], lse_tolerance[..., 0], *scores.unbind(-2))
 
 
+def key_scores(
+    attention: hal.AttentionSpec,
+    q: torch.Tensor,
+    keys: torch.Tensor,
+    weights: torch.Tensor,
+    rules: Rules,
+    spec: hal.CacheSpec,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """For `select` in one sequence: the scores, their tolerances, and which keys are seen, each [queries, keys].
+
+    q: [queries, heads, dim]. keys: float64 [keys, dim]. weights: [queries, heads].
+    """
+    (count, _, dim), length, everyone = q.shape, len(keys), slice(None)
+    scale = 1 / math.sqrt(dim) if attention.scale is None else attention.scale
+    weights, queries = weights.double()[:, None] * scale, q.double()
+    dots, spread = (queries @ keys.T).relu_(), queries.square() @ keys.square().T
+    if spec.rotate:
+        spread = spread.maximum(rotation.turned(spec, queries).square() @ rotation.turned(spec, keys).square().T)
+    behind = torch.arange(length - count, length)[:, None] - torch.arange(length)
+    scores = _biased(attention, (weights @ dots)[None], behind, None, rules, everyone)[0, :, 0]
+    # The rounding of a key is shared by all heads, so their errors may add up.
+    room = weights.abs() @ (2 * ROUNDING[q.dtype] * spread.sqrt_() + _FLOAT32_SLACK * dots)
+    seen = _seen(attention, behind, rules, everyone) & (scores != -math.inf)
+    return scores, room[:, 0] + _FLOAT32_SLACK * scores.nan_to_num(neginf=0.0).abs(), seen
+
+
 def _spread(queries: torch.Tensor, k: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
     """[kv_heads, queries, group, 1]: the root of the sum of a logit's squared terms, on average over `held` keys."""
     return (_times(queries.square(), k.square().sum(-1, keepdim=True)) / held).sqrt()

@@ -25,6 +25,8 @@ FEATURES = {
     "key_ranges": "key ranges",
     "mask": "masks",
     "top_k": "top-k",
+    "head_indices": "top-k for each head",
+    "select": "select",
     "head_scales": "head scales",
     "value_dtype": "separate value formats",
     "rotate": "rotation",

@@ -1,7 +1,7 @@
 """The names that `hal` exports."""
 
 from hal._backend.backend import Backend
-from hal._backend.call import AttentionCall
+from hal._backend.call import AttentionCall, SelectCall
 from hal._backend.capabilities import Capabilities
 from hal._backend.kernel import Kernel
 from hal._backend.plan import BasePlan, Plan
@@ -42,6 +42,7 @@ __all__ = [
     "OutOfBlocksError",
     "Plan",
     "PrefixStore",
+    "SelectCall",
     "Step",
     "UnavailableError",
     "UnsupportedError",

@@ -1,6 +1,7 @@
-"""Attention as the contract words it, one sequence and KV head at a time."""
+"""Attention and selection as the contract words them, one sequence and KV head at a time."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -8,6 +9,8 @@ import hal
 from hal_backends.reference._rows import gather
 
 _QUERY_CHUNK = 128  # bounds the logits that are held at once
+_SELECTED_AT_ONCE = 32
+_KEY_TILE = 512
 
 
 class ReferencePlan(hal.BasePlan):
@@ -19,20 +22,68 @@ class ReferencePlan(hal.BasePlan):
                     self._attend_head(call, seq, head, start, q_len)
                 start += q_len
 
+    def select_keys(self, call: hal.SelectCall) -> None:
+        with torch.inference_mode(), torch.autocast(call.q.device.type, enabled=False):
+            call.out.fill_(-1)
+            start = 0
+            for seq, q_len in enumerate(self.step.q_lens.tolist()):
+                if q_len:
+                    self._select_for(call, seq, start, q_len)
+                start += q_len
+
     @property
     def _early_scale(self) -> float:
         """The part of the scale that goes into the queries, so that no dot product is larger than its logit."""
         return 2.0 ** min(math.frexp(self.scale)[1] - 1, 0)
 
-    def _attend_head(self, call: hal.AttentionCall, seq: int, head: int, start: int, q_len: int) -> None:
-        spec, layer, device = self.spec, call.layer, call.q.device
+    def _followed(self, seq: int, head: int, q_len: int) -> tuple[int, int, tuple[torch.Tensor, torch.Tensor]]:
+        """The first position that any query may see, the list's length, and the slots and heads of the keys between."""
+        spec, device = self.spec, self.backend.device
         listing = seq, head if spec.per_head else 0
         kv_len = int(self.step.kv_lens[listing])
         first = _first_key(self.attention, max(kv_len - q_len, 0))
         positions = torch.arange(first, kv_len, device=device)
         listed = int(self.step.table_starts[listing]) + positions // spec.block_size
         blocks = self.step.block_ids[listed.to(self.step.block_ids.device)].to(device).long()
-        where = blocks * spec.block_size + positions % spec.block_size, torch.full_like(positions, head)
+        return first, kv_len, (blocks * spec.block_size + positions % spec.block_size, torch.full_like(positions, head))
+
+    def _select_for(self, call: hal.SelectCall, seq: int, start: int, q_len: int) -> None:
+        first, kv_len, where = self._followed(seq, 0, q_len)
+        positions = torch.arange(first, kv_len, device=call.q.device)
+        # torch's order of additions depends on the shapes. So a key is always scored in a tile of one shape, at one
+        # place in it, and gets the same bits however its prompt is split.
+        keys, skipped = self.spec.unrotated(gather(call.layer, "key", *where)).float(), first % _KEY_TILE
+        tiles = torch.nn.functional.pad(keys, (0, 0, skipped, _KEY_TILE - kv_len % _KEY_TILE)).split(_KEY_TILE)
+        rules = hal.AttentionCall(call.q, call.layer, call.out, mask=call.mask)
+        for offset in range(0, q_len, _SELECTED_AT_ONCE):
+            count = min(_SELECTED_AT_ONCE, q_len - offset)
+            tokens = slice(start + offset, start + offset + count)
+            distance = torch.arange(count, device=keys.device)[:, None] + (kv_len - q_len + offset) - positions
+            bias = self._bias(rules, tokens, slice(1), positions, distance)
+            assert bias is not None
+            seen = ~self._hidden(distance) & (bias[:, 0] != -math.inf)
+            for row, token in enumerate(range(tokens.start, tokens.stop)):
+                scores = self._key_scores(call, token, tiles)[skipped:][: len(keys)] + bias[row, 0]
+                best = self._best(scores[seen[row]], positions[seen[row]])
+                call.out[token, : len(best)] = best
+
+    def _key_scores(self, call: hal.SelectCall, token: int, tiles: Sequence[torch.Tensor]) -> torch.Tensor:
+        """[keys] for one query. tiles: each [keys, dim]."""
+        q, weights = call.q[token].to(torch.float32, copy=True), call.weights[token]
+        return torch.cat([((tile @ q.T).relu_() * weights).sum(1) for tile in tiles]) * self.scale
+
+    def _best(self, scores: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        ranked = scores.masked_fill(scores.isnan(), -math.inf) + 0.0  # which makes -0 a 0
+        return positions[ranked.argsort(descending=True, stable=True)[: self.attention.top_k]]
+
+    def _hidden(self, distance: torch.Tensor) -> torch.Tensor:
+        """Whether causality or the window hides a key that lies this far before a query."""
+        return ((distance < 0) & self.attention.causal) | (distance >= (self.attention.window or 2**31))
+
+    def _attend_head(self, call: hal.AttentionCall, seq: int, head: int, start: int, q_len: int) -> None:
+        spec, layer, device = self.spec, call.layer, call.q.device
+        first, kv_len, where = self._followed(seq, head, q_len)
+        positions = torch.arange(first, kv_len, device=device)
         keys = spec.unrotated(gather(layer, "key", *where)).float()
         values = keys[:, : spec.value_dim] if layer.value is None else spec.unrotated(gather(layer, "value", *where))
         group = self.attention.num_heads // spec.num_kv_heads
@@ -72,7 +123,8 @@ class ReferencePlan(hal.BasePlan):
             begin, end = ranges[tokens].to(positions.device).split(1, dim=1)
             seen &= (begin <= positions) & (positions < end)
         if call.indices is not None:
-            seen &= torch.stack([torch.isin(positions, chosen) for chosen in call.indices[tokens]])
+            own = call.indices if call.indices.ndim == 2 else call.indices[:, heads.start // (heads.stop - heads.start)]
+            seen &= torch.stack([torch.isin(positions, chosen) for chosen in own[tokens]])
         bias = _as_bias(seen[:, None])
         if call.mask is None:
             return bias
@@ -98,10 +150,7 @@ class ReferencePlan(hal.BasePlan):
             logits = logits - call.alibi_slopes[heads, None] * distance.abs()
         if bias is not None:
             logits = (logits + bias).masked_fill(bias == -math.inf, -math.inf)
-        if attention.causal:
-            logits = logits.masked_fill(distance < 0, -math.inf)
-        if attention.window is not None:
-            logits = logits.masked_fill(distance >= attention.window, -math.inf)
+        logits = logits.masked_fill(self._hidden(distance), -math.inf)
         sink = logits.new_full((*logits.shape[:2], 1), -math.inf)
         if call.sinks is not None:
             sink[:] = call.sinks[heads, None]

@@ -77,4 +77,6 @@ class FullReferenceBackend(ReferenceBackend):
         head_scales=True,
         value_dtype=True,
         rotate=True,
+        head_indices=True,
+        select=True,
     )

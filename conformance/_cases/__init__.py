@@ -19,6 +19,7 @@ from hal_conformance._cases import (
     remembered,
     rows,
     rules,
+    selection,
     shapes,
     speed,
     steps,
@@ -26,7 +27,7 @@ from hal_conformance._cases import (
 )
 from hal_conformance._trial import Recipe, Tier
 
-_ONE_CALL = shapes, layers, probes, rows, attention, large, limits, rules, inputs, isolation, formats, groups
+_ONE_CALL = shapes, layers, probes, rows, attention, large, limits, rules, selection, inputs, isolation, formats, groups
 _MANY_CALLS = plans, remembered, steps
 _MODULES = *_ONE_CALL, *_MANY_CALLS, bad_input, biases, prefixes, sweeps, speed
 _TIERS: tuple[Tier, ...] = "shapes", "small", "default", "full", "speed"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from hal._core.dlpack import is_read_only
-from hal._core.errors import HalError
+from hal._core.errors import HalError, UnsupportedError
 from hal._core.formats import FLOATS, storage_dtype
 from hal._core.layer import LayerCache, Spans, within
 from hal._core.ranges import longest_lists
@@ -63,7 +63,8 @@ class AttentionCall:
         mask: bool or float32 `[tokens, heads or 1, width]`, with a width of at least 1. Its last column is the
             sequence's last key. Its last axis has stride 1, and the others may have any stride, including 0.
         indices: Contiguous int32 `[tokens, top_k]`. Each is -1, or a distinct position within the sequence's longest
-            list. If the plan has `bounds_block_ids`, their values are unchecked.
+            list. If the plan has `bounds_block_ids`, their values are unchecked. A backend that declares
+            `head_indices` may also get `[tokens, kv_heads, top_k]`.
     """
 
     q: torch.Tensor
@@ -78,6 +79,25 @@ class AttentionCall:
     indices: torch.Tensor | None = None
 
 
+@dataclass(slots=True)
+class SelectCall:
+    """The checked arguments of one `select`, all on the backend's device. There is at least one token.
+
+    Attributes:
+        q: `[tokens, heads, head_dim]`. Its last axis has stride 1.
+        layer: The keys to score. It has one KV head.
+        weights: Contiguous float32 `[tokens, heads]`.
+        out: Contiguous int32 `[tokens, top_k]`, to be filled with each query's positions and then with -1.
+        mask: bool or float32 `[tokens, 1, width]`, as in `AttentionCall`.
+    """
+
+    q: torch.Tensor
+    layer: LayerCache
+    weights: torch.Tensor
+    out: torch.Tensor
+    mask: torch.Tensor | None = None
+
+
 class QueryChecks:
     """Checks a plan's `q` and `out`, and keeps their forms, so that later layers need only be compared with them."""
 
@@ -86,14 +106,17 @@ class QueryChecks:
         self._dtypes = dtypes
         self._forms: tuple[TensorForm | None, TensorForm | None] = None, None
 
+    def readable(self, tokens: int, q: torch.Tensor, layer: LayerCache) -> torch.Tensor:
+        q = require_tensor("q", q, (tokens, self._heads, self._head_dim), self._dtypes, layer.device)
+        return q if q.stride(2) == 1 else require_made(q.clone(memory_format=torch.contiguous_format))
+
     def call(
         self, tokens: int, q: torch.Tensor, layer: LayerCache, spans: Spans, out: torch.Tensor | None
     ) -> AttentionCall:
         """The call for a kernel. Its `out` is a new tensor, unless a kernel can fill the given one directly."""
         q_form, out_form = self._forms
         if q_form is None or q_form.shape[0] != tokens or not (q_address := q_form.address_of(q)):
-            q = require_tensor("q", q, (tokens, self._heads, self._head_dim), self._dtypes, layer.device)
-            q = q if q.stride(2) == 1 else require_made(q.clone(memory_format=torch.contiguous_format))
+            q = self.readable(tokens, q, layer)
             q_form, out_form, q_address = TensorForm(q), None, q.data_ptr()
             self._forms = q_form, None
         if out is not None:
@@ -119,10 +142,31 @@ def add_options(call: AttentionCall, attention: AttentionSpec, step: Step, optio
         call.alibi_slopes = _checked_per_head("alibi_slopes", slopes, call)
     if attention.mask or mask is not None:
         _require_option("mask", mask, "mask", attention.mask, "of shape [tokens, heads or 1, width]")
-        call.mask = _checked_mask(mask, call)
+        call.mask = _checked_mask(mask, call.q.shape[1], call)
     if attention.top_k or indices is not None:
         _require_option("indices", indices, "top_k", attention.top_k, "of shape [tokens, top_k]")
         call.indices = _checked_indices(indices, attention.top_k or 0, call, step, on_host)
+
+
+def select_call(
+    attention: AttentionSpec, q: torch.Tensor, layer: LayerCache, weights: object, mask: object
+) -> SelectCall:
+    if attention.top_k is None:
+        raise HalError("select gives each query its best top_k keys. Plan AttentionSpec(top_k=...).")
+    if layer.spec.num_kv_heads != 1:
+        raise UnsupportedError(
+            f"select scores one key for each token, but the layer has {layer.spec.num_kv_heads} KV heads. "
+            "Describe an indexer's keys with CacheSpec.mla(latent_dim=, rope_dim=0)."
+        )
+    if unused := [name for name in ("softcap", "sinks", "alibi") if getattr(attention, name)]:
+        raise UnsupportedError(f"select takes no softmax, so {' and '.join(unused)} cannot apply. Plan without.")
+    weights = require_tensor("weights", weights, tuple(q.shape[:2]), _FLOAT_DTYPES, layer.device)
+    out = q.new_empty(len(q), attention.top_k, dtype=torch.int32)
+    call = SelectCall(q, layer, require_made(weights.detach().float().contiguous()), require_made(out))
+    if attention.mask or mask is not None:
+        _require_option("mask", mask, "mask", attention.mask, "of shape [tokens, 1, width]")
+        call.mask = _checked_mask(mask, 1, call)
+    return call
 
 
 def _require_option(name: str, given: object, option: str, planned: object, needs: str) -> None:
@@ -130,7 +174,7 @@ def _require_option(name: str, given: object, option: str, planned: object, need
         fix = f"Plan AttentionSpec({option}={'...' if planned is None else True})."
         raise HalError(f"{name} was passed, but the plan has {option}={planned}. {fix}")
     if given is None:
-        raise HalError(f"The plan has {option}={planned}, so run needs {name}= {needs}.")
+        raise HalError(f"The plan has {option}={planned}, so the call needs {name}= {needs}.")
 
 
 def _checked_per_head(name: str, given: object, call: AttentionCall) -> torch.Tensor:
@@ -138,10 +182,11 @@ def _checked_per_head(name: str, given: object, call: AttentionCall) -> torch.Te
     return require_made(tensor.detach().float().contiguous())
 
 
-def _checked_mask(given: object, call: AttentionCall) -> torch.Tensor:
-    mask, (tokens, heads, _) = require_dense("mask", given), call.q.shape
+def _checked_mask(given: object, heads: int, call: AttentionCall | SelectCall) -> torch.Tensor:
+    mask, tokens = require_dense("mask", given), len(call.q)
     if mask.ndim != 3 or mask.shape[0] != tokens or mask.shape[1] not in (1, heads):
-        raise HalError(f"mask has shape {tuple(mask.shape)}, but must be [{tokens}, {heads} or 1, width].")
+        wanted = f"[{tokens}, {f'{heads} or ' if heads > 1 else ''}1, width]"
+        raise HalError(f"mask has shape {tuple(mask.shape)}, but must be {wanted}.")
     require_tensor("mask", mask, mask.shape, (torch.bool, *_FLOAT_DTYPES), call.layer.device)
     if not mask.shape[2]:  # every key is before its first column
         return require_made(mask.new_ones(tokens, 1, 1, dtype=torch.bool))
@@ -154,24 +199,29 @@ def _checked_mask(given: object, call: AttentionCall) -> torch.Tensor:
 
 
 def _checked_indices(given: object, top_k: int, call: AttentionCall, step: Step, on_host: bool) -> torch.Tensor:
-    indices = require_tensor("indices", given, (step.tokens, top_k), INDEX_DTYPES, call.layer.device)
+    indices, kv_heads = require_dense("indices", given), call.layer.spec.num_kv_heads
+    shape = (step.tokens, kv_heads, top_k) if indices.ndim == 3 else (step.tokens, top_k)
+    indices = require_tensor("indices", indices, shape, INDEX_DTYPES, call.layer.device)
+    if kv_heads == 1:
+        indices = indices.reshape(step.tokens, top_k)
     if not on_host:
         bounded = indices if indices.dtype is torch.int32 else indices.clamp(-2, INT32_MAX).int()
         return require_made(bounded.detach().contiguous())
-    numbers = indices.cpu().numpy()
+    numbers, lists = indices.cpu().numpy().reshape(-1, top_k), kv_heads if indices.ndim == 3 else 1
     # Sorted as unsigned numbers, equal positions are neighbours and -1 comes last.
     ordered = np.sort(numbers.view(f"u{numbers.itemsize}"), axis=1).view(numbers.dtype)
-    keys = longest_lists(step.kv_lens.numpy(), step.q_lens.numpy())
+    keys = longest_lists(step.kv_lens.numpy(), step.q_lens.numpy()).repeat(lists)
     if (wild := (ordered < -1) | (ordered >= keys[:, None])).any():
-        token, column = np.argwhere(wild)[0]
+        row, column = np.argwhere(wild)[0]
         raise HalError(
-            f"indices holds {ordered[token, column]} for query {token}, whose sequence has {keys[token]} keys. "
+            f"indices holds {ordered[row, column]} for query {row // lists}, whose sequence has {keys[row]} keys. "
             "Use positions within the sequence, or -1 for none."
         )
     if (repeated := (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any():
-        token, column = np.argwhere(repeated)[0]
-        raise HalError(f"indices holds {ordered[token, column]} twice for query {token}. Replace repeats with -1.")
-    return require_made(torch.from_numpy(np.ascontiguousarray(ordered, dtype=np.int32)).to(indices.device))
+        row, column = np.argwhere(repeated)[0]
+        raise HalError(f"indices holds {ordered[row, column]} twice for query {row // lists}. Replace repeats with -1.")
+    copied = np.ascontiguousarray(ordered, dtype=np.int32).reshape(indices.shape)
+    return require_made(torch.from_numpy(copied).to(indices.device))
 
 
 def add_scores(call: AttentionCall, step: Step, scores: torch.Tensor | None, chosen: torch.Tensor | None) -> None:

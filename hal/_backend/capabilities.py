@@ -90,6 +90,10 @@ class Capabilities:
     """It serves `CacheSpec.value_dtype`, so keys and values may be stored in any two of `dtypes`."""
     rotate: bool = False
     """It serves `CacheSpec.rotate`."""
+    head_indices: bool = False
+    """With `top_k`, `run` takes `indices` that differ for each KV head."""
+    select: bool = False
+    """A plan with `top_k` serves `select`, through `BasePlan.select_keys`."""
 
     def __post_init__(self) -> None:
         for name in ("dtypes", "query_dtypes"):
@@ -120,7 +124,13 @@ _ATTENTION_FEATURES: dict[str, tuple[str, Callable[[AttentionSpec], object]]] = 
     "mask": ("a mask", lambda attention: attention.mask),
     "top_k": ("attention over chosen keys (top_k)", lambda attention: attention.top_k),
 }
-_OTHER_FEATURES = {"strided": "cache tensors that are not contiguous", "lse": "return_lse", "scores": "key scores"}
+_OTHER_FEATURES = {
+    "strided": "cache tensors that are not contiguous",
+    "lse": "return_lse",
+    "scores": "key scores",
+    "head_indices": "indices that differ for each KV head (head_indices)",
+    "select": "choosing keys (select)",
+}
 
 
 def _refusal(name: str, declared: Capabilities, key: str, what: str, offer: str = "") -> str:

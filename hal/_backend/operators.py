@@ -82,6 +82,14 @@ def new_output(q: list[torch.Tensor], width: int, dtype: torch.dtype) -> torch.T
     return q[0].new_empty(q[0].shape[0], q[0].shape[1] if q[0].ndim > 2 else 1, width, dtype=dtype)
 
 
+def _select(plan: torch.Tensor, layer: torch.Tensor, q: Any, top_k: int, weights: Any, mask: Any) -> torch.Tensor:
+    return BasePlan.select(owner_of(plan), whole(q), owner_of(layer), weights, mask=mask)
+
+
+def _fake_select(plan: Any, layer: Any, q: list[torch.Tensor], top_k: int, *others: Any) -> torch.Tensor:
+    return q[0].new_empty(q[0].shape[0], top_k, dtype=torch.int32)
+
+
 def _refuse_out(out: torch.Tensor, result: torch.Tensor) -> None:
     require_tensor("out", out, tuple(result.shape), (result.dtype,), result.device)
 
@@ -108,5 +116,12 @@ define(
     "(Tensor, Tensor)",
     _run,
     _fake_run,
+)
+define(
+    "select",
+    "Tensor plan, Tensor layer, Tensor[] q, SymInt top_k, Tensor weights, Tensor? mask",
+    "Tensor",
+    _select,
+    _fake_select,
 )
 define("refuse_out", "Tensor out, Tensor result", "()", _refuse_out, lambda *_: None)

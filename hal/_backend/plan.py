@@ -9,7 +9,17 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from hal._backend import traced
-from hal._backend.call import AttentionCall, Options, Queries, QueryChecks, RunOptions, add_options, add_scores
+from hal._backend.call import (
+    AttentionCall,
+    Options,
+    Queries,
+    QueryChecks,
+    RunOptions,
+    SelectCall,
+    add_options,
+    add_scores,
+    select_call,
+)
 from hal._backend.capabilities import input_dtypes, missing_feature
 from hal._backend.kernel import Choice, Kernels, eligible
 from hal._backend.operands import plain_queries
@@ -32,7 +42,7 @@ Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor | None]
 class Plan(Protocol):
     """One step's attention, for any layer of the spec that it was planned for. `Backend.plan` makes it.
 
-    `BasePlan.run` describes the arguments of `run`.
+    `BasePlan` describes the arguments of `run` and `select`.
 
     Attributes:
         kernel: The name of the kernel that served this step's last run, or that is first in line for it.
@@ -56,6 +66,11 @@ class Plan(Protocol):
         self, q: Queries, layer: LayerCache, *, return_lse: Literal[True], **options: Unpack[RunOptions]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """With `return_lse`, it also returns each query's log-sum-exp, float32 `[tokens, heads]`."""
+
+    def select(
+        self, q: Queries, layer: LayerCache, weights: torch.Tensor, *, mask: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Scores the layer's keys, and returns each query's best positions, int32 `[tokens, top_k]`."""
 
     def update(self, meta: ForwardMeta) -> None:
         """Moves the plan to the next step.
@@ -148,6 +163,14 @@ class BasePlan(HasHandle):
             raise UnsupportedError(f"{type(self).__name__} has no kernel. Override BasePlan.attend.")
         self._choice.run(self, call)
 
+    def select_keys(self, call: SelectCall) -> None:
+        """Chooses each query's keys for `self.step`. A backend that declares `select` overrides it.
+
+        Args:
+            call: The checked tensors. Fill `call.out`.
+        """
+        raise UnsupportedError(f"{type(self).__name__} cannot select. Override BasePlan.select_keys.")
+
     @untraced("a plan")
     def update(self, meta: ForwardMeta) -> None:
         """Moves the plan to the next step.
@@ -200,6 +223,7 @@ class BasePlan(HasHandle):
             mask: `[tokens, heads or 1, width]`, whose last column is the sequence's last key. In a bool mask, True
                 means seen. A float mask is added after the softcap. Keys before the first column are visible.
             indices: int32 `[tokens, top_k]`, the distinct positions that each query sees, in any order. -1 is none.
+                With `[tokens, kv_heads, top_k]`, each KV head has its own.
             padded: Whether the tensors that have one item for each query may be longer than the step. The output for
                 the extra queries is 0.
             q_scale: What fp8 queries are multiplied by: a number, or a float32 tensor of one or of `[heads]`.
@@ -229,6 +253,42 @@ class BasePlan(HasHandle):
             memory.raise_if_out_of_memory(error, "attention")
             raise
 
+    def select(
+        self, q: Queries, layer: LayerCache, weights: torch.Tensor, *, mask: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Chooses each query's best `top_k` keys, as a sparse model's indexer does, for another plan's `indices`.
+
+        A key's score is `scale * sum(weights[h] * relu(q[h] · key) for h in heads)`. Only the keys that the plan's
+        other rules let a query see can be chosen. Of keys with equal scores, the earlier is the better.
+
+        Args:
+            q: `[tokens, heads, head_dim]`, as for `run`. Multiply the scales of fp8 queries into `weights`.
+            layer: The indexer's keys, in a layer of the plan's spec, which has one KV head.
+            weights: `[tokens, heads]`, in any float dtype. They may be negative.
+            mask: `[tokens, 1, width]`, if the `AttentionSpec` has `mask`. A float mask is added to the scores.
+
+        Returns:
+            int32 `[tokens, top_k]`: positions in any order, followed by -1 if the query sees fewer keys than that.
+
+        Raises:
+            HalError: If a tensor or the layer does not fit the plan, or the plan has no `top_k`.
+            UnsupportedError: If the backend does not declare `select`, or the plan has softcap, sinks or ALiBi.
+        """
+        if is_dynamo_compiling():
+            return traced.select(self, q, layer, weights, mask)
+        self._require("select")
+        with memory.allocating("select"), self._lock:
+            if self._half_updated:
+                self._move_to(self.step)
+            require_layer(layer, self.backend.device)
+            self._check_form(layer)
+            q = plain_queries(self.spec, q, None, None, self._query_dtypes)
+            q = self._query_checks.readable(self.step.tokens, q, layer)
+            call = select_call(self.attention, q, layer, weights, mask)
+            if self.step.tokens:
+                self.select_keys(call)
+            return call.out
+
     def _move_to(self, step: Step) -> None:
         """After Ctrl-C here, the kernels and the checks may hold different steps, so `run` then schedules again."""
         was_half_updated, self._half_updated = self._half_updated, True
@@ -250,6 +310,8 @@ class BasePlan(HasHandle):
         sinks, slopes, scores, score_queries, mask, indices = options
         if self._needs_options or not (sinks is slopes is scores is score_queries is mask is indices is None):
             add_options(call, self.attention, step, options, on_host=not self.bounds_block_ids)
+            if call.indices is not None and call.indices.ndim == 3:
+                self._require("head_indices")
             if scores is not None or score_queries is not None:
                 self._require("scores")
                 add_scores(call, step, scores, score_queries)

@@ -1,4 +1,4 @@
-"""What torch.compile traces in place of `write`, `read` and `run`: one call of an operator from `operators`.
+"""What torch.compile traces in place of `write`, `read`, `run` and `select`: one call of an operator from `operators`.
 
 No graph is given the cache. It has only a layer's handle, so it can neither copy the cache nor trip over layers that
 are views of one buffer. Instead, every operator claims to change `ORDER`, which keeps the calls in their order.
@@ -53,6 +53,12 @@ def run(
     result, lse = torch.ops.hal.run(ORDER, *handles, queries, *arguments)
     result = into(out, result)
     return (result, lse) if return_lse else result
+
+
+def select(plan: Any, q: Any, layer: LayerCache, weights: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    handles, top_k = (plan.compile_handle, layer.compile_handle), plan.attention.top_k or 0
+    indices: torch.Tensor = torch.ops.hal.select(ORDER, *handles, parts(q), top_k, detached(weights), detached(mask))
+    return indices
 
 
 def parts(key: Any) -> list[torch.Tensor]:

@@ -18,6 +18,7 @@ from tests.conformance import (  # noqa: F401 (they add to FAULTS)
     broken_prefixes,
     broken_range,
     broken_rules,
+    broken_selection,
     broken_state,
 )
 from tests.conformance.broken import EVERYTHING, FAULTS

@@ -35,13 +35,19 @@ class Mirrored(ReferenceBackend):
 
     class plan_class(ReferenceBackend.plan_class):
         def attend(self, call):
+            super().attend(self.flipped(call))
+
+        def select_keys(self, call):
+            super().select_keys(self.flipped(call))
+
+        def flipped(self, call):
             axis = 2 if call.layer.spec.layout == "HND" and not self.spec.per_head else 1
             flipped = {
                 name: x.view(torch.uint8).flip(axis).view(x.dtype) if x.element_size() == 1 else x.flip(axis)
                 for name, x in call.layer.block_tensors().items()
             }
             call.layer = dataclasses.replace(call.layer, own_layout=None, **flipped)
-            super().attend(call)
+            return call
 
 
 def moved_slots(store=None, load=None):
