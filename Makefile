@@ -22,7 +22,7 @@ test: setup
 # Emulation, cross-compiles, sanitisers, packaging, real models, and other releases of what kv-hal builds on.
 test-full: setup
 	$(PYTEST) -m full
-	$(MAKE) -j $(JOBS) --output-sync vllm-check triton-3.6-check transformers-5.17-check vendors-check
+	$(MAKE) -j $(JOBS) --output-sync vllm-check sglang-check triton-3.6-check transformers-5.17-check vendors-check
 
 lint: setup
 	$(VENV)/bin/ruff check .
