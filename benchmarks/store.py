@@ -3,20 +3,27 @@
 python benchmarks/store.py hit [URL]        # SmolLM2's first token in a new process, against computing the prompt
 python benchmarks/store.py storing [URL]    # its prefill and decode while storing, against not storing
 python benchmarks/store.py lookup [URL URL] # a lookup with ten times the records. The URLs are of empty databases
+python benchmarks/store.py wipe             # chats' hits after a wipe and one more turn each, against those before it
+python benchmarks/store.py info [URL URL]   # `hal store info` on 100,000 records, against 10,000
 """
 
 import multiprocessing
 import random
+import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 from timing import seconds, show, take_turns
 
 import hal
+from hal._store.backend import open_backend
+from hal._store.catalog import record_name
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, BLOCK = 2000, 16
@@ -96,10 +103,49 @@ def lookup(*places: str) -> None:
     show(take_turns(calls, repeats=4), "A hit and a miss", *calls)
 
 
+def wipe(folder: str) -> None:
+    [server], system = engines(folder), new_prompt()[:200]
+    chats = [system] * 8
+
+    def turn() -> None:
+        prompts = [chat + new_prompt()[:40] for chat in chats]
+        chats[:] = [prompt + reply for prompt, reply in zip(prompts, server.generate(prompts, 8), strict=True)]
+        server.cache.flush()
+
+    def hits(prompts: list[list[int]]) -> int:
+        [reader] = engines(folder)
+        return sum(reader.cache.add(number, prompt) for number, prompt in enumerate(prompts))
+
+    turn()
+    turn()
+    before = hits(asked := list(chats))
+    shutil.rmtree(folder)
+    turn()
+    print(f"Hit tokens: {(after := hits(asked)):,} after the wipe / {before:,} before it = {after / before:.0%}")
+
+
+def info_on(records: int, place: str) -> Callable[[], object]:
+    """Fills a store with tiny records of ten models."""
+    backend, rows = open_backend(place, None, 60), np.zeros((100, 64), np.uint8)
+    for first in range(0, records, len(rows)):
+        group = str(first // len(rows) % 10) * 64
+        backend.join(group, b'{"model": "model %s"}' % group[:1].encode())
+        names = [record_name(random.randbytes(32).hex(), group[:12], "0" * 12, BLOCK) for _ in rows]
+        backend.write(names, [None] * len(rows), rows)
+    command = [sys.executable, "-m", "hal", "store", "info", place]
+    return lambda: subprocess.run(command, check=True, capture_output=True)
+
+
+def info(*places: str) -> None:
+    calls = {f"{count:,} records": info_on(count, x) for count, x in zip((100_000, 10_000), places, strict=True)}
+    show(take_turns(calls, turns=3), "hal store info", *calls)
+
+
 def main() -> None:
-    benchmarks = {"hit": (hit, 1), "storing": (storing, 1), "lookup": (lookup, 2)}  # with their numbers of stores
+    # Each comes with its number of stores.
+    benchmarks = {"hit": (hit, 1), "storing": (storing, 1), "lookup": (lookup, 2), "wipe": (wipe, 1), "info": (info, 2)}
     name, *urls = sys.argv[1:] or [""]
-    if name not in benchmarks or len(urls) not in (0, benchmarks[name][1]):
+    if name not in benchmarks or len(urls) not in (0, benchmarks[name][1]) or (name == "wipe" and urls):
         sys.exit(__doc__)
     run, count = benchmarks[name]
     with tempfile.TemporaryDirectory() as folder:

@@ -18,6 +18,7 @@ from hal._core.meta import Capacity, ForwardMeta, ForwardMode
 from hal._core.specs import AttentionSpec, CacheSpec, get_kv_cache_layout, set_kv_cache_layout
 from hal._core.step import Step
 from hal._core.tensors import as_tensor
+from hal._store.stats import StoreStats
 from hal._store.store import PrefixStore
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "PrefixStore",
     "SelectCall",
     "Step",
+    "StoreStats",
     "UnavailableError",
     "UnsupportedError",
     "as_tensor",

@@ -1,17 +1,20 @@
 """Hands out pages, counts their holders, and keeps published ones until their room is needed."""
 
-import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import compress
 
 import numpy as np
 
 from hal._cache.buffers import Buffers
 from hal._cache.tables import NO_PAGES
 from hal._core.errors import OutOfBlocksError
+from hal._core.prefix_keys import Prompt
 
 Keyed = dict[bytes, np.ndarray]
 """For a prefix's key, its last column of pages in one cache group."""
+Origin = tuple[Prompt, int]
+"""The request that made a key, and how many of its tokens the key covers."""
 
 
 class BlockPool:
@@ -27,7 +30,7 @@ class BlockPool:
         """Pages that only the running operation holds."""
         self.stale = np.zeros(self.num_pages, dtype=bool)
         """Whether a page's unused slots may hold another request's rows, or dropped ones."""
-        self.on_publish: list[Callable[[Collection[bytes]], None]] = []
+        self.on_publish: list[Callable[[dict[bytes, Origin]], None]] = []
         self.on_reclaim: list[Callable[[Keyed, Collection[bytes], Collection[bytes]], None]] = []
         """Called while reclaimed pages are intact, with the keys that are worth saving and those that `take` spares."""
         self._used = np.zeros(self.num_pages, dtype=bool)
@@ -120,15 +123,15 @@ class BlockPool:
 
     # Prefixes.
 
-    def publish(self, keys: list[bytes], pages: np.ndarray, *, announce: bool = True) -> None:
-        """Lets others find these pages [keys, width], which must not be written again."""
+    def publish(self, keys: list[bytes], pages: np.ndarray, origins: Sequence[Origin] = ()) -> None:
+        """Lets others find these pages [keys, width], which must not be written again. A tier's have no `origins`."""
         new = [self.index.setdefault(key, own) is own for key, own in zip(keys, pages, strict=True)]
         if not all(new):
-            keys, pages = list(itertools.compress(keys, new)), pages[new]
+            keys, pages, origins = [*compress(keys, new)], pages[new], [*compress(origins, new)]
         self.published[pages] = True
         self._key_of[pages] = np.array(keys, dtype=object)[:, None]
-        for tell in self.on_publish if announce else ():
-            tell(keys)
+        for tell in self.on_publish if origins else ():
+            tell(dict(zip(keys, origins, strict=True)))
 
     def refresh(self, keys: Iterable[bytes]) -> None:
         """Makes these prefixes the last to be reclaimed."""

@@ -256,11 +256,8 @@ class KVCache:
 
     def flush(self) -> None:
         """Returns once every full block so far is in the prefix store, or the store has failed or timed out."""
-        waiting = True
-        while waiting and (store := self._store) is not None:
-            waiting = self._pool.run(lambda _: store.enqueue_waiting())
-            if not store.drain():
-                return
+        if self._store is not None:
+            self._store.flush(lambda call: self._pool.run(lambda _: call()))
 
     def offload(self, request: Hashable) -> None:
         """Moves a request to host memory, and frees its blocks. This does not count against `host_memory`.
@@ -524,7 +521,7 @@ class KVCache:
 
     def stats(self) -> CacheStats:
         """Returns the pool's use of memory at this moment, and its prefix hits so far."""
-        return self._pool.ask(questions.stats)
+        return self._pool.ask(questions.stats, self._store and self._store.records.stats())
 
     @staticmethod
     def memory_for(

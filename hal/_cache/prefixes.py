@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from hal._cache.blocks import BlockPool, Keyed
+from hal._cache.blocks import BlockPool, Keyed, Origin
 from hal._cache.geometry import Geometry
 from hal._cache.groups.base import CacheGroup, Known
 from hal._cache.host import HostPages
@@ -58,7 +58,10 @@ class Tier(Protocol):
     def find(self, request: Request, most: int) -> Found:
         """The longest prefix of up to `most` tokens that it can supply."""
 
-    def on_publish(self, keys: Collection[bytes]) -> None:
+    def on_add(self, request: Request, known: int) -> None:
+        """A request has got its hit. The pool may hold keys of its first `known` tokens."""
+
+    def on_publish(self, keys: dict[bytes, Origin]) -> None:
         """These keys are now in the pool's index."""
 
     def on_reclaim(self, pages: Keyed, worth_saving: Collection[bytes], keep: Collection[bytes]) -> None:
@@ -118,14 +121,16 @@ class Prefixes:
     def publish(self, requests: Sequence[Request], tables: Sequence[Sequence[BlockTable]]) -> None:
         """Publishes the full pages that these requests have not offered yet. tables: by group, and then by request."""
         ends = [0 if request.barred else min(request.length, len(request.tokens)) for request in requests]
-        for group, own in zip(self._geometry.groups, tables, strict=True):
-            keys, pages, nbytes = [], [], 4 * group.width
+        # The lasting groups come first, as a store takes no window whose start it lacks.
+        for group, own in sorted(zip(self._geometry.groups, tables, strict=True), key=lambda each: not each[0].lasts):
+            keys, pages, origins, nbytes = [], [], [], 4 * group.width
             for request, table, end in zip(requests, own, ends, strict=True):
                 for column in group.full_columns(table, request.published, end):
                     keys.append(group.key(request, column))
+                    origins.append((request, (column + 1) * group.span))
                     pages.append(table.data[(at := (column - table.first) * nbytes) : at + nbytes])
             if keys:
-                self._blocks.publish(keys, np.frombuffer(b"".join(pages), np.int32).reshape(-1, group.width))
+                self._blocks.publish(keys, np.frombuffer(b"".join(pages), np.int32).reshape(-1, group.width), origins)
         for request, end in zip(requests, ends, strict=True):
             request.published = end
 
@@ -176,6 +181,8 @@ class Prefixes:
         # Later requests are likely to resume where this prompt left a known prefix, or at its end.
         points = length, branch, most, request.prompt_length
         request.resume_points = tuple({resumable(geometry, request, point) for point in points})
+        for tier in self.tiers:
+            tier.on_add(request, max(length, branch))
         del request.digests[length // geometry.hash_unit + 1 :]  # later steps may run other tokens
         return tables, hits
 
@@ -211,7 +218,7 @@ class Prefixes:
             return None, shorter
         for column, pages in wanted:
             if column.key is not None:
-                blocks.publish([column.key], pages[None], announce=False)
+                blocks.publish([column.key], pages[None])
         return self._tables(needed, wanted, found.length), None
 
     def _tables(self, needed: list[Column], taken: Wanted, length: int) -> list[BlockTable]:
@@ -240,7 +247,10 @@ class HostTier:
         length, lasting = longest_known(self._geometry, request, lambda x: x in self._index or x in self._pages, most)
         return Found(length, self._fill, lasting)
 
-    def on_publish(self, keys: Collection[bytes]) -> None:
+    def on_add(self, request: Request, known: int) -> None:
+        """The host needs no copy of what the pool has."""
+
+    def on_publish(self, keys: dict[bytes, Origin]) -> None:
         """The host gets a copy only when the pool lets go of its own."""
 
     def on_reclaim(self, pages: Keyed, worth_saving: Collection[bytes], keep: Collection[bytes]) -> None:

@@ -13,6 +13,7 @@ from hal._cache.request import Request
 from hal._cache.tables import pages_of
 from hal._core import values
 from hal._core.arithmetic import cdiv
+from hal._store.stats import StoreStats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,8 @@ class CacheStats:
     """How many of those tokens were already stored."""
     tiers: dict[str, TierStats] = field(default_factory=dict, hash=False)
     """The `hit_tokens` and `nbytes` of "device", and of "host" and "store" if the pool has them."""
+    store: StoreStats | None = None
+    """What the pool has done with its prefix store, if it has one."""
 
     @property
     def hit_rate(self) -> float:
@@ -58,7 +61,7 @@ class CacheStats:
         return self.hit_tokens / max(1, self.prompt_tokens)
 
 
-def stats(pool: Pool) -> CacheStats:
+def stats(pool: Pool, store: StoreStats | None) -> CacheStats:
     blocks, size = pool.blocks, pool.geometry.page_bytes
     used = blocks.num_pages - blocks.available
     held = {DEVICE: (used + blocks.cached) * size} | {tier.name: tier.nbytes for tier in pool.prefixes.tiers}
@@ -75,6 +78,7 @@ def stats(pool: Pool) -> CacheStats:
         prompt_tokens=pool.prompt_tokens,
         hit_tokens=pool.hit_tokens.total(),
         tiers={name: TierStats(hit_tokens=pool.hit_tokens[name], nbytes=nbytes) for name, nbytes in held.items()},
+        store=store,
     )
 
 

@@ -1,7 +1,7 @@
 """The `hal` command. Each subcommand is a module of the same name with `run(args)`, and arguments.py has the flags.
 
-A subcommand only prints and raises. Errors, warnings, Ctrl-C and the standard streams are dealt with here. Importing
-torch takes seconds, so nothing imports it before the arguments have been checked.
+A subcommand only prints, and raises or returns a status. Errors, warnings, Ctrl-C and the standard streams are dealt
+with here. Importing torch takes seconds, so nothing imports it before the arguments have been checked.
 """
 
 import importlib
@@ -44,8 +44,7 @@ def _run(argv: Sequence[str] | None) -> int:
         args = parse(argv)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"hal: warning: {message}", file=stderr)
-            importlib.import_module(f"{__name__}.{args.command}").run(args)
+            return importlib.import_module(f"{__name__}.{args.command}").run(args) or 0
     except Exception as error:
         print(f"hal: error: {error if isinstance(error, HalError) else summarise(error)}", file=stderr)
         return _WRONG_REQUEST
-    return 0

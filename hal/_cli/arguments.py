@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import re
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from hal import __version__
 from hal._core import values
@@ -13,6 +15,16 @@ _SIZE_UNITS = "40GiB and 40g are powers of 1024, and '40 GB' of 1000"
 _LEAST = {"max_new_tokens": 0} | dict.fromkeys(
     ("context", "sequences", "step_tokens", "tp", "block_size", "max_batch_tokens", "evict_to_tokens"), 1
 )
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_AGE = re.compile(
+    r"(\d{1,12}(?:\.\d{0,9})?|\.\d{1,9})\s*([smhdw]|(?:sec|second|min|minute|hr|hour|day|week)s?)", re.ASCII
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """It quotes misplaced arguments, and a URL may hold a password."""
+        super().error(re.sub(r"(?<=:/).*@|(?<=password=)[^&'\s]*", "***", message, flags=re.DOTALL))
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -25,13 +37,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             values.integer(f"--{name.replace('_', '-')}", given, _LEAST[name])
         elif name == "memory":
             args.memory = values.parse_bytes("--memory", given)
+        elif name == "to_size":
+            args.to_size = values.parse_bytes("--to-size", given, least=0)
+        elif name == "older_than":
+            args.older_than = _seconds(given)
         elif name.endswith("dtype"):
             dtype_name(given)
     return args
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="hal", description="A paged KV cache and attention, on any device.")
+    parser = _Parser(prog="hal", description="A paged KV cache and attention, on any device.")
     parser.add_argument("--version", action="version", version=f"kv-hal {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -43,7 +59,33 @@ def build_parser() -> argparse.ArgumentParser:
     command("backends", "List the backends, what each serves, and why any is unavailable.")
     _add_generate_flags(command("generate", "Generate text with a transformers model on a paged cache."))
     _add_plan_flags(command("plan", "Size a model's cache: the memory it needs, or the sequences or context that fit."))
+    summary = "Look into a prefix store, check it, or delete from it. Engines may go on using it."
+    _add_store_commands(commands.add_parser("store", help=summary, description=summary))
     return parser
+
+
+def _add_store_commands(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    summaries = {
+        "info": "Show the size, age and records of each model.",
+        "verify": "Check every record's checksum. The exit status is 1 if any is damaged.",
+        "prune": "Delete the records that meet all the given conditions.",
+        "clear": "Delete all records.",
+    }
+    for name, summary in summaries.items():
+        add = actions.add_parser(name, help=summary, description=summary).add_argument
+        add("store", help="a folder or a redis:// URL; HAL_REDIS_PASSWORD can give the password")
+        if name == "prune":
+            add("--model", action="append", metavar="NAME", help="of this model, by a name or id that info shows")
+            add("--salt", action="append", metavar="TEXT", help="of the tenant with this salt")
+            add("--older-than", metavar="AGE", help="not used for this long, such as 90m, 12h or 7d")
+            add("--damaged", action="store_true", help="whose checksum fails")
+            add("--to-size", metavar="SIZE", help=f"only the least recently used, until SIZE is left; {_SIZE_UNITS}")
+        if name in ("prune", "clear"):
+            add("-y", "--yes", action="store_true", help="do not ask")
+            add("--dry-run", action="store_true", help="only say what would be deleted")
+        add("--json", action="store_true", help="print one JSON object")
+        add("-q", "--quiet", action="store_true", help="show no progress")
 
 
 def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
@@ -109,6 +151,12 @@ def _add_format_flags(add: Callable[..., object], dtype_flag: str) -> None:
     add(dtype_flag, type=_unless_auto, metavar="DTYPE", help=f"the cache's format: {formats} (default: the model's)")
     add("--value-dtype", type=_unless_auto, metavar="DTYPE", help="another format for the values (default: the keys')")
     add("--rotate", action="store_true", help="store rows rotated, which makes int8 and four-bit formats more accurate")
+
+
+def _seconds(age: str) -> float:
+    if not (found := _AGE.fullmatch(age.strip().lower())) or age.strip().endswith("M"):  # that could be months
+        raise HalError(f"--older-than is {values.show(age)}, which is no age. Write it as 30s, 90m, 12h, 7d or 2w.")
+    return float(found[1]) * _SECONDS[found[2][0]]
 
 
 def _unless_auto(dtype: str) -> str | None:

@@ -128,6 +128,13 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def size_text(size: int) -> str:
+    """It is rounded up, so that it is enough when it is given back as --memory."""
+    unit, name = next(((1 << bits, name) for bits, name in ((30, "GiB"), (20, "MiB")) if size >> bits), (1024, "KiB"))
+    hundredths = (100 * size + unit - 1) // unit
+    return f"{hundredths // 100}.{hundredths % 100:02} {name}"
+
+
 def print_table(table: object, width: int | None = None) -> None:
     """Prints the cells as they are, with no markup, and with no styles even if the environment forces colour."""
     from rich.console import Console

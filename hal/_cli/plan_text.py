@@ -8,8 +8,7 @@ from rich import box
 from rich.table import Table
 
 from hal._cli.budget import LONGEST_CONTEXT
-from hal._cli.output import counted, print_table
-from hal._core.arithmetic import cdiv
+from hal._cli.output import counted, print_table, size_text
 from hal.models._model import ranges
 
 Report = dict[str, Any]
@@ -112,7 +111,7 @@ def _conclusions(report: Report) -> Iterator[str]:
     if needed and _is_wanted(report, "memory_needed"):
         length = f" of {counted(context, 'token')}" if context else ""
         verdict = "" if memory is None else ", which fits" if needed <= memory else ", which does not fit"
-        yield f"{opening} cache for {sequences}{length} takes {_rounded_up(needed)}{verdict}."
+        yield f"{opening} cache for {sequences}{length} takes {size_text(needed)}{verdict}."
     if not report["layers"]:
         return
     if (fitting := report["sequences" + _FREED]) is not None:
@@ -128,10 +127,3 @@ def _conclusions(report: Report) -> Iterator[str]:
         yield f"The config says that the model itself handles at most {most:,} tokens."
     if memory is None and context is None:
         yield "Pass --memory to find what fits, or --context to find the memory that it takes."
-
-
-def _rounded_up(size: int) -> str:
-    """A size that, given back as --memory, is enough."""
-    unit, name = next(((1 << bits, name) for bits, name in ((30, "GiB"), (20, "MiB")) if size >> bits), (1024, "KiB"))
-    hundredths = cdiv(100 * size, unit)
-    return f"{hundredths // 100}.{hundredths % 100:02} {name}"

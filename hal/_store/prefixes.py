@@ -1,6 +1,7 @@
 """Saves, finds and loads the prefixes of one rank of one model. It is given plain layers and slots."""
 
 import functools
+import math
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,8 +15,9 @@ from torch import distributed
 
 from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
-from hal._core.prefix_keys import Prompt, digest, key_end, longest_without_gap
-from hal._store.records import NAMES_A_QUESTION, Records
+from hal._core.prefix_keys import Prompt, key_end, longest_without_gap
+from hal._store.catalog import shown_name
+from hal._store.records import NAMES_A_QUESTION, Member, Record, Records
 from hal._store.schema import LayerSlots, Piece, RecordKind, Schema, Writer
 from hal.transfer._rows.packed import Rows, as_bytes
 from hal.transfer._rows.side import Shards
@@ -57,15 +59,22 @@ class StoredPrefixes:
     """Its calls raise if the store fails, so make them within `records.reporting()`.
 
     hash_unit: that of the client's digests. It divides the span of each group that has layers.
+    label: what `hal store` calls the model.
     """
 
-    def __init__(self, records: Records, schema: Schema, groups: Sequence[LayerGroup], hash_unit: int) -> None:
+    def __init__(
+        self, records: Records, schema: Schema, groups: Sequence[LayerGroup], hash_unit: int, label: str
+    ) -> None:
         self.records, self.schema, self.groups, shard = records, schema, groups, schema.shard
-        self.writer = Writer(hash_unit, shard.tp_size, tuple(RecordKind(x.layers, x.span) for x in groups))
+        self.writer = Writer(hash_unit, shard.tp_size, tuple(RecordKind(x.layers, x.span) for x in groups), version=2)
+        labelled = msgspec.structs.replace(self.writer, model=shown_name(label))
+        self.member = Member(schema.group, msgspec.json.encode(labelled))
+        self.save_order = sorted(range(len(groups)), key=lambda number: groups[number].first_needed is not None)
+        """The groups' numbers. If the first keeps every token, its records are the parents of all."""
         self._pieces = [schema.pieces(kind, shard.tp_size, shard.tp_rank) for kind in self.writer.kinds]
 
     def find(self, prompt: Prompt, most: int, unit: int) -> "tuple[StoredPrompt, int, int]":
-        """Finds the longest hit of up to `most` tokens. It ends at a multiple of `unit`, or where a state was saved.
+        """Finds the longest hit of up to `most` tokens. It ends at a multiple of `unit`.
 
         Returns its records, its length, and the longest hit that the layers which keep every token would allow.
         """
@@ -75,30 +84,44 @@ class StoredPrefixes:
         stored, length, _ = max(found, key=lambda each: each[1])
         return stored, length, max(lasting for _, _, lasting in found)
 
-    def names(self, group: int, digests: list[bytes]) -> list[str]:
-        """The names of this client's records of a group, from the chain at each one's end."""
-        return self.schema.names(self.writer, group, self.schema.shard.tp_rank, digests)
+    def own(self, prompt: Prompt, group: int, ends: Sequence[int]) -> list[Record]:
+        """This client's records of a group, which end at these tokens."""
+        rank, first = self.schema.shard.tp_rank, self.save_order[0]
+        names = self.schema.names(self.writer, group, rank, prompt, ends)
+        if self.groups[first].first_needed is not None:
+            first = group
+            if self.schema.tokens_per_entry(self.groups[group].layers) == 1:  # a hit can do without earlier records
+                return [Record(name, None, end) for name, end in zip(names, ends, strict=True)]
+        span, parents = self.groups[first].span, dict(zip(ends, names, strict=True)) if group == first else {}
+        parent_ends = [(end - (group == first)) // span * span for end in ends]
+        others = sorted({*parent_ends} - {0, *parents})
+        parents.update(zip(others, self.schema.names(self.writer, first, rank, prompt, others), strict=True))
+        return list(map(Record, names, map(parents.get, parent_ends), ends))
+
+    def drop(self, group: int, count: int) -> None:
+        """Counts records that will not be saved."""
+        self.records.count("dropped", count, count * self._pieces[group][-1].stop)
 
     def batch_size(self, group: int) -> int:
         """The most records that one save should take."""
         return _batch_size(self._pieces[group])
 
     @torch.inference_mode()
-    def save(self, group: int, names: list[str], slots: LayerSlots) -> None:
+    def save(self, group: int, names: list[Record], slots: LayerSlots) -> None:
         """Copies records to the write queue. `slots` has a span of tokens for each."""
         records = self.schema.new_records(len(names), self._pieces[group][-1].stop)
         for part in self.schema.parts(self._pieces[group], records, slots):
             self.schema.side.gather_chunks(*part)
-        self.records.write(self.schema.group, msgspec.json.encode(self.writer), names, records)
+        self.records.write(self.member, names, records)
 
     @torch.inference_mode()
-    def save_states(self, group: int, names: list[str], states: Iterable[Sequence[Rows]]) -> None:
+    def save_states(self, group: int, names: list[Record], states: Iterable[Sequence[Rows]]) -> None:
         """`states` has, for each record, each recurrent layer's contiguous tensors."""
         records = self.schema.new_records(len(names), self._pieces[group][-1].stop)
         for record, state in zip(torch.from_numpy(records), states, strict=True):
             for piece in self._pieces[group]:
                 record[piece.start : piece.stop].copy_(as_bytes(state[piece.layer][piece.field.name]))
-        self.records.write(self.schema.group, msgspec.json.encode(self.writer), names, records)
+        self.records.write(self.member, names, records)
 
 
 class _Batch(NamedTuple):
@@ -121,12 +144,12 @@ class StoredPrompt:
         self._present: dict[tuple[int, int], bool] = {}
         self._length = 0
         """That of the hit that `longest` found."""
-        self._read: list[tuple[int, str]] = []
 
     def longest(self, most: int, unit: int) -> tuple[int, int]:
         """The longest hit, and the longest for the layers that keep every token."""
-        # A state is saved only where one of the writer's blocks ends, which may be within one of the reader's.
-        unit, numbers = self.writer.hash_unit if self._schema.side.states else unit, range(len(self.writer.kinds))
+        if self._schema.side.states:  # they are saved only where one of the writer's blocks ends
+            unit = math.lcm(unit, self.writer.hash_unit)
+        numbers = range(len(self.writer.kinds))
         lasting = [number for number in numbers if not any(x.first_needed for x in self._served(number))]
         kinds = enumerate(self.writer.kinds)
         windows = [number for number, x in kinds if x.layers and self._schema.tokens_per_entry(x.layers) == 1]
@@ -152,9 +175,14 @@ class StoredPrompt:
         records = {batch.rank: read[0].copy() for batch, read in self._read_all(group, range(length - 1, length))}
         self._schema.unpack_state(self.writer.tp_size, records, into)
 
-    def touch(self) -> None:
-        """Marks the records that were read as used."""
-        self._records.touch([name for _, name in sorted(self._read)])
+    def touch(self, length: int) -> None:
+        """Marks all that a hit needs as used, even the start that the client did not read."""
+        used: list[Record] = []
+        for number, ranks in enumerate(self._ranks):
+            ends = [self._key_end(number, column, length) for column in self._needed(number, length)]
+            for rank in ranks:
+                used += (Record(x, None, end) for x, end in zip(self._names(number, rank, ends), ends, strict=True))
+        self._records.touch(used)
 
     def _read_all(self, group: int, tokens: range) -> Iterator[tuple[_Batch, np.ndarray]]:
         """Each batch's checked records, which last until the next are asked for. Later ones are read meanwhile."""
@@ -164,7 +192,7 @@ class StoredPrompt:
             flying.append((batch, buffer, records, self._records.start_read(batch.names, records)))
 
         waiting = deque(sorted(self._batches(self._groups[group], tokens), key=lambda batch: batch.tokens.start))
-        nbytes = max(len(batch.names) * batch.pieces[-1].stop for batch in waiting)
+        nbytes = max((len(batch.names) * batch.pieces[-1].stop for batch in waiting), default=0)
         flying: deque[tuple[_Batch, np.ndarray, np.ndarray, Callable[[], list[bool | None]]]] = deque()
         while waiting and len(flying) < _READS_IN_FLIGHT:
             begin(waiting.popleft(), self._schema.new_records(1, nbytes)[0])
@@ -176,7 +204,6 @@ class StoredPrompt:
                     self._records.report_damage()
                 if not whole:
                     raise Missing(token)
-            self._read += zip(starts, batch.names, strict=True)
             yield batch, records
             if waiting:
                 begin(waiting.popleft(), buffer)  # fresh pages are slow
@@ -206,18 +233,17 @@ class StoredPrompt:
         kind = self.writer.kinds[number]
         return key_end(column, kind.span, self._schema.tokens_per_entry(kind.layers), self.writer.hash_unit, length)
 
-    def _names(self, number: int, rank: int, ends: Iterable[int]) -> list[str]:
-        digests = [digest(self._prompt, self.writer.hash_unit, end) for end in ends]
-        return self._schema.names(self.writer, number, rank, digests)
+    def _names(self, number: int, rank: int, ends: Sequence[int]) -> list[str]:
+        return self._schema.names(self.writer, number, rank, self._prompt, ends)
+
+    def _needed(self, number: int, length: int) -> range:
+        first = min(x.first_needed(length) if x.first_needed else 0 for x in self._served(number))
+        return self._columns(number, first, length)
 
     def _gaps(self, numbers: list[int], length: int) -> Iterator[int]:
         for number in numbers:
-            kind = self.writer.kinds[number]
-            first = min(x.first_needed(length) if x.first_needed else 0 for x in self._served(number))
-            columns, is_compressed = (
-                self._columns(number, first, length),
-                self._schema.tokens_per_entry(kind.layers) > 1,
-            )
+            kind, columns = self.writer.kinds[number], self._needed(number, length)
+            is_compressed = self._schema.tokens_per_entry(kind.layers) > 1
             for column in reversed(columns) if is_compressed else columns:  # its unfilled record is seldom there
                 if not self._has(number, end := self._key_end(number, column, length)):
                     yield min(end, length) - 1 if is_compressed else column * kind.span

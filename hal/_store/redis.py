@@ -3,31 +3,69 @@
 import contextlib
 import logging
 import os
+import re
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
 
+from hal._core.arithmetic import round_up
 from hal._core.errors import HalError, UnavailableError
+from hal._store.catalog import DEFAULT_LIMIT, NAME, Item, Written
 
 SCHEMES = ("redis://", "rediss://", "unix://")
 _PREFIX = "kv-hal:"
+_INDEX = f"{_PREFIX}usage"
+_OURS = re.compile(rf"{_PREFIX}({NAME})(?: (\d{{1,12}}))?".encode())  # a key, or with a size the index's entry for it
+_KEYS_A_PAGE = 2000
 _READ_BYTES = 256 << 10
 _LIFETIME_SECONDS = 7 * 24 * 3600
 _Command = tuple[object, ...]
 logger = logging.getLogger(__name__)
 
-# Marks records as used, in order. With a size, they are about to be written: it drops the least recently used down to
-# the limit, and returns how many of them still fit. The index is one key, so that a server can lose it only whole.
-_USE = """
-local index, lifetime, size, limit = KEYS[1], ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
-local function cost(bytes)  -- allocators have four sizes for each doubling, and the key and its entry take memory too
-    local step = 2 ^ (math.floor(math.log(bytes + 16) / math.log(2)) - 2)
+# The index is one key, so that a server can lose it only whole. Its two totals are negative, to sort before all uses.
+_WITH_INDEX = f"""
+local index, lifetime = KEYS[1], {_LIFETIME_SECONDS}
+local function cost(bytes)  -- as `_cost`
+    local step = 2 ^ (select(2, math.frexp(bytes + 16)) - 3)
     return math.ceil((bytes + 16) / step) * step + 384
 end
+local function entry(key, bytes) return string.format('%s %d', key, bytes) end
 local used = -redis.call('ZINCRBY', index, 0, 'bytes')
-if ARGV[4] == 'default' then
+local time = redis.call('TIME')
+local now = math.max(time[1] * 1e6 + time[2], tonumber(redis.call('ZRANGE', index, -1, -1, 'WITHSCORES')[2]))
+local function mark(key, bytes, use) used = used + cost(bytes) * redis.call('ZADD', index, use, entry(key, bytes)) end
+local function drop(listed)
+    local key, bytes = listed:match('^(kv%-hal:%x+) (%d+)$')
+    if redis.call('ZREM', index, listed) == 1 and key then used = used - cost(tonumber(bytes)) end
+    return key and redis.call('UNLINK', key) or 0, key, tonumber(bytes)
+end
+local function finish(reply)
+    redis.call('ZADD', index, -math.max(0, used), 'bytes')
+    redis.call('EXPIRE', index, lifetime)
+    if redis.call('ZCARD', index) == 1 then redis.call('DEL', index) end
+    return reply
+end
+"""
+_TOUCH = f"""{_WITH_INDEX}
+local gone = {{}}
+for i = 2, #KEYS do
+    if redis.call('EXPIRE', KEYS[i], lifetime) == 1 then mark(KEYS[i], redis.call('STRLEN', KEYS[i]), now + i)
+    else gone[#gone + 1] = i - 2 end
+end
+return finish(gone)
+"""
+# The keys are pairs of a new record and its parent, which for none is the record itself. It lists each just behind its
+# parent, and evicts down to the limit. It returns the evicted records and bytes, and then the new ones that may be set.
+_MAKE_ROOM = f"""{_WITH_INDEX}
+local size, chosen, is_set = tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3] == '1'
+local limit = -(redis.call('ZSCORE', index, 'limit') or 0)
+if chosen > 0 and not (is_set and limit > 0) then limit = chosen
+elseif limit == 0 and used > tonumber(ARGV[4]) then limit = used end  -- a writer of version 1 had a larger one
+if limit > 0 then redis.call('ZADD', index, -limit, 'limit') else
+    limit = tonumber(ARGV[4])
     local info = tostring(redis.pcall('INFO', 'memory'))
     local room = tonumber(info:match('\\nmaxmemory:(%d+)') or 0)
     if room > 0 then
@@ -35,40 +73,43 @@ if ARGV[4] == 'default' then
         limit = math.min(limit, (room - others) / 2)
     end
 end
-local fitting = size > 0 and math.max(0, math.min(#KEYS - 1, math.floor(limit / cost(size)))) or #KEYS - 1
-local time = redis.call('TIME')
-local now = math.max(time[1] * 1e6 + time[2], tonumber(redis.call('ZRANGE', index, -1, -1, 'WITHSCORES')[2]))
-for i = #KEYS - fitting + 1, #KEYS do
-    local bytes = size > 0 and size or redis.call('EXPIRE', KEYS[i], lifetime) * redis.call('STRLEN', KEYS[i])
-    if bytes > 0 then
-        used = used + cost(bytes) * redis.call('ZADD', index, now + i, string.format('%s %d', KEYS[i], bytes))
+if cost(size) > limit then return finish({{}}) end
+local uses, reply = {{}}, {{0, 0}}
+for i = 2, #KEYS, 2 do
+    local key, parent = KEYS[i], KEYS[i + 1]
+    local use = key == parent and now + #KEYS or uses[parent]
+    if not use and redis.call('EXISTS', parent) == 1 then
+        use = redis.call('ZSCORE', index, entry(parent, redis.call('STRLEN', parent))) or now
     end
+    if use then uses[key] = use - 1 mark(key, size, use - 1) end
 end
-while size > 0 and fitting > 0 and used > limit do
+while used > limit do
     local oldest = redis.call('ZRANGEBYSCORE', index, 1, '+inf', 'LIMIT', 0, 1)[1]
     if not oldest then used = 0 break end
-    redis.call('ZREM', index, oldest)
-    local key, bytes = oldest:match('^(kv%-hal:%x+) (%d+)$')
-    if key then
-        redis.call('UNLINK', key)
-        used = used - cost(tonumber(bytes))
-    end
+    local count, key, bytes = drop(oldest)
+    if key then uses[key], reply[1], reply[2] = nil, reply[1] + count, reply[2] + count * bytes end
 end
-redis.call('ZADD', index, -math.max(0, used), 'bytes')
-redis.call('EXPIRE', index, lifetime)
-return fitting
+for i = 2, #KEYS, 2 do
+    if uses[KEYS[i]] then reply[#reply + 1] = i / 2 - 1 end
+end
+return finish(reply)
+"""
+# Its first write frees memory, which lets it run on a server that is full.
+_REMOVE = f"""redis.call('UNLINK', unpack(KEYS, 2)) {_WITH_INDEX}
+for _, listed in ipairs(ARGV) do drop(listed) end
+return finish(0)
 """
 _JOIN = "redis.call('SADD', KEYS[1], ARGV[1]) redis.call('EXPIRE', KEYS[1], ARGV[2])"  # never one without the other
 
 
 class RedisBackend:
-    """Its keys expire, and it keeps within `limit` bytes by deleting the records that were used longest ago.
+    """Its keys expire, and it keeps within the store's limit by deleting the records that were used longest ago.
 
-    A limit that the user has not `chosen` also leaves half of a small server's room to others.
+    limit: as for a folder. A store that has none also leaves half of a small server's room to others.
     """
 
-    def __init__(self, url: str, limit: int, chosen: bool, timeout: float) -> None:
-        self._limit = limit, "chosen" if chosen else "default"
+    def __init__(self, url: str, limit: int | None, timeout: float) -> None:
+        self._chosen, self._limit_is_set = limit or 0, False
         try:
             import redis
         except ImportError:
@@ -92,6 +133,8 @@ class RedisBackend:
         # In a URL with "/", "?" or "#" in its password, the parser takes part of the password for the host.
         if url.count("@") != urlsplit(url).netloc.count("@"):
             raise _bad_url()
+        if "path" not in options and not re.fullmatch(r"/*(\d+/*)?", urlsplit(url).path):  # it would use database 0
+            raise _bad_url()
         self._password = options.get("password")
         self.description = repr(options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}")
 
@@ -112,39 +155,85 @@ class RedisBackend:
             finally:
                 pool.release(connection)
 
-    def write(self, names: Sequence[str], records: np.ndarray) -> None:
-        [fitting] = self._ask(self._use(names, records[0].nbytes))
-        if not fitting:
+    def write(self, names: Sequence[str], parents: Sequence[str | None], records: np.ndarray) -> Written:
+        pairs = [each for name, parent in zip(names, parents, strict=True) for each in (name, parent or name)]
+        limits = self._chosen, int(self._limit_is_set), DEFAULT_LIMIT
+        [reply] = self._ask(_script(_MAKE_ROOM, pairs, records[0].nbytes, *limits))
+        self._limit_is_set = True
+        if not reply:
             raise OSError(f"its limit or its free memory has no room for a record of {records[0].nbytes:,} bytes")
-        last = zip(names[-fitting:], records[-fitting:], strict=True)
-        self._ask(*(("SET", _PREFIX + name, record.data, "EX", _LIFETIME_SECONDS) for name, record in last))
+        evicted, evicted_bytes, *kept = reply
+        self._ask(*(("SET", _PREFIX + names[at], records[at].data, "EX", _LIFETIME_SECONDS) for at in kept))
+        return Written(len(kept), evicted, evicted_bytes)
 
-    def touch(self, names: Sequence[str]) -> None:
-        self._ask(renewal=self._use(names, 0))
+    def touch(self, names: Sequence[str]) -> list[str]:
+        [gone] = self._ask(optional=[_script(_TOUCH, names)])
+        return [names[at] for at in gone or ()]
 
-    def members(self, group: str, most: int) -> list[bytes]:
+    def members(self, group: str, most: int, use: bool = True) -> list[bytes]:
         key = _PREFIX + group
-        return list(self._ask(("SRANDMEMBER", key, most), renewal=("EXPIRE", key, _LIFETIME_SECONDS))[0])
+        return list(self._ask(("SRANDMEMBER", key, most), optional=[("EXPIRE", key, _LIFETIME_SECONDS)] * use)[0])
 
     def join(self, group: str, text: bytes) -> None:
         key = _PREFIX + group
         self._ask(("EVAL", _JOIN, 1, key, text, _LIFETIME_SECONDS))
 
-    def _use(self, names: Sequence[str], size: int) -> _Command:
-        keys = [_PREFIX + name for name in ("usage", *names)]
-        return "EVAL", _USE, len(keys), *keys, _LIFETIME_SECONDS, size, *self._limit
+    def limit(self) -> int | None:
+        [score] = self._ask(("ZSCORE", _INDEX, "limit"))
+        return None if score is None else -int(score)
 
-    def _ask(self, *commands: _Command, renewal: _Command = ()) -> list[Any]:
-        """The replies, in one round trip. The `renewal` may be refused, as by a server that is only ours to read."""
+    def scan(self) -> Iterator[Item]:
+        """The index has most records' sizes and uses, so that few keys need a question of their own."""
+        [clock], now = self._ask(optional=[("TIME",)]), time.time_ns()
+        ahead = (clock[0] * 10**6 + clock[1]) * 1000 - now if clock else 0  # the server's clock, of ours
+        listed: dict[str, Item] = {}
+        for page in self._pages("ZSCAN", _INDEX):
+            for entry, use in page:
+                if (ours := _OURS.fullmatch(entry)) and ours[2]:
+                    name, size = ours[1].decode(), int(ours[2])
+                    item = Item("record", name, int(use) * 1000 - ahead, size, _cost(size), entry.decode())
+                    if (other := listed.setdefault(name, item)).address != item.address:  # it once had another size
+                        stale, listed[name] = sorted((other, item))
+                        yield stale._replace(kind="leftover")
+        seen: set[str] = set()  # a scan may give a key twice
+        for page in self._pages("SCAN", match=f"{_PREFIX}*"):
+            names = {ours[1].decode() for ours in map(_OURS.fullmatch, page) if ours and not ours[2]} - seen
+            seen |= names
+            yield from self._unlisted([name for name in names if name not in listed], now)
+            yield from (listed.pop(name) for name in names if name in listed)
+        yield from (item._replace(kind="leftover") for item in listed.values())
+
+    def remove(self, items: Sequence[Item]) -> None:
+        self._ask(_script(_REMOVE, [item.name for item in items], *(item.address for item in items)))
+
+    def _pages(self, *command: str, match: str = "*") -> Iterator[list[Any]]:
+        cursor = None
+        while cursor != 0:
+            [(cursor, page)] = self._ask((*command, cursor or 0, "MATCH", match, "COUNT", _KEYS_A_PAGE))
+            yield page
+
+    def _unlisted(self, names: list[str], now: int) -> Iterator[Item]:
+        """Groups, and records that the index lacks. Asking for an exact size would count as a use."""
+        questions = ("TYPE",), ("OBJECT", "IDLETIME"), ("MEMORY", "USAGE")
+        replies = self._ask(optional=[(*question, _PREFIX + name) for name in names for question in questions])
+        for name, kind, idle, size in zip(names, replies[::3], replies[1::3], replies[2::3], strict=True):
+            if kind in (b"string", b"set"):
+                used, size = now - (idle or 0) * 10**9, size or 1
+                yield Item("group" if kind == b"set" else "record", name, used, size, size, _PREFIX + name)
+
+    def _ask(self, *commands: _Command, optional: Sequence[_Command] = ()) -> list[Any]:
+        """The replies, in one round trip. An `optional` one is None if it is refused, as by a read-only server."""
         with self._plain_errors():
             pipeline = self._client.pipeline(transaction=False)
-            for command in filter(None, (*commands, renewal)):
+            for command in (*commands, *optional):
                 pipeline.execute_command(*command)
             replies = list(pipeline.execute(raise_on_error=False))  # its own error would quote the record
-            if renewal and isinstance(refusal := replies.pop(), Exception):
-                logger.debug("The prefix store at %s did not renew its keys: %s", self.description, refusal)
-            if errors := [reply for reply in replies if isinstance(reply, Exception)]:
-                raise errors[0]
+            for at, reply in enumerate(replies):
+                if isinstance(reply, Exception):
+                    if at < len(commands):
+                        raise reply
+                    logger.debug("The prefix store at %s refused a command: %s", self.description, reply)
+                    replies[at] = None
             return replies
 
     @contextlib.contextmanager
@@ -156,6 +245,15 @@ class RedisBackend:
         except self._redis.RedisError as error:
             text = str(error).replace(self._password, "***") if self._password else str(error)
             raise OSError(text[:200]) from None
+
+
+def _script(text: str, names: Sequence[str], *arguments: object) -> _Command:
+    return "EVAL", text, 1 + len(names), _INDEX, *(_PREFIX + name for name in names), *arguments
+
+
+def _cost(nbytes: int) -> int:
+    """Allocators have four sizes for each doubling, and the key and its entry take memory too."""
+    return round_up(nbytes + 16, 1 << (nbytes + 16).bit_length() - 3) + 384
 
 
 def _fill(row: np.ndarray, reply: bytes | None) -> int | None:

@@ -6,7 +6,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from hashlib import sha256
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -15,13 +15,14 @@ import torch
 from hal._core.errors import HalError
 from hal._core.fields import Field, attention_fields
 from hal._core.formats import dtype_name
+from hal._core.prefix_keys import Prompt, digest
+from hal._store.catalog import model_id, record_name, tenant_id
 from hal._store.records import CHECKSUM_BYTES
 from hal.transfer._rows.packed import Chunks, Rows, new_bytes
 from hal.transfer._rows.places import Places
 from hal.transfer._rows.shards import HeadShard, StatePiece, state_pieces
 from hal.transfer._rows.side import Side
 
-VERSION = 1
 LayerSlots = Callable[[int], np.ndarray]
 """For a layer, the slots [1, entries] of some tokens, or [kv_heads, entries] with per-head paging."""
 
@@ -36,12 +37,15 @@ class RecordKind(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     span: _Size
 
 
-class Writer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Writer(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """How a client cuts a sequence into records. It adds this to the store, so that any other can find them."""
 
     hash_unit: _Size
     tp_size: _Size
     kinds: tuple[RecordKind, ...]
+    version: Literal[1, 2] = 1
+    model: str = ""
+    """What `hal store` calls the model. It is no part of any name."""
 
 
 class Piece(NamedTuple):
@@ -60,25 +64,35 @@ class Schema:
 
     side: its layers, with no extra fields but those for each token.
     reaches: each layer's window and chunk.
+    shard: this rank's, if it has only recurrent layers.
     """
 
-    def __init__(self, model: str, side: Side, reaches: Sequence[tuple[int | None, int | None]]) -> None:
-        self.side, self.shard = side, side.shards[0]
+    def __init__(
+        self, model: str, side: Side, reaches: Sequence[tuple[int | None, int | None]], shard: HeadShard | None = None
+    ) -> None:
+        self.side, self.shard = side, side.shards[0] if side.shards else shard or HeadShard(1)
         if any((each.tp_size, each.tp_rank) != (self.shard.tp_size, self.shard.tp_rank) for each in side.shards):
             raise HalError("The layers' shards differ in tp_size or tp_rank. Give them all this rank's.")
         self._fields = [(*attention_fields(x.spec), *own) for x, own in zip(side.layers, side.extras, strict=True)]
         self._tokens_per_entry = [layer.spec.tokens_per_entry for layer in side.layers]
         layers = [self._describe(layer, reach) for layer, reach in enumerate(reaches)]
         states = [[self._whole(field) for field in fields] for fields in side.states]
-        self.group = sha256(json.dumps([VERSION, model, layers, states]).encode()).hexdigest()
+        self.group = sha256(json.dumps([1, model, layers, states]).encode()).hexdigest()
         """Names everything but the tokens that a record's numbers depend on."""
 
     # Names.
 
-    def names(self, writer: Writer, number: int, rank: int, digests: list[bytes]) -> list[str]:
-        """The names of a rank's records of the writer's kind `number`, from the chain at each one's end."""
-        stem = b"%s %s %d " % (self.group.encode(), msgspec.json.encode(writer), rank)
-        return [sha256(stem + digest + number.to_bytes(4, "little")).hexdigest() for digest in digests]
+    def names(self, writer: Writer, number: int, rank: int, prompt: Prompt, ends: Sequence[int]) -> list[str]:
+        """The names of a rank's records of the writer's kind `number`, which end at these tokens."""
+        stem, kind = (
+            b"%s %s %d " % (self.group.encode(), msgspec.json.encode(writer), rank),
+            number.to_bytes(4, "little"),
+        )
+        hashes = [sha256(stem + digest(prompt, writer.hash_unit, end) + kind).hexdigest() for end in ends]
+        if writer.version == 1:
+            return hashes
+        tenant = tenant_id(model := model_id(self.group), prompt.salt)
+        return [record_name(digits, model, tenant, end) for digits, end in zip(hashes, ends, strict=True)]
 
     def writers(self, texts: list[bytes]) -> Iterator[Writer]:
         """Those whose records this rank can read."""
@@ -89,7 +103,7 @@ class Schema:
             except (msgspec.DecodeError, HalError) as error:
                 logger.debug("One of the prefix store's writers is passed over: %s", error)
             else:
-                yield writer
+                yield msgspec.structs.replace(writer, model="")
 
     def ranks(self, kind: RecordKind, tp_size: int) -> list[int]:
         """The writer's ranks that have this rank's part. Of a head's replicas, the nearest rank is taken."""

@@ -44,3 +44,11 @@ def server(tmp_path):
 @pytest.fixture(params=["folder", "redis"])
 def place(request, tmp_path):
     return tmp_path / "store" if request.param == "folder" else request.getfixturevalue("server").url
+
+
+@pytest.fixture
+def wipe(place, request):
+    """Empties `place` behind its clients' backs."""
+    if isinstance(place, str):
+        return request.getfixturevalue("server").client.flushall
+    return lambda: shutil.rmtree(place, ignore_errors=True)

@@ -1,5 +1,7 @@
 """`hal.PrefixStore` works on plain layers and slots."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -95,19 +97,103 @@ def test_reused_tokens_are_written_only_if_the_store_lacks_them(tmp_path):
     second.unlink()
     for record in (first, third, fourth):
         record.write_bytes(b"old")
-    store_of(tmp_path, rank).save(TOKENS, rank.slots, start=20, reused=50, wait=True)
+    store_of(tmp_path, rank).save(TOKENS, rank.slots, start=5, reused=50, wait=True)
     assert [record.read_bytes() == b"old" for record in (first, second, third, fourth)] == [True, False, True, False]
 
 
 @pytest.mark.parametrize("wait", [False, True])
 def test_a_full_queue_drops_the_rest_unless_the_save_waits(tmp_path, monkeypatch, wait):
-    monkeypatch.setattr("hal._store.records.QUEUE_BYTES", 0)
+    monkeypatch.setattr("hal._store.records.QUEUE_BYTES", 1000)
     monkeypatch.setattr("hal._store.prefixes._BATCH_RECORDS", 1)
     store = store_of(tmp_path, rank := Rank(HeadShard(2), 70), staging_memory=1)
     with store._records._changed:  # which keeps the writing thread from its first job until a save waits
         store.save(TOKENS, rank.slots, wait=wait)
     store.flush()
     assert store.find(TOKENS) == (64 if wait else 16)
+
+
+class Hybrid:
+    """An engine with a full layer, a windowed one and a recurrent one, whose two states share a page for each slot."""
+
+    def __init__(self, place, attention=True, **options):
+        self.backend, self.pages = hal.get_backend("cpu"), torch.zeros(4, 20)
+        self.layers = [self.backend.allocate(toy.layer(block=16)[0], 8) for _ in range(2 * attention)]
+        states = [{"conv": self.pages[:, :6].unflatten(1, (2, 3)).transpose(1, 2), "ssm": self.pages[:, 8:]}]
+        options = {"windows": [None, 20] * attention, "states": states} | options
+        self.store = hal.PrefixStore(place, self.backend, self.layers, model="toy", **options)
+
+    def filled(self):
+        self.pages.normal_()[:, 6:8] = 0
+        for layer in self.layers:
+            self.backend.write(layer, *torch.randn(2, 128, 2, 8), range(128))
+        return self
+
+    def keys(self, layer):
+        return self.backend.read(self.layers[layer], range(128))[0]
+
+
+def window_from(first, length):
+    return [torch.arange(length), torch.arange(length).masked_fill(torch.arange(length) < first, -1)]
+
+
+def test_windows_and_states_come_back_and_are_written_again(place, wipe):
+    writer, reader = Hybrid(place).filled(), Hybrid(place)
+    for reused in (0, 100):
+        wipe()
+        writer.store.save(range(100), window_from(64, 100), state_slots={48: 1, 96: 2}, reused=reused, wait=True)
+        assert [reader.store.find(range(length)) for length in (60, 95, 100)] == [0, 0, 96]  # 48 lacks its window
+    assert writer.store.stats().records_written == 2 * (6 + 2 + 2)
+    assert reader.store.load(range(96), window_from(64, 96), state_slots={96: [3]}) == 96
+    assert torch.equal(reader.keys(0)[:96], writer.keys(0)[:96])
+    assert torch.equal(reader.keys(1)[64:96], writer.keys(1)[64:96]) and not reader.keys(1)[:64].any()
+    assert torch.equal(reader.pages[3], writer.pages[2]) and not reader.pages[:3].any()
+
+
+def test_a_shorter_hit_is_loaded_only_if_it_has_slots(tmp_path):
+    Hybrid(tmp_path).filled().store.save(range(48), range(48), state_slots={48: 1}, wait=True)
+    load = Hybrid(tmp_path).store.load
+    assert load(range(96), window_from(64, 96), state_slots={48: 0, 96: 1}) == 0
+    assert load(range(96), range(96), state_slots={96: 1}) == 0
+    assert load(range(96), range(96), state_slots={48: 0, 96: 1}) == 48
+
+
+def test_a_model_with_only_recurrent_layers(tmp_path):
+    writer, reader = Hybrid(tmp_path, attention=False).filled(), Hybrid(tmp_path, attention=False)
+    writer.store.save(range(40), [], state_slots={32: 1}, wait=True)
+    assert reader.store.find(range(50)) == reader.store.load(range(32), [], state_slots={32: 0}) == 32
+    assert torch.equal(reader.pages[0], writer.pages[1])
+
+
+@pytest.mark.parametrize(("reach", "first"), [({"window": 20}, 48), ({"chunk": 64}, 64)])
+def test_a_window_or_a_chunk_shares_its_records_with_a_pool(tmp_path, reach, first):
+    spec, attention = toy.layer(block=16)
+    pool = stored([(spec, dataclasses.replace(attention, **reach))], tmp_path, range(81))
+    layer, options = pool.backend.allocate(spec, 8), {f"{name}s": [size] for name, size in reach.items()}
+    store = hal.PrefixStore(tmp_path, pool.backend, [layer], model="toy", **options)
+    assert store.load(range(80), window_from(first, 80)[1]) == 80
+    assert torch.equal(
+        pool.backend.read(layer, range(first, 80))[0], toy.tensors((spec, attention), 0, range(80))[1][first:]
+    )
+
+
+def test_refusals_for_windows_and_states(tmp_path):
+    store = Hybrid(tmp_path).store
+    for call, named in (
+        (lambda: store.load(range(96), range(96)), "state_slots"),
+        (lambda: store.load(range(96), window_from(80, 96), state_slots={96: 0}), "windows see"),
+        (lambda: store.save(range(96), window_from(16, 96)[::-1]), "none of -1"),
+        (lambda: store.save(range(96), range(96), state_slots={20: 0}), "multiples of 16"),
+        (lambda: store.save(range(96), range(96), state_slots={112: 0}), "at most 96"),
+        (lambda: store.save(range(96), range(96), state_slots={16: 4}), "state_slots"),
+        (lambda: store.save(range(96), range(96), state_slots={16: [0, 1]}), "each of the 1"),
+        (lambda: store.save(range(96), range(96), state_slots=3), "must map"),
+        (lambda: Hybrid(tmp_path, windows=[0, 1]), "windows"),
+        (lambda: Hybrid(tmp_path, chunks=[8]), "chunks lists 1"),
+        (lambda: Hybrid(tmp_path, states=[{"ssm": 1}]), "tensor"),
+        (lambda: Hybrid(tmp_path, logger=print), "logger"),
+    ):
+        with pytest.raises(hal.HalError, match=named):
+            call()
 
 
 @pytest.mark.parametrize(

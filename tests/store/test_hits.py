@@ -211,7 +211,7 @@ def test_processes_share_a_folder_at_once_and_flush_as_they_exit(tmp_path):
         toy.check_next_token(cache, specs, tail, tokens)
 
 
-def test_version_1_records_are_still_found(tmp_path):
+def test_a_record_is_as_the_manual_defines_it(tmp_path):
     """If this fails, the format has changed: raise its version, and keep reading this one."""
     spec, attention = toy.layer(block=2, heads=1)
     cache = cache_of([(dataclasses.replace(spec, layout="HND"), attention)], tmp_path)
@@ -221,7 +221,12 @@ def test_version_1_records_are_still_found(tmp_path):
     cache.flush()
     [record] = tmp_path.glob("kv-hal-prefixes/records/*/*")
     assert record.read_bytes()[32:] == torch.arange(32.0).numpy().tobytes()
-    assert record.name == "bb15c16dfa73dfac1dbf7ed02d846773cc66748971852b5baca4b33516ef2484"
+    [group] = (path.name for path in tmp_path.glob("kv-hal-prefixes/groups/*"))
+    chain = hashlib.sha256(hashlib.sha256(b'["x", null]').digest() + torch.tensor([5, 6]).numpy().tobytes()).digest()
+    writer = '{"hash_unit":2,"tp_size":1,"kinds":[{"layers":[0],"span":2}],"version":2}'
+    digits = hashlib.sha256(f"{group} {writer} 0 ".encode() + chain + bytes(4)).hexdigest()
+    tenant = hashlib.sha256(f'["{group[:12]}", null]'.encode()).hexdigest()
+    assert record.name == f"{digits[:48]}{group[:12]}{tenant[:12]}00000002"
     assert record.read_bytes()[:32] == hashlib.sha256(record.name.encode() + record.read_bytes()[32:]).digest()
 
 

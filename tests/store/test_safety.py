@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from tests.cache import toy
-from tests.store import test_version_1
+from tests.store import test_versions
 from tests.store.test_hits import cache_of, stored
 
 LAYERS = [toy.layer()]
@@ -42,9 +42,9 @@ def test_only_a_prepared_folder_opens_a_store_to_its_group(tmp_path, umask, prep
 
 
 def test_a_store_that_was_left_open_is_closed_by_its_first_lookup(tmp_path):
-    root = shutil.copytree(test_version_1.FIXTURE, tmp_path / "store") / "kv-hal-prefixes"
+    root = shutil.copytree(test_versions.VERSION_1, tmp_path / "store") / "kv-hal-prefixes"
     root.chmod(0o755)
-    assert test_version_1.cache_of(root.parent, 4).add("a", range(9), **test_version_1.IDENTITY) == 8
+    assert test_versions.cache_of(root.parent, 4).add("a", range(9), **test_versions.IDENTITY) == 8
     assert stat.S_IMODE(root.stat().st_mode) == 0o700
 
 
@@ -65,7 +65,7 @@ def test_foreign_files_are_neither_deleted_nor_in_the_way(tmp_path):
     os.mkfifo(group / f"{1:064}.json")
     killed = records / "ab" / f"{'ab' * 32}.{'0' * 16}.partial"
     killed.write_bytes(b"half")
-    assert [serve(tmp_path, start, store_limit=11 * 4096) for start in (0, 100, 200, 200)] == [0, 0, 0, 16]
+    assert [serve(tmp_path, start, store_limit=28 * 4096) for start in (0, 100, 200, 200)] == [0, 0, 0, 16]
     assert all(map(os.path.lexists, [*files, *links])) and not killed.exists()
 
 

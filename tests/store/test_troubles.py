@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import hal
-from hal._store.records import Records
+from hal._store.records import Records, _Job
 from hal._store.redis import RedisBackend
 from tests.cache import faults, toy
 from tests.store.test_hits import cache_of, stored
@@ -21,7 +21,9 @@ LAYERS = [toy.layer()]
 
 def records(folder):
     """From the least recently used to the most."""
-    return sorted(folder.glob("kv-hal-prefixes/records/*/*"), key=lambda path: path.stat().st_mtime_ns)
+    return sorted(
+        folder.glob("kv-hal-prefixes/records/*/*"), key=lambda path: (path.stat().st_mtime_ns, -int(path.name[-8:], 16))
+    )
 
 
 def serve_twice(cache, named):
@@ -70,7 +72,7 @@ def test_a_damaged_record_on_a_server(server):
 
 @pytest.mark.parametrize("query", ["", "?protocol=3"])
 def test_a_servers_replies_stay_in_order_after_a_missing_record_and_an_error(server, query):
-    backend, rows = RedisBackend(server.url + query, 1 << 20, True, 10), np.zeros((3, 4), np.uint8)
+    backend, rows = RedisBackend(server.url + query, 1 << 20, 10), np.zeros((3, 4), np.uint8)
     server.client.mset({"kv-hal:a": "\r\n$1", "kv-hal:b": "far too long"})
     server.client.sadd("kv-hal:set", "x")
     with pytest.raises(OSError, match="WRONGTYPE"):
@@ -91,7 +93,7 @@ def test_a_damaged_description_or_count_is_passed_over(tmp_path, text):
 def test_a_full_disk_fails_no_step_and_leaves_no_temporary_file(tmp_path, monkeypatch):
     stored(LAYERS, tmp_path, range(9))
 
-    def full(path):
+    def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr("hal._store.folder._mark_used", full)
@@ -152,23 +154,25 @@ def test_a_drained_queue_has_freed_its_records():
             freed.append(True)
 
     queue, queued, freed = Records("unused", None, 10), threading.Event(), []
-    queue._put(Job(), 1)
+    queue._put(_Job(Job(), 1))
     queued.set()
     assert queue.drain() and freed
 
 
 def test_a_folder_keeps_within_its_limit_by_dropping_the_least_recently_used(tmp_path):
     (tmp_path / "notes.txt").write_text("not ours")
+    wide = [toy.layer(heads=8, dim=256)]  # a record counts as 68 KiB, and its folder as 4
 
     def serve(start):
-        cache = stored(LAYERS, tmp_path, range(start, start + 17), store_limit=11 * 4096)
+        cache = stored(wide, tmp_path, range(start, start + 17), store_limit="820KiB")
         cache.free("a")
         cache.flush()
         assert len(records(tmp_path)) <= 11
         return cache.stats().hit_tokens
 
     assert [serve(start) for start in (0, 100, 0, 200)] == [0, 0, 16, 0]
-    assert [cache_of(LAYERS, tmp_path).add("a", range(start, start + 17)) for start in (0, 100, 200)] == [16, 4, 16]
+    first, second, third = (cache_of(wide, tmp_path).add("a", range(start, start + 17)) for start in (0, 100, 200))
+    assert first == third == 16 > second > 0
     assert (tmp_path / "notes.txt").exists()
 
 
@@ -194,6 +198,7 @@ def test_a_prefix_that_does_not_fit_is_passed_over(tmp_path):
         ({"prefix_store": "redis://:x@127.0.0.1?hunter2@127.0.0.1"}, "percent-encode"),
         ({"prefix_store": "redis+sentinel://:hunter2@127.0.0.1"}, "scheme"),
         ({"prefix_store": "redis://:hunter2@127.0.0.1", "store_limit": "lots"}, "no size"),
+        ({"prefix_store": "redis://:hunter2@127.0.0.1/db1"}, "database"),
         ({"store_limit": "lots"}, "no size"),
         ({"store_timeout": 0}, "store_timeout"),
         ({"prefix_store": None, "store_limit": "1g"}, "without a prefix_store"),

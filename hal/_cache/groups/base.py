@@ -19,6 +19,7 @@ from hal._core.errors import HalError
 from hal._core.fields import Field
 from hal._core.prefix_keys import digest
 from hal._store.prefixes import StoredPrefixes, StoredPrompt
+from hal._store.records import Record
 from hal.transfer._rows.manifest import Manifest
 from hal.transfer._rows.match import LayerMatch
 
@@ -127,7 +128,7 @@ class CacheGroup(ABC):
         return range(max(start // self.span, cdiv(table.start, self.size)), end // self.span)
 
     @abstractmethod
-    def save(self, buffers: Buffers, store: StoredPrefixes, names: list[str], pages: np.ndarray) -> None:
+    def save(self, buffers: Buffers, store: StoredPrefixes, names: list[Record], pages: np.ndarray) -> None:
         """Copies full columns, `pages` [columns, width], to the prefix store."""
 
     @abstractmethod

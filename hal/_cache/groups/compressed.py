@@ -86,7 +86,8 @@ class Compressed(FullAttention):
         for length in {*request.resume_points, end // self.resume_unit * self.resume_unit}:
             for key in self.passing_keys(request, length) if start <= length <= end else ():
                 if key not in blocks.index and self.width <= blocks.available:
-                    blocks.publish([key], self._copy_unfilled(blocks, self.tables[request], length)[None])
+                    pages = self._copy_unfilled(blocks, self.tables[request], length)
+                    blocks.publish([key], pages[None], [(request, self.key_end(self.hit_columns(length)[-1], length))])
         return []
 
     def _copy_unfilled(self, blocks: BlockPool, table: BlockTable, length: int) -> np.ndarray:

@@ -21,6 +21,7 @@ from hal._core.errors import HalError
 from hal._core.layer import LayerCache
 from hal._core.specs import AttentionSpec, CacheSpec
 from hal._store.prefixes import StoredPrefixes, StoredPrompt
+from hal._store.records import Record
 from hal.transfer._rows.manifest import Manifest
 from hal.transfer._rows.match import LayerMatch
 
@@ -72,7 +73,7 @@ class FullAttention(CacheGroup):
         """[the layer's lists, entries], with -1 where there is no entry."""
         return self.tables[request].slots(self.lengths(request, request.length), self.lists[layer])
 
-    def save(self, buffers: Buffers, store: StoredPrefixes, names: list[str], pages: np.ndarray) -> None:
+    def save(self, buffers: Buffers, store: StoredPrefixes, names: list[Record], pages: np.ndarray) -> None:
         store.save(self.number, names, self._slots_in(pages))
 
     def load(self, buffers: Buffers, stored: StoredPrompt, tokens: range, pages: np.ndarray) -> None:

@@ -20,6 +20,7 @@ from hal._core.errors import HalError
 from hal._core.fields import Field
 from hal._core.tensors import require_tensor
 from hal._store.prefixes import StoredPrefixes, StoredPrompt
+from hal._store.records import Record
 from hal.transfer._rows.manifest import Manifest
 from hal.transfer._rows.match import LayerMatch
 
@@ -80,7 +81,7 @@ class Recurrent(CacheGroup):
     def full_columns(self, table: BlockTable, start: int, end: int) -> range:
         return range(0)
 
-    def save(self, buffers: Buffers, store: StoredPrefixes, names: list[str], pages: np.ndarray) -> None:
+    def save(self, buffers: Buffers, store: StoredPrefixes, names: list[Record], pages: np.ndarray) -> None:
         layers = range(len(self.states))
         store.save_states(self.number, names, ([self._read(buffers, own, x) for x in layers] for own in pages))
 
@@ -96,7 +97,7 @@ class Recurrent(CacheGroup):
                 if key not in blocks.index and self.width <= blocks.available:
                     pages = blocks.take(self.width)
                     self._write(blocks.buffers, pages, new.given[length])
-                    blocks.publish([key], pages[None])
+                    blocks.publish([key], pages[None], [(request, length)])
         return []
 
     # A state's bytes.

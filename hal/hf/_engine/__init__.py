@@ -15,6 +15,7 @@ from hal._cache.tokens import require_few
 from hal._core import values
 from hal._core.errors import HalError
 from hal._core.meta import Capacity
+from hal._store.stats import StoreStats
 from hal.hf._cache.config import CacheOptions, spare_memory
 from hal.hf._cache.forward import Batch, paged_logits
 from hal.hf._cache.validation import prepare
@@ -292,14 +293,18 @@ class Engine:
         # Twice the need leaves room for prefixes, and makes regrowing rare.
         size = spare_memory(self._pool_config.backend.device, max(2 * wanted, _SMALLEST_DEFAULT_POOL))
         if self._cache is None or (held < wanted and size > 1.1 * held):
+            store_stats = None
             if self._cache is not None:
                 self._cache.flush()
+                store_stats = self._cache.stats().store
             self._cache = None  # frees the old pool first
-            self._cache = self._new_pool(size)
+            self._cache = self._new_pool(size, store_stats)
         return self._cache
 
-    def _new_pool(self, memory: int | str) -> EngineCache:
-        return EngineCache(self._runner, self._pool_config, self._identity, self._frozen, memory=memory, **self._store)
+    def _new_pool(self, memory: int | str, store_stats: StoreStats | None = None) -> EngineCache:
+        return EngineCache(
+            self._runner, self._pool_config, self._identity, self._frozen, store_stats, memory=memory, **self._store
+        )
 
     def _token_ids(self, name: str, tokens: object) -> list[int]:
         most = self._runner.vocab_size - 1

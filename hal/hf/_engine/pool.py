@@ -10,6 +10,7 @@ from typing import Any
 from hal._cache.cache import KVCache
 from hal._core import values
 from hal._core.errors import HalError
+from hal._store.stats import StoreStats
 from hal.hf._cache.config import PoolConfig
 from hal.hf._engine import old_snapshots
 from hal.hf._inspect.identity import Identity
@@ -62,7 +63,13 @@ class EngineCache(KVCache):
     """It drops stale prefixes before a request enters, and knows which model made each request."""
 
     def __init__(
-        self, runner: ModelRunner, pool_config: PoolConfig, identity: Identity, frozen: bool, **arguments: Any
+        self,
+        runner: ModelRunner,
+        pool_config: PoolConfig,
+        identity: Identity,
+        frozen: bool,
+        store_stats: StoreStats | None = None,
+        **arguments: Any,
     ) -> None:
         self._runner, self._pool_config, self._identity, self._frozen = runner, pool_config, identity, frozen
         self._has_store = arguments["prefix_store"] is not None
@@ -73,7 +80,9 @@ class EngineCache(KVCache):
         # A rank that holds a part of a model has other weights than its peers, and so another name.
         shard = [HeadShard(spec.num_kv_heads) for spec, _ in pool_config.specs]
         super().__init__(**pool_config.arguments, **arguments, model="hal.hf" if self._has_store else None, shard=shard)
-        if self._has_store:
+        if self._store is not None:
+            self._store.label = getattr(runner.model, "name_or_path", "") or type(runner.model).__name__
+            self._store.records.add(**vars(store_stats) if store_stats else {})
             self.reset_prefixes()
 
     def add(self, request: Hashable, tokens: Any, *, adapter: str | None = None, **options: Any) -> int:

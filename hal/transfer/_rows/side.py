@@ -42,7 +42,7 @@ class Side:
         states: Sequence[Sequence[Field]] = (),
     ) -> None:
         self.backend = values.instance("backend", backend, Backend)
-        self.layers = layer_list(layers)
+        self.layers = [] if states and layers in ([], ()) else layer_list(layers)
         for layer in self.layers:
             require_layer(layer, backend.device)
         for spec in dict.fromkeys(layer.spec for layer in self.layers):

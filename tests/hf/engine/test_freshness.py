@@ -241,3 +241,16 @@ def test_a_released_snapshot_with_the_layers_that_share_keys_still_opens():
 def test_an_absurd_prompt_is_refused_at_once(prompt):
     with pytest.raises(hal.HalError, match="limit"):
         hal.hf.Engine(tiny_model("llama")).generate([prompt])
+
+
+def test_the_store_shows_the_models_name_and_its_counters_outlast_a_pool(tmp_path, monkeypatch):
+    monkeypatch.setattr("hal.hf._engine._SMALLEST_DEFAULT_POOL", 1 << 16)
+    (model := switchable_model()).name_or_path = "org/tiny"
+    engine = hal.hf.Engine(model, prefix_store=tmp_path)
+    engine.generate([[1] * 17], 1)
+    first = engine.cache
+    engine.generate([[number] * 33 for number in range(2, 42)], 1)
+    engine.cache.flush()
+    assert engine.cache is not first
+    assert engine.cache.stats().store.records_written == len([*tmp_path.glob("*/records/*/*")]) >= 81
+    assert all('"model":"org/tiny"' in path.read_text() for path in tmp_path.glob("*/groups/*/*"))

@@ -1,6 +1,6 @@
-"""Every release must read the store in version-1/, which `write` made in the first release that had a store.
+"""Every release must read the stores in version-*/, which `write` made in the first release of each version.
 
-It is never regenerated.
+They are never regenerated.
 """
 
 import shutil
@@ -11,7 +11,7 @@ import torch
 
 import hal
 
-FIXTURE = Path(__file__).parent / "version-1"
+VERSION_1, VERSION_2 = (Path(__file__).parent / f"version-{number}" for number in (1, 2))
 INDEX = hal.Field("index", torch.bfloat16, (3,), per="token")
 STATE = hal.Field("ssm", torch.float32, (4, 2), per="sequence", shards=(2, 2))
 IDENTITY = {"adapter": "lora", "salt": "tenant"}
@@ -49,16 +49,23 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.glob("kv-hal-prefixes/*/*/*")}
 
 
-def test_it_is_read_from_a_folder_and_from_a_server(place, request):
+def install(fixture, place, request):
+    """On a server it has no index and no lifetimes, as the first release left it."""
     if isinstance(place, Path):
-        shutil.copytree(FIXTURE, place)
+        shutil.copytree(fixture, place, dirs_exist_ok=True)
     else:
         client = request.getfixturevalue("server").client
-        for path in FIXTURE.glob("kv-hal-prefixes/records/*/*"):
+        for path in fixture.glob("kv-hal-prefixes/records/*/*"):
             client.set(f"kv-hal:{path.name}", path.read_bytes())
-        for path in FIXTURE.glob("kv-hal-prefixes/groups/*/*"):
+        for path in fixture.glob("kv-hal-prefixes/groups/*/*"):
             client.sadd(f"kv-hal:{path.parent.name}", path.read_bytes())
-    cache = cache_of(place, 2)
+
+
+@pytest.mark.parametrize("block_size", [2, 4])
+@pytest.mark.parametrize("fixture", [VERSION_1, VERSION_2], ids=lambda path: path.name)
+def test_it_is_read_from_a_folder_and_from_a_server(place, request, fixture, block_size):
+    install(fixture, place, request)
+    cache = cache_of(place, block_size)
     assert cache.add("a", range(9), **IDENTITY) == 8
     for layer, first in enumerate((0, 3, 0)):
         key, value = cache.backend.read(cache.layers[layer], cache.slots("a", layer)[first:], dtype="float32")
@@ -71,4 +78,4 @@ def test_it_is_read_from_a_folder_and_from_a_server(place, request):
 
 def test_this_release_writes_the_same_bytes(tmp_path):
     write(tmp_path)
-    assert contents(tmp_path) == contents(FIXTURE) != {}
+    assert contents(tmp_path) == contents(VERSION_2) != {}
