@@ -521,7 +521,7 @@ class KVCache:
 
     def stats(self) -> CacheStats:
         """Returns the pool's use of memory at this moment, and its prefix hits so far."""
-        return self._pool.ask(questions.stats, self._store and self._store.records.stats())
+        return self._pool.ask(questions.stats, self._store.records.stats() if self._store else None)
 
     @staticmethod
     def memory_for(

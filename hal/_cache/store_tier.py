@@ -89,7 +89,7 @@ class StoreTier:
         if (store := self._store) is None or self.records.resting:
             return
         with self.records.reporting():
-            unit, held = self._geometry.hash_unit, {}
+            unit, held = self._geometry.hash_unit, dict[bytes, Record]()
             for group in self._geometry.groups:
                 ends = {digest(request, unit, end) + group.tag: end for end in range(unit, known + 1, unit)}
                 held |= _records(store, request, group, {key: end for key, end in ends.items() if key in self._index})
@@ -151,7 +151,7 @@ class StoreTier:
     ) -> None:
         """Marks what a hit of `length` needs as used, and the lasting groups up to `known`."""
         assert self._store is not None
-        needed, used = columns_of_hit(self._geometry, request, length), {}
+        needed, used = columns_of_hit(self._geometry, request, length), dict[bytes, Record]()
         for group in self._geometry.groups:
             if group.lasts:
                 ends = {group.key(request, x): (x + 1) * group.span for x in range(known // group.span)}

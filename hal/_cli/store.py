@@ -72,7 +72,7 @@ class _Store:
         return names
 
     def damaged(self, items: list[Item]) -> list[Item]:
-        records, found, done = _records(items), [], 0
+        records, found, done = _records(items), list[Item](), 0
         by_size = defaultdict(list)
         for record in records:
             by_size[record.nbytes].append(record)
@@ -108,10 +108,10 @@ def _info(store: _Store, args: argparse.Namespace) -> dict[str, Any]:
     rows: list[dict[str, Any]] = []
     for model, records in sorted(by_model.items(), key=lambda each: -_totals(each[1])["bytes"]):
         ages = [max(0, now - pick(record.used for record in records)) / 1e9 for pick in (max, min)]
-        row = {"id": model or None, "model": next(iter(names.get(model, ())), None), **_totals(records)}
+        row: dict[str, Any] = {"id": model or None, "model": next(iter(names.get(model, ())), None), **_totals(records)}
         rows.append(row | {"newest_seconds": ages[0], "oldest_seconds": ages[1]})
     used, limit = sum(item.cost for item in items), store.backend.limit()
-    report = {**_totals(items), "used_bytes": used, "limit_bytes": limit, "models": rows}
+    report: dict[str, Any] = {**_totals(items), "used_bytes": used, "limit_bytes": limit, "models": rows}
     if not args.json:
         table = Table("model", "id", "records", "size", "last used", "oldest", box=box.SIMPLE_HEAD, pad_edge=False)
         table.columns[0].overflow = "fold"
@@ -179,15 +179,13 @@ def _chosen(store: _Store, args: argparse.Namespace) -> list[Item]:
     if args.salt:
         tenants = {(x, tenant_id(x, salt)) for x in {item.model for item in meeting} for salt in args.salt}
         meeting = [item for item in meeting if (item.model, item.tenant) in tenants and item.model]
-    if (
-        (args.salt or args.model)
-        and (old := sum(not x.model for x in _records(items)))
-        and _UNKNOWN not in (args.model or ())
-    ):
-        message = (
-            f"Records of version 1 tell neither model nor salt, so {old:,} stay. --model {_UNKNOWN} deletes them all."
+    old = sum(not record.model for record in _records(items))
+    if old and (args.salt or (args.model and _UNKNOWN not in args.model)):
+        print(
+            f"hal: warning: Records of version 1 tell neither model nor salt, so {old:,} stay. "
+            f"`hal store prune --model {_UNKNOWN}` deletes them all.",
+            file=sys.stderr,
         )
-        print(f"hal: warning: {message}", file=sys.stderr)
     if args.older_than is not None:
         before = time.time_ns() - args.older_than * 1e9
         meeting = [item for item in meeting if item.used < before]

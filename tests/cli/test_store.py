@@ -172,7 +172,13 @@ def test_clear_leaves_what_is_not_ours_on_a_server_even_a_full_one(server, hal):
 def test_clear_keeps_the_limit(place, hal):
     write(place, "one", None, store_limit="1MiB")
     hal("clear", place, "--yes")
-    assert hal("info", place, "--json") == dict(records=0, bytes=0, used_bytes=0, limit_bytes=1 << 20, models=[])
+    assert hal("info", place, "--json") == {
+        "records": 0,
+        "bytes": 0,
+        "used_bytes": 0,
+        "limit_bytes": 1 << 20,
+        "models": [],
+    }
 
 
 def test_a_store_of_version_1(place, hal, request):

@@ -89,6 +89,8 @@ def unknown_names(line):
     words = shlex.split(line, comments=True)
     options = {word.partition("=")[0] for word in words if word.startswith("--")}
     match words[len(words) - words[::-1].index("|") :] if "|" in words else words:
+        case ["hal", "store", action, *_]:
+            return options - options_of(hal_command, "store", action)
         case ["hal", subcommand, *_] if not subcommand.startswith("-"):
             return options - options_of(hal_command, subcommand)
         case ["hal-conformance", *_]:

@@ -56,7 +56,8 @@ def test_a_prompt_that_the_pool_holds_whole_is_written_again_and_only_once(place
     cache.flush()
     cache.add("d", range(21))
     cache.flush()
-    assert (reader := cache_of(LAYERS, place)).add("a", range(21)) == 20
+    reader = cache_of(LAYERS, place)
+    assert reader.add("a", range(21)) == 20
     toy.check_next_token(reader, LAYERS, "a", range(21))
     assert cache.stats().store.records_written == 10
 

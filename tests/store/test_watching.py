@@ -34,7 +34,12 @@ def test_writes_and_reads_are_counted_and_add_up(place):
     writer, reader = stored(LAYERS, place, range(21)), cache_of(LAYERS, place)
     reader.add("a", range(13))
     total = writer.stats().store + pickle.loads(pickle.dumps(reader.stats().store))
-    assert counts(total) == dict(records_written=5, bytes_written=5 * RECORD, records_read=3, bytes_read=3 * RECORD)
+    assert counts(total) == {
+        "records_written": 5,
+        "bytes_written": 5 * RECORD,
+        "records_read": 3,
+        "bytes_read": 3 * RECORD,
+    }
     assert total.wait_seconds > writer.stats().store.wait_seconds > 0
     assert hal.KVCache(LAYERS, "1m").stats().store is None
 
