@@ -1,12 +1,12 @@
 """Makes vLLM use kv-hal for attention and cache writes when HAL_VLLM=1. vLLM calls `register` by itself."""
 
 import os
+from pathlib import Path
 
 import hal
 
 __all__: list[str] = []
 
-_FITTING_RELEASES = ("0.32", "0.33", "0.34", "0.35", "0.36")
 _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
@@ -20,12 +20,9 @@ def register() -> None:
 
     import vllm
 
-    if ".".join(vllm.__version__.split(".")[:2]) not in _FITTING_RELEASES:
-        fitting = " or ".join(f"{release}.x" for release in _FITTING_RELEASES)
-        raise hal.UnsupportedError(
-            f"kv-hal's adapter fits vLLM {fitting}, but this is vLLM {vllm.__version__}. "
-            "Install a release that fits, or unset HAL_VLLM to use vLLM's own attention."
-        )
+    from hal.vllm._fit import admit
+
+    admit(vllm.__version__, Path(vllm.__file__).parent)
 
     from hal.vllm._platform import take_over
 

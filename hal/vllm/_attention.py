@@ -1,7 +1,7 @@
 """vLLM's `Attention` layers: decoders, encoders and cross-attention."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from vllm.config import VllmConfig
@@ -103,12 +103,12 @@ class Attention(AttentionImpl):
         batch = attn_metadata
         if batch is None:  # a warm-up, before there is a cache
             return output.zero_()
-        plan = batch.plans.get(self._kind)
-        if plan is None:
-            plan = batch.plans[self._kind] = self._plan(batch)
         if self._is_encoder:
-            plan.run(query, key, value, out=output, padded=True, sinks=self._sinks, alibi_slopes=self._slopes)
+            assert key is not None and value is not None
+            run = batch.uncached.get(self._kind) or self._plan_uncached(batch)
+            run(query, key, value, out=output, padded=True, sinks=self._sinks, alibi_slopes=self._slopes)
             return output
+        plan = batch.plans.get(self._kind) or self._plan(batch)
         # Cross-attention has keys only in a request's first step.
         if key is not None and value is not None and layer.kv_sharing_target_layer_name is None:
             self.cache.write(kv_cache, key, value, batch.slot_mapping, key.shape[0])
@@ -122,12 +122,16 @@ class Attention(AttentionImpl):
         """vLLM's drafters call this to store keys without attending."""
         self.cache.write(kv_cache, key, value, slot_mapping, key.shape[0])
 
-    def _plan(self, batch: Batch) -> Any:
+    def _plan(self, batch: Batch) -> hal.Plan:
         attention, ranges = self._mask(batch)
-        if not self._is_encoder:
-            return self._backend.plan(self._spec, attention, batch.paged(key_ranges=ranges))
+        plan = batch.plans[self._kind] = self._backend.plan(self._spec, attention, batch.paged(key_ranges=ranges))
+        return plan
+
+    def _plan_uncached(self, batch: Batch) -> Callable[..., object]:
+        attention, ranges = self._mask(batch)
         meta = hal.ForwardMeta.contiguous(batch.q_lens(), batch.q_lens(), key_ranges=ranges)
-        return self._backend.plan_uncached(self._spec, attention, meta)
+        run = batch.uncached[self._kind] = self._backend.plan_uncached(self._spec, attention, meta).run
+        return run
 
     def _mask(self, batch: Batch) -> tuple[hal.AttentionSpec, torch.Tensor | None]:
         """This step's rules, and its key ranges if it needs any."""

@@ -2,8 +2,9 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from vllm.config import VllmConfig
@@ -45,7 +46,9 @@ class Batch:
     """The images. Gemma-4 clears it, by this name, for the layers in which they are causal."""
     bounds: torch.Tensor | int | None
     """Upper bounds of the lengths, [seqs] on the host or one for all. None if the backend needs the lengths there."""
-    plans: dict[str, Any] = field(default_factory=dict)
+    plans: dict[str, hal.Plan] = field(default_factory=dict)
+    uncached: dict[str, Callable[..., object]] = field(default_factory=dict)
+    """The `run` of each plan for keys that are in no cache."""
 
     @functools.cached_property
     def kv_lens(self) -> torch.Tensor:

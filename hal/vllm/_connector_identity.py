@@ -1,5 +1,6 @@
 """What a request's keys depend on, besides its tokens and its salt. Only a worker knows, as it holds the weights."""
 
+import contextlib
 import inspect
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -125,13 +126,16 @@ def _built(model: torch.nn.Module) -> dict[str, Any]:
 
     modules = list(model.modules())
     foreign = {type(each) for each in modules if type(each).__module__.split(".")[0] not in ("torch", "vllm")}
-    files = {getattr(inspect.getmodule(kind), "__file__", None) for kind in foreign}
+    files = set()
+    for kind in foreign:
+        with contextlib.suppress(TypeError, OSError):  # a class need not come from a file
+            files.add(inspect.getfile(kind))
     scaled: list[AttentionLayer] = [each for each in modules if isinstance(each, Attention | MLAAttention)]
     tuned: list[Llama4Attention] = [each for each in modules if isinstance(each, Llama4Attention)]
     rotary: list[LongRoPE] = [each for each in modules if isinstance(each, LongRoPE)]
     return {
         "class": type(model).__qualname__,
-        "code": sorted(digest(Path(file).read_bytes().hex()) for file in files if file),  # a checkpoint can bring some
+        "code": sorted(digest(Path(file).read_bytes().hex()) for file in files),  # a checkpoint can bring some
         "scales": [[each._k_scale.tolist(), each._v_scale.tolist()] for each in scaled],  # noqa: SLF001
         # Layers work these out from max_model_len and the generation config, which are otherwise harmless.
         "attn_temperature_tuning": [bool(each.attn_temperature_tuning) for each in tuned],

@@ -51,7 +51,11 @@ class LatentBuilder(Builder):
             num_decodes=over_cache,
             num_decode_tokens=starts[over_cache],
             num_prefills=common.num_reqs - over_cache,
-            decode=MLACommonDecodeMetadata(common.block_table_tensor[:over_cache], common.seq_lens[:over_cache], None),
+            decode=MLACommonDecodeMetadata(
+                block_table=common.block_table_tensor[:over_cache],
+                seq_lens=common.seq_lens[:over_cache],
+                dcp_tot_seq_lens=None,
+            ),
         )
 
 
@@ -158,11 +162,11 @@ class LatentAttention(MLAAttentionImpl):
     ) -> None:
         """q: [tokens, heads, nope + rope], of whole new prompts. output: [tokens, heads * value_dim]."""
         batch, kind = attn_metadata.batch, self._expanded_kind
-        if kind not in batch.plans:
+        if kind not in batch.uncached:
             lengths = batch.q_lens()[attn_metadata.num_decodes :]
             meta = hal.ForwardMeta.contiguous(lengths, lengths)
-            batch.plans[kind] = self._backend.plan_uncached(self._expanded, self._attention, meta)
+            batch.uncached[kind] = self._backend.plan_uncached(self._expanded, self._attention, meta).run
         expanded, _bias = self._up_projection(kv_c_normed)
         key, value = expanded.view(len(q), self.num_heads, -1).split(self._expanded_widths, dim=-1)
         key = torch.cat((key, k_pe.expand(-1, self.num_heads, -1)), dim=-1)
-        batch.plans[kind].run(q, key, value, out=output.view(len(q), self.num_heads, -1))
+        batch.uncached[kind](q, key, value, out=output.view(len(q), self.num_heads, -1))

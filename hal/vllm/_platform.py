@@ -31,7 +31,7 @@ _DevicePlatform: type[Platform] = type(current_platform)
 
 
 def take_over() -> None:
-    register_backend(AttentionBackendEnum.CUSTOM, ".".join(StandardBackend.full_cls_name()))
+    register_backend(backend=AttentionBackendEnum.CUSTOM, class_path=".".join(StandardBackend.full_cls_name()))
     current_platform.__class__ = HalPlatform  # in place, because many of vLLM's modules hold the object already
     MMEncoderAttention.forward = Tower.forward_native
     ray_env.DEFAULT_ENV_VAR_PREFIXES.add("HAL_")  # Ray's workers inherit only the variables that vLLM copies

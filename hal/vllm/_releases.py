@@ -31,6 +31,7 @@ class CacheGroup:
 
 def cache_groups(config: caches.KVCacheConfig) -> list[CacheGroup]:
     groups = []
+    specs: dict[str, caches.AttentionSpec]
     for group in config.kv_cache_groups:
         if RELEASE >= (0, 35):
             specs, block_size, kind = group.kv_cache_specs, group.block_size, group.manager_cls
@@ -39,12 +40,10 @@ def cache_groups(config: caches.KVCacheConfig) -> list[CacheGroup]:
             shared = group.kv_cache_spec
             specs, block_size, kind = dict.fromkeys(group.layer_names, shared), shared.block_size, type(shared)
             if isinstance(shared, caches.UniformTypeKVCacheSpecs):
-                unlike: caches.UniformTypeKVCacheSpecs = shared
-                specs = unlike.kv_cache_specs
+                specs = shared.kv_cache_specs
             whole, plain = True, (caches.FullAttentionSpec, caches.MLAAttentionSpec)
-        group = CacheGroup(block_size, specs, kind.__name__, whole)
-        group.keeps_all &= all(type(spec) in plain and spec.tokens_per_state == 1 for spec in group.specs.values())
-        groups.append(group)
+        keeps_all = whole and all(type(spec) in plain and spec.tokens_per_state == 1 for spec in specs.values())
+        groups.append(CacheGroup(block_size, specs, kind.__name__, keeps_all))
     return groups
 
 

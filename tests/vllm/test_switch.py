@@ -29,10 +29,10 @@ def test_a_value_that_is_neither_on_nor_off(register, monkeypatch):
         register()
 
 
-@pytest.mark.parametrize("version", ["0.31.9", "0.320.0", "0.3.2", "dev"])
+@pytest.mark.parametrize("version", ["0.31.9", "0.4.32+cpu", "0.3.2", "dev"])
 def test_an_unfit_release_is_told_those_that_fit(register, monkeypatch, version):
     monkeypatch.setenv("HAL_VLLM", " True ")
-    monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(__version__=version))
-    with pytest.raises(hal.UnsupportedError, match=r"fits vLLM 0\.32\.x") as refused:
+    monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(__version__=version, __file__="vllm/__init__.py"))
+    with pytest.raises(hal.UnsupportedError, match=r"fits vLLM 0\.32\.0 to ") as refused:
         register()
     assert version in str(refused.value)
