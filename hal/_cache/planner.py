@@ -1,7 +1,7 @@
 """Turns the groups' tables for a step into each layer's slots and plan."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,10 @@ from hal._cache.buffers import Buffers
 from hal._cache.geometry import Geometry
 from hal._cache.trees import Trees
 from hal._core.errors import HalError
+from hal._core.fields import Field
+from hal._core.layer import LayerCache
 from hal._core.meta import Capacity
+from hal._core.specs import CacheSpec
 from hal._core.step import CheckedMeta
 from hal._core.tensors import Indices
 
@@ -42,6 +45,9 @@ class Planner:
         self._takes_ranges = any(attention.key_ranges for attention in geometry.attentions)
         self._needs_ranges = any(each.key_ranges and each.band is None for each in geometry.attentions)
         self._plans: dict[tuple[int, bool], Plan] = {}
+        self._field_plans: dict[tuple[int, CacheSpec, int], Plan] = {}
+        """By the index of a layer's work, the index keys' spec and the indexer's heads."""
+        self._field_layers: dict[tuple[int, Field], LayerCache] = {}
         self._kept: dict[object, torch.Tensor] = {}
 
     def plan(
@@ -74,11 +80,31 @@ class Planner:
             slots = group.slots[lists.start : lists.stop].T if spec.per_head else group.slots[lists.start]
             work.append(LayerWork(self.keep((group, lists), slots, -1), plan, mask, meta))
         self._work = work
+        for (index, _, _), plan in self._field_plans.items():  # a graph may select without a call
+            plan.update(work[index].meta)
         return work
 
     def work(self, layer: int) -> LayerWork:
         """That of the open step."""
         return self._work[self.work_of[layer]]
+
+    def for_field(self, layer: int, field: Field, spec: CacheSpec, heads: int) -> tuple[Plan, LayerCache] | None:
+        """A plan that selects in a token field by the layer's rules, and the field as a layer, if the backend can."""
+        backend, index = self._buffers.backend, self.work_of[layer]
+        if not backend.capabilities.select or backend.capabilities.own_layout:
+            return None
+        if (index, spec, heads) not in self._field_plans:
+            rules = list(self._leaders.values())[index][2]
+            changes: dict[str, Any] = {"softcap": None, "sinks": False, "alibi": False, "dtype": None}
+            attention = dataclasses.replace(rules, num_heads=heads, scale=1.0, **changes)
+            if backend.unsupported(spec, attention):
+                return None
+            meta = self._work[index].meta
+            self._field_plans[index, spec, heads] = backend.plan(spec, attention, meta, capacity=self.capacity)
+        if (layer, field) not in self._field_layers:
+            with torch.inference_mode(False):
+                self._field_layers[layer, field] = backend.wrap(spec, self._buffers.extras[layer][field].unsqueeze(2))
+        return self._field_plans[index, spec, heads], self._field_layers[layer, field]
 
     def keep(self, name: object, array: np.ndarray, padding: int) -> torch.Tensor:
         """Sends int64 [tokens, ...] to the device. With a capacity, it goes to the start of a padded, fixed buffer."""

@@ -1,5 +1,7 @@
 """Chooses each query's best index keys, which are a layer's own keys or one of its token fields."""
 
+import functools
+
 import numpy as np
 import torch
 
@@ -9,8 +11,10 @@ from hal._cache.pool import Pool
 from hal._core.errors import HalError
 from hal._core.fields import Field
 from hal._core.formats import FLOATS, storage_dtype
-from hal._core.tensors import require_tensor
+from hal._core.specs import CacheSpec
+from hal._core.tensors import require_dense, require_tensor
 
+_FLOATS = tuple(map(storage_dtype, FLOATS))
 _MOST_SCORES_AT_ONCE = 1 << 24
 
 
@@ -18,19 +22,40 @@ def select(
     pool: Pool, batch: Batch, layer: int, field: Field | None, q: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
     """int32 [tokens, top_k]."""
-    attention, cache = pool.geometry.planned[layer], pool.buffers.layers[layer]
+    attention, cache, backend = pool.geometry.planned[layer], pool.buffers.layers[layer], pool.backend
     if attention.top_k is None or attention.mask:
         raise HalError(f"To select in layer {layer}, its AttentionSpec needs top_k, and no mask.")
-    if (len(field.shape) != 1) if field else (cache.spec.latent_dim != cache.spec.head_dim or cache.spec.per_head):
-        raise HalError(
-            f"Layer {layer} has no such index keys. They are a token field of one axis, or else the keys of a layer "
-            "of CacheSpec.mla(rope_dim=0) that is not per_head."
-        )
-    floats, tokens = tuple(map(storage_dtype, FLOATS)), sum(batch.q_lens)
-    heads = q.shape[1] if field and getattr(q, "ndim", 0) == 3 else attention.num_heads
-    q = require_tensor("q", q, (tokens, heads, field.shape[0] if field else cache.spec.head_dim), floats, cache.device)
-    weights = require_tensor("weights", weights, (tokens, heads), floats, cache.device)
-    return _from_copies(pool, batch, layer, field, q, weights if field else weights * (attention.scale or 0.0))
+    if field is None:
+        if (
+            cache.spec.num_kv_heads > 1
+            or cache.spec.per_head
+            or attention.softcap
+            or attention.sinks
+            or attention.alibi
+        ):
+            raise HalError(
+                f"Layer {layer}'s keys are no index keys, which have one KV head and no per_head, softcap, sinks or "
+                "ALiBi. Describe them with CacheSpec.mla(rope_dim=0), or pass field=."
+            )
+        if backend.capabilities.select:
+            return pool.planner.work(layer).plan.select(q, cache, weights)
+        spec, heads, scale = cache.spec, attention.num_heads, attention.scale
+    else:
+        spec, scale = _spec_of(field, cache.spec.block_size), None
+        heads = q.shape[1] if (q := require_dense("q", q)).ndim > 1 else 1
+        if (found := pool.planner.for_field(layer, field, spec, heads)) is not None:
+            return found[0].select(q, found[1], weights)
+    tokens, dtypes = sum(batch.q_lens), (spec.storage_dtype,) if spec.verbatim else _FLOATS
+    q = require_tensor("q", q, (tokens, heads, spec.head_dim), dtypes, cache.device)
+    weights = require_tensor("weights", weights, (tokens, heads), _FLOATS, cache.device)
+    return _from_copies(pool, batch, layer, field, q, weights.float() * (1.0 if scale is None else scale))
+
+
+@functools.lru_cache(maxsize=256)
+def _spec_of(field: Field, block_size: int) -> CacheSpec:
+    if len(field.shape) != 1 or not field.dtype.is_floating_point:
+        raise HalError(f"Field {field.name!r} holds no index keys. Give it one axis, and a float or fp8 dtype.")
+    return CacheSpec.mla(latent_dim=field.shape[0], rope_dim=0, block_size=block_size, dtype=field.dtype, layout="NHD")
 
 
 def _from_copies(

@@ -140,7 +140,7 @@ class CacheStep(HasHandle):
             alibi_slopes: `[heads]`, if it has `alibi`.
             out: A tensor to put the result in.
             mask: `[tokens, heads or 1, width]`, if the spec has `mask`.
-            indices: `[tokens, top_k]`, if it has `top_k`.
+            indices: `[tokens, top_k]` or `[tokens, kv_heads, top_k]`, if it has `top_k`.
             return_lse: Whether to return each query's log-sum-exp too, for `merge_states`.
 
         Returns:

@@ -1,14 +1,17 @@
 """Indexers and compressors, whose keys stay in the pool. test_stateful.py has their chunks, hits and preemption."""
 
 import copy
+import dataclasses
 import functools
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 
 import hal
 import hal.hf
+from hal._cache import selection
 from hal.hf._inspect.sparse import TiesToTheFirst
 from tests.hf.tiny import DECODING, SPARSE, generated, on_kv_hal, own_logits, own_tokens, padded, prompts_of, tiny_model
 
@@ -38,6 +41,16 @@ def test_the_model_is_never_handed_its_earlier_keys(family, monkeypatch):
     logits = engine.forward({"a": prompt[-1:]})[0]
     assert set(longest) == {32}, "it scores only a stand-in for each of its heads"
     torch.testing.assert_close(logits, own_logits(model, prompt)[-1], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("selects", [True, False])
+@pytest.mark.parametrize("family", ["deepseek_v32", "qwen4_text", "deepseek_v4"])
+def test_keys_leave_the_pool_only_on_a_backend_without_select(family, selects, monkeypatch):
+    model, prompts, backend = model_of(family), prompts_of(29, 5), hal.get_backend("reference")
+    monkeypatch.setattr(backend, "capabilities", dataclasses.replace(backend.capabilities, select=selects))
+    with mock.patch.object(selection, "read_entries", wraps=selection.read_entries) as read:
+        assert hal.hf.generate(model, prompts, 3, backend=backend, max_batch_tokens=13) == own_tokens(model, prompts, 3)
+    assert read.called != selects
 
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
