@@ -15,7 +15,11 @@ from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry, AttnForwardMethod
+from sglang.srt.models.deepseek_common.attention_backend_handler import (
+    AttentionBackendRegistry,
+    AttnForwardMethod,
+    _dispatch_mla_subtype,
+)
 from sglang.srt.platforms import current_platform
 from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.draft_utils import DraftBackendFactory
@@ -170,11 +174,13 @@ def _backend_on(device: str) -> hal.Backend:
     return backend
 
 
-def _mla_method(_module: Any, forward_batch: Any) -> Any:
+def _mla_method(module: Any, forward_batch: Any) -> Any:
     """New prompts attend over expanded keys, which takes fewer operations. All else attends over the latent cache."""
     mode = forward_batch.forward_mode
     new = mode == ForwardMode.EXTEND and not any(forward_batch.extend_prefix_lens_cpu)
-    return AttnForwardMethod.MHA if new and get_attn_backend().resolve(mode).expands else AttnForwardMethod.MLA
+    if new and get_attn_backend().resolve(mode).expands:
+        return AttnForwardMethod.MHA
+    return _dispatch_mla_subtype(module, forward_batch)  # it knows whether the weights were packed for AMX
 
 
 def _checked(forward: Callable[..., object]) -> Callable[..., object]:

@@ -1,8 +1,12 @@
 """What is refused, and that nothing changes for those who do not choose kv-hal."""
 
+import pkgutil
 from concurrent.futures.process import BrokenProcessPool
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+import torch
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.layers.radix_attention import RadixAttention
@@ -11,6 +15,7 @@ from sglang.srt.server_args import ServerArgs
 
 import hal
 from hal.sglang import _options
+from hal.sglang._layers import layers_of
 from hal_backends.cpu import CpuBackend
 from tests.sglang.official.engines import (
     FORK,
@@ -80,6 +85,26 @@ def test_a_layer_is_refused_at_start_up(tmp_path, monkeypatch, capfd, config, se
     with pytest.raises(BrokenProcessPool):
         in_engine(tmp_path, lambda engine: None)
     assert reason in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "reason"),
+    [
+        ("baichuan.BaiChuanAttention", {"position_embedding": "ALIBI"}, "ALiBi"),
+        ("iquest_q1.IQuestQ1Attention", {"enable_sink_attention": True}, "sinks"),
+        ("llama4.Llama4Attention", {}, "rotary"),
+        ("gemma3_mm.Gemma3ForConditionalGeneration", {}, "images"),
+        ("gemma4_unified.Gemma4UnifiedForConditionalGeneration", {}, "images"),
+    ],
+)
+def test_a_model_that_would_lose_a_feature_in_silence(name, settings, reason):
+    with mock.patch.object(torch.ops, "sgl_kernel"):
+        model = object.__new__(pkgutil.resolve_name(f"sglang.srt.models.{name}"))
+    torch.nn.Module.__init__(model)
+    vars(model).update(settings)
+    images = SimpleNamespace(is_multimodal=True)
+    with pytest.raises(hal.UnsupportedError, match=reason):
+        layers_of(SimpleNamespace(model=model, model_config=images, device="cpu", prefill_aware_swa=False), None)
 
 
 def test_a_flag_on_the_device_stops_the_step_that_set_it(tmp_path, monkeypatch, capfd):
