@@ -28,7 +28,8 @@ def rows(tokens: int, heads: int = 8) -> torch.Tensor:
 
 def filled(blocks: int, spec: hal.CacheSpec = SPEC) -> hal.LayerCache:
     layer = CPU.allocate(spec, blocks)
-    CPU.write(layer, rows(16), rows(16), range(16))
+    key, value = torch.randn(2, 16, spec.num_kv_heads, spec.head_dim).bfloat16()
+    CPU.write(layer, key, None if spec.latent_dim else value, range(16))
     for tensor in layer.block_tensors().values():
         tensor[1:] = tensor[0]
     return layer
@@ -39,12 +40,14 @@ def decode_meta(seqs: int, length: int) -> hal.ForwardMeta:
     return hal.ForwardMeta(table, torch.full((seqs,), length), torch.ones(seqs, dtype=torch.int32))
 
 
-def decode(seqs: int, length: int, window: int | None = None, spec: hal.CacheSpec = SPEC) -> Callable[[], object]:
+def decode(
+    seqs: int, length: int, window: int | None = None, spec: hal.CacheSpec = SPEC, heads: int = 32
+) -> Callable[[], object]:
     """It goes round enough layers to read from memory, and not from the processor's caches."""
-    meta, q = decode_meta(seqs, length), rows(seqs, 32)
+    meta, q = decode_meta(seqs, length), torch.randn(seqs, heads, spec.head_dim).bfloat16()
     count = math.ceil(MEMORY_READ / (seqs * min(length, window or length) * filled(1, spec).nbytes / 16))
     layers = itertools.cycle([filled(meta.block_tables.numel(), spec) for _ in range(count)])
-    plan = CPU.plan(spec, hal.AttentionSpec(num_heads=32, window=window), meta)
+    plan = CPU.plan(spec, hal.AttentionSpec(num_heads=heads, scale=spec.head_dim**-0.5, window=window), meta)
     return lambda: plan.run(q, next(layers))
 
 
@@ -129,11 +132,27 @@ def formats() -> None:
         "int8 keys, int4 values, rotated": {"dtype": "int8", "value_dtype": "int4", "rotate": True},
         "int4": {"dtype": "int4"},
         "int4, rotated": {"dtype": "int4", "rotate": True},
+        "nvfp4": {"dtype": "nvfp4"},
+        "nvfp4, rotated": {"dtype": "nvfp4", "rotate": True},
+        "mxfp4": {"dtype": "mxfp4"},
+        "mxfp4, rotated": {"dtype": "mxfp4", "rotate": True},
     }
     calls = {name: decode(16, 2048, spec=dataclasses.replace(SPEC, **options)) for name, options in choices.items()}
     turns = take_turns({"bfloat16": decode(16, 2048), **calls}, 21, 8)
     for name in calls:
         show(turns, "Decode", "bfloat16", name)
+    for name in ("nvfp4", "mxfp4"):
+        show(turns, "Decode", "int4", name)
+
+
+def mla_formats() -> None:
+    """MLA decode of 8 x 2,048 tokens."""
+    names = "bfloat16", "float8_e4m3fn", "fp8_ds_mla"
+    specs = {name: hal.CacheSpec.mla(latent_dim=512, rope_dim=64, dtype=name) for name in names}
+    for heads in (16, 128):
+        turns = take_turns({name: decode(8, 2048, spec=spec, heads=heads) for name, spec in specs.items()}, 21, 8)
+        for name in names[:2]:
+            show(turns, f"MLA decode, {heads} heads", name, "fp8_ds_mla")
 
 
 def shared_prefix(seqs: int = 32, shared: int = 4096, own: int = 128) -> None:
@@ -169,7 +188,7 @@ def scheduling(seqs: int = 256, length: int = 1024) -> None:
     print(f"Scheduling {seqs} sequences: {extra * 1e6:.0f} us, {extra / one_layer:.2%} of a layer at {length:,} tokens")
 
 
-MEASURES = small_call, uncached, planning, large_write, scaling, formats, shared_prefix, scheduling
+MEASURES = small_call, uncached, planning, large_write, scaling, formats, mla_formats, shared_prefix, scheduling
 
 if __name__ == "__main__":
     by_name = {measure.__name__: measure for measure in MEASURES}
