@@ -35,7 +35,7 @@ triton-3.6-check: $(GPU_BUILD)/triton-3.6/installed
 	PYTHONPATH=$(<D) $(GPU_PYTHON) -c "import triton; assert triton.__version__.startswith('3.6.')"
 	PYTHONPATH=$(<D) OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -q -n $(JOBS) --dist worksteal -m full \
 		tests/backends/gpu/test_conformance.py tests/backends/gpu/test_compile.py \
-		-k "common_heads or every_option or test_emulated and rocm"
+		-k "common_heads or every_option or grouped_formats and sm_90 or test_emulated and rocm"
 
 # IPEX's last CPU wheel needs torch 2.8, of which conda-forge has a small build.
 IPEX_ENV ?= $(GPU_BUILD)/ipex

@@ -1,6 +1,7 @@
 """What host and kernels agree on: the records of a work list, the error flags and a kernel's constants."""
 
 import enum
+import functools
 from dataclasses import dataclass
 
 import hal
@@ -88,12 +89,13 @@ class CacheShape:
     """KV heads that share a block list."""
     mla: bool
 
-    @classmethod
-    def of(cls, spec: hal.CacheSpec) -> "CacheShape":
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def of(spec: hal.CacheSpec) -> "CacheShape":
         heads, mla = spec.num_kv_heads, spec.latent_dim is not None
         block_size = spec.block_size if spec.block_size.bit_count() == 1 else 0
         rows = Rows.of(spec, "key"), Rows.of(spec, "value")
-        return cls(*rows, block_size, heads, 1 if spec.per_head else heads, mla)
+        return CacheShape(*rows, block_size, heads, 1 if spec.per_head else heads, mla)
 
 
 @dataclass(frozen=True)
