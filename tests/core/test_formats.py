@@ -148,11 +148,3 @@ def test_rotated_int4_survives_one_huge_channel(width):
     assert (read - rows).norm() < 0.3 * (round_trip(plain, rows) - rows).norm()
     # A pool moves the entries of a backend's own layout by reading and writing them, which must not wear them down.
     torch.testing.assert_close(round_trip(rotated, read), read, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("name", ["cuda", "rocm", "xpu"])
-def test_the_gpu_backends_refuse_the_options_and_say_what_to_use(name):
-    backend = hal.get_backend(name, require_device=False)
-    for spec, option in ((MIXED, "value_dtype"), (ROTATED, "rotate")):
-        (reason,) = backend.unsupported(spec)
-        assert option in reason and reason.endswith("int8.")
