@@ -179,6 +179,8 @@ def _chosen(store: _Store, args: argparse.Namespace) -> list[Item]:
     if args.salt:
         tenants = {(x, tenant_id(x, salt)) for x in {item.model for item in meeting} for salt in args.salt}
         meeting = [item for item in meeting if (item.model, item.tenant) in tenants and item.model]
+        if not meeting:
+            print("hal: warning: No record has such a salt. It must be exact, with its spaces.", file=sys.stderr)
     old = sum(not record.model for record in _records(items))
     if old and (args.salt or (args.model and _UNKNOWN not in args.model)):
         print(

@@ -82,7 +82,7 @@ def test_info_shows_each_model(filled, hal):
 )
 def test_prune(filled, hal, flags, left):
     report = hal("prune", filled, *flags, "--yes", "--json")
-    assert hits(filled) == left
+    assert hits(filled) == left and ("such a salt" in hal.err) == ("" in flags)
     assert report["records"] == (12 if "--dry-run" in flags else 3 * left.count(0))
 
 
