@@ -7,7 +7,7 @@ import torch
 
 import hal
 from hal_backends.cpu import _native
-from hal_backends.cpu._kernel import NativeKernel
+from hal_backends.cpu._kernel import CpuPlan, NativeKernel
 from hal_backends.cpu._layers import FORMATS, NO_STRIDES, NativeLayers, address, addresses
 
 _ISA_VARIABLE = "HAL_CPU_ISA"
@@ -19,6 +19,7 @@ class CpuBackend(hal.Backend):
     name = "cpu"
     priority = 10
     device_type = "cpu"
+    plan_class = CpuPlan
     capabilities = hal.Capabilities(
         dtypes=tuple(_native.Format.__members__),
         layouts=("HND", "NHD"),
@@ -41,6 +42,8 @@ class CpuBackend(hal.Backend):
         key_ranges=True,
         mask=True,
         top_k=True,
+        head_indices=True,
+        select=True,
         head_scales=True,
         copies_views=True,
         value_dtype=True,

@@ -1,4 +1,4 @@
-"""Attention in the native module."""
+"""Attention and `select` in the native module."""
 
 import torch
 
@@ -55,9 +55,29 @@ class NativeKernel(hal.Kernel[hal.BasePlan, _native.Plan]):
             address(call.alibi_slopes),
             _mask(call.mask),
             address(call.indices),
+            call.indices is not None and call.indices.ndim == 3,
             _scores(call.scores, call.score_queries),
             torch.get_num_threads(),
         )
+
+    def select(self, plan: hal.BasePlan, call: hal.SelectCall) -> None:
+        # A native plan only copies the tables. It makes attention's schedule when it first runs.
+        self.plan(plan, plan.step).select(
+            self._layers[call.layer],
+            addresses(call.layer),
+            FORMATS[call.q.dtype],
+            call.q.data_ptr(),
+            call.q.stride(),
+            call.weights.data_ptr(),
+            _mask(call.mask),
+            call.out.data_ptr(),
+            torch.get_num_threads(),
+        )
+
+
+class CpuPlan(hal.BasePlan):
+    def select_keys(self, call: hal.SelectCall) -> None:
+        next(kernel for kernel in self.kernels if isinstance(kernel, NativeKernel)).select(self, call)
 
 
 def _mask(mask: torch.Tensor | None) -> _native.Mask | None:

@@ -84,6 +84,19 @@ class Plan:
         key_ranges: int | None,
         /,
     ) -> None: ...
+    def select(
+        self,
+        layer: Layer,
+        addresses: Sequence[int | None],
+        dtype: Format,
+        q: int,
+        q_strides: Sequence[int],
+        weights: int,
+        mask: Mask | None,
+        out: int,
+        threads: int,
+        /,
+    ) -> None: ...
     def run(
         self,
         layer: Layer,
@@ -98,6 +111,7 @@ class Plan:
         slopes: int | None,
         mask: Mask | None,
         indices: int | None,
+        indices_by_head: bool,
         scores: Scores | None,
         threads: int,
         /,

@@ -8,18 +8,7 @@
 namespace hal {
 namespace {
 
-constexpr i64 kLineFloats = 16;
 constexpr i64 kScoreKeys = 1024;
-
-// Memory that the calling thread keeps between calls, since fresh pages would fault on every layer.
-float* workspace(i64 floats) {
-  thread_local std::vector<float> memory;
-  if (i64(memory.size()) < floats + kLineFloats) {
-    memory = std::vector<float>();
-    memory.resize(floats + kLineFloats);
-  }
-  return reinterpret_cast<float*>(round_up(reinterpret_cast<std::intptr_t>(memory.data()), kLineFloats * 4));
-}
 
 }  // namespace
 

@@ -156,13 +156,28 @@ struct Plan {
     if (key_ranges) batch.key_ranges = copy_of<std::int32_t>(*key_ranges, 2 * batch.q_starts.back());
   }
 
+  Cache cache_at(const Layer& layer, const LayerAddresses& addresses) const {
+    if (blocks_needed > layer.geometry.num_blocks) throw Refusal("A block id is outside the layer. Correct it.");
+    return layer.at(addresses);
+  }
+
+  void select(const Layer& layer, const LayerAddresses& addresses, Format dtype, Address q, const Strides& q_strides,
+              Address weights, const std::optional<Mask>& mask, Address out, int threads) const {
+    Call call{batch, cache_at(layer, addresses), dtype, rows_at(q, q_strides, dtype), {}};
+    call.mask = mask.value_or(Mask{});
+    const nb::gil_scoped_release unlocked;
+    select_keys(*layer.isa->attention(call.cache, dtype), call, optional_at<float>(weights),
+                optional_at<std::int32_t>(out), threads);
+  }
+
   void run(const Layer& layer, const LayerAddresses& addresses, Format dtype, Address q, const Strides& q_strides,
            Address out, const Strides& out_strides, OptionalAddress lse, OptionalAddress sinks, OptionalAddress slopes,
-           const std::optional<Mask>& mask, OptionalAddress indices, const std::optional<Scores>& scores, int threads) {
+           const std::optional<Mask>& mask, OptionalAddress indices, bool indices_by_head,
+           const std::optional<Scores>& scores, int threads) {
     std::vector<float> lse_errors(scores && mask ? batch.q_starts.back() * batch.options.kv_heads * batch.options.group
                                                  : 0);
     const Call call{batch,
-                    layer.at(addresses),
+                    cache_at(layer, addresses),
                     dtype,
                     rows_at(q, q_strides, dtype),
                     rows_at(out, out_strides, dtype),
@@ -171,12 +186,13 @@ struct Plan {
                     optional_at<float>(slopes),
                     mask.value_or(Mask{}),
                     optional_at<std::int32_t>(indices),
+                    indices_by_head,
                     lse_errors.empty() ? nullptr : lse_errors.data()};
-    if (blocks_needed > call.cache.num_blocks) throw Refusal("A block id is outside the layer. Correct it.");
     const Attention& kernel = *layer.isa->attention(call.cache, dtype);
-    if (!schedule || schedule->threads != threads || schedule->panel_queries != kernel.panel_queries) {
-      schedule =
-          std::make_shared<Schedule>(batch, call.cache.key.dim + call.cache.value.dim, threads, kernel.panel_queries);
+    if (!schedule || schedule->threads != threads || schedule->panel_queries != kernel.panel_queries ||
+        schedule->indices_by_head != indices_by_head) {
+      schedule = std::make_shared<Schedule>(batch, call.cache.key.dim + call.cache.value.dim, threads,
+                                            kernel.panel_queries, indices_by_head);
     }
     const std::shared_ptr<const Schedule> held = schedule;
     const nb::gil_scoped_release unlocked;
@@ -237,5 +253,6 @@ NB_MODULE(_native, m) {
   nb::class_<Plan>(m, "Plan")
       .def(nb::init<const Options&, i64, i64, const std::array<i64, 3>&, Address, Address, Address, Address,
                     OptionalAddress>())
+      .def("select", &Plan::select)
       .def("run", &Plan::run);
 }

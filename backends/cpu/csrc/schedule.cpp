@@ -53,7 +53,7 @@ void cut_into_splits(i64 most_splits, Unit& unit) {
   unit.splits = std::max<i64>(cdiv(length, unit.split_len), 1);
 }
 
-void add_units(const Batch& batch, i64 seq, Span run, int panel_queries, std::vector<Unit>& units) {
+void add_units(const Batch& batch, i64 seq, Span run, int panel_queries, bool heads_apart, std::vector<Unit>& units) {
   const Options& options = batch.options;
   const i64 queries = run.size() * options.group, all_queries = batch.tokens(seq).size() * options.group;
   // The wide kernel has the faster products, but it takes many queries to repay its copy of the keys.
@@ -61,7 +61,7 @@ void add_units(const Batch& batch, i64 seq, Span run, int panel_queries, std::ve
   const i64 most_queries = std::clamp<i64>(all_queries * options.kv_heads / 16, kUnitQueries / 2, kUnitQueries);
   const i64 unit_queries = narrow ? queries : round_up(cdiv(queries, cdiv(queries, most_queries)), panel_queries);
   // The narrow kernel walks several heads of a block together, in address order.
-  const i64 unit_heads = narrow && batch.lists == 1 ? kUnitQueries / queries : 1;
+  const i64 unit_heads = narrow && !heads_apart ? kUnitQueries / queries : 1;
   const i64 most_splits = std::max<i64>(kPiecesPerSequence / (cdiv(all_queries, unit_queries) * options.kv_heads), 1);
   for (i64 head = 0; head < options.kv_heads; head += unit_heads) {
     for (i64 query = 0; query < queries; query += unit_queries) {
@@ -78,13 +78,13 @@ void add_units(const Batch& batch, i64 seq, Span run, int panel_queries, std::ve
 
 }  // namespace
 
-Schedule::Schedule(const Batch& batch, i64 row_elements, int threads, int panel_queries)
-    : threads(threads), panel_queries(panel_queries) {
+Schedule::Schedule(const Batch& batch, i64 row_elements, int threads, int panel_queries, bool indices_by_head)
+    : threads(threads), panel_queries(panel_queries), indices_by_head(indices_by_head) {
   std::vector<Unit> whole;
   for (i64 seq = 0; seq < batch.seqs; ++seq) {
     for (Span rest = batch.tokens(seq); !rest.empty();) {
       const Span run = leading_run(batch, seq, rest);
-      add_units(batch, seq, run, panel_queries, whole);
+      add_units(batch, seq, run, panel_queries, batch.lists > 1 || indices_by_head, whole);
       rest.begin = run.end;
     }
   }

@@ -16,13 +16,14 @@ struct Task {
 
 struct Schedule {
   int threads, panel_queries;  // what it was made for
+  bool indices_by_head;
   int useful_threads = 1;
   i64 most_queries = 0;  // of any unit, over its heads
   std::vector<Unit> units;
   std::deque<Party> parties;  // which units point to
   std::vector<Task> tasks;    // longest first
 
-  Schedule(const Batch& batch, i64 row_elements, int threads, int panel_queries);
+  Schedule(const Batch& batch, i64 row_elements, int threads, int panel_queries, bool indices_by_head);
   Schedule(const Schedule&) = delete;
 };
 

@@ -7,7 +7,20 @@
 #include <xmmintrin.h>
 #endif
 
+#include "types.h"
+
 namespace hal {
+
+// Memory that the calling thread keeps between calls, since fresh pages would fault on every layer.
+inline float* workspace(i64 floats) {
+  constexpr i64 kLineFloats = 16;
+  thread_local std::vector<float> memory;
+  if (i64(memory.size()) < floats + kLineFloats) {
+    memory = std::vector<float>();
+    memory.resize(floats + kLineFloats);
+  }
+  return reinterpret_cast<float*>(round_up(reinterpret_cast<std::intptr_t>(memory.data()), kLineFloats * 4));
+}
 
 // Gives every thread one floating-point mode, so that no bit depends on which thread ran a task.
 class FloatMode {

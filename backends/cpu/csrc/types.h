@@ -173,8 +173,9 @@ struct Call {
   const float* sinks = nullptr;
   const float* slopes = nullptr;
   Mask mask = {};
-  const std::int32_t* indices = nullptr;  // [tokens, top_k]
-  float* lse_errors = nullptr;            // what rounding took from each LSE, which after a huge mask may be log(keys)
+  const std::int32_t* indices = nullptr;  // [tokens, top_k], or [tokens, kv_heads, top_k]
+  bool indices_by_head = false;
+  float* lse_errors = nullptr;  // what rounding took from each LSE, which after a huge mask may be log(keys)
 };
 
 struct Scores {
@@ -227,6 +228,19 @@ constexpr int kSplitAlign = 128;
 // Keys in a tile of the narrow kernel.
 constexpr int kNarrowTile = 64;
 
+// What `select` compares, for some tokens and keys of a sequence: a higher score has a higher rank.
+struct Ranks {
+  i64 seq;
+  Span tokens, keys;
+  std::uint32_t* data = nullptr;
+
+  // It leaves room for whole vectors, and keeps the tokens' lines in different cache sets.
+  i64 stride() const { return round_up(keys.size(), kSplitAlign) + 16; }
+  std::uint32_t* at(i64 token, i64 key) const { return data + (token - tokens.begin) * stride() + (key - keys.begin); }
+};
+// Below that of any score. It marks a key that the mask hides.
+constexpr std::uint32_t kHiddenRank = 0;
+
 // A unit's running softmax, `state_floats` long. It is opaque outside the kernels.
 using State = float*;
 
@@ -240,6 +254,9 @@ struct Attention {
   void (*fold)(const Cache&, i64 queries, State into, State next);
   void (*finish)(const Call&, const Unit&, State, float* scratch);
   void (*score)(const Call&, const Scores&, i64 seq, i64 head, Span keys, float* scratch);
+  i64 (*rank_floats)(const Cache&, i64 queries);
+  // `keys` start a multiple of kSplitAlign into those of the ranks. weights: [tokens, heads].
+  void (*rank)(const Call&, const float* weights, const Ranks&, Span keys, float* scratch);
 };
 
 // One row into or out of a cache that is not verbatim. `scale` is null if the side has none. Rows come out as float32.

@@ -22,7 +22,7 @@ def biases(batch, seq, kv_head, token):
         begin, end = batch.meta.key_ranges[token].tolist()
         seen &= (begin <= keys) & (keys < end)
     if attention.top_k:
-        seen &= np.isin(keys, options["indices"][token].numpy())
+        seen &= np.isin(keys, options["indices"][token].expand(batch.spec.num_kv_heads, -1)[kv_head].numpy())
     bias = np.tile(np.where(seen, 0.0, -np.inf), (group, 1))
     if attention.alibi:
         bias -= options["alibi_slopes"].numpy()[heads, None].astype(float) * abs(position - keys)

@@ -7,9 +7,10 @@
 
 using namespace hal;
 
-constexpr int kKeys = 300, kBlock = 4, kGroup = 3;
+constexpr int kKeys = 300, kBlock = 4, kGroup = 3, kTopK = 20;
 
-// The largest error of causal attention with float32 queries, against double precision on the rows as read back.
+// The largest error of causal attention and of `select` with float32 queries, against double precision on the rows as
+// read back.
 double largest_error(const Isa& isa, Format format, int dim, int queries) {
   const int value_dim = has_segments(format) ? 512 : dim;
   const Rotation turn(dim, 0), *rotation = format == Format::int8 ? &turn : nullptr;
@@ -39,7 +40,13 @@ double largest_error(const Isa& isa, Format format, int dim, int queries) {
   read_rows(isa, cache, slots, {bytes(rows), dim * 4, 0}, {}, 2);
   const Attention& kernel = *isa.attention(cache, Format::float32);
   const Rows q_rows{bytes(q), kGroup * dim * 4, dim * 4}, out_rows{bytes(out), q_rows.token, q_rows.head};
-  attend(kernel, {batch, cache, Format::float32, q_rows, out_rows}, Schedule(batch, 2 * dim, 2, kernel.panel_queries));
+  attend(kernel, {batch, cache, Format::float32, q_rows, out_rows},
+         Schedule(batch, 2 * dim, 2, kernel.panel_queries, false));
+  const auto weights = normal(queries * kGroup);
+  std::vector<std::int32_t> chosen(queries * kTopK);
+  batch.options.top_k = kTopK;
+  select_keys(kernel, {batch, cache, Format::float32, q_rows, {}}, weights.data(), chosen.data(), 2);
+  std::vector<std::vector<double>> scores(queries, std::vector<double>(kKeys));
 
   double largest = 0;
   const auto note = [&](double error) { largest = std::isnan(error) ? kInf : std::max(largest, error); };
@@ -49,10 +56,17 @@ double largest_error(const Isa& isa, Format format, int dim, int queries) {
     for (int key = 0; key <= kKeys - queries + row / kGroup; ++key) {
       double dot = 0;
       for (int i = 0; i < dim; ++i) dot += double(q[row * dim + i]) * rows[key * dim + i];
+      scores[row / kGroup][key] += weights[row] * std::max(dot, 0.) * 0.125;
       total += std::exp(dot * 0.125);
       for (int i = 0; i < dim; ++i) sums[i] += std::exp(dot * 0.125) * rows[key * dim + i];
     }
     for (int i = 0; i < value_dim; ++i) note(std::abs(out[row * dim + i] - sums[i] / total));
+  }
+  for (int token = 0; token < queries; ++token) {
+    std::vector<double> best(scores[token].begin(), scores[token].end() - (queries - 1 - token)), got;
+    for (int i = 0; i < kTopK; ++i) got.push_back(scores[token].at(chosen[token * kTopK + i]));
+    std::sort(best.rbegin(), best.rend()), std::sort(got.rbegin(), got.rend());
+    for (int i = 0; i < kTopK; ++i) note(std::abs(got[i] - best[i]));
   }
   return largest;
 }

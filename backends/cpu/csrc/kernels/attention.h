@@ -3,6 +3,7 @@
 
 #include "narrow.h"
 #include "scores.h"
+#include "select.h"
 #include "wide.h"
 
 namespace hal {
@@ -76,8 +77,9 @@ void finish(const Call& call, const Unit& unit, State state, float* scratch) {
 }
 
 template <class Math>
-constexpr Attention kAttention = {kPanel, Softmax::floats, scratch_floats<Math>, prepare<Math>, attend_split<Math>,
-                                  fold,   finish<Math>,    score<Math>};
+constexpr Attention kAttention = {
+    kPanel, Softmax::floats, scratch_floats<Math>, prepare<Math>,         attend_split<Math>,
+    fold,   finish<Math>,    score<Math>,          Indexer<Math>::floats, rank<Math>};
 
 }  // namespace
 }  // namespace hal

@@ -17,15 +17,17 @@ class Keys {
   Keys(const Call& call, const Unit& unit, i64 seq) : Keys(call, seq, unit.first_head) {
     if (!unit.sifted) return;
     const Query query(call.batch.options, unit.first_head, unit.first_query);
-    sift(call, query.token, unit.seen_by_all);
+    sift(call, query.token, unit.first_head, unit.seen_by_all);
     // Each head may have its own line of the mask.
     if (unit.queries * unit.heads == 1) mask_line = mask.line(query);
   }
 
   // From now on the candidates are the token's, and only those within `keys` pass.
-  void sift(const Call& call, i64 token, Span keys) {
+  void sift(const Call& call, i64 token, i64 kv_head, Span keys) {
     sifted = true, passing = keys;
-    if (call.indices) indices = call.indices + token * call.batch.options.top_k;
+    const Options& options = call.batch.options;
+    const i64 list = call.indices_by_head ? token * options.kv_heads + kv_head : token;
+    if (call.indices) indices = call.indices + list * options.top_k;
   }
 
   bool is_sifted() const { return sifted; }

@@ -26,10 +26,11 @@ inline bool has_integer_query(const Call& call) {
 template <class Math>
 class QueryReader {
  public:
-  QueryReader(const Call& call, i64 kv_head)
+  QueryReader(const Call& call, i64 kv_head) : QueryReader(call, kv_head, call.batch.options.scale) {}
+  QueryReader(const Call& call, i64 kv_head, double scale)
       : call(call),
         key(call.cache.key),
-        factor(double(call.batch.options.scale) * Math::unit(key.format) * key.fixed_scale(kv_head)),
+        factor(scale * Math::unit(key.format) * key.fixed_scale(kv_head)),
         usual_shift(std::clamp(exponent_of(factor), -kMostShift, kMostShift)),
         usual_scale{saturated(factor * power_of_two(-usual_shift)), 1} {}
 

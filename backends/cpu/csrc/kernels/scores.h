@@ -13,9 +13,9 @@ void score_panel(const Call& call, const WideScratch<Math>& scratch, const float
   const Panel<Math>& panel = scratch.panel(0);
   WideTile<Math> tile(call.cache, source, head, scratch.tile);
   while (!rest.empty()) {
-    tile.stage(rest, false);
+    tile.stage(leading_tile(rest, kWideTile), false);
     rest.begin = tile.candidates.end;
-    TileFetcher fetcher(call.cache, source, head, rest, kWideTile / (2 * kPatchHeight), false);
+    TileFetcher fetcher(call.cache, source, head, leading_tile(rest, kWideTile), kWideTile / (2 * kPatchHeight), false);
     Vec peaks[N] = {};
     panel.logits(call, tile, {0, tile.count}, scratch.logits, scratch.biases, peaks, [&] { fetcher.fetch_some(); });
     for (i64 key = 0; key < tile.count; ++key) {
@@ -54,7 +54,7 @@ void score(const Call& call, const Scores& scores, i64 seq, i64 head, Span keys,
     panel.pack(call, seq, head, count, [&](i64 lane) { return numbers[lane]; });
     const Span seen = panel.seen_by_any.within(keys);
     Keys source(call, seq, head);
-    if (options.top_k) source.sift(call, token, seen);
+    if (options.top_k) source.sift(call, token, head, seen);
     const auto add = count > kLanes ? score_panel<Math, 2> : score_panel<Math, 1>;
     add(call, scratch, lse, errors, source, head, options.top_k ? Span{0, options.top_k} : seen,
         scores.data + seq * scores.seq + head * scores.head, scores.key);

@@ -27,9 +27,9 @@ class Wide {
     const i64 patches =
         panels * (kWideTile / (2 * kPatchHeight)) + slices_in(call.cache.value.dim) * cdiv(unit.queries, kPatchHeight);
     while (!rest.empty()) {
-      tile.stage(rest, true);
+      tile.stage(leading_tile(rest, kWideTile), true);
       rest.begin = tile.candidates.end;
-      TileFetcher fetcher(call.cache, source, tile.head, rest, patches);
+      TileFetcher fetcher(call.cache, source, tile.head, leading_tile(rest, kWideTile), patches);
       for (i64 index = 0; index < panels; ++index) {
         scratch.panel(index).queries > kLanes ? attend_panel<2>(tile, index, softmax, fetcher)
                                               : attend_panel<1>(tile, index, softmax, fetcher);

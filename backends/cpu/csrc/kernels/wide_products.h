@@ -34,6 +34,15 @@ HAL_INLINE void multiply_patch(const float* a, const float* b, i64 depth, typena
   }
 }
 
+template <class Math, int M, int N>
+HAL_INLINE void store_patch(const typename Math::Sum (&sums)[M][N], float* dots) {
+  HAL_UNROLL
+  for (int m = 0; m < M; ++m) {
+    HAL_UNROLL
+    for (int n = 0; n < N; ++n) store(dots + m * kPanel + n * kLanes, Math::as_float(sums[m][n]));
+  }
+}
+
 // Floats between two slices of a staged tile. The spare line keeps the slices of one key in different cache sets.
 template <class Math>
 constexpr int kStagedSlice = (kWideTile + 2 * kPatchHeight) * Math::kOperands * kLanes + 16;
@@ -46,11 +55,7 @@ __attribute__((noinline)) void multiply_keys(const float* keys, const float* que
   for (int slice = 0; slice < slices; ++slice) {
     multiply_patch<Math, kDepth, 1>(keys + slice * kStagedSlice<Math>, queries + slice * kDepth * kPanel, kDepth, sums);
   }
-  HAL_UNROLL
-  for (int m = 0; m < M; ++m) {
-    HAL_UNROLL
-    for (int n = 0; n < N; ++n) store(dots + m * kPanel + n * kLanes, Math::as_float(sums[m][n]));
-  }
+  store_patch<Math>(sums, dots);
 }
 
 // One slice of M queries' running sums, scaled by keep[m], gains weights[operand][kPanel] times

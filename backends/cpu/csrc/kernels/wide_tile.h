@@ -52,9 +52,9 @@ struct WideTile {
         keys(memory),
         values(memory + slices_in(cache.key.dim) * kStagedSlice<Math>) {}
 
-  // Stages the keys of the leading tile of `rest`. An odd last one is doubled.
-  void stage(Span rest, bool with_values) {
-    candidates = leading_tile(rest, kWideTile);
+  // Stages the keys of at most kWideTile candidates. An odd last one is doubled.
+  void stage(Span next, bool with_values) {
+    candidates = next;
     count = source.is_sifted() ? source.list(candidates, positions) : candidates.size();
     if (!count) return;
     for (i64 key = 0; !source.is_sifted() && key < count; ++key) positions[key] = std::int32_t(candidates.begin + key);
@@ -95,12 +95,12 @@ struct WideTile {
 // Fetches the next tile's rows a few at a time, between the patches of this tile's products.
 class TileFetcher {
  public:
-  TileFetcher(const Cache& cache, const Keys& source, i64 head, Span rest, i64 calls, bool values = true)
+  TileFetcher(const Cache& cache, const Keys& source, i64 head, Span next, i64 calls, bool values = true)
       : cache(cache),
         source(source),
         head(head),
         values(values && cache.has_own_values()),
-        left(leading_tile(rest, kWideTile)),
+        left(next),
         rows_per_call(cdiv(left.size(), calls)) {
     if (!source.is_sifted() && !left.empty()) at.emplace(source.table, cache.block_size, left.begin);
   }
@@ -127,6 +127,7 @@ class TileFetcher {
 
   HAL_INLINE void fetch(const BlockCursor& key) const {
     prefetch_row(cache.key.rows.at(key, head), cache.key.row_bytes);
+    if (cache.key.has_token_scales()) prefetch_row(cache.key.scales.at(key, head), sizeof(float));
     if (values) prefetch_row(cache.value.rows.at(key, head), cache.value.row_bytes);
   }
 };
