@@ -60,7 +60,7 @@ const Isa* find_isa(const std::string& name) {
 // A layer's geometry. Its addresses come with each call.
 struct Layer {
   const Isa* isa;
-  Cache geometry;
+  Cache geometry{};
   std::shared_ptr<const Rotation> key_rotation, value_rotation;
 
   // The strides are those of the key, the value, k_scale and v_scale.
