@@ -11,7 +11,8 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionLayer, AttentionTy
 
 import hal
 from hal.vllm._batch import Batch, plan_kind
-from hal.vllm._cache import BorrowedCache, cache_dtype
+from hal.vllm._cache import BorrowedCache
+from hal.vllm._formats import in_format
 from hal.vllm._ranges import key_ranges
 from hal.vllm._support import chosen_backend, refuse_options, require, unpaged_spec
 
@@ -41,7 +42,7 @@ class Attention(AttentionImpl):
         self._attn_type = attn_type
         self._is_encoder = attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         dtype = torch.get_default_dtype()  # the model's, while vLLM builds it
-        self._stored_dtype = dtype if self._is_encoder else cache_dtype(kv_cache_dtype, dtype)
+        self._dtype = dtype
         self._sinks = sinks
         self._slopes = None
         if alibi_slopes is not None:
@@ -65,12 +66,12 @@ class Attention(AttentionImpl):
     def prepare(self, layer: Layer, block_size: int, config: VllmConfig) -> None:
         self._window_cuts_spans: bool = layer.mm_prefix_clamp_sliding_window
         self._sees_images: bool = layer.use_mm_prefix and config.model_config.is_mm_prefix_lm
-        self._spec = unpaged_spec(self.num_kv_heads, self.head_size, layer.head_size_v, self._stored_dtype)
+        self._spec = unpaged_spec(self.num_kv_heads, self.head_size, layer.head_size_v, self._dtype)
         if not self._is_encoder:
             # Rows that another layer wrote must be read with that layer's scales.
             layers = config.compilation_config.static_forward_context
             writer: AttentionLayer = layers[layer.kv_sharing_target_layer_name or layer.layer_name]
-            paged = dataclasses.replace(self._spec, block_size=block_size)
+            paged = in_format(dataclasses.replace(self._spec, block_size=block_size), self.kv_cache_dtype)
             self.cache = BorrowedCache(layer.layer_name, paged, config, writer._k_scale, writer._v_scale)  # noqa: SLF001
             self._spec = self.cache.spec
         for attention in self._possible_masks(layer, config):

@@ -4,11 +4,12 @@ from typing import ClassVar
 
 import torch
 from vllm.v1.attention.backend import MultipleOf
-from vllm.v1.kv_cache_interface import KVCacheLayout, KVCacheSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, KVCacheSpec
 
 from hal.vllm._attention import Attention
 from hal.vllm._batch import Builder
 from hal.vllm._cache import LAYOUTS
+from hal.vllm._formats import OUR_NAMES, sized
 from hal.vllm._latent import LatentAttention, LatentBuilder
 from hal.vllm._releases import Backend
 from hal.vllm._support import chosen_backend
@@ -16,7 +17,8 @@ from hal.vllm._support import chosen_backend
 
 class HalBackend(Backend):
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
-    supported_kv_cache_dtypes: ClassVar[list[str]] = []  # empty means any; `cache_dtype` refuses with a reason
+    supported_kv_cache_dtypes: ClassVar[list[str]] = []  # empty means any; `cache_format` refuses with a reason
+    _our_name: ClassVar[str | None] = None
 
     @staticmethod
     def get_name() -> str:
@@ -29,6 +31,10 @@ class HalBackend(Backend):
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         return tuple(layout for name, layout in LAYOUTS.items() if name in chosen_backend().capabilities.layouts)
+
+    @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        return sized(spec, cls._our_name)
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
@@ -85,3 +91,12 @@ class LatentBackend(HalBackend):
     @classmethod
     def is_mla(cls) -> bool:
         return True
+
+
+def backend_path(backend: type[HalBackend], cache_dtype: str) -> str:
+    """vLLM asks a backend's class for the size of a row, so each format that we name has a class of its own."""
+    name = backend.__name__
+    if cache_dtype in OUR_NAMES:
+        name = f"{name}_{cache_dtype}"
+        globals().setdefault(name, type(name, (backend,), {"_our_name": cache_dtype, "__module__": __name__}))
+    return f"{__name__}.{name}"

@@ -15,7 +15,8 @@ from vllm.v1.attention.backend import AttentionLayer, CommonAttentionMetadata, M
 
 import hal
 from hal.vllm._batch import Batch, Builder, plan_kind
-from hal.vllm._cache import BorrowedCache, cache_dtype
+from hal.vllm._cache import BorrowedCache
+from hal.vllm._formats import in_format
 from hal.vllm._support import chosen_backend, refusal, refuse_options, require, unpaged_spec
 
 
@@ -99,7 +100,6 @@ class LatentAttention(MLAAttentionImpl):
 
         self._backend = chosen_backend()
         dtype = torch.get_default_dtype()  # the model's, while vLLM builds it
-        self._stored_dtype = cache_dtype(kv_cache_dtype, dtype)
         self._attention = hal.AttentionSpec(num_heads=num_heads, scale=scale, window=sliding_window, dtype=dtype)
         self._latent_dim, self._rope_dim, self._up_projection = kv_lora_rank, qk_rope_head_dim, kv_b_proj
         self._expanded_widths = [qk_nope_head_dim, v_head_dim]
@@ -113,11 +113,12 @@ class LatentAttention(MLAAttentionImpl):
             latent_dim=self._latent_dim,
             rope_dim=self._rope_dim,
             block_size=block_size,
-            dtype=self._stored_dtype,
+            dtype=self._expanded.dtype,
         )
         scaled: AttentionLayer = layer
-        self.cache = BorrowedCache(layer.layer_name, spec, config, scaled._k_scale)  # noqa: SLF001
+        self.cache = BorrowedCache(layer.layer_name, in_format(spec, self.kv_cache_dtype), config, scaled._k_scale)  # noqa: SLF001
         require(layer.layer_name, self.cache.spec, self._attention)
+        self.can_expand &= not self.cache.spec.formats["key"].quantised  # or a result would depend on the batch
         self._latent_kind = plan_kind(self.cache.spec, self._attention)
         self._expanded_kind = plan_kind(self._expanded, self._attention)
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from vllm.config import AttentionConfig, VllmConfig, get_current_vllm_config_or_none
 from vllm.distributed import get_pp_group
+from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader import BaseModelLoader
@@ -22,8 +23,9 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 
 import hal
-from hal.vllm._backends import HalBackend, LatentBackend, StandardBackend
+from hal.vllm._backends import HalBackend, LatentBackend, StandardBackend, backend_path
 from hal.vllm._connector_weights import Checkpoint
+from hal.vllm._formats import cache_format, register_formats
 from hal.vllm._support import AFTER_STEP, WORKERS, chosen_backend, logger, refusal
 from hal.vllm._towers import Tower, require_tower
 
@@ -35,6 +37,8 @@ def take_over() -> None:
     current_platform.__class__ = HalPlatform  # in place, because many of vLLM's modules hold the object already
     MMEncoderAttention.forward = Tower.forward_native
     ray_env.DEFAULT_ENV_VAR_PREFIXES.add("HAL_")  # Ray's workers inherit only the variables that vLLM copies
+    register_formats()
+    _follow(EngineArgs, EngineArgs.create_model_config.__name__, _require_format)
     _follow(WorkerWrapperBase, WorkerWrapperBase.init_device.__name__, _adopt_worker)
     _follow(BaseModelLoader, BaseModelLoader.create_model.__name__, _watch_checkpoint)
 
@@ -51,6 +55,11 @@ def _follow(owner: type, name: str, then: Callable[[Any, Any], None]) -> None:
         return result
 
     setattr(owner, name, followed)
+
+
+def _require_format(arguments: EngineArgs, _model: object) -> None:
+    """Runs before vLLM checks the name itself, which would give no reason."""
+    cache_format(arguments.kv_cache_dtype)
 
 
 def _adopt_worker(wrapper: WorkerWrapperBase, _result: None) -> None:
@@ -101,10 +110,12 @@ class HalPlatform(_DevicePlatform):
         num_heads: int | None = None,
     ) -> str:
         """Runs for each kind of layer, as the model is built."""
+        cache_dtype = attn_selector_config.kv_cache_dtype or "auto"
+        cache_format(cache_dtype)  # a checkpoint can name one too
         backend = LatentBackend if attn_selector_config.use_mla else StandardBackend
         if reasons := backend.validate_configuration(device_capability=None, **attn_selector_config._asdict()):
             raise refusal(f"this model's attention as it is configured: {'; '.join(reasons)}")
-        return ".".join(backend.full_cls_name())
+        return backend_path(backend, cache_dtype)
 
     @classmethod
     def get_vit_attn_backend(

@@ -5,7 +5,9 @@ Test `RELEASE` in an `if` statement, against a literal. `python -m hal.vllm` the
 
 from dataclasses import dataclass
 
+import torch
 import vllm
+from vllm.config import cache as cache_config
 from vllm.v1 import kv_cache_interface as caches
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.core import single_type_kv_cache_manager as managers
@@ -52,6 +54,23 @@ def skips_connectors(request: Request) -> bool:
     if RELEASE >= (0, 34):
         return bool(request.skip_reading_external_kv)
     return bool(request.skip_reading_prefix_cache)
+
+
+def register_cache_dtype(name: str) -> bool:
+    """Makes `name` a `kv_cache_dtype` of bytes that only its backend understands, if this release allows it."""
+    if RELEASE >= (0, 33):
+
+        class Handler:
+            def torch_dtype(self) -> torch.dtype:
+                return torch.uint8
+
+            def quant_mode(self) -> caches.KVQuantMode:
+                return caches.KVQuantMode.CUSTOM
+
+        if not cache_config.is_known_kv_cache_dtype(name):
+            cache_config.register_kv_cache_dtype(name)(type(name, (Handler,), {"name": name}))
+        return True
+    return False
 
 
 class Backend(AttentionBackend):

@@ -7,7 +7,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from hal.vllm._latent import LatentAttention
 from tests.vllm.official.engines import MLA, assert_follows, generate, random_prompts, save_tiny, started
 
 
@@ -49,11 +48,7 @@ def test_a_checkpoints_scales(tmp_path, calls, strategy, scales):
             assert_follows(model, result, past_key_values=RoundingCache(torch.float8_e4m3fn, scales))
 
 
-def test_mla(tmp_path, calls, monkeypatch):
-    # An expanded prompt would attend over its own rows before they are rounded.
-    monkeypatch.setattr(
-        LatentAttention, "can_expand", property(lambda self: False, lambda self, _: None), raising=False
-    )
+def test_mla(tmp_path, calls):
     model = save_tiny(tmp_path, "deepseek_v2", **MLA)
     with started(tmp_path, kv_cache_dtype="fp8_e5m2") as llm:
         for result in generate(llm, random_prompts(20, 3)):

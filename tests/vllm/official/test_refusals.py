@@ -14,7 +14,8 @@ from tests.vllm.official.engines import save_tiny, started
 
 REFUSED = {
     "cpu does not support head_dim 20": ({"head_dim": 20}, {}),
-    "kv_cache_dtype int8_per_token_head": ({}, {"kv_cache_dtype": "int8_per_token_head"}),
+    "zero points.*Ours is kv_hal_int4_rotated": ({}, {"kv_cache_dtype": "int4_per_token_head"}),
+    "fp8_ds_mla is only for MLA": ({}, {"kv_cache_dtype": "fp8_ds_mla"}),
     "backend is set to FLASH_ATTN": ({}, {"attention_backend": "FLASH_ATTN"}),
     "R-SWA not supported": ({"rswa_window": 16}, {}),
 }

@@ -19,7 +19,7 @@ def server(tmp_path, calls):
     model = save_tiny(tmp_path, "llama")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    options = OPTIONS | {"host": "127.0.0.1", "port": port}
+    options = OPTIONS | {"host": "127.0.0.1", "port": port, "kv_cache_dtype": "kv_hal_int8_rotated"}
     (tmp_path / "serve.yaml").write_text(json.dumps(options))
     command = sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", tmp_path, "--config", tmp_path / "serve.yaml"
     with (
