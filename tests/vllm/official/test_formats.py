@@ -129,9 +129,11 @@ def test_each_name_has_its_format(name):
 @pytest.mark.every_release
 @pytest.mark.parametrize(("name", "dtype"), [("int8", torch.int8), ("fp8", torch.float8_e4m3fn)])
 def test_vllms_own_backend_finds_the_rows_and_scales(name, dtype):
-    _, memory, rows = filled(f"{name}_per_token_head")
+    _, written, rows = filled(f"{name}_per_token_head")
+    memory = torch.zeros_like(written)
     theirs = types.SimpleNamespace(_k_scale_cache=None, _set_kv_ptr_range=False)
-    TritonAttentionImpl._ensure_scale_caches(theirs, memory)
+    TritonAttentionImpl._ensure_scale_caches(theirs, memory)  # which may reset the scales
+    memory.copy_(written)
     halves = memory.view(dtype).transpose(1, 2).chunk(2, -1)
     found = [
         x[..., :32].float() * s[..., None]
