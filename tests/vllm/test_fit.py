@@ -149,6 +149,7 @@ BAD = {
     "does not hold vLLM. Give": lambda path: wheel(path, {"other.py": ""}),
     "not a zip file": lambda path: path.write_bytes(wheel(path, VLLM).read_bytes()[:200]),
     "invalid syntax": lambda path: wheel(path, VLLM | {"config/engine.py": "def ("}),
+    "nested too deeply": lambda path: wheel(path, VLLM | {"config/engine.py": "from . import *"}),
     "larger than 8 MiB": lambda path: wheel(path, VLLM | {"_version.py": " " * 2**24}),
     "Bad CRC": lambda path: path.write_bytes(
         wheel(path, VLLM)

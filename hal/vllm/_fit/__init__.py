@@ -22,7 +22,11 @@ def release_of(version: str) -> tuple[int, int]:
 
 def require_fit(package: Package, version: str) -> None:
     """Raises an `UnsupportedError` that lists what does not fit."""
-    if found := misfits(package, release_of(version)):
+    try:
+        found = misfits(package, release_of(version))
+    except RecursionError:
+        raise hal.HalError(f"The source in {str(package.root)!r} is nested too deeply to be checked.") from None
+    if found:
         raise _refusal("\n  ".join((f"kv-hal's adapter does not fit vLLM {version}:", *found)))
 
 

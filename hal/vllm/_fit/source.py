@@ -43,7 +43,7 @@ class Package:
         for node in tree.body:
             match node:
                 case ast.Assign(targets=[ast.Name("__version__"), *_], value=ast.Constant(str(version))):
-                    return version
+                    return repr(version)[1:-1]  # it will be printed
         return None
 
     def parsed(self, parts: list[str]) -> tuple[ast.Module, bool] | None:
