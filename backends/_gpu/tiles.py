@@ -131,10 +131,12 @@ def _choose(chip: Chip, cache: CacheShape, options: Options, queries: torch.dtyp
     rows = power_of_two(options.group)
     if not wide and rows <= setting.rows:
         setting = chip.narrow if width <= 128 and rows == _LEAST else setting._replace(rows=rows)
-    unmasked = wide and width <= 256 and not token_scales and not chip.few_registers
-    if options.top_k and setting.stages > 2:
-        setting = setting._replace(stages=setting.stages + setting.stages // 2)  # the index is a third dependent load
     crowded = latent and setting.rows >= 64
+    unmasked = wide and width <= 256 and not token_scales and not chip.few_registers
+    if options.top_k and latent and not crowded and cache.keys.runs[0].group:
+        setting = setting._replace(rows=_LEAST)  # with the loads of groups' scales, more rows or stages would spill
+    elif options.top_k and setting.stages > 2:
+        setting = setting._replace(stages=setting.stages + setting.stages // 2)  # the index is a third dependent load
     if (options.mask and setting.rows >= 64) or (options.top_k and crowded):  # their loads take registers too
         setting = setting._replace(keys=max(setting.keys // 2, _LEAST))
     tile = Tile(*setting, main, tail, values, casts, split_queries, split_weights, unmasked=unmasked, crowded=crowded)

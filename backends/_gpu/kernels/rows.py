@@ -20,7 +20,7 @@ def stored_rows(cache: tl.tuple, block: tl.tensor, offset: tl.tensor, head: tl.t
     """As `cache_rows`, in a way that shows the compiler how many bytes of a row it may load at once."""
     STEP: tl.constexpr = S.alignment * 8 // cache[0].dtype.element_ty.primitive_bitwidth
     if S.alignment < 16:
-        first = tl.multiple_of(cache[0] + head.to(tl.int64) * cache[3], tl.constexpr(S.alignment))
+        first = tl.multiple_of(cache[0] + head.to(tl.int64) * (cache[3] // STEP) * STEP, tl.constexpr(S.alignment))
         rows = first + (block.to(tl.int64) * (cache[1] // STEP) + offset.to(tl.int64) * (cache[2] // STEP)) * STEP
     else:
         rows = cache_rows(cache, block, offset, head)

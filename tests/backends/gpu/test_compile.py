@@ -77,7 +77,8 @@ def test_grouped_formats_are_loaded_in_words_and_spill_nothing(arch):
     kernels += compiled(arch, mla("fp8_ds_mla"), only=("attend",), top_k=1024)
     for kernel in kernels:
         assert (kernel.spilled, kernel.uses_matrix_instructions) == (0, True)
-        assert len(re.findall(r"ld\.global\S*\.b8|load_u(?:byte|8)", kernel.assembly)) <= 8  # a few are for scales
+        byte_loads = re.findall(r"ld\.global\S*\.b8|(?:global|buffer)_load_u(?:byte|8)", kernel.assembly)
+        assert len(byte_loads) <= 8  # a few are for scales
 
 
 @pytest.mark.parametrize(
