@@ -14,6 +14,7 @@ from hal_backends._gpu.operands import by_token, format_of, triton_operands
 from hal_backends._gpu.plan import GpuPlan
 from hal_backends._gpu.proof import Proofs, cache_of, on_trial, usual_dtype
 from hal_backends._gpu.runtime import Runtime, triton_kernels
+from hal_backends._gpu.selection import SelectingPlan
 from hal_backends._gpu.tiled import TritonKernel, turn
 from hal_backends._gpu.tiles import Chip, Tile
 from hal_backends._gpu.vendors import release
@@ -47,7 +48,7 @@ class TritonBackend(hal.Backend):
 
     priority = 80
     proves_kernels = True
-    plan_class = GpuPlan
+    plan_class = SelectingPlan
     kernels: Sequence[hal.Kernel[GpuPlan, Any]] = (TritonKernel(),)
     capabilities = hal.Capabilities(
         dtypes=hal.Format.names(),
@@ -68,6 +69,8 @@ class TritonBackend(hal.Backend):
         key_ranges=True,
         mask=True,
         top_k=True,
+        head_indices=True,
+        select=True,
         head_scales=True,
         device_lengths=True,
     )
@@ -229,6 +232,11 @@ class TritonBackend(hal.Backend):
     ) -> None:
         if self._proving and (fault := self.proofs.read(self, TritonKernel.name, cache_of(layer), slots.dtype)):
             raise self._no_kernel("read", {TritonKernel.name: fault})
+
+    def require_select(self, plan: hal.BasePlan, call: hal.SelectCall) -> None:
+        """Raises `UnsupportedError` if the kernels have chosen wrong keys in a sample of this kind of call."""
+        if self._proving and (fault := self.proofs.select(self, TritonKernel.name, plan, call)):
+            raise self._no_kernel("select from", {TritonKernel.name: fault})
 
     @property
     def _proving(self) -> bool:

@@ -99,7 +99,8 @@ def _cast(source: Any, target: Any, rounding: object = None) -> Any:
 
 
 def _dot(left: Any, right: Any, addend: Any, *precision: object) -> Any:
-    product = _numbers(left).astype(np.float32) @ _numbers(right).astype(np.float32)
+    # As on a GPU, every element's terms are added in one order. In BLAS, that depends on the element's place.
+    product = np.einsum("ik,kj->ij", *(np.ascontiguousarray(_numbers(each), np.float32) for each in (left, right)))
     return interpreter.TensorHandle(product + addend.data, addend.dtype.scalar)
 
 

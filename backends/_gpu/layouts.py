@@ -110,6 +110,8 @@ class Options:
     key_ranges: bool
     mask: bool
     top_k: bool
+    head_indices: bool = False
+    """Each KV head has indices of its own. That is up to each run."""
 
     @classmethod
     def of(cls, spec: hal.CacheSpec, attention: hal.AttentionSpec) -> "Options":

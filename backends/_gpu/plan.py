@@ -30,6 +30,8 @@ class Gpu(Protocol):
 
     def watch_flags(self) -> None: ...
 
+    def require_select(self, plan: hal.BasePlan, call: hal.SelectCall) -> None: ...
+
     def launch_tiled(
         self, kernel: Any, grid: Callable[[Tile], tuple[int, ...]], args: tuple[object, ...], tile: Tile
     ) -> None: ...
@@ -93,9 +95,12 @@ class GpuPlan(hal.BasePlan):
         self.gpu.runtime.refuse_capture("Planning", "Plan before the capture, and update between replays.")
 
     def attend(self, call: hal.AttentionCall) -> None:
+        self._note_capture()
+        super().attend(call)
+
+    def _note_capture(self) -> None:
         self._capturing = self.gpu.runtime.capturing()
         self._captured |= self._capturing
-        super().attend(call)
 
     def upload(self, step: hal.Step) -> Uploaded:
         """Schedules `step` and queues its work lists for the device, once however many kernels ask."""
@@ -120,7 +125,7 @@ class GpuPlan(hal.BasePlan):
         if not self._capturing:
             uploaded.buffers.await_upload()
         if self.capacity is not None:
-            kind = call.q.dtype, call.lse is None, call.scores is None
+            kind = call.q.dtype, call.lse is None, call.scores is None, call.indices is not None and call.indices.ndim
             if self._capturing or kind not in self._rehearsed:
                 self._rehearsed.add(kind)
                 sizes = self.scheduler.most(self.capacity, len(call.q))

@@ -17,6 +17,7 @@ import hal
 from hal_backends._gpu import samples
 from hal_backends._gpu.operands import once_for_each_layer
 from hal_backends._gpu.samples import Variant
+from hal_backends._gpu.selection_samples import selections
 
 _ADVICE = "Report this, with the output of hal-conformance. HAL_BACKEND=reference is slow but needs no kernel."
 
@@ -61,6 +62,13 @@ class Proofs:
     def attention(self, backend: Any, proven: "Proven", variant: Variant) -> str | None:
         if (key := (proven.key, variant)) not in self._verdicts:
             self._prove(key, backend, proven.name, proven.cache, lambda twin: proven.compare(twin, variant))
+        return self._verdicts[key]
+
+    def select(self, backend: Any, name: str, plan: hal.BasePlan, call: hal.SelectCall) -> str | None:
+        cache, mask = cache_of(call.layer), None if call.mask is None else call.mask.dtype
+        variant = Variant(call.q.dtype, call.layer.spec.layout, plan.step.device_kv_lens is not None, mask)
+        if (key := ("select", name, cache.key, _key_of(plan.attention), variant)) not in self._verdicts:
+            self._prove(key, backend, name, cache, lambda twin: _selections(twin, cache, plan.attention, variant))
         return self._verdicts[key]
 
     def _prove(
@@ -143,7 +151,8 @@ class Proven(hal.Kernel[Any, Any]):
             return reason
         mask, device_lengths = None if call.mask is None else call.mask.dtype, plan.step.device_kv_lens is not None
         results = call.lse is not None, call.scores is not None
-        variant = Variant(call.q.dtype, call.layer.spec.layout, device_lengths, mask, *results)
+        by_head = call.indices is not None and call.indices.ndim == 3
+        variant = Variant(call.q.dtype, call.layer.spec.layout, device_lengths, mask, *results, by_head)
         fault: str | None = plan.backend.proofs.attention(plan.backend, self, variant)
         return fault
 
@@ -193,6 +202,15 @@ def _rows(twin: Any, cache: Cache, dtype: torch.dtype, index: torch.dtype, *, wr
     rows = samples.Rows(twin.device, cache.spec, dtype, index, twin.runtime.copied_rows)
     what, compare = ("a write", rows.write_fault) if write else ("a read", rows.read_fault)
     return _attempt(twin, what, lambda: compare(twin))
+
+
+def _selections(twin: Any, cache: Cache, attention: hal.AttentionSpec, variant: Variant) -> str | None:
+    def select(batch: samples.Batch) -> str | None:
+        return batch.fault(type(twin).plan(twin, batch.spec, batch.attention, batch.meta))
+
+    twin.kernels, served = (_Idle(),), dataclasses.replace(attention, band=None)
+    batches = selections(twin.device, cache.spec, served, variant, twin.runtime.least_keys)
+    return next(filter(None, (_attempt(twin, each.name, functools.partial(select, each)) for each in batches)), None)
 
 
 def _attempt(twin: Any, what: str, compare: Callable[[], str | None]) -> str | None:

@@ -15,7 +15,7 @@ from hal_backends._gpu.arithmetic import cdiv
 _ROUNDING = {torch.float32: 1e-5, torch.float16: 2**-11, torch.bfloat16: 2**-8}  # as the contract has it
 _LOGIT_SPREAD = 2.0  # a few keys then decide each output, so that one wrong key shows
 _HUGE_SPREAD = 200.0
-_SHORT_REACH = 11
+SHORT_REACH = 11
 
 
 class Variant(NamedTuple):
@@ -27,6 +27,7 @@ class Variant(NamedTuple):
     mask: torch.dtype | None = None
     lse: bool = False
     scores: bool = False
+    head_indices: bool = False
 
 
 @functools.lru_cache(maxsize=256)
@@ -196,9 +197,15 @@ class Batch(_Sample):
             self._rounding = max(_ROUNDING[self.dtype], self._matmul_rounding())
 
     def fault(self, plan: hal.Plan) -> str | None:
-        """The room is for a kernel that rounds queries, keys, logits and probabilities to the queries' dtype."""
         inputs = {"q": self._q, **self._options, **self.layer.block_tensors()}
         before = {name: _bytes(tensor).clone() for name, tensor in inputs.items()}
+        if fault := self._mismatch(plan):
+            return fault
+        changed = [name for name, tensor in inputs.items() if not torch.equal(_bytes(tensor), before[name])]
+        return f"It changed its input {changed[0]} in {self.name}." if changed else None
+
+    def _mismatch(self, plan: hal.Plan) -> str | None:
+        """The room is for a kernel that rounds queries, keys, logits and probabilities to the queries' dtype."""
         results = self._results(plan)
         for part in self._compared or results:
             actual = results[part]
@@ -209,8 +216,7 @@ class Batch(_Sample):
             # Rounding errors do not all lean one way, so a small bias shows in the whole.
             if part != "LSE" and (error := (actual - expected).norm()) > 4 * self._rounding * size.norm():
                 return f"Its {what} differs from plain torch by {error / size.norm():.2%} overall."
-        changed = [name for name, tensor in inputs.items() if not torch.equal(_bytes(tensor), before[name])]
-        return f"It changed its input {changed[0]} in {self.name}." if changed else None
+        return None
 
     def _results(self, plan: hal.Plan) -> dict[str, torch.Tensor]:
         options, results = dict(self._options), {}
@@ -225,9 +231,11 @@ class Batch(_Sample):
             plan.run(self._q, self.layer, **options)
         return {"output": out.float()} | results
 
-    def _by_torch(self, tables: np.ndarray, kv_lens: np.ndarray, q_lens: np.ndarray) -> dict[str, torch.Tensor]:
-        """tables: [seqs, lists, blocks]. It takes all heads at once, where `reference` would launch work for each."""
-        spec, size, outs, lses, scores = self.spec, self.spec.block_size, [], [], self._scores.clone()
+    def _sequences(
+        self, tables: np.ndarray, kv_lens: np.ndarray, q_lens: np.ndarray
+    ) -> Iterator[tuple[int, slice, torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """Each one's number, tokens, dots [queries, kv_heads, group, keys], values, and lengths [heads, 1]."""
+        spec, size = self.spec, self.spec.block_size
         for seq, end in enumerate(np.cumsum(q_lens).tolist()):
             tokens, places = slice(end - int(q_lens[seq]), end), np.arange(kv_lens[seq].max())
             slots = np.where(places < kv_lens[seq, :, None], tables[seq][:, places // size] * size + places % size, -1)
@@ -235,13 +243,19 @@ class Batch(_Sample):
             key, value = rows[..., : spec.head_dim], rows[..., 0 if spec.latent_dim else spec.head_dim :]
             dots = torch.einsum("qhgd,khd->qhgk", self._q[tokens].float().unflatten(1, (spec.num_kv_heads, -1)), key)
             lengths = torch.from_numpy(kv_lens[seq].repeat(self.attention.num_heads // self.lists)).to(self.device)
-            logits = self._logits(dots.flatten(1, 2), tokens, lengths[:, None])
+            yield seq, tokens, dots, value[..., : spec.value_dim], lengths[:, None]
+
+    def _by_torch(self, tables: np.ndarray, kv_lens: np.ndarray, q_lens: np.ndarray) -> dict[str, torch.Tensor]:
+        """tables: [seqs, lists, blocks]. It takes all heads at once, where `reference` would launch work for each."""
+        outs, lses, scores = [], [], self._scores.clone()
+        for seq, tokens, dots, value, lengths in self._sequences(tables, kv_lens, q_lens):
+            logits = self._logits(dots.flatten(1, 2), tokens, lengths)
             if self.attention.sinks:
                 logits = torch.cat([logits, self._options["sinks"].expand(logits.shape[:2])[..., None]], -1)
             lses.append(logits.logsumexp(-1))
-            weights = logits.softmax(-1)[..., : len(places)].nan_to_num().reshape(dots.shape)
-            outs.append(torch.einsum("qhgk,khd->qhgd", weights, value[..., : spec.value_dim]).flatten(1, 2))
-            scores[seq, :, : len(places)] += weights[self._scored[tokens]].square().sum((0, 2))
+            weights = logits.softmax(-1)[..., : len(value)].nan_to_num().reshape(dots.shape)
+            outs.append(torch.einsum("qhgk,khd->qhgd", weights, value).flatten(1, 2))
+            scores[seq, :, : len(value)] += weights[self._scored[tokens]].square().sum((0, 2))
         return {"output": torch.cat(outs), "LSE": torch.cat(lses), "score of keys": scores}
 
     def _logits(self, dots: torch.Tensor, tokens: slice, lengths: torch.Tensor) -> torch.Tensor:
@@ -261,8 +275,9 @@ class Batch(_Sample):
         if self.meta.key_ranges is not None:
             begin, end = self.meta.key_ranges[tokens, :, None, None].to(self.device).unbind(1)
             seen &= (begin <= place) & (place < end)
-        if attention.top_k:
-            seen &= (options["indices"][tokens, :, None] == place).any(1, keepdim=True)
+        if "indices" in options:
+            lists = options["indices"][tokens].view(len(dots), -1, attention.top_k, 1)
+            seen &= (lists == place).any(2).repeat_interleave(dots.shape[1] // lists.shape[1], 1)
         if attention.mask:
             mask = options["mask"][tokens]
             column = (place - lengths + mask.shape[2]).expand_as(dots)
@@ -295,8 +310,11 @@ class Batch(_Sample):
         if top_k := attention.top_k:
             # Most are among the last keys, which a window or a chunk leaves visible.
             recent = top_k * 5 // 4 + 1
+            lists = (self.spec.num_kv_heads,) if self._variant.head_indices else ()
+            keys = keys.repeat(math.prod(lists))
             picks = keys[:, None] - 1 - np.stack([self._rng.permutation(recent)[:top_k] for _ in keys])
             picks[(keys > recent) & (np.arange(len(keys)) % 4 == 0), 0] = 0
+            picks = picks.reshape(-1, *lists, top_k)
             options["indices"] = torch.from_numpy(picks.clip(-1).astype(np.int32)).to(self.device)
         return options
 
@@ -337,7 +355,7 @@ def batches(
     split_keys: how many keys a decode program takes at least. A prefill program takes four times as many.
     """
     group, spec = attention.num_heads // spec.num_kv_heads, dataclasses.replace(spec, layout=variant.layout)
-    short, long = sample_attention(attention, _SHORT_REACH), sample_attention(attention, 4 * split_keys + 9)
+    short, long = sample_attention(attention, SHORT_REACH), sample_attention(attention, 4 * split_keys + 9)
     few = 16 // group + 2  # more rows than a decode tile has
     many = 128 // group + 2  # and than a prefill tile has
     drafts = min(max(16 // group, 2), 5)  # as a decode tile takes

@@ -60,6 +60,7 @@ class TiledRun:
         "indices",
         "lists",
         "lse_errors",
+        "options",
         "partials",
         "plan",
         "sizes",
@@ -72,6 +73,8 @@ class TiledRun:
         self.dtype = call.q.dtype
         # Sorted, a repeated index lies beside its twin, and the order in which they came cannot change the sums.
         self.indices = None if call.indices is None else call.indices.sort().values
+        by_head = call.indices is not None and call.indices.ndim == 3
+        self.options = dataclasses.replace(plan.options, head_indices=True) if by_head else plan.options
         rows = sizes.partial_rows * plan.format.list_heads
         self.stats_at = rows * plan.format.values.dim
         self.given: hal.AttentionCall | None = None
@@ -114,7 +117,7 @@ class TiledRun:
             *(items, self.partials, self.stats_at, self.tokens),
             *(call.alibi_slopes, *mask_operand(call.mask), self.indices),
             *(*triton_operands(call.layer, plan.gpu.chip.fp8), call.layer.num_blocks),
-            *(lists.block_ids, lists.key_ranges, plan.gpu.flags, *plan.constants, format_of(call.layer), plan.options),
+            *(lists.block_ids, lists.key_ranges, plan.gpu.flags, *plan.constants, format_of(call.layer), self.options),
         )
         rows = (plan.scheduler.wide if wide else plan.scheduler.narrow).rows
 
@@ -144,7 +147,7 @@ class TiledRun:
             *(by_token(call.q), call.lse, self.lse_errors, chosen, lists.spans, self.tokens),
             *(call.alibi_slopes, *mask_operand(call.mask), self.indices),
             *(cache.key, cache.key_scales, call.layer.num_blocks),
-            *(lists.block_ids, lists.key_ranges, gpu.flags, *plan.constants, format_of(call.layer), plan.options),
+            *(lists.block_ids, lists.key_ranges, gpu.flags, *plan.constants, format_of(call.layer), self.options),
         )
         turns = cdiv(_SCORE_PROGRAMS * gpu.runtime.processors, seqs * kv_heads)
 

@@ -100,6 +100,15 @@ def scoring_tile(chip: Chip, cache: CacheShape, options: Options, dtype: torch.d
     return tile.frugal() if tile.main > 256 else tile  # a whole latent row of each query and key would spill
 
 
+@functools.cache
+def rating_tile(chip: Chip, cache: CacheShape, options: Options, dtype: torch.dtype) -> Tile:
+    """The tile for `select`, whose rows are one query's heads. No step changes it, or with it a score's bits."""
+    tile = attention_tiles(chip, cache, replace(options, mask=False, top_k=False))[False, dtype]
+    if tile.main > 256 or tile.casts.dtype == "float32":  # held, such queries would spill
+        return tile.frugal()
+    return tile if options.group <= tile.rows else scoring_tile(chip, cache, options, dtype)
+
+
 def _operand_dtype(cache: CacheShape, queries: torch.dtype) -> torch.dtype:
     """The dtype of the dot products' operands. It is the queries' own, if that has the range of the stored numbers."""
     sides = cache.keys, cache.values

@@ -10,6 +10,7 @@ from hal_backends._gpu.kernels.copy import read, write
 from hal_backends._gpu.kernels.lengths import settle
 from hal_backends._gpu.kernels.rotation import turn
 from hal_backends._gpu.kernels.scores import score
+from hal_backends._gpu.kernels.selection import choose, rate
 from hal_backends._gpu.kernels.states import merge
 
-__all__ = ["attend", "merge", "read", "score", "settle", "turn", "write"]
+__all__ = ["attend", "choose", "merge", "rate", "read", "score", "settle", "turn", "write"]

@@ -39,7 +39,7 @@ from hal_backends._gpu.kernels.records import (
 from hal_backends._gpu.kernels.rows import cache_rows, constant, fixed_scale, stored_rows, token_rows
 from hal_backends._gpu.kernels.sight import Rules, Sight, apply_rules, seen_by_all, seen_by_any, sight_of
 from hal_backends._gpu.kernels.states import finish, inverse_of
-from hal_backends._gpu.kernels.tables import Picks, Table, blocks_exist, locate, picked_keys, picks_exist
+from hal_backends._gpu.kernels.tables import Picks, Table, blocks_exist, indices_of, locate, picked_keys, picks_exist
 
 
 class Source(NamedTuple):
@@ -187,7 +187,7 @@ def attend(
     begin, end = tl.load(item + BEGIN), tl.load(item + END)
     if A.top_k:
         low, high = seen_by_any(sight)
-        picks = Picks(sorted_indices + first_token.to(tl.int64) * top_k, low, high)
+        picks = Picks(indices_of(sorted_indices, first_token, kv_head, top_k, F, A), low, high)
         longest = keys if F.list_heads == F.heads else tl.load(item + LONGEST)
         end = tl.where(picks_exist(picks, table, longest, begin, end, flags), end, begin)
     else:

@@ -19,7 +19,7 @@ from hal_backends._gpu.kernels.records import (
 )
 from hal_backends._gpu.kernels.rows import cache_rows, constant, stored_rows, token_rows
 from hal_backends._gpu.kernels.sight import Rules, apply_rules, sight_of
-from hal_backends._gpu.kernels.tables import Table, blocks_exist, locate
+from hal_backends._gpu.kernels.tables import Table, blocks_exist, indices_of, locate
 
 
 @triton.jit
@@ -125,7 +125,7 @@ def score(
             logits = apply_rules(logits, sight, index, live, A)
             seen = counted[:, None] & (logits != -float("inf"))
             if A.top_k:
-                seen &= _is_picked(sorted_indices + token.to(tl.int64) * top_k, top_k, counted, index)
+                seen &= _is_picked(indices_of(sorted_indices, token, kv_head, top_k, F, A), top_k, counted, index)
             place = token.to(tl.int64) * (F.heads * A.group) + head
             excess = logits - tl.load(lse + place, mask=counted, other=0.0)[:, None]
             if lse_errors is not None:

@@ -52,6 +52,15 @@ class Picks(NamedTuple):
 
 
 @triton.jit
+def indices_of(
+    indices: tl.tensor, token: tl.tensor, kv_head: tl.tensor, top_k: tl.tensor, F: tl.constexpr, A: tl.constexpr
+) -> tl.tensor:
+    """The row of [tokens, top_k], or of [tokens, kv_heads, top_k]."""
+    row = token.to(tl.int64)
+    return indices + (row * F.heads + kv_head if A.head_indices else row) * top_k
+
+
+@triton.jit
 def picked_keys(picks: Picks, column: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The indices in the columns before `end`, and which of them count."""
     index = tl.load(picks.indices + column, mask=column < end, other=-1)

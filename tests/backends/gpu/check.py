@@ -52,7 +52,7 @@ class Pieces:
         return self._batches(self._default_cases()[::SHORT_STRIDE])
 
     def speed(self):
-        return self._parts("benchmarks.gpu")
+        return self._parts("benchmarks.gpu") + self._parts("benchmarks.gpu_select")
 
     def pool(self):
         return self._tests("tests/backends/gpu/test_device_pool.py")

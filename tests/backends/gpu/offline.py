@@ -117,7 +117,7 @@ def compiling_backend(arch):
 def compile_step(
     backend, spec, attention, q_lens=(1, 256), dtype=torch.bfloat16, only=None, num_blocks=64, mask_dtype=torch.bool
 ):
-    """The kernels of a write, a read, and a step with key scores."""
+    """The kernels of a write, a read, and a step with key scores, or of `select` if `only` names its kernels."""
     backend.runtime.compiled, backend.runtime.only = [], only
     dtype = spec.storage_dtype if spec.verbatim else dtype
     layer, heads = backend.allocate(spec, num_blocks), spec.num_kv_heads
@@ -144,7 +144,13 @@ def compile_step(
         options["mask"] = torch.ones(len(q), 1, 1024, dtype=mask_dtype)
     if attention.top_k:
         options["indices"] = torch.arange(attention.top_k, dtype=torch.int32).repeat(len(q), 1)
-    backend.plan(spec, attention, meta).run(q, layer, **options)
+        if heads > 1:
+            options["indices"] = options["indices"][:, None].expand(-1, heads, -1)
+    plan = backend.plan(spec, attention, meta)
+    if only and {"rate", "choose"} & set(only):
+        plan.select(q, layer, torch.empty(q.shape[:2]), mask=options.get("mask"))
+    else:
+        plan.run(q, layer, **options)
     return backend.runtime.compiled
 
 

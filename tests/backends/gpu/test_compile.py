@@ -31,12 +31,12 @@ def mla(dtype="bfloat16"):
     return hal.CacheSpec.mla(latent_dim=512, rope_dim=64, dtype=dtype)
 
 
-def compiled(arch, spec, dtype=torch.bfloat16, only=None, mask_dtype=torch.bool, **attention):
+def compiled(arch, spec, dtype=torch.bfloat16, only=None, mask_dtype=torch.bool, q_lens=(1, 256), **attention):
     backend = compiling_backend(arch)
     attention = hal.AttentionSpec(**{"num_heads": 128 if spec.latent_dim else 32, "scale": 0.1} | attention)
     # Above 2 GiB, AMD's compiler cannot use 32-bit offsets, and needs more registers.
     blocks = 2**31 // backend.allocate(spec, 1).key.nbytes + 1
-    kernels = compile_step(backend, spec, attention, dtype=dtype, only=only, num_blocks=blocks, mask_dtype=mask_dtype)
+    kernels = compile_step(backend, spec, attention, q_lens, dtype, only, blocks, mask_dtype)
     for kernel in kernels:
         assert kernel.shared_bytes <= (SHARED_KIB | OTHER_SHARED_KIB)[arch] << 10, kernel.name
     return kernels
@@ -122,6 +122,30 @@ def test_a_rule_keeps_the_matrix_instructions_and_spills_nothing(arch, rules):
     for kernel in compiled(arch, spec, only=("attend",), **options):
         assert (kernel.spilled, kernel.uses_matrix_instructions) == (0, True)
         assert arch != "sm_90" or set(kernel.prefetching) == {True}
+
+
+def index_keys(dtype, **options):
+    return hal.CacheSpec.mla(latent_dim=128, rope_dim=0, dtype=dtype, **options)
+
+
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_select_uses_matrix_instructions_and_spills_nothing(arch):
+    """A single query takes both rounds of `choose`, which is compiled for one chip of each family."""
+    spec = index_keys("float8_e4m3fn", scales="token")
+    names = ("rate", "choose", "choose") if arch in ("sm_90", "gfx942", "gfx1100") else ("rate",)
+    kernels = compiled(arch, spec, only=names, q_lens=[1], num_heads=64, top_k=16)
+    assert [(kernel.name, kernel.spilled) for kernel in kernels] == [(name, 0) for name in names]
+    assert kernels[0].uses_matrix_instructions
+    assert not arch.startswith("sm_") or re.search(r"async_copy.*x128x!tt.ptr", kernels[0].ir)  # keys are prefetched
+    assert not re.search(r"ld\.global\S*\.b8|load_u(?:byte|8)", kernels[0].assembly)
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+def test_every_option_of_select_and_indices_for_each_head_compile(arch):
+    rules = {"window": 1000, "chunk": 512, "key_ranges": True, "mask": True, "mask_dtype": torch.float32}
+    kernels = compiled(arch, index_keys("mxfp4", rotate=True), only=("rate", "choose"), num_heads=130, top_k=9, **rules)
+    kernels += compiled(arch, grouped(64), only=("attend",), top_k=9)
+    assert [(kernel.name, kernel.spilled) for kernel in kernels] == [("rate", 0), ("choose", 0), ("attend", 0)]
 
 
 def test_the_checks_notice_three_stages_and_fusion(monkeypatch):

@@ -7,6 +7,7 @@ import hal
 from tests.backends.gpu import test_rules
 from tests.backends.gpu.support import Problem
 from tests.backends.gpu.test_kernels import problem
+from tests.backends.gpu.test_select import Indexer
 
 pytestmark = [pytest.mark.full, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -65,6 +66,24 @@ def test_a_graph_is_captured_once_and_replayed(backend, tables_on):
         backend.check_errors()
         torch.testing.assert_close(backend.read(case.layer, slots), (key, value), atol=0, rtol=0)
         case.assert_close((out[:used], lse[:used]), case.expected(meta, q[:used]))
+
+
+def test_select_is_replayed_and_waits_for_nothing():
+    case = Indexer(hal.get_backend("cuda"), [(5000, 1), (700, 3)], top_k=64)
+    plan, graph = case.plan(capacity=hal.Capacity(seqs=2, tokens=4, kv_len=5000)), torch.cuda.CUDAGraph()
+    case.select(plan)
+    torch.cuda._sleep(BUSY_CYCLES)
+    woken = torch.cuda.current_stream().record_event()
+    chosen = case.select(plan)
+    assert not woken.query()
+    case.assert_chosen(chosen)
+    with torch.cuda.graph(graph):
+        chosen = case.select(plan)
+    for kv_lens, q_lens in [([40, 700], [2, 2]), ([4321, 0], [1, 0])]:
+        plan.update(meta := hal.ForwardMeta(case.tables, kv_lens, q_lens))
+        graph.replay()
+        case.backend.check_errors()
+        case.assert_chosen(chosen, meta)
 
 
 def test_nothing_waits_for_the_device(backend):
