@@ -1,6 +1,5 @@
 // Chooses each token's best keys. The kernels rank a few tokens' keys at a time, and a radix search finds the best.
 #include <mutex>
-#include <numeric>
 
 #include "operations.h"
 #include "threads.h"

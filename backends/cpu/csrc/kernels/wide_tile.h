@@ -57,7 +57,7 @@ struct WideTile {
     candidates = next;
     count = source.is_sifted() ? source.list(candidates, positions) : candidates.size();
     if (!count) return;
-    for (i64 key = 0; !source.is_sifted() && key < count; ++key) positions[key] = std::int32_t(candidates.begin + key);
+    if (!source.is_sifted()) std::iota(positions, positions + count, std::int32_t(candidates.begin));
     stage_side<false>(cache.key, keys, k_scales);
     if (with_values) stage_side<true>(cache.value, values, v_scales);
   }
@@ -66,11 +66,18 @@ struct WideTile {
   template <bool Values>
   void stage_side(const Side& side, float* operands, float* scales) {
     const char* rows[kWideTile + 1];
-    BlockCursor at(source.table, cache.block_size, positions[0]);
-    for (i64 key = 0; key < count; ++key, at.advance()) {
-      if (source.is_sifted()) at = BlockCursor(source.table, cache.block_size, positions[key]);
-      rows[key] = side.rows.at(at, head);
-      if (side.has_token_scales()) scales[key] = load<float>(side.scales.at(at, head)) * (Values ? kTokenScaleGain : 1);
+    for (i64 key = 0; key < count;) {
+      const BlockCursor at(source.table, cache.block_size, positions[key]);
+      const i64 run = source.is_sifted() ? 1 : std::min(count - key, at.block_size - at.offset);
+      const char* row = side.rows.at(at, head);
+      for (i64 i = 0, step = side.rows.offset; i < run; ++i, row += step) rows[key + i] = row;
+      if (side.has_token_scales()) {
+        const char* scale = side.scales.at(at, head);
+        for (i64 i = 0, step = side.scales.offset; i < run; ++i, scale += step) {
+          scales[key + i] = load<float>(scale) * (Values ? kTokenScaleGain : 1);
+        }
+      }
+      key += run;
     }
     rows[count] = rows[count - 1];
     if (side.has_token_scales()) scales[count] = scales[count - 1];
