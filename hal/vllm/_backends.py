@@ -12,6 +12,7 @@ from hal.vllm._cache import LAYOUTS
 from hal.vllm._formats import OUR_NAMES, sized
 from hal.vllm._latent import LatentAttention, LatentBuilder
 from hal.vllm._releases import Backend
+from hal.vllm._sparse import SparseAttention
 from hal.vllm._support import chosen_backend
 
 
@@ -90,6 +91,16 @@ class LatentBackend(HalBackend):
 
     @classmethod
     def is_mla(cls) -> bool:
+        return True
+
+
+class SparseBackend(LatentBackend):
+    @staticmethod
+    def get_impl_cls() -> type[SparseAttention]:
+        return SparseAttention
+
+    @classmethod
+    def is_sparse(cls) -> bool:
         return True
 
 

@@ -6,6 +6,7 @@ trailing sequences that have nothing in the cache yet, so nothing is ever read b
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -90,9 +91,7 @@ class LatentAttention(MLAAttentionImpl):
             alibi_slopes=alibi_slopes,
             logits_soft_cap=logits_soft_cap,
             kv_sharing_target_layer_name=kv_sharing_target_layer_name,
-            indexer=indexer,
             q_pad_num_heads=q_pad_num_heads,
-            **options,
         )
         # vLLM reads these.
         self.num_heads, self.head_size, self.scale, self.num_kv_heads = num_heads, head_size, scale, num_kv_heads
@@ -105,6 +104,10 @@ class LatentAttention(MLAAttentionImpl):
         self._expanded_widths = [qk_nope_head_dim, v_head_dim]
         self._expanded = unpaged_spec(num_heads, qk_head_dim, v_head_dim, dtype)
         self.can_expand = not self._backend.unsupported(self._expanded, self._attention)
+        self._take_options(options | {"indexer": indexer})
+
+    def _take_options(self, options: dict[str, Any]) -> None:
+        refuse_options(**options)
 
     def prepare(self, layer: MLAAttention, block_size: int, config: VllmConfig) -> None:
         if layer.non_causal_multi_token_decode:
@@ -148,7 +151,13 @@ class LatentAttention(MLAAttentionImpl):
         if kind not in batch.plans:
             meta = batch.paged(attn_metadata.num_decodes)
             batch.plans[kind] = self._backend.plan(self.cache.spec, self._attention, meta)
-        return batch.plans[kind].run(q, self.cache.over(kv_c_and_k_pe_cache)), None
+        return batch.plans[kind].run(
+            q, self.cache.over(kv_c_and_k_pe_cache), indices=self._indices(attn_metadata)
+        ), None
+
+    def _indices(self, metadata: LatentMetadata) -> torch.Tensor | None:
+        """The keys that each query attends over, [tokens, top_k], or None for all."""
+        return None
 
     def forward_mha(
         self,

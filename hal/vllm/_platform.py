@@ -10,12 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm.config import AttentionConfig, VllmConfig, get_current_vllm_config_or_none
+from vllm.config import AttentionConfig, CompilationConfig, VllmConfig, get_current_vllm_config_or_none
 from vllm.distributed import get_pp_group
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers.attention import MMEncoderAttention
+from vllm.model_executor.layers.attention import MLAAttention, MMEncoderAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader import BaseModelLoader
+from vllm.model_executor.models.registry import ModelRegistry
 from vllm.platforms import Platform, current_platform
 from vllm.ray import ray_env
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
@@ -23,9 +24,10 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 
 import hal
-from hal.vllm._backends import HalBackend, LatentBackend, StandardBackend, backend_path
+from hal.vllm._backends import HalBackend, LatentBackend, SparseBackend, StandardBackend, backend_path
 from hal.vllm._connector_weights import Checkpoint
 from hal.vllm._formats import cache_format, register_formats
+from hal.vllm._sparse import adopt_indexer
 from hal.vllm._support import AFTER_STEP, WORKERS, chosen_backend, logger, refusal
 from hal.vllm._towers import Tower, require_tower
 
@@ -41,6 +43,16 @@ def take_over() -> None:
     _follow(EngineArgs, EngineArgs.create_model_config.__name__, _require_format)
     _follow(WorkerWrapperBase, WorkerWrapperBase.init_device.__name__, _adopt_worker)
     _follow(BaseModelLoader, BaseModelLoader.create_model.__name__, _watch_checkpoint)
+    _take_over_indexers()
+
+
+@functools.cache
+def _take_over_indexers() -> None:
+    _follow(MLAAttention, "__init__", adopt_indexer)
+    CompilationConfig._attention_ops.append("kv_hal::vllm_select")  # noqa: SLF001 - it stays out of CUDA graphs
+    # On GPUs, vLLM's default classes for these fuse the indexer with the cache's writes. Ours are its portable ones.
+    for name in ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel"):
+        ModelRegistry.register_model(name, f"hal.vllm._indexer:{name}")
 
 
 @functools.cache
@@ -112,7 +124,8 @@ class HalPlatform(_DevicePlatform):
         """Runs for each kind of layer, as the model is built."""
         cache_dtype = attn_selector_config.kv_cache_dtype or "auto"
         cache_format(cache_dtype)  # a checkpoint can name one too
-        backend = LatentBackend if attn_selector_config.use_mla else StandardBackend
+        latent = SparseBackend if attn_selector_config.use_sparse else LatentBackend
+        backend = latent if attn_selector_config.use_mla else StandardBackend
         if reasons := backend.validate_configuration(device_capability=None, **attn_selector_config._asdict()):
             raise refusal(f"this model's attention as it is configured: {'; '.join(reasons)}")
         return backend_path(backend, cache_dtype)

@@ -24,7 +24,10 @@ ADAPTER = Path(__file__).parents[1]
 # Any other public name that we define in a subclass of vLLM's must be an override.
 _OUR_OWN = ("prepare",)
 # vLLM calls these on a backend although no base class has them, so one of its own backends shows their arguments.
-_EXAMPLES = {"do_kv_cache_update": ("vllm.v1.attention.backends.triton_attn", "TritonAttentionImpl")}
+_EXAMPLES = {
+    "record_logical_topk_ready": ("vllm.model_executor.layers.attention.sparse_mla_attention", "SparseMLACommonImpl"),
+    "do_kv_cache_update": ("vllm.v1.attention.backends.triton_attn", "TritonAttentionImpl"),
+}
 
 
 def misfits(vllm: Package, release: tuple[int, int], adapter: Path = ADAPTER) -> list[str]:

@@ -38,7 +38,7 @@ _INHERITED = {
     "Enum": ("name", "value"),
     "Logger": dir(logging.Logger),
     "NamedTuple": ("_asdict", "_replace"),
-    "Module": ("modules", "named_modules", "parameters", "named_parameters", "state_dict"),
+    "Module": ("modules", "named_modules", "parameters", "named_parameters", "state_dict", "register_forward_pre_hook"),
 }
 
 
@@ -238,10 +238,26 @@ class Scope:
             for scope, bound in ((kind, name), *((method, f".{name}") for method in kind.methods)):
                 if (found := scope.own(bound)) is not None:
                     return found
+        if any(name in method.set_by_helpers() for kind in self.ancestors for method in kind.methods):
+            return PLAIN
         bases = [last_name(base) for kind in self.ancestors for base in vars(kind.node)["bases"]]
         if any(base.endswith(end) and name in names for base in bases for end, names in _INHERITED.items()):
             return PLAIN
         return None
+
+    def set_by_helpers(self) -> Iterator[str]:
+        """The attributes that a constructor leaves to functions, which it gives `self` as their first argument."""
+        for node in self.nodes() if self.name.endswith(".__init__") else ():
+            match node:
+                case ast.Call(ast.Name() as function, [ast.Name("self"), *_]):
+                    helpers = (each.node for each in scopes(self.value(function)))
+                    for helper in (each for each in helpers if isinstance(each, ast.FunctionDef) and each.args.args):
+                        for each in ast.walk(helper):
+                            match each:
+                                case ast.Attribute(ast.Name(owner), name, ast.Store()) if (
+                                    owner == helper.args.args[0].arg
+                                ):
+                                    yield name
 
     def result(self) -> Value:
         """What a call of this class or function gives."""

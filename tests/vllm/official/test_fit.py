@@ -23,6 +23,7 @@ PLANTED = [
     ("v1/attention/backend.py", r"output_block_scale: .*\n", r"\g<0>bias=None,\n", "forward has the argument `bias`"),
     ("v1/attention/backends/registry.py", r"def register_backend\(", r"\g<0>device,", "register_backend does not fit"),
     ("model_executor/models/llama4.py", r"self\.attn_temperature_tuning", "self.x", "attn_temperature_tuning is gone"),
+    ("model_executor/layers/sparse_attn_indexer.py", r"indexer\.wk_weights_proj =", "x =", "wk_weights_proj is gone"),
     ("lora/worker_manager.py", r"\b_load_adapter\b", "_read", "LoRAManager._load_adapter is gone"),
 ]
 

@@ -53,8 +53,8 @@ def rounded(spec, key, value=None):
 
 
 class RoundingCache(transformers.DynamicCache):
-    def __init__(self, latent=False, **options):
-        super().__init__()
+    def __init__(self, latent=False, config=None, **options):
+        super().__init__(config=config)
         self.latent, self.options = latent, options
 
     def update(self, key, value, *rest):
