@@ -43,6 +43,7 @@ def take_over() -> None:
     _follow(EngineArgs, EngineArgs.create_model_config.__name__, _require_format)
     _follow(WorkerWrapperBase, WorkerWrapperBase.init_device.__name__, _adopt_worker)
     _follow(BaseModelLoader, BaseModelLoader.create_model.__name__, _watch_checkpoint)
+    _follow(BaseModelLoader, BaseModelLoader.create_model.__name__, _refuse_before_loading)
     _take_over_indexers()
 
 
@@ -87,6 +88,11 @@ def _check_step(worker: WorkerBase, output: object) -> None:
         chosen_backend().check_errors()
         if worker in AFTER_STEP:
             AFTER_STEP[worker]()
+
+
+def _refuse_before_loading(_loader: BaseModelLoader, _model: torch.nn.Module) -> None:
+    if (config := get_current_vllm_config_or_none()) is not None:
+        _require_our_layers(config)
 
 
 def _watch_checkpoint(loader: BaseModelLoader, model: torch.nn.Module) -> None:
@@ -142,14 +148,19 @@ class HalPlatform(_DevicePlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
-        """Runs once the model is built, so it can find the layers that never asked which backend to use."""
-        layers: dict[str, AttentionLayerBase] = vllm_config.compilation_config.static_forward_context
-        for name, layer in layers.items():
-            if isinstance(layer, AttentionLayerBase):
-                backend = layer.get_attn_backend()
-                if not (issubclass(backend, HalBackend) or backend.is_ssm()):
-                    raise refusal(name, f"The model ties that layer to vLLM's {backend.__name__}.")
+        """Runs once the model is loaded, by whichever loader."""
+        _require_our_layers(vllm_config)
         super().update_block_size_for_backend(vllm_config)
+
+
+def _require_our_layers(vllm_config: VllmConfig) -> None:
+    """Finds the layers that never asked which backend to use."""
+    layers: dict[str, AttentionLayerBase] = vllm_config.compilation_config.static_forward_context
+    for name, layer in layers.items():
+        if isinstance(layer, AttentionLayerBase):
+            backend = layer.get_attn_backend()
+            if not (issubclass(backend, HalBackend) or backend.is_ssm()):
+                raise refusal(name, f"The model ties that layer to vLLM's {backend.__name__}.")
 
 
 def _require_cpu_build() -> None:

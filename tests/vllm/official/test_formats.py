@@ -2,6 +2,7 @@
 
 import json
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -71,7 +72,8 @@ class RoundingCache(transformers.DynamicCache):
 def assert_holds_what_is_planned(llm, folder, capsys, **options):
     flags = [f"--{name.replace('_', '-')}" + f"={value}" * (name != "rotate") for name, value in options.items()]
     capsys.readouterr()
-    main(["plan", str(folder), "--json", "--memory", str(OPTIONS["kv_cache_memory_bytes"]), *flags])
+    with mock.patch.dict(transformers.CONFIG_MAPPING._extra_content, clear=True):  # vLLM puts its own classes there
+        main(["plan", str(folder), "--json", "--memory", str(OPTIONS["kv_cache_memory_bytes"]), *flags])
     plan = json.loads(capsys.readouterr().out)
     config = llm.llm_engine.vllm_config.cache_config
     # vLLM counts the blocks of each kind of layer apart.

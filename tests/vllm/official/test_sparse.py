@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+import transformers
 from torch._dynamo.utils import counters
 from vllm.config import CompilationMode
 
@@ -30,7 +31,8 @@ SPARSE = MLA | {"index_topk": 8, "index_n_heads": 16, "index_head_dim": 32}
 
 @pytest.fixture(autouse=True)
 def own_environment(monkeypatch):
-    """vLLM sets this variable for these models, and it would keep later tests' models from being compiled."""
+    """For these models vLLM replaces transformers' config class, and sets a variable that switches compiling off."""
+    monkeypatch.setattr(transformers.CONFIG_MAPPING, "_extra_content", {})
     monkeypatch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "")
     monkeypatch.delenv("VLLM_USE_BREAKABLE_CUDAGRAPH")
 
@@ -121,3 +123,12 @@ def test_what_cannot_be_served(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Indexer, "__init__", build_another)
     assert_refused("the indexer .*Another")
+
+
+def test_deepseek_v4_is_refused_before_its_weights_are_read(tmp_path):
+    sizes = {"vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 1, "n_routed_experts": 8}
+    config = transformers.DeepseekV4Config(**sizes, moe_intermediate_size=64, architectures=["DeepseekV4ForCausalLM"])
+    config.save_pretrained(tmp_path)
+    options = {"skip_tokenizer_init": True, "dtype": "bfloat16"}
+    with pytest.raises(hal.UnsupportedError, match="ties that layer"), started(tmp_path, **options):
+        pass
