@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 import hal
-from hal.vllm._releases import register_cache_dtype
+from hal.vllm._releases import has_registered_dtype, register_cache_dtype
 from hal.vllm._support import refusal
 
 Options = dict[str, Any]
@@ -76,7 +76,7 @@ def row_parts(spec: hal.CacheSpec) -> dict[str, tuple[torch.dtype, int]]:
 
 def sized(spec: AttentionSpec, our_name: str | None) -> AttentionSpec:
     """Tells vLLM the bytes of a row where it cannot work them out. A spec does not say which of our names it has."""
-    if spec.kv_quant_mode.name == "CUSTOM":
+    if has_registered_dtype(spec):
         name = our_name or get_current_vllm_config().cache_config.cache_dtype  # a layer that is skipped may be asked
     elif spec.kv_quant_mode.is_per_token_head:
         name = spec.kv_quant_mode.name.lower()

@@ -73,6 +73,12 @@ def register_cache_dtype(name: str) -> bool:
     return False
 
 
+def has_registered_dtype(spec: caches.AttentionSpec) -> bool:
+    if RELEASE >= (0, 33):
+        return bool(spec.kv_quant_mode == caches.KVQuantMode.CUSTOM)  # until 0.35 it has another mode's name
+    return False
+
+
 class Backend(AttentionBackend):
     """Answers the questions that only some releases ask."""
 

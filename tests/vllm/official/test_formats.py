@@ -41,6 +41,7 @@ NAMES = {
 }
 NAMES |= {f"{name}_rotated": options | {"rotate": True} for name, options in NAMES.items() if "kv_hal" in name}
 WINDOW = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+NEEDS_HOOK = pytest.mark.skipif(RELEASE < (0, 33), reason="it takes no names from a plugin")
 # A number that lies between two codes may round either way here and in transformers.
 TOLERANCE = 5e-3
 
@@ -85,8 +86,8 @@ def assert_holds_what_is_planned(llm, folder, capsys, **options):
     ("name", "family", "config"),
     [
         pytest.param("int8_per_token_head", "gemma2", WINDOW, marks=pytest.mark.every_release),
-        ("kv_hal_int4_rotated", "gemma2", WINDOW),
-        ("kv_hal_int4_rotated", "deepseek_v2", MLA),
+        pytest.param("kv_hal_int4_rotated", "gemma2", WINDOW, marks=[pytest.mark.every_release, NEEDS_HOOK]),
+        pytest.param("kv_hal_int4_rotated", "deepseek_v2", MLA, marks=NEEDS_HOOK),
     ],
 )
 def test_results_and_capacity(tmp_path, capsys, name, family, config):
@@ -97,6 +98,7 @@ def test_results_and_capacity(tmp_path, capsys, name, family, config):
             assert_follows(model, result, TOLERANCE, past_key_values=RoundingCache(config is MLA, **NAMES[name]))
 
 
+@NEEDS_HOOK
 def test_the_connector_tells_formats_apart(tmp_path, capsys):
     """The first two have rows of the same size. The checkpoint's scales are for fp8, and must not count."""
     model, prompts = save_tiny(tmp_path, "llama"), random_prompts(40)
@@ -119,6 +121,7 @@ def filled(name):
     return cache, memory, rows
 
 
+@NEEDS_HOOK
 @pytest.mark.parametrize("name", NAMES)
 def test_each_name_has_its_format(name):
     EngineArgs()  # loads the plugins
@@ -144,6 +147,7 @@ def test_vllms_own_backend_finds_the_rows_and_scales(name, dtype):
     torch.testing.assert_close(torch.stack(found).flatten(1, 2)[:, :20], rows, atol=0.02, rtol=1 / 16)
 
 
+@NEEDS_HOOK
 def test_a_format_that_does_not_fit_is_refused():
     EngineArgs()
     for spec, name, reason in (

@@ -10,6 +10,7 @@ import httpx
 import pytest
 import torch
 
+from hal.vllm._releases import RELEASE
 from tests.vllm.official.engines import OPTIONS, save_tiny
 
 
@@ -19,7 +20,8 @@ def server(tmp_path, calls):
     model = save_tiny(tmp_path, "llama")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    options = OPTIONS | {"host": "127.0.0.1", "port": port, "kv_cache_dtype": "kv_hal_int8_rotated"}
+    cache_dtype = "kv_hal_int8_rotated" if RELEASE >= (0, 33) else "int8_per_token_head"
+    options = OPTIONS | {"host": "127.0.0.1", "port": port, "kv_cache_dtype": cache_dtype}
     (tmp_path / "serve.yaml").write_text(json.dumps(options))
     command = sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", tmp_path, "--config", tmp_path / "serve.yaml"
     with (
