@@ -120,7 +120,7 @@ class Indexer(deepseek_v2.Indexer):
 
 
 @torch.library.custom_op("kv_hal::vllm_select", mutates_args=["latent"])
-@eager_break_during_capture
+@eager_break_during_capture  # type: ignore[untyped-decorator]
 def _select(q: torch.Tensor, key: torch.Tensor, weights: torch.Tensor, latent: torch.Tensor, name: str) -> None:
     """It only claims to change `latent`, attention's input, so that a compiler runs it before attention."""
     batch: Batch | None

@@ -27,7 +27,6 @@ import hal
 from hal.vllm._backends import HalBackend, LatentBackend, SparseBackend, StandardBackend, backend_path
 from hal.vllm._connector_weights import Checkpoint
 from hal.vllm._formats import cache_format, register_formats
-from hal.vllm._sparse import adopt_indexer
 from hal.vllm._support import AFTER_STEP, WORKERS, chosen_backend, logger, refusal
 from hal.vllm._towers import Tower, require_tower
 
@@ -49,7 +48,7 @@ def take_over() -> None:
 
 @functools.cache
 def _take_over_indexers() -> None:
-    _follow(MLAAttention, "__init__", adopt_indexer)
+    _follow(MLAAttention, "__init__", _adopt_indexer)
     CompilationConfig._attention_ops.append("kv_hal::vllm_select")  # noqa: SLF001 - it stays out of CUDA graphs
     # On GPUs, vLLM's default classes for these fuse the indexer with the cache's writes. Ours are its portable ones.
     for name in ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel"):
@@ -73,6 +72,14 @@ def _follow(owner: type, name: str, then: Callable[[Any, Any], None]) -> None:
 def _require_format(arguments: EngineArgs, _model: object) -> None:
     """Runs before vLLM checks the name itself, which would give no reason."""
     cache_format(arguments.kv_cache_dtype)
+
+
+def _adopt_indexer(layer: MLAAttention, _result: None) -> None:
+    """Runs once a layer has been built. Models' modules are slow to import, so only a sparse one loads ours."""
+    if layer.use_sparse and layer.indexer is not None:
+        from hal.vllm._indexer import adopt
+
+        adopt(layer)
 
 
 def _adopt_worker(wrapper: WorkerWrapperBase, _result: None) -> None:

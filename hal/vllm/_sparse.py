@@ -16,7 +16,7 @@ class SparseAttention(LatentAttention):
     supports_dense_mha_prefill = False
 
     def _take_options(self, options: dict[str, Any]) -> None:
-        # `adopt_indexer` deals with the indexer, and only vLLM's own kernels need groups.
+        # The indexer is adopted once the layer is built, and only vLLM's own kernels need groups.
         topk_indices_buffer: torch.Tensor | None = options.get("topk_indices_buffer")
         super()._take_options(options | dict.fromkeys(("topk_indices_buffer", "indexer", "index_group_builder")))
         if topk_indices_buffer is None:
@@ -27,9 +27,8 @@ class SparseAttention(LatentAttention):
         self.can_expand = False
 
     def prepare(self, layer: MLAAttention, block_size: int, config: VllmConfig) -> None:
-        from hal.vllm._indexer import IndexCache
-
-        if not any(isinstance(each, IndexCache) for each in config.compilation_config.static_forward_context.values()):
+        layers: list[MLAAttention] = list(config.compilation_config.static_forward_context.values())
+        if not any(isinstance(each, MLAAttention) and each.indexer is not None for each in layers):
             raise refusal(layer.layer_name, "No indexer of DeepSeek-V3.2's kind chooses its keys.")
         super().prepare(layer, block_size, config)
 
@@ -38,11 +37,3 @@ class SparseAttention(LatentAttention):
 
     def _indices(self, metadata: LatentMetadata) -> torch.Tensor:
         return self._chosen[: metadata.batch.tokens]
-
-
-def adopt_indexer(layer: MLAAttention, _result: None) -> None:
-    """Runs once a layer has been built. Models' modules are slow to import, so only a sparse one loads ours."""
-    if layer.use_sparse and layer.indexer is not None:
-        from hal.vllm._indexer import adopt
-
-        adopt(layer)
