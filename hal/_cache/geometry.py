@@ -83,7 +83,7 @@ class Geometry:
 
         self.hash_unit = math.gcd(*(group.span for group in self.attention_groups))
         """Tokens are hashed this many at a time."""
-        self.resume_unit = math.lcm(self.hash_unit, *(x.span for x in self.attention_groups if x.span == x.size))
+        self.resume_unit = math.lcm(self.hash_unit, *(group.hit_unit for group in self.groups))
         """A prefix hit is a multiple of this many tokens."""
         for number, group in enumerate(self.groups):
             group.join(number, self.hash_unit, self.resume_unit)

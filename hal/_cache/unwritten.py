@@ -35,7 +35,7 @@ def find_incomplete(pool: Pool, batch: Batch, parts: Iterable[Part]) -> None:
         return  # a graph ran the whole step, and looking would make the host wait for it
     for part in parts:
         if not len(slots := pool.planner.work(part[0]).slots):
-            continue  # a compressed layer has nothing to write unless a group ends
+            continue  # the step gives this layer no new entry
         scrub(pool, batch)
         if not batch.given_slots and pool.planner.capacity is None:
             batch.incomplete.update(batch.requests)

@@ -61,8 +61,8 @@ class CacheGroup(ABC):
     # The rule of its kind. These need no device.
 
     def entries(self, length: Length) -> Length:
-        """How many entries `length` tokens make. There is one for each token unless a page spans more tokens."""
-        return length if self.span == self.size else length // (self.span // self.size)
+        """How many entries `length` tokens make."""
+        return length
 
     def first_needed(self, length: Length) -> Length:
         """The first entry that a request needs in order to go on from `length` tokens."""
@@ -85,7 +85,12 @@ class CacheGroup(ABC):
     @property
     def lasts(self) -> bool:
         """Whether a longer hit needs every key that a shorter one does."""
-        return not self.expires and self.span == self.size
+        return not self.expires
+
+    @property
+    def hit_unit(self) -> int:
+        """A hit is a multiple of this many tokens."""
+        return self.span
 
     def key_end(self, column: int, length: int) -> int:
         """How many tokens a column's key covers, in a hit of `length` tokens."""

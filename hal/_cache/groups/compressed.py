@@ -10,10 +10,10 @@ from hal._cache.batch import Batch
 from hal._cache.blocks import BlockPool
 from hal._cache.buffers import Buffers
 from hal._cache.copies import EntryMove
-from hal._cache.groups.base import Deferred, Known
+from hal._cache.groups.base import Deferred, Known, Length
 from hal._cache.groups.full import FullAttention
 from hal._cache.request import Request, Task
-from hal._cache.tables import BlockTable
+from hal._cache.tables import BlockTable, runs
 from hal._core.arithmetic import cdiv
 from hal._core.errors import UnsupportedError
 from hal._core.prefix_keys import key_end
@@ -28,6 +28,15 @@ class Compressed(FullAttention):
     entries of the unfilled page are published as a copy.
     """
 
+    lasts, hit_unit = False, 1
+
+    def __init__(
+        self, layers: dict[int, tuple[CacheSpec, AttentionSpec]], lists: dict[int, range], size: int, max_truncate: int
+    ) -> None:
+        super().__init__(layers, lists, size, max_truncate)
+        self._ratio = next(iter(layers.values()))[0].tokens_per_entry
+        self.span = size * self._ratio
+
     @classmethod
     def planned(cls, spec: CacheSpec, attention: AttentionSpec) -> AttentionSpec:
         rules = [
@@ -36,6 +45,12 @@ class Compressed(FullAttention):
         if unserved := rules + ["causal=False"] * (not attention.causal) + ["per_head"] * spec.per_head:
             raise UnsupportedError(f"A layer with tokens_per_entry above 1 cannot have {unserved[0]}. Drop that.")
         return dataclasses.replace(attention, causal=False, key_ranges=True)
+
+    def entries(self, length: Length) -> Length:
+        return length // self._ratio
+
+    def new_entries(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        return runs(self.entries(batch.ends) - self.entries(batch.starts))
 
     def key_ranges(self, positions: np.ndarray) -> np.ndarray:
         ranges = np.zeros((len(positions), 2), np.int64)
@@ -51,7 +66,7 @@ class Compressed(FullAttention):
         return range(cdiv(self.entries(length), self.size))
 
     def key_end(self, column: int, length: int) -> int:
-        return key_end(column, self.span, self.span // self.size, self.hash_unit, length)
+        return key_end(column, self.span, self._ratio, self.hash_unit, length)
 
     def gaps(self, request: Request, known: Known, length: int) -> Iterator[int]:
         # The unfilled page is the likeliest to be missing.

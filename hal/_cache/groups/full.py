@@ -15,7 +15,7 @@ from hal._cache.buffers import Buffers
 from hal._cache.copies import EntryMove, copy_pages
 from hal._cache.groups.base import CacheGroup, Deferred
 from hal._cache.request import Request, Task
-from hal._cache.tables import NO_PAGES, BlockTable, runs
+from hal._cache.tables import NO_PAGES, BlockTable
 from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
 from hal._core.layer import LayerCache
@@ -55,7 +55,6 @@ class FullAttention(CacheGroup):
     ) -> None:
         super().__init__(lists, max(own.stop for own in lists.values()), size, max_truncate)
         self.attentions = {layer: attention for layer, (_, attention) in layers.items()}
-        self.span = size * next(iter(layers.values()))[0].tokens_per_entry
         self._committed: list[BlockTable] = []
         """The last batch's tables, as its commit left them."""
         self._list_numbers = np.arange(self.width)[:, None]
@@ -166,9 +165,7 @@ class FullAttention(CacheGroup):
 
     def new_entries(self, batch: Batch) -> tuple[np.ndarray | slice, np.ndarray | int]:
         """An index that gives each new entry's request, and each one's offset among that request's new entries."""
-        return (
-            batch.by_token() if self.span == self.size else runs(self.entries(batch.ends) - self.entries(batch.starts))
-        )
+        return batch.by_token()
 
     def _slots(self, owners: np.ndarray | slice, entries: np.ndarray) -> np.ndarray:
         """[width, n]: where `entries` [1 or width, n] of the requests `owners` [n] lie."""
