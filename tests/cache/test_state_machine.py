@@ -140,7 +140,7 @@ class PoolMachine(RuleBasedStateMachine):
                     self.check_attention(step, histories, salts)
 
         self.scorer_fails = failure == "scorer"
-        outcome = self.attempt(forward, moment, ["The scorer gave", "not the next of its prompt"])
+        outcome = self.attempt(forward, moment, ["The scorer's result", "not the next of its prompt"])
         self.scorer_fails = False
         assert not (must_fit and outcome == "full")
         [advanced] = {self.cache.length(name) == len(tokens) for name, tokens in histories.items()}
