@@ -167,7 +167,7 @@ _ENCODERS = "bert", "bert-generation", "electra", "ernie", "roc_bert"
 ADJUSTMENTS: dict[str, Adjustment] = {
     **dict.fromkeys(_ENCODERS, _encoder),
     **dict.fromkeys(("gemma3n_text", "gemma4_text", "gemma4_unified_text", "gpt_neo"), _sets(scale=1.0)),
-    **dict.fromkeys(("gpt_oss", "flint", "granite_swa", "granitemoe_swa", "hy_v4"), _sets(sinks=True)),
+    **dict.fromkeys(("gpt_oss", "flint", "granite_swa", "granitemoe_swa", "hy_v4", "hy_v4_vl_text"), _sets(sinks=True)),
     **dict.fromkeys(("gpt2", "gpt_bigcode"), _gpt2),
     **dict.fromkeys(("zamba", "zamba2"), _zamba),
     **dict.fromkeys(("qwen4_text", "qwen4_moe_text", "qwen4_exp_text"), _qwen4),

@@ -28,6 +28,7 @@ OWN_SIZES = {
     "deepseek_v4": COMPRESSED,
     "falcon_h1": {"mamba_d_ssm": 128},
     "glm5_next_text": {"qk_rope_head_dim": 0, "index_kpool": 4},
+    "hy_v4_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
     "granitemoehybrid": MIXED,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": MIXED,

@@ -52,7 +52,7 @@ def test_it_is_right_or_refused(family):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("family", ["glm5_next", "mistral_large4"])
+@pytest.mark.parametrize("family", ["glm5_next", "hy_v4_vl", "mistral_large4"])
 def test_a_sparse_model_that_comes_only_with_a_vision_tower(family):
     torch.manual_seed(0)
     config, prompts = shrunk_config(transformers.AutoConfig.for_model(family)), prompts_of(45, 3, 20)
