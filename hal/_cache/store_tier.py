@@ -41,6 +41,9 @@ class StoreTier:
             for x in pool.groups
         ]
         self._store: StoredPrefixes | None = None
+        self.older_layouts: list[Callable[[str, StoredPrefixes], StoredPrefixes]] = []
+        """Each makes a reader of what an earlier release stored for a model, if its layers were others then."""
+        self._readers: list[StoredPrefixes] = []
         self._waiting: dict[bytes, Record] = {}
         self._lost: deque[tuple[bytes, Record]] = deque()  # what the queue's thread has found to be missing
         self._losses_seen = 0
@@ -52,6 +55,7 @@ class StoreTier:
     def use_for(self, model: str) -> None:
         schema = Schema(model, self._side, [(each.window, each.chunk) for each in self._geometry.attentions])
         self._store = StoredPrefixes(self.records, schema, self._groups, self._geometry.hash_unit, self.label or model)
+        self._readers = [self._store, *(reader(model, self._store) for reader in self.older_layouts)]
 
     def clear(self) -> None:
         """Stops using the store until `use_for` names the new model."""
@@ -66,7 +70,8 @@ class StoreTier:
         if self._store is not None and not self.records.resting and most >= self._geometry.hash_unit:
             with self.records.reporting():
                 unit = 1 if self._side.states else self._geometry.resume_unit  # a state may lie within a block
-                stored, length, lasting = self._store.find(request, most, unit)
+                found = (reader.find(request, most, unit) for reader in self._readers)
+                stored, length, lasting = max(found, key=lambda each: each[1])
                 return Found(length, functools.partial(self._fill, stored, length), lasting)
         return _NOTHING
 

@@ -79,10 +79,13 @@ class StoredPrefixes:
         Returns its records, its length, and the longest hit that the layers which keep every token would allow.
         """
         others = self.schema.writers(self.records.members(self.schema.group, _MOST_WRITERS))
-        candidates = (StoredPrompt(self, writer, prompt) for writer in dict.fromkeys([self.writer, *others]))
+        candidates = (self.reader(writer, prompt) for writer in dict.fromkeys([self.writer, *others]))
         found = [(stored, *stored.longest(most, unit)) for stored in candidates]
         stored, length, _ = max(found, key=lambda each: each[1])
         return stored, length, max(lasting for _, _, lasting in found)
+
+    def reader(self, writer: Writer, prompt: Prompt) -> "StoredPrompt":
+        return StoredPrompt(self, writer, prompt)
 
     def own(self, prompt: Prompt, group: int, ends: Sequence[int]) -> list[Record]:
         """This client's records of a group, which end at these tokens."""

@@ -69,7 +69,8 @@ def came_from(runner: ModelRunner, pool_config: PoolConfig, snapshots: Sequence[
     """
     manifest = snapshots[0].manifest
     named = manifest.model == _old_name(runner.model, str(manifest.model).rpartition(":")[0])
-    evicted = any(set(x.lengths) != {(manifest.num_tokens or 0) - x.first_position} for x in manifest.layers)
+    tokens = manifest.num_tokens or 0
+    evicted = any(set(x.lengths) != {tokens // x.tokens_per_entry - x.first_position} for x in manifest.layers)
     if evicted or not manifest.token_ids or len(manifest.token_ids) != manifest.num_tokens:
         return named and not has_own_code
     # Under hooks the name held numbers from a trial run, so the rows alone decide, with no room for rounding.

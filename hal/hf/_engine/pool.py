@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Callable, Collection, Hashable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from hal._cache.cache import KVCache
@@ -13,6 +14,7 @@ from hal._core.errors import HalError
 from hal._store.stats import StoreStats
 from hal.hf._cache.config import PoolConfig
 from hal.hf._engine import old_snapshots
+from hal.hf._engine.old_prefixes import OldPrefixes
 from hal.hf._inspect.identity import Identity
 from hal.hf._inspect.runner import ModelRunner
 from hal.transfer import HeadShard, Snapshot
@@ -83,6 +85,8 @@ class EngineCache(KVCache):
         if self._store is not None:
             self._store.label = getattr(runner.model, "name_or_path", "") or type(runner.model).__name__
             self._store.records.add(**vars(store_stats) if store_stats else {})
+            if pool_config.info.compressed and not pool_config.info.extends_masks:
+                self._store.older_layouts.append(partial(OldPrefixes, pool_config.info))
             self.reset_prefixes()
 
     def add(self, request: Hashable, tokens: Any, *, adapter: str | None = None, **options: Any) -> int:

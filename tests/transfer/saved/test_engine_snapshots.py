@@ -1,10 +1,12 @@
 """What a released engine saved imports into the same model, and into no other."""
 
+import msgspec
 import pytest
 import torch
 
 import hal
 import hal.hf
+from hal.hf._engine import old_snapshots
 from hal.transfer import Snapshot
 from tests.hf.tiny import own_logits
 from tests.transfer.saved.engines import PROMPT, SPARSE_WAYS, WAYS, file_of, model_for
@@ -60,3 +62,13 @@ def test_other_weights_refuse_it(saved):
         model.lm_head.weight[3, 3] += 1
     with pytest.raises(hal.HalError, match="model differs"):
         hal.hf.Engine(model, memory="1MiB").cache.import_sequence("a", Snapshot.load(file_of(saved)))
+
+
+def test_an_old_name_is_not_taken_on_trust_where_index_keys_have_moved():
+    model, snapshot = model_for("qwen4_text"), Snapshot.load(file_of("qwen4_text"))
+    renamed = msgspec.structs.replace(snapshot.manifest, model=old_snapshots._old_name(model, "hal.hf:any"))
+    snapshot = Snapshot(renamed, snapshot.rows)
+    assert hal.hf.Engine(model, memory="1MiB").cache.import_sequence("a", snapshot) == len(PROMPT)
+    model.model.rotary_emb.inv_freq /= 4  # the old name missed this
+    with pytest.raises(hal.HalError, match="model"):
+        hal.hf.Engine(model, memory="1MiB").cache.import_sequence("a", snapshot)
