@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -11,7 +12,7 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin, LinearAtten
 from hal._backend.backend import Backend
 from hal._cache.cache import KVCache
 from hal._cache.eviction import Eviction
-from hal._core.errors import HalError, UnsupportedError
+from hal._core.errors import HalError, UnsupportedError, summarise
 from hal._core.meta import Capacity
 from hal._core.tracing import untraced
 from hal.hf._attention.call import IMPLEMENTATION
@@ -181,9 +182,8 @@ class PagedCache(Cache):  # type: ignore[misc]
         stream = Stream(name, group_size, states.shape[2], states.dtype)
         stand_in = self._batch.note(stream, states, attention_mask, query_length)
         if tail is not None:
-            self.layers[layer_idx].update_compressed_states(
-                states[..., :0], attention_mask, query_length, group_size, name, tail, groups
-            )
+            arguments = states[..., :0], attention_mask, query_length, group_size, name, tail, groups
+            self._batch.on_commit.append(partial(self.layers[layer_idx].update_compressed_states, *arguments))
         return stand_in
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
@@ -199,6 +199,7 @@ class PagedCache(Cache):  # type: ignore[misc]
                 LinearAttentionLayer.reorder_cache(layer, beam_idx)
             for layer in filter(_has_tails, self.layers):
                 layer.reorder_cache(beam_idx)
+                layer.compression_history.clear()  # transformers leaves it in the old order
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         """Keeps only the sequences that `indices` selects, by number or as a bool mask `[batch]`."""
@@ -226,7 +227,8 @@ class PagedCache(Cache):  # type: ignore[misc]
                 of transformers.
 
         Raises:
-            HalError: If a window, a chunk or an eviction has already dropped keys that the shorter sequence needs.
+            HalError: If a window, a chunk or an eviction has already dropped keys that the shorter sequence needs,
+                or its recurrent state or unfinished groups were not recorded.
         """
         self._batch.abandon()
         count, before = int(tokens_to_remove), self._batch.length
@@ -272,11 +274,17 @@ class PagedCache(Cache):  # type: ignore[misc]
         return [layer for layer in self.layers if isinstance(layer, LinearAttentionCacheLayerMixin)]
 
     def _crop_state(self, change: int) -> None:
-        for layer in self._recurrent_layers():
-            if change or layer.record_past:
-                LinearAttentionLayer.crop(layer, change)
-        for layer in filter(_has_tails, self.layers):
-            layer.crop(change)
+        try:
+            for layer in filter(_has_tails, self.layers):
+                layer.crop(change)
+            for layer in self._recurrent_layers():
+                if change or layer.record_past:
+                    LinearAttentionLayer.crop(layer, change)
+        except RuntimeError as error:
+            raise HalError(
+                f"The model's state cannot go back by {-change} tokens ({summarise(error)}). "
+                "Call activate_past_recording() before they run, and crop once after them."
+            ) from error
 
 
 def _has_tails(layer: object) -> bool:

@@ -94,6 +94,9 @@ class PagedBatch:
         self._notes = Notes()
         self._counts: torch.Tensor | None = None
         """The running count of tokens that the last indexer or compressor was given."""
+        self.on_commit: list[Callable[[], object]] = []
+        """Changes outside the pool, which wait so that a failed pass leaves none."""
+        self._is_spoilt = False
 
     def __del__(self) -> None:
         self.shared.dropped.extend(self.requests)  # this may run in the middle of one of the pool's calls
@@ -131,6 +134,7 @@ class PagedBatch:
     def clear(self) -> None:
         self.abandon()
         self._replace_requests([])
+        self._is_spoilt = False
         self.length, self.stored, self.drafts, self.unevicted, self._in_prompt = 0, None, False, 0, False
 
     def forked(self) -> Self:
@@ -139,6 +143,7 @@ class PagedBatch:
         requests = [self._fork(request) for request in self.requests]
         twin = copy.copy(self)
         twin.requests = requests
+        twin.abandon()  # gives it notes of its own
         if self.shared.cache is None:
             twin.shared = SharedPool(self.shared.arguments, self.shared.context)
         return twin
@@ -160,6 +165,7 @@ class PagedBatch:
 
     def snapshots(self) -> list[Snapshot | None]:
         """One for each sequence, or None if it has had only padding."""
+        self._require_unspoilt()
         self._end_prompt_in(0, self.requests)
         return [self.pool.export_sequence(each) if self.pool.length(each) else None for each in self.requests]
 
@@ -240,7 +246,7 @@ class PagedBatch:
             out = paged.attend_call(call, given, notes)
             if paged.calls == len(layers):
                 self._commit(paged, call.key.shape[2])
-                self.abandon()
+                self._end_pass()
         except BaseException:
             self.abandon()
             raise
@@ -248,16 +254,27 @@ class PagedBatch:
 
     def abandon(self) -> None:
         """Forgets a forward pass that did not reach its last layer, and lets the next copy run."""
+        if self._route is not None:  # a recurrent module changes its state in place
+            calls = self._pass.calls if self._pass else 0
+            self._is_spoilt |= any(x.state and not x.sparse and x.before_call <= calls for x in self.info.stateful)
+        self._end_pass()
+
+    def _end_pass(self) -> None:
         with self.shared.turns:
             if self._pass is not None:
                 self._pass.abandon()
             if self._route is not None:
                 self._route.ended = True
             self._route = self._pass = self._updated = self._counts = None
-            self._notes = {}
+            self._notes, self.on_commit = {}, []
             self.shared.turns.notify()
 
+    def _require_unspoilt(self) -> None:
+        if self._is_spoilt:
+            raise HalError("A forward pass failed after it had changed this cache's recurrent state. Call reset().")
+
     def _begin(self, call: Call) -> PaddedPass:
+        self._require_unspoilt()
         batch, formula = len(call.q), call.formula
         if self.requests and batch != len(self.requests):
             raise HalError(
@@ -284,6 +301,8 @@ class PagedBatch:
 
     def _commit(self, paged: PaddedPass, tokens: int) -> None:
         distinct = paged.commit()
+        for change in self.on_commit:
+            change()
         self._in_prompt = any(paged.ahead or ())
         if paged.ahead is None:
             self._end_prompt_in(0, distinct)

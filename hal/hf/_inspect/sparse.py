@@ -3,7 +3,6 @@
 transformers' cache would hand back all of those so far. Here they stay in the pool, and the module gets a stand-in.
 """
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,7 +19,8 @@ Notes = dict[str, torch.Tensor]
 "weights" are the indexer's.
 """
 
-_MOST_TRIAL_ENTRIES = 4**10
+_TRIAL_ENTRIES = [5 * 4**power for power in range(5, 10)]
+"""Far more than the engine's proof runs, so that a rule for distant entries shows."""
 
 
 class Stream(NamedTuple):
@@ -139,7 +139,7 @@ def recognise(streams: list[Stream], output: Any, run: Callable[[Keep, int], Any
     if len(others) > 1 or not (compresses or isinstance(output, torch.Tensor)):
         return None
     if not others:
-        return Sparse(rows)
+        return Sparse(rows) if _sees_every_row(run, streams[0], output[1]) else None
     keys, ratio, notes = others[0], others[0].tokens_per_entry, Notes()
     if rows is not None and rows.tokens_per_entry != ratio:
         return None
@@ -148,7 +148,7 @@ def recognise(streams: list[Stream], output: Any, run: Callable[[Keep, int], Any
         return None
     q, weights = notes["q"][0].to(keys.dtype), notes["weights"][0]
     # Its own choice among random keys shows how many it takes, and whether they are the best by `select`'s score.
-    for past in itertools.takewhile(_MOST_TRIAL_ENTRIES.__ge__, (4**power for power in itertools.count(2))):
+    for past in _TRIAL_ENTRIES:
         trial = torch.randn(past + len(q), keys.width, generator=torch.Generator().manual_seed(0), device="cpu")
         trial = trial.to(q.device, keys.dtype)
         seen = _seen(run, keys, trial, past * ratio)
@@ -170,6 +170,13 @@ def recognise(streams: list[Stream], output: Any, run: Callable[[Keep, int], Any
         if seen.equal(_as_mask(entries if compresses else sparse.tokens_of(entries, positions), seen.shape[1])):
             return sparse
     return None
+
+
+def _sees_every_row(run: Callable[[Keep, int], Any], rows: Stream, first_mask: torch.Tensor) -> bool:
+    (past, *_), ratio, tokens, device = _TRIAL_ENTRIES, rows.tokens_per_entry, first_mask.shape[1], first_mask.device
+    trial = torch.zeros(1, rows.width, dtype=rows.dtype, device=device).expand(past + tokens, -1)
+    complete = past + torch.arange(1, tokens + 1, device=device)[:, None] // ratio
+    return _seen(run, rows, trial, past * ratio).equal(torch.arange(len(trial), device=device) < complete)
 
 
 def _seen(run: Callable[[Keep, int], Any], keys: Stream, trial: torch.Tensor, past: int) -> torch.Tensor:

@@ -12,6 +12,7 @@ import torch
 import hal
 import hal.hf
 from hal._cache import selection
+from hal.hf._inspect import stateful
 from hal.hf._inspect.sparse import TiesToTheFirst
 from tests.hf.tiny import DECODING, SPARSE, generated, on_kv_hal, own_logits, own_tokens, padded, prompts_of, tiny_model
 
@@ -85,18 +86,20 @@ def test_a_compressor_of_another_kind_is_refused(monkeypatch):
         hal.hf.Engine(model)
 
 
-def test_a_compressor_that_hides_rows_is_refused():
+@pytest.mark.parametrize("layer", [0, 2])
+@pytest.mark.parametrize("oldest", [None, 4096])
+def test_a_compressor_that_hides_its_first_or_its_distant_rows_is_refused(oldest, layer):
     model = tiny_model("deepseek_v4")
-    compressor = model.model.layers[2].self_attn.compressor
+    compressor = model.model.layers[layer].self_attn.compressor
     own = compressor.forward
 
     @functools.wraps(own)
-    def without_the_first(*args, **kwargs):
+    def hiding(*args, **kwargs):
         rows, seen = own(*args, **kwargs)
-        return rows, seen & (torch.arange(seen.shape[2]) > 0)
+        return rows, seen & (torch.arange(seen.shape[2]) > (seen.shape[2] - oldest if oldest else 0))
 
-    compressor.forward = without_the_first
-    with pytest.raises(hal.UnsupportedError, match="differ"):
+    compressor.forward = hiding
+    with pytest.raises(hal.UnsupportedError, match=r"differ|other than one key for each token"):
         hal.hf.Engine(model)
 
 
@@ -154,3 +157,58 @@ def test_a_paged_cache_refuses_a_mask_that_uncovers_padding():
     with pytest.raises(hal.UnsupportedError, match="only a causal mask"):
         ours(BATCH["input_ids"][:, -1:], attention_mask=torch.ones(3, 31).long(), past_key_values=cache)
     assert cache.get_seq_length() == 30
+
+
+@pytest.mark.parametrize("family", ["deepseek_v4", "qwen4_text", "qwen3_next"])
+@torch.no_grad()
+def test_a_pass_that_finds_the_pool_full_leaves_no_wrong_state(family):
+    model, ids = model_of(family), torch.tensor(prompts_of(45))
+    ours = on_kv_hal(model)
+    cache = hal.hf.PagedCache(ours, memory="256KiB", block_size=4)
+    ours(ids[:, :22], past_key_values=cache)
+    cache.pool.add("filler", [0])
+    while room := cache.pool.room("filler"):  # a window gives pages back
+        cache.pool.step({"filler": room}).commit()
+    with pytest.raises(hal.OutOfBlocksError):
+        ours(ids[:, 22:], past_key_values=cache)
+    cache.pool.free("filler")
+    if family != "deepseek_v4":
+        for use in (lambda: ours(ids[:, 22:], past_key_values=cache), lambda: pickle.dumps(cache)):
+            with pytest.raises(hal.HalError, match="Call reset"):
+                use()
+        cache.reset()
+        ours(ids[:, :22], past_key_values=cache)
+    logits = ours(ids[:, 22:], past_key_values=cache).logits
+    torch.testing.assert_close(logits, model(ids).logits[:, 22:], atol=1e-3, rtol=0)
+
+
+@torch.no_grad()
+def test_a_paged_cache_crops_into_a_group_only_as_far_as_it_has_recorded():
+    model, ids = model_of("deepseek_v4"), torch.tensor(prompts_of(45, 45))
+    ours = on_kv_hal(model)
+    cache = hal.hf.PagedCache(ours, memory="1MiB", max_truncate=9)
+    ours(ids[:, :22], past_key_values=cache)
+    cache.activate_past_recording()
+    ours(ids[:, 22:27], past_key_values=cache)
+    with pytest.raises(hal.HalError, match="cannot go back by 6 tokens"):
+        cache.crop(-6)
+    cache.crop(-4)
+    logits = ours(ids[:, 23:], past_key_values=cache).logits
+    torch.testing.assert_close(logits, model(ids).logits[:, 23:], atol=1e-3, rtol=0)
+    cache.reorder_cache(torch.tensor([1, 0]))
+    with pytest.raises(hal.HalError, match="cannot go back"):
+        cache.crop(-2)
+
+
+@pytest.mark.parametrize(("ratio", "block_size"), [(4, 16), (3, 8)])
+def test_prefixes_that_were_stored_with_index_keys_in_a_token_field_are_hit(ratio, block_size, tmp_path):
+    model, (prompt,) = tiny_model("qwen4_text", indexer_compress_ratio=ratio, indexer_budget=12), prompts_of(99)
+    with mock.patch.object(stateful, "recognise", return_value=None):
+        old = hal.hf.Engine(model, memory="1MiB", prefix_store=tmp_path)
+    assert len(old.cache.layers) == 1
+    old.generate([prompt[:83]], 1)
+    old.cache.flush()
+    engine = hal.hf.Engine(model, memory="1MiB", prefix_store=tmp_path, block_size=block_size)
+    assert engine.cache.add("a", prompt) == 80
+    logits = engine.forward({"a": prompt[80:]}, every_token=True)
+    torch.testing.assert_close(logits, own_logits(model, prompt)[80:], atol=1e-4, rtol=0)
