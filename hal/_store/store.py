@@ -41,6 +41,8 @@ class PrefixStore:
         label: What `hal store` calls the model. It is `model` by default, and plays no part in a hit.
         windows: For each layer, the `window` of its `AttentionSpec`, if the engine keeps only that of it.
         chunks: The same for `chunk`.
+        model_has_windows: Whether `model` identifies the windows and chunks too. An engine that keeps only those then
+            shares records with one that keeps every token, and not with a pool.
         states: For each recurrent layer, its tensors `[slots, ...]` by name. With these, `layers` may be empty.
         shard: This rank's heads, or a list with one shard for each layer. A process group of several ranks needs it.
         store_limit: As for `KVCache`.
@@ -63,6 +65,7 @@ class PrefixStore:
         label: str | None = None,
         windows: Sequence[int | None] | None = None,
         chunks: Sequence[int | None] | None = None,
+        model_has_windows: bool = False,
         states: Sequence[Mapping[str, torch.Tensor]] = (),
         shard: Shards = None,
         store_limit: int | str | None = None,
@@ -88,14 +91,13 @@ class PrefixStore:
         self._records = Records(prefix_store, store_limit, store_timeout, staging_bytes, logger)
         self._unit = math.lcm(*(layer.spec.block_size for layer in side.layers))
         reaches = list(zip(self._reaches("windows", windows), self._reaches("chunks", chunks), strict=True))
-        self._groups = [
-            LayerGroup(
-                tuple(layer for layer, own in enumerate(reaches) if own == reach),
-                _SPAN,
-                partial(_first_needed, *reach, self._unit) if any(reach) else None,
-            )
-            for reach in dict.fromkeys(reaches)
-        ]
+        self._groups: list[LayerGroup] = []
+        for reach in dict.fromkeys(reaches):
+            own = tuple(layer for layer, each in enumerate(reaches) if each == reach)
+            block = math.lcm(*(side.layers[layer].spec.block_size for layer in own))
+            self._groups.append(LayerGroup(own, _SPAN, partial(_first_needed, *reach, block) if any(reach) else None))
+        if values.flag("model_has_windows", model_has_windows):
+            reaches = [(None, None)] * len(reaches)
         if fields:
             self._groups.append(LayerGroup((), 1, lambda length: max(0, length - 1)))
         rank = None if side.layers or shard is None else values.instance("shard", shard, HeadShard)

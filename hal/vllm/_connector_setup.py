@@ -1,23 +1,16 @@
 """What the connector does as vLLM starts: it reads its options, refuses what it cannot serve, and opens the store."""
 
 import os
-from typing import Any
 
 import msgspec
-import torch
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.attention import Attention, MLAAttention, PrefillPrefixLMAttention
-from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import hal
 from hal.transfer import HeadShard
-from hal.vllm._backends import HalBackend
-from hal.vllm._batch import Impl
-from hal.vllm._releases import CacheGroup, cache_groups
-from hal.vllm._support import chosen_backend
+from hal.vllm._connector_cache import NOT_CAUSAL, Cache, refusal
+from hal.vllm._support import chosen_backend, logger
 
 _DRAFTERS_WITHOUT_LAYERS = ("ngram", "ngram_gpu", "suffix")
-_NOT_CAUSAL = "attention that is not causal", "A prefix's keys depend on what follows. Drop the connector."
 
 
 class Options(msgspec.Struct, forbid_unknown_fields=True):
@@ -42,10 +35,6 @@ def read_options(config: VllmConfig) -> Options:
         ) from None
 
 
-def refusal(what: str, reason: str) -> hal.UnsupportedError:
-    return hal.UnsupportedError(f"kv-hal's connector cannot serve {what}. {reason}")
-
-
 def require_engine(config: VllmConfig) -> None:
     transfer, parallel, drafter = config.kv_transfer_config, config.parallel_config, config.speculative_config
     if transfer.is_kv_consumer and transfer.kv_load_failure_policy != "recompute":
@@ -66,51 +55,28 @@ def require_engine(config: VllmConfig) -> None:
             f"The store's key does not cover a drafter. Use one of {', '.join(_DRAFTERS_WITHOUT_LAYERS)}, or none.",
         )
     if config.attention_config.use_non_causal or config.diffusion_config is not None:
-        raise refusal(*_NOT_CAUSAL)
+        raise refusal(*NOT_CAUSAL)
 
 
-def only_group(cache_config: KVCacheConfig) -> CacheGroup:
-    """Every layer must keep all its tokens, under one block table."""
-    groups = cache_groups(cache_config)
-    if len(groups) != 1:
-        raise refusal(f"a model with {len(groups)} groups of KV caches", "It needs exactly one. Drop the connector.")
-    if not groups[0].keeps_all:
-        raise refusal(
-            f"layers whose cache is kept by a {groups[0].kind}",
-            "It needs layers for which vLLM keeps every token's keys. Drop the connector.",
-        )
-    return groups[0]
-
-
-def own_layers(config: VllmConfig, group: CacheGroup, caches: dict[str, torch.Tensor]) -> list[hal.LayerCache]:
-    """vLLM's caches as attention sees them, in the model's order, less those that a layer borrows from another."""
-    layers = config.compilation_config.static_forward_context
-    impls = {name: _impl(name, layer) for name, layer in layers.items() if name in group.specs}
-    return [impl.cache.over(caches[name]) for name, impl in impls.items() if impl.kv_sharing_target_layer_name is None]
-
-
-def _impl(name: str, layer: Attention | MLAAttention) -> Impl:
-    """A tensor's shape does not tell its order: CPU_ATTN has the documented shape, and its own order inside it."""
-    backend = layer.get_attn_backend()
-    if not issubclass(backend, HalBackend):
-        raise refusal(
-            f"the attention backend {backend.get_name()} of {name}",
-            "It does not know the order of the bytes in that backend's cache. Set HAL_VLLM=1, and if you set "
-            "VLLM_PLUGINS, add kv_hal to it.",
-        )
-    if isinstance(layer, PrefillPrefixLMAttention):
-        raise refusal(*_NOT_CAUSAL)
-    impl: Impl = layer.impl
-    return impl
-
-
-def open_store(
-    config: VllmConfig, options: Options, model: str, layers: list[hal.LayerCache], rank: int
-) -> hal.PrefixStore:
+def open_store(config: VllmConfig, options: Options, model: str, cache: Cache, rank: int) -> hal.PrefixStore:
+    layers, size = cache.layers, config.parallel_config.tensor_parallel_size
     alike = len({layer.spec for layer in layers}) == 1
-    shards = [_shard(layer.spec, alike, config, rank) for layer in layers]
-    arguments: dict[str, Any] = msgspec.structs.asdict(options) | {"model": model}
-    return hal.PrefixStore(backend=chosen_backend(), layers=layers, shard=shards, **arguments)
+    return hal.PrefixStore(
+        options.prefix_store,
+        chosen_backend(),
+        layers,
+        model=model,
+        label=str(config.model_config.served_model_name),
+        windows=cache.windows,
+        chunks=cache.chunks,
+        model_has_windows=True,
+        states=cache.states,
+        shard=[_shard(layer.spec, alike, config, rank) for layer in layers] or HeadShard(size, size, rank),
+        store_limit=options.store_limit,
+        store_timeout=options.store_timeout,
+        staging_memory=options.staging_memory,
+        logger=logger,
+    )
 
 
 def _shard(spec: hal.CacheSpec, layers_alike: bool, config: VllmConfig, rank: int) -> HeadShard:

@@ -27,17 +27,19 @@ class Checkpoint:
 
     def __init__(self, model: "Model") -> None:
         self.digests: dict[str, list[str]] = {}
-        self.sealed = self.reloaded = False
+        self.sealed = self.differs = False
         self._load, model.load_weights = model.load_weights, self
         _WATCHED[id(model)] = self
 
     def __call__(self, weights: _Weights, *args: Any, **kwargs: Any) -> Any:
-        self.reloaded = self.sealed
-        return self._load(weights if self.sealed else self._hashed(weights), *args, **kwargs)
+        return self._load(self._hashed(weights), *args, **kwargs)
 
     def _hashed(self, weights: _Weights) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in weights:
-            self.digests.setdefault(name, []).append(tensor_digest(tensor))
+            if not self.sealed:
+                self.digests.setdefault(name, []).append(tensor_digest(tensor))
+            elif not self.differs:  # the same weights come again after a deep sleep
+                self.differs = self.digests.get(name) != [tensor_digest(tensor)]
             yield name, tensor
 
 
@@ -61,7 +63,7 @@ class Weights:
     def changed(self) -> bool:
         """Reads every weight, because a write through `.data`, as vLLM makes them, leaves no other trace."""
         # A reload also covers weights that only a kernel can read.
-        if self._checkpoint.reloaded or self._code != _code(self._model):
+        if self._checkpoint.differs or self._code != _code(self._model):
             return True
         then, now = self._checksums, _checksums(self._model)
         return now.keys() != then.keys() or not all(torch.equal(now[device], then[device]) for device in now)

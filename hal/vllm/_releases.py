@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 import vllm
+from vllm.config import VllmConfig
 from vllm.config import cache as cache_config
 from vllm.v1 import kv_cache_interface as caches
 from vllm.v1.attention.backend import AttentionBackend
@@ -23,30 +24,60 @@ class CacheGroup:
     """Layers that share a block table."""
 
     block_size: int
-    specs: dict[str, caches.AttentionSpec]
-    """By layer. Those of recurrent layers are of another class."""
+    layers: list[str]
     kind: str
     """vLLM's name for the way in which it keeps their tokens."""
-    keeps_all: bool
-    """Whether they attend, and vLLM keeps a row for each of their tokens."""
+    attends: bool = False
+    """Whether vLLM keeps a row for each token that they see."""
+    window: int | None = None
+    chunk: int | None = None
+    recurrent: bool = False
+
+    @property
+    def keeps_all(self) -> bool:
+        return self.attends and not (self.window or self.chunk)
 
 
 def cache_groups(config: caches.KVCacheConfig) -> list[CacheGroup]:
-    groups = []
-    specs: dict[str, caches.AttentionSpec]
-    for group in config.kv_cache_groups:
-        if RELEASE >= (0, 35):
-            specs, block_size, kind = group.kv_cache_specs, group.block_size, group.manager_cls
-            whole, plain = kind is managers.FullAttentionManager, (caches.AttentionSpec, caches.MLAAttentionSpec)
-        else:
-            shared = group.kv_cache_spec
-            specs, block_size, kind = dict.fromkeys(group.layer_names, shared), shared.block_size, type(shared)
-            if isinstance(shared, caches.UniformTypeKVCacheSpecs):
-                specs = shared.kv_cache_specs
-            whole, plain = True, (caches.FullAttentionSpec, caches.MLAAttentionSpec)
-        keeps_all = whole and all(type(spec) in plain and spec.tokens_per_state == 1 for spec in specs.values())
-        groups.append(CacheGroup(block_size, specs, kind.__name__, keeps_all))
-    return groups
+    return [_cache_group(config, index) for index in range(len(config.kv_cache_groups))]
+
+
+def _cache_group(config: caches.KVCacheConfig, index: int) -> CacheGroup:
+    group, window, chunk = config.kv_cache_groups[index], None, None
+    specs: list[caches.AttentionSpec]  # those of recurrent layers are of another class
+    if RELEASE >= (0, 35):
+        specs, block_size, kind = list(group.kv_cache_specs.values()), group.block_size, group.manager_cls
+        plain, recurrent = (caches.AttentionSpec, caches.MLAAttentionSpec), kind is managers.MambaManager
+        if kind is managers.SlidingWindowManager and group.prefix_cacheable:
+            window = group.sliding_window_reach + 1
+        elif kind is managers.ChunkedLocalAttentionManager:
+            params: managers.ChunkedLocalAttentionManager.Params = group.manager_config.params
+            chunk = params.attention_chunk_size
+        known = kind is managers.FullAttentionManager or bool(window or chunk)
+    else:
+        shared = group.kv_cache_spec
+        specs = list(shared.kv_cache_specs.values()) if isinstance(shared, caches.UniformTypeKVCacheSpecs) else [shared]
+        block_size, kind, known = shared.block_size, type(specs[0]), True
+        plain, recurrent = (caches.FullAttentionSpec, caches.MLAAttentionSpec), kind is caches.MambaSpec
+        if kind is caches.SlidingWindowSpec:
+            sliding: caches.SlidingWindowSpec = specs[0]
+            plain, window = (kind, kind), sliding.sliding_window + sliding.extra_retained_tokens
+        elif kind is caches.ChunkedLocalAttentionSpec:
+            local: caches.ChunkedLocalAttentionSpec = specs[0]
+            plain, chunk = (kind, kind), local.attention_chunk_size
+    attends = known and all(type(spec) in plain and spec.tokens_per_state == 1 for spec in specs)
+    return CacheGroup(block_size, group.layer_names, kind.__name__, attends, window, chunk, recurrent)
+
+
+def why_states_cannot_move(config: VllmConfig) -> str | None:
+    """Why a connector cannot save and load recurrent layers, if it cannot."""
+    if RELEASE >= (0, 36):
+        if config.cache_config.use_replayssm:
+            return "With ReplaySSM a block need not hold a whole state. Drop use_replayssm."
+        if not config.cache_config.enable_prefix_caching:
+            return "Only with prefix caching does vLLM keep a state from within a prompt. Set enable_prefix_caching."
+        return None
+    return "Before 0.36, it does not know after which token a block holds the state. Upgrade vLLM."
 
 
 def skips_connectors(request: Request) -> bool:

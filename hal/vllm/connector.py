@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole, KVConnectorTransferResults
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import hal
+from hal.vllm._connector_cache import Cache
 from hal.vllm._connector_identity import Identity
+from hal.vllm._connector_metrics import Counters, Growth, growth
 from hal.vllm._connector_scheduler import Hits, Job, Jobs, SchedulerSide
-from hal.vllm._connector_setup import open_store, own_layers, read_options, require_engine
-from hal.vllm._support import AFTER_STEP, WORKERS, chosen_backend, logger
+from hal.vllm._connector_setup import open_store, read_options, require_engine
+from hal.vllm._support import AFTER_STEP, WORKERS, logger
 
 __all__ = ["PrefixStoreConnector"]
-
-_ROWS_A_READ = 4096
 
 
 class PrefixStoreConnector(SchedulerSide):
@@ -26,7 +26,7 @@ class PrefixStoreConnector(SchedulerSide):
     caller of its methods.
 
     In one step the workers look a prompt up. In a later one they load it, and the request runs only once every rank
-    has said which blocks it filled. So no step ever reads a block whose load failed.
+    has said whether it filled the blocks. So no step ever reads a block whose load failed.
 
     Args:
         vllm_config: The engine's configuration. Its `kv_connector_extra_config` holds the connector's options.
@@ -46,8 +46,8 @@ class PrefixStoreConnector(SchedulerSide):
         self._due = Jobs()
         self._steps_done = 0
         self._ends: dict[str, int] = {}
-        self._loaded: set[str] = set()
-        self._unfilled: set[int] = set()
+        self._results = KVConnectorTransferResults()
+        self._reported = hal.StoreStats()
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -57,10 +57,10 @@ class PrefixStoreConnector(SchedulerSide):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         """Takes vLLM's cache tensors, and refuses an attention backend whose byte order is unknown."""
         config = self._vllm_config
-        self._layers = layers = own_layers(config, self._group, kv_caches)
+        self._cache = cache = Cache(config, self._groups, kv_caches)
         worker = WORKERS[config.instance_id]
         self._identity = Identity(config, worker.model_runner, self._options.model)
-        self._store = open_store(config, self._options, self._identity.model, layers, get_tensor_model_parallel_rank())
+        self._store = open_store(config, self._options, self._identity.model, cache, get_tensor_model_parallel_rank())
         AFTER_STEP[worker] = self._after_step
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
@@ -69,18 +69,16 @@ class PrefixStoreConnector(SchedulerSide):
         self._due = jobs = self._identity.named(self._get_connector_metadata())
         ends = {job.request: job.start for job in (*jobs.loads, *jobs.lookups)}
         for job in (job for job in jobs.loads if job.named):  # before lookups take their room in staging memory
-            ends[job.request] = self._store.load(job.tokens, self._slots(job)[job.start :], **_keywords(job))
+            ends[job.request] = self._load(self._store, job)
         for job in (job for job in jobs.lookups if job.named):
-            ends[job.request] = self._store.find(job.tokens, **_keywords(job))
+            ends[job.request] = self._find(self._store, job)
 
         moves_keys = bool(jobs.saves) or any(ends[job.request] > job.start for job in (*jobs.loads, *jobs.lookups))
         if (ends or jobs.saves) and not self._identity.holds(self._steps_done == jobs.earlier_steps, moves_keys):
             ends, jobs.saves = dict.fromkeys(ends, 0), []
         self._ends |= {job.request: ends[job.request] for job in jobs.lookups}
-        for job in jobs.loads:
-            first = max(job.start, ends[job.request]) // self._block_size
-            self._unfilled.update(job.blocks[first : len(job.tokens) // self._block_size])
-            self._loaded.add(job.request)
+        self._results.finished_recving.update(job.request for job in jobs.loads)
+        self._results.failed_recving.update(job.request for job in jobs.loads if ends[job.request] < len(job.tokens))
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Does nothing, because a request runs only after its whole load."""
@@ -96,15 +94,32 @@ class PrefixStoreConnector(SchedulerSide):
         hits, self._ends = self._ends, {}
         return Hits(hits) if hits else None
 
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-        """The requests whose loads have ended, as the second item."""
-        loaded, self._loaded = self._loaded, set()
-        return None, loaded
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        """The requests whose loads have ended, and those of them that fell short, which vLLM then computes."""
+        results, self._results = self._results, KVConnectorTransferResults()
+        return results
 
-    def get_block_ids_with_load_errors(self) -> set[int]:
-        """The blocks that a load could not fill, which vLLM then computes."""
-        unfilled, self._unfilled = self._unfilled, set()
-        return unfilled
+    def get_kv_connector_stats(self) -> Growth | None:
+        """What this worker's store has counted since the last step."""
+        then = self._reported
+        self._reported = then if self._store is None else self._store.stats()
+        return None if self._reported == then else growth(then, self._reported)
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Growth:
+        """The same, in the process that logs it."""
+        return Growth(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls,
+        vllm_config: VllmConfig,
+        metric_types: dict[type, type],
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
+    ) -> Counters:
+        """The counters that `/metrics` shows."""
+        return Counters(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     def shutdown(self) -> None:
         """Writes what is still on its way to the store."""
@@ -118,20 +133,22 @@ class PrefixStoreConnector(SchedulerSide):
         self._steps_done += jobs.computes
         wait = not self._kv_transfer_config.is_kv_consumer  # a decoder asks as soon as a pure producer has replied
         for job in (job for job in jobs.saves if job.named):
-            slots = self._slots(job)
-            if self._finite(slots[job.start :]):
-                self._store.save(job.tokens, slots, reused=job.reused, wait=wait, **_keywords(job))
+            slots, states = self._cache.slots(job.blocks, 0, len(job.tokens)), self._cache.state_slots(job.states)
+            if self._cache.finite(slots, job.start, states):
+                self._store.save(job.tokens, slots, reused=job.reused, state_slots=states, wait=wait, **_keywords(job))
             else:
                 logger.warning("The keys or values of request %r are not finite, so they are not saved.", job.request)
 
-    def _finite(self, slots: torch.Tensor) -> bool:
-        """It reads only the last layer, which a NaN in any other reaches."""
-        rows = (part for some in slots.split(_ROWS_A_READ) for part in chosen_backend().read(self._layers[-1], some))
-        return all(part is None or part.isfinite().all() for part in rows)
+    def _find(self, store: hal.PrefixStore, job: Job) -> int:
+        """A kernel's blocks may be smaller than vLLM's, and with windows or states a part of a hit need not be one."""
+        end = store.find(job.tokens, **_keywords(job))
+        while job.start < (whole := self._whole_blocks(end)) < end:
+            end = store.find(job.tokens[:whole], **_keywords(job))
+        return whole
 
-    def _slots(self, job: Job) -> torch.Tensor:
-        blocks = torch.tensor(job.blocks, device="cpu")[:, None]
-        return (blocks * self._block_size + torch.arange(self._block_size, device="cpu")).flatten()[: len(job.tokens)]
+    def _load(self, store: hal.PrefixStore, job: Job) -> int:
+        slots, states = self._cache.slots(job.blocks, job.start, len(job.tokens)), self._cache.state_slots(job.states)
+        return store.load(job.tokens, slots, state_slots=states, **_keywords(job))
 
 
 def _keywords(job: Job) -> dict[str, Any]:

@@ -176,6 +176,17 @@ def test_a_window_or_a_chunk_shares_its_records_with_a_pool(tmp_path, reach, fir
     )
 
 
+def test_a_window_with_small_blocks_loads_from_an_engine_that_kept_every_token(tmp_path):
+    writer = Hybrid(tmp_path, windows=None, states=()).filled()
+    writer.store.save(range(96), range(96), wait=True)
+    backend = writer.backend
+    layers = [backend.allocate(toy.layer(block=block)[0], 8) for block in (32, 16)]
+    assert hal.PrefixStore(tmp_path, backend, layers, model="toy", windows=[None, 10]).find(range(96)) == 0
+    store = hal.PrefixStore(tmp_path, backend, layers, model="toy", windows=[None, 10], model_has_windows=True)
+    assert store.load(range(96), window_from(80, 96)) == 96
+    assert torch.equal(backend.read(layers[1], range(80, 96))[0], writer.keys(1)[80:96])
+
+
 def test_refusals_for_windows_and_states(tmp_path):
     store = Hybrid(tmp_path).store
     for call, named in (

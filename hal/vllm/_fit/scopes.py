@@ -277,7 +277,7 @@ class Scope:
                 kind = self
                 while kind.parent is not None and not isinstance(kind.node, ast.ClassDef):
                     kind = kind.parent
-                return kind.bases()
+                return union(map(kind.annotation, vars(kind.node)["bases"][:1]))  # any others only mark the class
             case ast.Call(function, arguments):
                 callee = self.value(function)
                 if not callee and last_name(function) in _GIVE_THEIR_ARGUMENTS.split():

@@ -7,6 +7,7 @@ import transformers
 import vllm
 from tokenizers import Tokenizer, models, pre_tokenizers
 from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from hal.vllm._fit import KNOWN
@@ -97,16 +98,22 @@ def assert_follows(model, result, tolerance=2e-4, **inputs):
     torch.testing.assert_close(torch.tensor(found), expected.values, atol=tolerance, rtol=0)
 
 
+def transfer(folder, role="kv_both", extra=None):
+    return {
+        "kv_connector": "PrefixStoreConnector",
+        "kv_connector_module_path": "hal.vllm.connector",
+        "kv_role": role,
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"prefix_store": folder / "store", "staging_memory": STAGING} | (extra or {}),
+    }
+
+
 def connected(folder, role="kv_both", extra=None, **options):
-    extra = {"prefix_store": folder / "store", "staging_memory": STAGING} | (extra or {})
-    transfer = KVTransferConfig(
-        kv_connector="PrefixStoreConnector",
-        kv_connector_module_path="hal.vllm.connector",
-        kv_role=role,
-        kv_load_failure_policy="recompute",
-        kv_connector_extra_config=extra,
-    )
-    return started(folder, kv_transfer_config=transfer, **options)
+    return started(folder, kv_transfer_config=KVTransferConfig(**transfer(folder, role, extra)), **options)
+
+
+def flush():
+    get_kv_transfer_group()._store.flush()
 
 
 def hits(llm, model, *prompts, **options):

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.model_executor.layers.attention import Attention, PrefillPrefixLMAttention
 from vllm.ray.ray_env import get_env_vars_to_copy
@@ -30,6 +29,7 @@ from tests.vllm.official.engines import (
     OPTIONS,
     assert_follows,
     connected,
+    flush,
     generate,
     hits,
     random_prompts,
@@ -102,10 +102,10 @@ def test_a_redis_server_that_serves_and_then_stalls(tmp_path, server, monkeypatc
         assert server.password not in repr(llm.llm_engine.vllm_config)
         assert "HAL_REDIS_PASSWORD" in get_env_vars_to_copy()  # to Ray's workers; others inherit it
         assert hits(llm, model, long, other) == [0, 0]
-        get_kv_transfer_group()._store.flush()
+        flush()
         server.client.flushall()
         generate(llm, [long])  # a hit in vLLM's own cache, which the store gets back
-        get_kv_transfer_group()._store.flush()
+        flush()
         assert hits(llm, model, long) == [1088]  # more than staging memory holds
         os.kill(server.pid, signal.SIGSTOP)
         with pytest.warns(RuntimeWarning, match="did not answer within 1 s") as said:
@@ -117,7 +117,6 @@ def test_a_redis_server_that_serves_and_then_stalls(tmp_path, server, monkeypatc
     ("family", "config", "options"),
     [
         ("deepseek_v2", MLA, {}),
-        ("gemma2", {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}, {}),
         ("llama", {}, {"kv_cache_dtype": "fp8"}),
     ],
 )
@@ -147,8 +146,8 @@ def engine(tmp_path):
 def new_store(engine, rows, rank):
     """The store of a rank whose only layer holds `rows`: [blocks, kv_heads, 16, 64]."""
     spec = hal.CacheSpec(num_kv_heads=rows.shape[1], head_dim=32, dtype="float32", layout="HND")
-    layers = [chosen_backend().wrap(spec, rows)]
-    return open_store(engine.config, Options(str(engine.folder / "store")), "tiny", layers, rank)
+    cache = SimpleNamespace(layers=[chosen_backend().wrap(spec, rows)], windows=None, chunks=None, states=())
+    return open_store(engine.config, Options(str(engine.folder / "store")), "tiny", cache, rank)
 
 
 def test_ranks(engine, monkeypatch):
@@ -174,10 +173,10 @@ def test_which_requests_use_the_store(engine):
         request = Request("a", list(range(40)), SamplingParams(), None, **inputs)
         scheduler.on_new_request(request)
         matched, _ = scheduler.get_num_new_matched_tokens(request, 0)
-        blocks = SimpleNamespace(get_block_ids=lambda _: ([1, 2, 3],))
+        blocks = SimpleNamespace(get_block_ids=lambda _: ([1, 2, 3],), boundary_state_offloads={})
         step = SimpleNamespace(num_scheduled_tokens={"a": 40}, kv_connector_block_state=blocks)
         jobs = scheduler.build_connector_meta(step)
-        scheduler.request_finished(request, [])
+        scheduler.request_finished_all_groups(request, ([],))
         assert len(jobs.lookups) == len(jobs.saves) == (matched is None)
         return jobs.saves[0].tokens if jobs.saves else None
 
@@ -188,16 +187,11 @@ def test_which_requests_use_the_store(engine):
     scheduler.on_new_request(scored := Request("b", list(range(40)), SamplingParams(prompt_logprobs=1), None))
     assert scheduler.get_num_new_matched_tokens(scored, 0) == (0, False)
 
-    assert engine.llm.reset_prefix_cache(reset_connector=True)
-    generate(engine.llm, random_prompts(40))
-    engine.llm.llm_engine.engine_core.shutdown()
-    assert not records(engine.folder)
-
 
 def test_the_saves_of_a_chunked_prompt_take_linear_work(engine):
     scheduler = PrefixStoreConnector(engine.config, KVConnectorRole.SCHEDULER, engine.caches)
     scheduler.on_new_request(request := Request("a", list(range(2**15)), SamplingParams(), None))
-    blocks, saves = SimpleNamespace(get_block_ids=lambda _: ([],)), []
+    blocks, saves = SimpleNamespace(get_block_ids=lambda _: ([],), boundary_state_offloads={}), []
     step = SimpleNamespace(num_scheduled_tokens={"a": 16}, kv_connector_block_state=blocks)
     for request.num_computed_tokens in range(64, 2**15 + 64, 16):
         saves += scheduler.build_connector_meta(step).saves
@@ -214,7 +208,7 @@ def test_preemption_and_aborts_under_a_small_cache(tmp_path):
         preempt, preempted = scheduler._preempt_request, []
         scheduler._preempt_request = lambda *given, **named: preempted.append(preempt(*given, **named))
         hits(llm, model, *prompts)
-        get_kv_transfer_group()._store.flush()
+        flush()
         for steps in (1, 2, 3):  # after its lookup, after its load, and as it runs
             llm.reset_prefix_cache()
             engine.add_request("aborted", prompts[0], SamplingParams(temperature=0))
@@ -227,16 +221,9 @@ def test_preemption_and_aborts_under_a_small_cache(tmp_path):
 
 
 @pytest.mark.every_release
-def test_a_model_whose_layers_all_have_windows(tmp_path):
-    save_tiny(tmp_path, "mistral", sliding_window=8)
-    with pytest.raises(hal.UnsupportedError, match="kept by a SlidingWindow"), connected(tmp_path):
-        pass
-
-
-@pytest.mark.every_release
 def test_refusals(engine, monkeypatch):
     config = engine.config
-    transfer, [group] = config.kv_transfer_config, engine.caches.kv_cache_groups
+    transfer = config.kv_transfer_config
     extra = transfer.kv_connector_extra_config
     for owner, name, value, reason in (
         (transfer, "kv_connector_extra_config", {"model": "tiny"}, "missing required field `prefix_store`"),
@@ -245,7 +232,7 @@ def test_refusals(engine, monkeypatch):
         (config.parallel_config, "pipeline_parallel_size", 2, "pipeline_parallel_size"),
         (config, "speculative_config", SimpleNamespace(method="eagle"), "speculative decoding with eagle"),
         (config.attention_config, "use_non_causal", True, "not causal"),
-        (engine.caches, "kv_cache_groups", [group, group], "2 groups"),
+        (engine.caches, "kv_cache_groups", [], "without a KV cache"),
     ):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)

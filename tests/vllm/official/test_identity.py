@@ -10,7 +10,6 @@ import pytest
 import safetensors.torch
 import torch
 import vllm
-from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
@@ -25,6 +24,7 @@ from hal.vllm._connector_weights import Weights
 from tests.vllm.official.engines import (
     OPTIONS,
     connected,
+    flush,
     generate,
     hits,
     random_prompts,
@@ -37,10 +37,6 @@ PROMPT, OTHER = random_prompts(70, 70)
 KEYS = "model.layers.0.self_attn.k_proj"
 
 pytestmark = pytest.mark.usefixtures("calls")
-
-
-def flush():
-    get_kv_transfer_group()._store.flush()
 
 
 @torch.no_grad()
@@ -77,6 +73,28 @@ def test_the_weights_that_were_loaded_are_what_counts(tmp_path):
         weight.data[128:192] = second.get_submodule(KEYS).weight.data
         assert hits(llm, second, PROMPT, PROMPT[::-1]) == [0, 0]
     assert records(tmp_path) == before
+
+
+@pytest.mark.every_release
+def test_pauses_and_reloads(tmp_path):
+    first = save_tiny(tmp_path, "llama")
+    second = tuned(first, torch.randn(64, 64))
+    with connected(tmp_path) as llm:
+        core = llm.llm_engine.engine_core.engine_core
+        assert hits(llm, first, PROMPT) == [0]
+        flush()
+        core.pause_scheduler()
+        core.resume_scheduler()
+        assert hits(llm, first, PROMPT, OTHER) == [64, 0]
+        flush()
+
+        for model, expected in ((first, [64, 64]), (second, [0, 0])):
+            llm.sleep(level=2)
+            model.save_pretrained(tmp_path)
+            llm.collective_rpc("reload_weights")
+            llm.wake_up()
+            assert hits(llm, model, PROMPT, OTHER) == expected
+    assert len(records(tmp_path)) == 8
 
 
 def test_only_steps_that_move_keys_read_the_weights(tmp_path, monkeypatch):

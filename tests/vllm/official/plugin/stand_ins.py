@@ -14,6 +14,8 @@ from hal_backends.cpu._kernel import NativeKernel
 def register():
     if not hasattr(torch.ops._C, "greedy_argmax"):  # a build for CPUs has its own
         stand_in_for_native_calls()
+    if HAS_TRITON:
+        keep_masks_boolean()
     save_time()
     count_calls(CpuBackend, "store", "store")
     count_calls(NativeKernel, "run", "attend")
@@ -21,6 +23,9 @@ def register():
 
 def stand_in_for_native_calls():
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.mamba_chunk_scan_fwd_cpu = scan
+    torch.ops._C.selective_state_update_cpu = scan_one
+    torch.ops._C.causal_conv1d_update_cpu_vec = convolve_one
     if HAS_TRITON:
         return
     from vllm.utils import cpu_triton_utils
@@ -33,6 +38,49 @@ def stand_in_for_native_calls():
 def compute_slots(tokens, _most_tokens, query_starts, positions, tables, _stride, slots, block_size, *_):
     sequences, positions = torch.repeat_interleave(query_starts.diff()), positions[:tokens]
     slots[:tokens] = tables[sequences, positions // block_size] * block_size + positions % block_size
+
+
+def recur(state, x, dt, a, b, c, d):
+    """One token of Mamba-2, in place. state: [heads, dim, n]. x: [heads, dim]. b, c: [groups, n]."""
+    b, c = (each.repeat_interleave(len(x) // len(each), 0)[:, None] for each in (b, c))
+    state.mul_((dt[..., None] * a).exp()).add_((dt * x)[..., None] * b)
+    return (state * c).sum(-1) + d * x
+
+
+def scan(out, states, x, dt, a, b, c, d, _gate, starts, chunk_states, chunk_starts):
+    chunk_ends = [] if chunk_states is None else chunk_starts[1:].tolist()
+    for token, sequence in enumerate(torch.repeat_interleave(starts.diff())):
+        out[token] = recur(
+            states[sequence], x[token], dt[token, :, None], a.view(-1, 1, 1), b[token], c[token], d[:, None]
+        )
+        if token + 1 in chunk_ends:
+            chunk_states[chunk_ends.index(token + 1)] = states[sequence]
+
+
+def scan_one(states, x, dt, a, b, c, d, _gate, dt_bias, _softplus, sources, targets, _null, out, *_):
+    dt, targets = torch.nn.functional.softplus(dt + dt_bias), sources if targets is None else targets
+    for token, (source, target) in enumerate(zip(sources.flatten(), targets.flatten(), strict=True)):
+        states[target] = states[source]
+        out[token] = recur(states[target], x[token], dt[token], a, b[token], c[token], d)
+
+
+def convolve_one(x, states, weight, bias, activation, slots, *_):
+    slots = slots.flatten()
+    seen = torch.cat([states[slots], x[..., None]], -1)
+    states[slots] = seen[..., 1:]
+    out = (seen * weight).sum(-1) + (0 if bias is None else bias)
+    return torch.nn.functional.silu(out) if activation else out
+
+
+def keep_masks_boolean():
+    """Triton's interpreter gives a comparison of scalars their type, and then fails to use it in a mask."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def splat(builder, kind, scalar, given=InterpreterBuilder.create_splat):
+        return given(builder, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+    InterpreterBuilder.create_splat = splat
 
 
 def save_time():
