@@ -25,7 +25,7 @@ from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 
 import hal
 from hal.vllm._backends import HalBackend, LatentBackend, SparseBackend, StandardBackend, backend_path
-from hal.vllm._connector_weights import Checkpoint
+from hal.vllm._connector.weights import Checkpoint
 from hal.vllm._formats import cache_format, register_formats
 from hal.vllm._support import AFTER_STEP, WORKERS, chosen_backend, logger, refusal
 from hal.vllm._towers import Tower, require_tower

@@ -9,11 +9,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole, K
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import hal
-from hal.vllm._connector_cache import Cache
-from hal.vllm._connector_identity import Identity
-from hal.vllm._connector_metrics import Counters, Growth, growth
-from hal.vllm._connector_scheduler import Hits, Job, Jobs, SchedulerSide
-from hal.vllm._connector_setup import open_store, read_options, require_engine
+from hal.vllm._connector.cache import Cache
+from hal.vllm._connector.identity import Identity
+from hal.vllm._connector.metrics import Counters, Growth, growth
+from hal.vllm._connector.scheduler import Hits, Job, Jobs, SchedulerSide
+from hal.vllm._connector.setup import open_store, read_options, require_engine
 from hal.vllm._support import AFTER_STEP, WORKERS, logger
 
 __all__ = ["PrefixStoreConnector"]

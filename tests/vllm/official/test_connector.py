@@ -19,8 +19,8 @@ from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.request import Request
 
 import hal
-from hal.vllm._connector_scheduler import Hits
-from hal.vllm._connector_setup import Options, open_store
+from hal.vllm._connector.scheduler import Hits
+from hal.vllm._connector.setup import Options, open_store
 from hal.vllm._support import chosen_backend
 from hal.vllm.connector import PrefixStoreConnector
 from tests.store.conftest import server  # noqa: F401

@@ -16,11 +16,11 @@ from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.rotary_embedding import Phi3LongRoPEScaledRotaryEmbedding
 from vllm.model_executor.models.llama4 import Llama4Attention
 
-from hal.vllm import _connector_identity
-from hal.vllm._connector_identity import Identity
-from hal.vllm._connector_scheduler import Job, Jobs
-from hal.vllm._connector_settings import engine_settings
-from hal.vllm._connector_weights import Weights
+from hal.vllm._connector import identity as naming
+from hal.vllm._connector.identity import Identity
+from hal.vllm._connector.scheduler import Job, Jobs
+from hal.vllm._connector.settings import engine_settings
+from hal.vllm._connector.weights import Weights
 from tests.vllm.official.engines import (
     OPTIONS,
     connected,
@@ -251,7 +251,7 @@ def identity(config, model, label=None, adapters=None):
 @pytest.fixture
 def group(monkeypatch):
     group = SimpleNamespace(world_size=1, rank_in_group=0, cpu_group=None)
-    monkeypatch.setattr(_connector_identity, "get_tp_group", lambda: group)
+    monkeypatch.setattr(naming, "get_tp_group", lambda: group)
     return group
 
 

@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 
 import hal
 from hal.transfer import HeadShard
-from hal.vllm._connector_cache import NOT_CAUSAL, Cache, refusal
+from hal.vllm._connector.cache import NOT_CAUSAL, Cache, refusal
 from hal.vllm._support import chosen_backend, logger
 
 _DRAFTERS_WITHOUT_LAYERS = ("ngram", "ngram_gpu", "suffix")

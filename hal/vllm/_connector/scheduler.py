@@ -19,7 +19,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from hal.vllm._connector_cache import StateBlocks, Tables, served_groups
+from hal.vllm._connector.cache import StateBlocks, Tables, served_groups
 from hal.vllm._releases import skips_connectors
 
 # A save handles the prompt from its start, so it waits until it adds this share. That keeps the work linear.

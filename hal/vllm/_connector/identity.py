@@ -15,9 +15,9 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.rotary_embedding import Phi3LongRoPEScaledRotaryEmbedding as LongRoPE
 from vllm.v1.attention.backend import AttentionLayer
 
-from hal.vllm._connector_scheduler import Job, Jobs
-from hal.vllm._connector_settings import engine_settings, flattened
-from hal.vllm._connector_weights import Weights, digest
+from hal.vllm._connector.scheduler import Job, Jobs
+from hal.vllm._connector.settings import engine_settings, flattened
+from hal.vllm._connector.weights import Weights, digest
 from hal.vllm._support import logger
 
 if TYPE_CHECKING:

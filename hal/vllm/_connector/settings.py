@@ -12,7 +12,7 @@ from transformers import PretrainedConfig
 from vllm import envs
 from vllm.config import VllmConfig
 
-from hal.vllm._connector_weights import tensor_digest
+from hal.vllm._connector.weights import tensor_digest
 
 # A harmless setting changes at most the rounding of keys, or has its whole effect through what the identity holds
 # anyway: the weights, the model's class and config, or the cache's format. Each word is a name or name=value, in which
