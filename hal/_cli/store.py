@@ -48,12 +48,14 @@ class _Store:
         self.backend, self._progress = open_backend(place, None, _TIMEOUT_SECONDS), progress
         if not isinstance(self.backend, FolderBackend):
             return
-        folder = os.path.normpath(self.backend.folder)
+        folder = os.path.realpath(self.backend.folder)
         if not os.path.exists(folder):
             shown = "of that name" if "@" in place or "password" in place else self.backend.description
             raise HalError(f"There is no folder {shown}. Pass the folder or the redis:// URL that the engines use.")
         if os.path.basename(folder) == ROOT and not os.path.exists(os.path.join(folder, ROOT)):
             raise HalError(f"{ROOT} is the inside of a store. Pass the folder that holds it, as the engines do.")
+        if not os.path.exists(os.path.join(folder, ROOT)):
+            _warn(f"No engine has stored anything in {self.backend.description}. Is that the folder that they use?")
 
     def scan(self) -> list[Item]:
         items = []
@@ -118,7 +120,7 @@ def _info(store: _Store, args: argparse.Namespace) -> dict[str, Any]:
         for column in table.columns[1:]:
             column.no_wrap, column.justify = True, "right"
         for row in rows:
-            name = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in row["model"] or _UNKNOWN)
+            name = _printable(row["model"] or _UNKNOWN)
             times = _age(row["newest_seconds"]), _age(row["oldest_seconds"])
             table.add_row(name, row["id"] or "-", f"{row['records']:,}", size_text(row["bytes"]), *times)
         if rows:
@@ -177,16 +179,17 @@ def _chosen(store: _Store, args: argparse.Namespace) -> list[Item]:
         models = _ids(args.model, store.models(items), {item.model for item in meeting})
         meeting = [item for item in meeting if item.model in models]
     if args.salt:
-        tenants = {(x, tenant_id(x, salt)) for x in {item.model for item in meeting} for salt in args.salt}
-        meeting = [item for item in meeting if (item.model, item.tenant) in tenants and item.model]
-        if not meeting:
-            print("hal: warning: No record has such a salt. It must be exact, with its spaces.", file=sys.stderr)
+        salts = {(x, tenant_id(x, salt)): salt for x in {item.model for item in meeting} for salt in args.salt}
+        meeting = [item for item in meeting if (item.model, item.tenant) in salts and item.model]
+        found = {salts[item.model, item.tenant] for item in meeting}
+        for number, salt in enumerate(args.salt, 1):
+            if salt not in found:  # a salt is a secret, so it is not shown
+                _warn(f"No record has such a salt (number {number} of --salt). It must be exact, with its spaces.")
     old = sum(not record.model for record in _records(items))
     if old and (args.salt or (args.model and _UNKNOWN not in args.model)):
-        print(
-            f"hal: warning: Records of version 1 tell neither model nor salt, so {old:,} stay. "
-            f"`hal store prune --model {_UNKNOWN}` deletes them all.",
-            file=sys.stderr,
+        _warn(
+            f"Records of version 1 tell neither model nor salt, so {old:,} stay. "
+            f"`hal store prune --model {_UNKNOWN}` deletes them all."
         )
     if args.older_than is not None:
         before = time.time_ns() - args.older_than * 1e9
@@ -200,16 +203,28 @@ def _has_condition(args: argparse.Namespace) -> bool:
 
 
 def _ids(wanted: list[str], names: dict[str, list[str]], present: set[str]) -> set[str]:
-    """The models with these names or ids."""
+    """The models with these names or ids. A text that is not exact may be as `info` shows it, or have stray spaces."""
+    known = defaultdict(set)
+    for model in {*names, *present}:
+        for name in (model or _UNKNOWN, *(names.get(model) or [_UNKNOWN])):
+            known[name].add(model)
     found: set[str] = set()
-    for text in wanted:
-        ids = {model for model in (*names, *present) if shown_name(text) in (model or _UNKNOWN, *names.get(model, ()))}
-        if text == _UNKNOWN and not ids - {""}:
-            ids = {model for model in present if not names.get(model)}
-        if not ids:
+    for text in map(shown_name, wanted):
+        alike = [text] if text in known else [x for x in known if text.strip() in (x.strip(), _printable(x).strip())]
+        if not alike:
             raise HalError(f"The store has no model {show(text)}. `hal store info` shows their names and ids.")
-        found |= ids
+        if len(alike) > 1:
+            raise HalError(f"{show(text)} could be any of the models {show(alike)}. Give an exact name, or an id.")
+        found |= known[alike[0]]
     return found
+
+
+def _printable(name: str) -> str:
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in name)
+
+
+def _warn(text: str) -> None:
+    print(f"hal: warning: {text}", file=sys.stderr)
 
 
 def _model_in(member: bytes) -> str | None:

@@ -69,14 +69,14 @@ def shown_name(model: str) -> str:
 def surplus(items: Collection[Item], most: int) -> list[Item]:
     """What must go, in order, for the rest to cost at most `most` bytes.
 
-    The least recently used go first, and among equals the tails. A group or a folder outlasts its records.
+    The least recently used go first, and among equals the tails. A group or a folder follows its last record.
     """
-    latest, excess, going = _latest_uses(items), sum(item.cost for item in items) - most, []
+    latest, excess, going = _last_ranks(items), sum(item.cost for item in items) - most, []
 
-    def rank(item: Item) -> tuple[int, int]:
+    def rank(item: Item) -> tuple[int, ...]:
         if item.has_rows:
-            return item.used, -int(item.name[_END] or "0", 16)
-        return max(item.used, *(latest.get(key, 0) for key in _contents(item))), 1
+            return _rank(item)
+        return *max((item.used, 0), *(latest.get(key, (0, 0)) for key in _contents(item))), 1
 
     for item in sorted(items, key=rank):
         if excess <= 0:
@@ -88,16 +88,21 @@ def surplus(items: Collection[Item], most: int) -> list[Item]:
 
 def emptied(items: Collection[Item]) -> list[Item]:
     """The groups and folders to which none of these records can belong."""
-    latest = _latest_uses(items)
+    latest = _last_ranks(items)
     return [item for item in items if not item.has_rows and not any(key in latest for key in _contents(item))]
 
 
-def _latest_uses(items: Iterable[Item]) -> dict[str, int]:
+def _rank(record: Item) -> tuple[int, int]:
+    return record.used, -int(record.name[_END] or "0", 16)
+
+
+def _last_ranks(items: Iterable[Item]) -> dict[str, tuple[int, int]]:
     """By model and by folder."""
-    latest: dict[str, int] = {}
-    for item in items:
-        for key in (item.model, item.name[:2]) if item.has_rows else ():
-            latest[key] = max(item.used, latest.get(key, 0))
+    latest: dict[str, tuple[int, int]] = {}
+    for item in (item for item in items if item.has_rows):
+        rank = _rank(item)
+        for key in (item.model, item.name[:2]):
+            latest[key] = max(rank, latest.get(key, rank))
     return latest
 
 

@@ -135,8 +135,10 @@ class RedisBackend:
             raise _bad_url()
         if "path" not in options and not re.fullmatch(r"/*(\d+/*)?", urlsplit(url).path):  # it would use database 0
             raise _bad_url()
+        options["decode_responses"] = False  # a URL that other programs use too may ask for text
         self._password = options.get("password")
-        self.description = repr(options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}")
+        address = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
+        self.description = repr(address) + (f" (database {options['db']})" if options.get("db") else "")
 
     def has(self, names: Sequence[str]) -> list[bool]:
         return [bool(count) for count in self._ask(*(("EXISTS", _PREFIX + name) for name in names))]

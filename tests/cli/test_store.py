@@ -70,7 +70,10 @@ def test_info_shows_each_model(filled, hal):
     ("flags", "left"),
     [
         (["--model", ODD], [12, 12, 0, 0]),
+        (["--model", " one\r\n"], [0, 0, 12, 12]),
+        (["--model", "../[bold]é\\x1b[2J\\n* 'x' "], [12, 12, 0, 0]),
         (["--salt", "alice"], [12, 0, 0, 12]),
+        (["--salt", "alice", "--salt", ""], [12, 0, 0, 12]),
         (["--salt", ODD, "--salt", "alice"], [12, 0, 0, 0]),
         (["--salt", "alice", "--model", "one"], [12, 0, 12, 12]),
         (["--salt", ""], [12] * 4),
@@ -86,10 +89,37 @@ def test_prune(filled, hal, flags, left):
     assert report["records"] == (12 if "--dry-run" in flags else 3 * left.count(0))
 
 
+def test_spaces_count_where_they_tell_two_models_apart(tmp_path, hal):
+    for model in ("one", "one "):
+        write(tmp_path, model, None)
+    hal("prune", tmp_path, "--model", " one", "-y", status=2)
+    assert "could be any" in hal.err
+    hal("prune", tmp_path, "--model", "one ", "-y")
+    assert [row["model"] for row in hal("info", tmp_path, "--json")["models"]] == ["one"]
+
+
+def test_a_folder_that_holds_no_store_is_named(tmp_path, hal):
+    write(tmp_path / "store", "one", None)
+    assert hal("clear", tmp_path, "-y", "--json")["records"] == 0 and "No engine has stored" in hal.err
+    assert hal("info", tmp_path / "store", "--json")["records"] == 3 and not hal.err
+
+
+def test_a_url_that_other_programs_use_too(server, hal):
+    write(url := f"{server.url[:-1]}3?decode_responses=True", "one", None)
+    assert hits(url)[0] == 12 and hal("verify", url, "--json")["records"] == 3
+    hal("clear", url, status=2)
+    assert "(database 3)" in hal.err
+
+
 def test_prune_to_a_size_takes_the_oldest_tail_first(filled, hal):
     most = hal("info", filled, "--json")["used_bytes"] - 1
     hal("prune", filled, "--to-size", str(most), "-y")
     assert hal("info", filled, "--json")["used_bytes"] <= most and hits(filled) == [8, 12, 12, 12]
+
+
+def test_a_prompt_that_is_larger_than_the_limit_keeps_its_start(tmp_path, hal):
+    write(tmp_path, "one", None, 1001, store_limit="200KiB")
+    assert hits(tmp_path)[0] == 12 and 140 << 10 < hal("info", tmp_path, "--json")["used_bytes"] <= 200 << 10
 
 
 def test_prune_by_age_and_by_id(tmp_path, hal):
