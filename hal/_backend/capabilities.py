@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from hal._core.errors import HalError
-from hal._core.formats import FLOATS, dtype_name
+from hal._core.formats import FLOATS, dtype_name, storage_dtype
 from hal._core.specs import AttentionSpec, CacheSpec, parse_layout
 from hal._core.values import integer
 
@@ -193,3 +195,8 @@ def pairing_reasons(name: str, declared: Capabilities, spec: CacheSpec, attentio
 def input_dtypes(declared: Capabilities, spec: CacheSpec) -> tuple[str, ...]:
     """The names of the dtypes that queries, keys and values may have."""
     return (str(spec.dtype),) if spec.verbatim else declared.query_dtypes
+
+
+def query_dtypes(declared: Capabilities, spec: CacheSpec, attention: AttentionSpec) -> tuple[torch.dtype, ...]:
+    names = input_dtypes(declared, spec) if attention.dtype is None else (str(attention.dtype),)
+    return tuple(map(storage_dtype, names))

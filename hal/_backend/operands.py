@@ -207,9 +207,10 @@ def plain_queries(
         scale = require_tensor("q_scale", scale, shape, (torch.float32,), q.device).detach().reshape(-1, 1)
     else:
         scale = values.positive("q_scale", 1.0 if q_scale is None else q_scale)
-    return require_made((q.detach().float() * scale).to(output_dtype(None if out is None else out.dtype, dtypes)))
+    return require_made((q.detach().float() * scale).to(output_dtype(out, dtypes)))
 
 
-def output_dtype(of_out: torch.dtype | None, dtypes: _Dtypes) -> torch.dtype:
+def output_dtype(out: torch.Tensor | None, dtypes: _Dtypes) -> torch.dtype:
     """The dtype in which fp8 queries are attended."""
-    return next(dtype for dtype in (of_out, torch.bfloat16, *dtypes) if dtype is not None and dtype in dtypes)
+    preferred = () if out is None else (out.dtype,)
+    return next(dtype for dtype in (*preferred, torch.bfloat16, *dtypes) if dtype in dtypes)

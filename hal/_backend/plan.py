@@ -20,13 +20,12 @@ from hal._backend.call import (
     add_scores,
     select_call,
 )
-from hal._backend.capabilities import input_dtypes, missing_feature
+from hal._backend.capabilities import missing_feature, query_dtypes
 from hal._backend.kernel import Choice, Kernels, eligible
 from hal._backend.operands import plain_queries
 from hal._backend.storage import Storage
 from hal._core import memory
 from hal._core.errors import HalError, UnsupportedError
-from hal._core.formats import storage_dtype
 from hal._core.layer import LayerCache, require_layer
 from hal._core.meta import Capacity, ForwardMeta
 from hal._core.specs import AttentionSpec, CacheSpec
@@ -114,8 +113,7 @@ class BasePlan(HasHandle):
         self.scale: float = spec.head_dim**-0.5 if attention.scale is None else attention.scale
         self.step: Step
         self.kernels: Kernels = getattr(backend, "kernels", ())
-        names = input_dtypes(backend.capabilities, spec) if attention.dtype is None else (str(attention.dtype),)
-        self._query_dtypes = tuple(map(storage_dtype, names))
+        self._query_dtypes = query_dtypes(backend.capabilities, spec, attention)
         self._query_checks = QueryChecks(spec, attention, self._query_dtypes)
         self._needs_options = bool(attention.sinks or attention.alibi or attention.mask or attention.top_k)
         self._lock = threading.RLock()

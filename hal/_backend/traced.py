@@ -6,20 +6,20 @@ are views of one buffer. Instead, every operator claims to change `ORDER`, which
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from hal._backend.operands import output_dtype
 from hal._core.formats import dtype_name, storage_dtype
 from hal._core.layer import LayerCache, read_dtype
 from hal._core.tensors import index_tensor
+from hal._core.tracing import graph_tensors
 
 with torch.inference_mode(False):
     ORDER = torch.zeros(1, device="cpu")
 
 
 def write(backend: Any, layer: LayerCache, key: Any, value: Any, slot_mapping: Any, tokens: int | None) -> None:
-    handles = backend.compile_handle, layer.compile_handle
+    handles, (key, value) = (backend.compile_handle, layer.compile_handle), graph_tensors((key, value))
     torch.ops.hal.write(ORDER, *handles, parts(key), detached(value), _slots(slot_mapping), tokens)
 
 
@@ -46,16 +46,17 @@ def run(
     padded: bool,
     options: tuple[Any, ...],
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    q, q_scale, target, options = graph_tensors((q, q_scale, out, options))
     handles, queries = (plan.compile_handle, layer.compile_handle), parts(q)
-    dtype = queries[0].dtype if queries[0].itemsize > 1 else output_dtype(None if out is None else out.dtype, dtypes)
-    scale = (None, detached(q_scale)) if isinstance(q_scale, torch.Tensor) else (q_scale, None)
-    arguments = plan.spec.value_dim, dtype, return_lse, padded, *scale, *(detached(option) for option in options)
+    dtype = queries[0].dtype if queries[0].itemsize > 1 else output_dtype(target, dtypes)
+    arguments = plan.spec.value_dim, dtype, return_lse, padded, *scales(q_scale), *(detached(x) for x in options)
     result, lse = torch.ops.hal.run(ORDER, *handles, queries, *arguments)
-    result = into(out, result)
+    result = into(out, target, result)
     return (result, lse) if return_lse else result
 
 
 def select(plan: Any, q: Any, layer: LayerCache, weights: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    q, weights, mask = graph_tensors((q, weights, mask))
     handles, top_k = (plan.compile_handle, layer.compile_handle), plan.attention.top_k or 0
     indices: torch.Tensor = torch.ops.hal.select(ORDER, *handles, parts(q), top_k, detached(weights), detached(mask))
     return indices
@@ -67,35 +68,40 @@ def parts(key: Any) -> list[torch.Tensor]:
     return [part.detach() for part in given]
 
 
+def scales(q_scale: Any) -> tuple[float | None, torch.Tensor | None]:
+    """An operator has one argument for a number, and one for a tensor."""
+    return (None, detached(q_scale)) if isinstance(q_scale, torch.Tensor) else (q_scale, None)
+
+
 def detached(tensor: torch.Tensor | None) -> torch.Tensor | None:
     """Attention has no gradient here, as in an eager call."""
     return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
 
 
-def into(out: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
-    """`result`, or `out` with its numbers. A misfit is refused when the graph runs, as `copy_` would convert it."""
+def into(out: torch.Tensor | None, target: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """`result`, or `out` with its numbers. `target` is `out` as the graph holds it.
+
+    A misfit is refused when the graph runs, as `copy_` would convert it.
+    """
     if out is None:
         return result
-    if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
-        torch.ops.hal.refuse_out(ORDER, out.detach(), result)
+    if target.shape != result.shape or target.dtype != result.dtype or target.device != result.device:
+        torch.ops.hal.refuse_out(ORDER, target.detach(), result)
     else:
-        out.detach().copy_(result)
+        target.detach().copy_(result)
     return out
 
 
-def _slots(slot_mapping: Any) -> torch.Tensor:
-    if isinstance(slot_mapping, torch.Tensor):
-        return slot_mapping
-    if isinstance(slot_mapping, np.ndarray):
-        return torch.from_numpy(slot_mapping)
+def _slots(slot_mapping: Any) -> Any:
+    if not isinstance(slot_mapping, (range, list, tuple)):
+        return graph_tensors(slot_mapping)
     if isinstance(slot_mapping, range):
         return torch.arange(slot_mapping.start, slot_mapping.stop, slot_mapping.step, device="cpu")
     if _may_compile_again():
         return torch.tensor(slot_mapping, device="cpu")
     # Each length of a list takes a graph of its own, and past its limit torch would give up without naming the cause.
     convert = torch.compiler.disable(index_tensor, reason="slot_mapping is a list. Pass an integer tensor instead.")
-    slots: torch.Tensor = convert("slot_mapping", slot_mapping)
-    return slots
+    return convert("slot_mapping", slot_mapping)
 
 
 def _may_compile_again() -> bool:

@@ -17,6 +17,7 @@ from hal._core.fields import Field, attention_fields
 from hal._core.formats import FLOATS, storage_dtype
 from hal._core.layer import LayerCache
 from hal._core.specs import CacheSpec
+from hal._core.tensors import native
 
 Scales = Sequence[float | None] | None
 Part = tuple[int, Field | None]
@@ -168,7 +169,7 @@ def _layer_scales(count: int, **given: Scales) -> list[dict[str, float]]:
     """For each layer, the keywords that `allocate` needs."""
     keywords: list[dict[str, float]] = [{} for _ in range(count)]
     for name, scales in given.items():
-        if isinstance(scales, torch.Tensor | np.ndarray):
+        if isinstance(scales := native(f"{name}s", scales), torch.Tensor | np.ndarray):
             scales = scales.tolist()
         if scales is not None and (not isinstance(scales, Sequence) or len(scales) != count):
             raise HalError(f"{name}s must list a number or None for each of {count} layers, not {values.show(scales)}.")

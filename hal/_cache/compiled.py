@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from hal._backend import operators, traced
-from hal._core.tracing import owner_of
+from hal._backend.operands import output_dtype
+from hal._core.tracing import graph_tensors, owner_of
 
 _OPTIONS = "sinks", "alibi_slopes", "mask", "indices"
 
@@ -14,6 +15,7 @@ _OPTIONS = "sinks", "alibi_slopes", "mask", "indices"
 def attend(
     step: torch.Tensor,
     widths: Sequence[int],
+    dtypes: Sequence[tuple[torch.dtype, ...]],
     layer: int,
     q: Any,
     key: Any,
@@ -22,27 +24,34 @@ def attend(
     return_lse: bool,
     options: Mapping[str, Any],
 ) -> Any:
+    given = q, key, value, out, options["q_scale"], [options[name] for name in _OPTIONS]
+    q, key, value, target, q_scale, tensors = graph_tensors(given)
+    queries, value = traced.parts(q), traced.detached(value)
     width = widths[layer % len(widths)] if value is None else value.shape[-1]
-    tensors = [traced.detached(tensor) for tensor in (value, *(options[name] for name in _OPTIONS))]
+    dtype = queries[0].dtype if queries[0].itemsize > 1 else output_dtype(target, dtypes[layer % len(dtypes)])
+    others = *traced.scales(q_scale), *[traced.detached(tensor) for tensor in tensors]
     result, lse = torch.ops.hal.attend(
-        traced.ORDER, step, layer, traced.parts(q), width, return_lse, traced.parts(key), *tensors
+        traced.ORDER, step, layer, queries, width, dtype, return_lse, traced.parts(key), value, *others
     )
-    result = traced.into(out, result)
+    result = traced.into(out, target, result)
     return (result, lse) if return_lse else result
 
 
 def select(
     step: torch.Tensor, top_ks: Sequence[int], layer: int, q: Any, weights: Any, key: Any, field: str | None
 ) -> torch.Tensor:
+    q, weights, key = graph_tensors((q, weights, key))
     top_k, tensors = top_ks[layer % len(top_ks)], [traced.detached(tensor) for tensor in (q, weights, key)]
     chosen: torch.Tensor = torch.ops.hal.select_in_step(traced.ORDER, step, layer, top_k, *tensors, field)
     return chosen
 
 
 def _attend(
-    step: torch.Tensor, layer: int, q: Any, width: int, return_lse: bool, key: Any, value: Any, *options: Any
+    step: torch.Tensor, layer: int, q: Any, width: int, dtype: Any, return_lse: bool, key: Any, value: Any, *others: Any
 ) -> Any:
-    given = dict(zip(_OPTIONS, options, strict=True), out=operators.new_output(q, width, q[0].dtype))
+    scale, scales, *options = others
+    given = dict(zip(_OPTIONS, options, strict=True), out=operators.new_output(q, width, dtype))
+    given["q_scale"] = scale if scales is None else scales
     result = owner_of(step).attend(
         layer, operators.whole(q), operators.whole(key), value, return_lse=return_lse, **given
     )
@@ -57,15 +66,15 @@ def _hand_over(step: torch.Tensor) -> None:
     owner_of(step).slots  # noqa: B018 (asking for them tells the step that the graph writes by hand)
 
 
-def _fake_attend(step: Any, layer: int, q: Any, width: int, return_lse: bool, *others: Any) -> Any:
-    out = operators.new_output(q, width, q[0].dtype)
+def _fake_attend(step: Any, layer: int, q: Any, width: int, dtype: Any, return_lse: bool, *others: Any) -> Any:
+    out = operators.new_output(q, width, dtype)
     return out, out.new_empty(out.shape[:2] if return_lse else 0, dtype=torch.float32)
 
 
 operators.define(
     "attend",
-    "Tensor step, SymInt layer, Tensor[] q, SymInt width, bool return_lse, Tensor[] key, Tensor? value, Tensor? sinks, "
-    "Tensor? alibi_slopes, Tensor? mask, Tensor? indices",
+    "Tensor step, SymInt layer, Tensor[] q, SymInt width, ScalarType dtype, bool return_lse, Tensor[] key, "
+    "Tensor? value, float? scale, Tensor? scales, Tensor? sinks, Tensor? alibi_slopes, Tensor? mask, Tensor? indices",
     "(Tensor, Tensor)",
     _attend,
     _fake_attend,

@@ -4,11 +4,12 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from hal._backend.backend import Backend
-from hal._backend.capabilities import missing_feature
+from hal._backend.capabilities import missing_feature, query_dtypes
 from hal._cache.buffers import Extra, Part
 from hal._cache.eviction import Eviction
 from hal._cache.groups import attention_groups, kind_of, planned
@@ -27,6 +28,7 @@ TokenFields = Mapping[int, Sequence[Field]]
 States = Sequence[Sequence[Field]]
 """For each recurrent layer, what it stores for each sequence."""
 
+_T = TypeVar("_T")
 _MOST_SEQUENCES = 2**22
 _MOST_PAGES = 2**29
 
@@ -54,6 +56,7 @@ class Geometry:
         self.value_dims = _one_if_alike([spec.value_dim for spec in self.specs])
         """For torch.compile: each layer's output width, or a single one if all agree, so one graph serves them all."""
         self.top_ks = _one_if_alike([attention.top_k or 0 for attention in self.attentions])
+        self.query_dtypes = _one_if_alike([query_dtypes(backend.capabilities, *x) for x in layers] if backend else [])
         self.takes_indices = any(attention.top_k for attention in self.attentions)
         self.parts: set[Part] = {(layer, x) for layer, own in enumerate(self.token_fields) for x in (None, *own)}
         """All that a step must write."""
@@ -168,7 +171,7 @@ def checked_layers(layers: Iterable[LayerSpec]) -> list[LayerSpec]:
     return pairs
 
 
-def _one_if_alike(sizes: list[int]) -> tuple[int, ...]:
+def _one_if_alike(sizes: list[_T]) -> tuple[_T, ...]:
     return tuple(sizes[:1] if len(set(sizes)) == 1 else sizes)
 
 

@@ -67,6 +67,7 @@ class CacheStep(HasHandle):
         self.take_handle()
         self._pool, self._lock = _pool, threading.RLock()
         self._value_dims, self._top_ks = _pool.geometry.value_dims, _pool.geometry.top_ks
+        self._query_dtypes = _pool.geometry.query_dtypes
         try:
             _pool.run(self._open, _given, _parents, _key_ranges)
             for watch in tuple(_pool.on_step):
@@ -127,6 +128,7 @@ class CacheStep(HasHandle):
         mask: torch.Tensor | None = None,
         indices: torch.Tensor | None = None,
         return_lse: bool = False,
+        q_scale: float | torch.Tensor | None = None,
     ) -> Any:
         """Writes one layer's new keys and values, and computes its attention. It also gathers the scores for eviction.
 
@@ -142,6 +144,7 @@ class CacheStep(HasHandle):
             mask: `[tokens, heads or 1, width]`, if the spec has `mask`.
             indices: `[tokens, top_k]` or `[tokens, kv_heads, top_k]`, if it has `top_k`.
             return_lse: Whether to return each query's log-sum-exp too, for `merge_states`.
+            q_scale: What fp8 queries are multiplied by. They and their output's dtype are as in `BasePlan.run`.
 
         Returns:
             `[tokens, heads, value_dim]` in the dtype of `q`, or with `return_lse` that and float32 `[tokens, heads]`.
@@ -149,11 +152,10 @@ class CacheStep(HasHandle):
         Raises:
             HalError: If the step has ended, or a tensor is missing or does not fit the layer.
         """
-        options = {"sinks": sinks, "alibi_slopes": alibi_slopes, "mask": mask, "indices": indices}
+        options = {"sinks": sinks, "alibi_slopes": alibi_slopes, "mask": mask, "indices": indices, "q_scale": q_scale}
         if is_dynamo_compiling():
-            return compiled.attend(
-                self.compile_handle, self._value_dims, layer, q, key, value, out, return_lse, options
-            )
+            outputs = self._value_dims, self._query_dtypes
+            return compiled.attend(self.compile_handle, *outputs, layer, q, key, value, out, return_lse, options)
         with self._lock:
             pool, layer = self._pool, self._loaded_layer(layer)
             _, plan, tree_mask, _ = self._work[pool.planner.work_of[layer]]

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from hal._core import values
-from hal._core.dlpack import is_tensor
 from hal._core.errors import HalError
-from hal._core.tensors import require_dense
+from hal._core.tensors import native
 
 TokenIds: TypeAlias = Iterable[int] | torch.Tensor
 TokenArray: TypeAlias = "array.array[int]"
@@ -22,8 +21,7 @@ MOST_TOKEN_IDS = 2**25
 
 
 def token_array(tokens: object) -> TokenArray:
-    if is_tensor(tokens) and not isinstance(tokens, np.ndarray):  # which may also run backwards
-        tokens = require_dense("tokens", tokens)
+    tokens = native("tokens", tokens)
     try:
         if isinstance(tokens, list | tuple | range | array.array):
             require_few(tokens)

@@ -79,10 +79,13 @@ def shared(name: str, given: object) -> torch.Tensor:
             f"{name} is a {type(given).__name__} whose memory torch cannot share ({summarise(error)}). "
             "Pass a contiguous copy that needs no gradient, in a dtype and on a device that torch has."
         ) from error
-    if checked.flags & (_READ_ONLY | _COPIED):
-        vars(tensor.untyped_storage())["hal_read_only"] = True  # every view of it has the same storage
+    vars(tensor.untyped_storage())["hal_dlpack_flags"] = checked.flags  # every view of it has the same storage
     return tensor
 
 
+def is_foreign(tensor: torch.Tensor) -> bool:
+    return "hal_dlpack_flags" in vars(tensor.untyped_storage())
+
+
 def is_read_only(tensor: torch.Tensor) -> bool:
-    return "hal_read_only" in vars(tensor.untyped_storage())
+    return bool(vars(tensor.untyped_storage()).get("hal_dlpack_flags", 0) & (_READ_ONLY | _COPIED))

@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from hal._core.errors import HalError
 from hal._core.memory import allocating
 from hal._core.tensors import require_dense, require_tensor
+from hal._core.tracing import graph_tensors
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -32,9 +33,10 @@ def merge_states(
     Raises:
         HalError: If the tensors' shapes, dtypes or devices do not agree.
     """
-    # A graph's tensors have no memory to check.
-    if is_dynamo_compiling() and out_a.shape == out_b.shape and lse_a.shape == lse_b.shape == out_a.shape[:-1]:
-        return _merge(out_a, lse_a, out_b, lse_b)
+    if is_dynamo_compiling():  # a graph's tensors have no memory to check
+        out_a, lse_a, out_b, lse_b = graph_tensors((out_a, lse_a, out_b, lse_b))
+        if out_a.shape == out_b.shape and lse_a.shape == lse_b.shape == out_a.shape[:-1]:
+            return _merge(out_a, lse_a, out_b, lse_b)
     out_a = require_dense("out_a", out_a)
     shape, device = tuple(out_a.shape), out_a.device
     if not shape:

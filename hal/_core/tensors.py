@@ -31,7 +31,8 @@ def require_dense(name: str, given: object) -> Tensor:
     try:
         if tensor.is_nested:
             raise _not_in_memory(name, tensor)
-        room = _storage_end(tensor) - tensor.data_ptr()
+        storage = tensor.untyped_storage()
+        room = storage.data_ptr() + storage.nbytes() - tensor.data_ptr()
     except RuntimeError:
         raise _not_in_memory(name, tensor) from None
     if room < extent(tensor) and tensor.numel() and not tensor.is_meta:
@@ -54,11 +55,6 @@ def as_tensor(tensor: object, name: str = "tensor") -> Tensor:
         HalError: If its memory cannot be shared, or does not hold its numbers.
     """
     return require_dense(name, tensor)
-
-
-def _storage_end(tensor: Tensor) -> int:
-    storage = tensor.untyped_storage()
-    return storage.data_ptr() + storage.nbytes()
 
 
 def _plain(name: str, given: object) -> Tensor:
@@ -136,8 +132,8 @@ class TensorForm:
                 and given.device == self.device
                 and not given.is_neg()
             ):
-                address = given.data_ptr()
-                return address if address + self.extent <= _storage_end(given) else 0
+                address, storage = given.data_ptr(), given.untyped_storage()
+                return address if address + self.extent <= storage.data_ptr() + storage.nbytes() else 0
         except RuntimeError:  # it is sparse or nested, or has no memory
             pass
         return 0
@@ -163,7 +159,8 @@ def index_tensor(name: str, indices: object, padding: int | None = None) -> Tens
     if isinstance(indices, np.ndarray) and indices.dtype in (np.int32, np.int64):
         if indices.size > MOST_INDICES:
             raise too_many(name)
-        return torch.from_numpy(indices.copy())
+        in_place = indices.flags.behaved and not any(x < 0 or x % indices.itemsize for x in indices.strides)
+        return torch.from_numpy(indices if in_place else indices.copy())
     if dlpack.is_tensor(indices):
         tensor = require_dense(name, indices)
         if tensor.dtype not in INDEX_DTYPES:
@@ -182,21 +179,26 @@ def too_many(name: str) -> HalError:
     return HalError(f"{name} holds more than {MOST_INDICES:,} numbers, which is the limit. Split the work.")
 
 
-def _is_list(item: object) -> bool:
-    return isinstance(item, _LISTS) or getattr(item, "ndim", 0) > 0
+def native(name: str, given: Any) -> Any:
+    """Another framework's tensor as torch's, for code that also takes lists and arrays. All else stays as it is."""
+    return require_dense(name, given) if dlpack.is_tensor(given) and not isinstance(given, np.ndarray) else given
+
+
+def is_list(item: object) -> bool:
+    return isinstance(item, _LISTS) or getattr(native("A list's tensor", item), "ndim", 0) > 0
 
 
 def _from_lists(name: str, nested: Sequence[object], padding: int | None) -> np.ndarray:
     outer: list[int] = []
     lists: list[Any] = [nested]
     try:
-        while len(outer) < 2 and len(lists[0]) and _is_list(lists[0][0]):
+        while len(outer) < 2 and len(lists[0]) and is_list(lists[0][0]):
             outer.append(len(lists[0]))
             if any(len(each) != outer[-1] for each in lists):
                 raise ValueError("its lists differ in length")
             if len(lists) * outer[-1] > MOST_INDICES:
                 raise too_many(name)
-            lists = [item for each in lists for item in each]
+            lists = [x if type(x) is list else native("A list's tensor", x) for each in lists for x in each]
         width = max(map(len, lists))
         if len(lists) * width > MOST_INDICES:
             raise too_many(name)
@@ -214,7 +216,7 @@ def _from_lists(name: str, nested: Sequence[object], padding: int | None) -> np.
 
 def _append(flat: "array.array[int]", numbers: Any) -> None:
     if isinstance(numbers, Tensor):
-        numbers = require_dense("A list's tensor", numbers).tolist()
+        numbers = numbers.tolist()
     if len(numbers) and isinstance(numbers[0], bool):
         raise TypeError("it holds booleans")
     if isinstance(numbers, list):

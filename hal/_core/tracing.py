@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from hal._core.errors import HalError
 from hal._core.memory import OUT_OF_MEMORY_TYPES, raise_if_out_of_memory
+from hal._core.tensors import native
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -42,6 +43,30 @@ def untraced(what: str) -> Callable[[Callable[_Arguments, _Result]], Callable[_A
         return call
 
     return decorate
+
+
+def graph_tensors(given: Any) -> Any:
+    """Arguments, in nested lists, as a graph holds them. torch traces numpy's arrays, but no other framework's tensors.
+
+    Call it outside any loop: torch gives up on a function whose graph breaks in one, and traces its callees instead.
+    """
+    if _is_traceable(given):
+        return _as_torch(given)
+    return torch.compiler.disable(_as_torch, reason="Call hal.as_tensor outside the compiled function.")(given)
+
+
+def _is_traceable(given: Any) -> bool:
+    if isinstance(given, (tuple, list)):
+        return all(_is_traceable(each) for each in given)
+    return given is None or isinstance(given, (torch.Tensor, np.ndarray, int, float))
+
+
+def _as_torch(given: Any) -> Any:
+    if isinstance(given, (tuple, list)):
+        return [_as_torch(each) for each in given]
+    if isinstance(given, np.ndarray):
+        return torch.from_numpy(given)
+    return given if _is_traceable(given) else native("An argument", given)
 
 
 class HasHandle:

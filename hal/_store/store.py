@@ -15,7 +15,7 @@ from hal._backend.backend import Backend
 from hal._core import values
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.fields import Field
-from hal._core.tensors import Indices, index_tensor
+from hal._core.tensors import Indices, index_tensor, require_dense, require_writable
 from hal._core.values import parse_bytes
 from hal._store.prefixes import LayerGroup, Missing, PlainPrompt, StoredPrefixes, StoredPrompt, require_shard, slots_at
 from hal._store.records import Records
@@ -307,9 +307,12 @@ def _first_needed(window: int | None, chunk: int | None, block: int, length: int
 def _checked_states(states: object) -> list[dict[str, torch.Tensor]]:
     if not isinstance(states, list | tuple) or not all(isinstance(own, Mapping) and own for own in states):
         raise HalError("states must be a list that has, for each recurrent layer, a dict of its tensors by name.")
-    if not all(isinstance(tensor, torch.Tensor) and tensor.ndim for own in states for tensor in own.values()):
-        raise HalError("Each value in states must be a tensor [slots, ...].")
-    return [dict(own) for own in states]
+    checked = [{name: require_dense("Each value in states", x) for name, x in own.items()} for own in states]
+    for tensor in (tensor for own in checked for tensor in own.values()):
+        if not tensor.ndim:
+            raise HalError("Each value in states must be a tensor [slots, ...].")
+        require_writable("A tensor in states", tensor)
+    return checked
 
 
 def _prompt(tokens: Indices, start: int, adapter: str | None, salt: str | None) -> PlainPrompt:

@@ -161,12 +161,15 @@ def _without_append(dropout_p: Any, q: Any, k: Any, v: Any, options: Options, sl
     """`varlen` is empty, or holds the two offsets and the block table."""
     if dropout_p:
         raise hal.UnsupportedError(f"dropout_p is {dropout_p!r}, but kv-hal only does inference. Pass 0.0.")
-    if is_dynamo_compiling():
+    if not is_dynamo_compiling():
+        out, lse = _attend(q, k, v, slopes, varlen, options)
+    elif all(x is None or isinstance(x, Tensor) for x in (q, k, v, slopes, *varlen)):
         for name, tensor in (("q", q), ("k", k), ("v", v)):
             _attention.refuse_gradients(name, tensor)
         out, lse = torch.ops.hal.flash_attn(q, k, v, None if slopes is None else slopes.detach(), varlen, *options)
     else:
-        out, lse = _attend(q, k, v, slopes, varlen, options)
+        attend = torch.compiler.disable(_attend, reason="Other frameworks' tensors are attended between graphs.")
+        out, lse = attend(q, k, v, slopes, varlen, options)
     return (out, lse, out.new_empty(0)) if options.lse else out
 
 

@@ -46,7 +46,7 @@ def plan(route: Route, batch: Batch, slopes_by_sequence: bool, spare: Attend | N
         return spare
     table, kv_lens = (x if route.spec.per_head else x[:, 0] for x in (batch.table, batch.kv_lens))
     first_keys = batch.first_keys if route.kind.left_padded else None
-    meta = hal.ForwardMeta(table, torch.from_numpy(kv_lens), batch.q_lens, first_keys=first_keys)
+    meta = hal.ForwardMeta(table, kv_lens, batch.q_lens, first_keys=first_keys)
     return InPlace(route, meta, spare, batch)
 
 

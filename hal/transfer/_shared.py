@@ -7,6 +7,7 @@ import torch
 
 from hal._backend.backend import Backend
 from hal._core import values
+from hal._core.dlpack import is_foreign
 from hal._core.errors import HalError, UnsupportedError, summarise
 from hal._core.formats import dtype_name, storage_dtype
 from hal._core.layer import LayerCache
@@ -31,12 +32,17 @@ def share(layers: Layers) -> str:
         JSON text to pass to `attach`.
 
     Raises:
-        UnsupportedError: If the layers are on another kind of device, or on two kinds.
+        UnsupportedError: If the layers are on another kind of device, on two kinds, or in another framework's memory.
         HalError: If the system cannot share so much memory.
     """
     listed = layer_list(layers)
     for layer in listed:
         layer.spans()  # which refuses a tensor that was freed or reshaped
+        if any(map(is_foreign, layer.block_tensors().values())):  # torch would move them, and leave their owner behind
+            raise UnsupportedError(
+                "The layers lie in another framework's memory, which torch cannot share. "
+                "Allocate them with the backend, or use a Channel."
+            )
     kinds = {layer.device.type for layer in listed}
     if len(kinds) > 1 or not kinds <= _METHODS.keys():
         raise UnsupportedError(

@@ -244,6 +244,17 @@ def test_queries_may_be_fp8(backend, compiled):
             plan.run(queries, layer, q_scale=scale)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_pool_takes_fp8_queries_and_rows(backend, compiled):
+    pool = hal.KVCache([(FP8, ATTENTION)], "64KiB", backend)
+    q, key, value = (torch.randn(2, *shape).to(torch.float8_e4m3fn) for shape in ((4, 8), (2, 8), (2, 16)))
+    pool.add("a", [1, 2])
+    with pool.step({"a": 2}) as step:
+        attend = torch.compile(step.attend, backend="aot_eager", fullgraph=True) if compiled else step.attend
+        found = attend(0, q, key, value, q_scale=0.5)
+        assert torch.equal(found, step.attend(0, q.bfloat16() * 0.5, key.bfloat16(), value.bfloat16()))
+
+
 @pytest.mark.parametrize("scale", [1e-20, 0.37, 1.0, 1e20])
 def test_fp8_rows_are_stored_as_they_are(backend, scale):
     spec = hal.CacheSpec.mla(latent_dim=128, rope_dim=128, dtype="float8_e4m3fn")

@@ -268,20 +268,21 @@ class Evicting(FullAttention):
             q = joined(cache.spec, "q", q, None) if isinstance(q, tuple | list) else require_dense("q", q)
             for index, gathering in self._gathering.items():
                 own = q[gathering.queries]
-                gathering.add(self.lists[layer], self._score_alone(layer, index, own, cache, options["sinks"]))
+                gathering.add(self.lists[layer], self._score_alone(layer, index, own, cache, options))
             out = super().attend(layer, plan, q, cache, **options)
         self._unscored.discard(layer)
         return out
 
     def _score_alone(
-        self, layer: int, index: int, q: torch.Tensor, cache: LayerCache, sinks: torch.Tensor | None
+        self, layer: int, index: int, q: torch.Tensor, cache: LayerCache, options: dict[str, Any]
     ) -> torch.Tensor:
         lengths = self.layer_lengths(layer)[index, None]
         meta = ForwardMeta(
             self.step_tables[index].blocks(self.lists[layer], cache.spec.block_size)[None], lengths, [len(q)]
         )
         scores = torch.zeros((*lengths.shape, int(lengths.max())), dtype=torch.float32, device=cache.device)
-        self._backend.plan(cache.spec, self.attentions[layer], meta).run(q, cache, scores=scores, sinks=sinks)
+        plan = self._backend.plan(cache.spec, self.attentions[layer], meta)
+        plan.run(q, cache, scores=scores, sinks=options["sinks"], q_scale=options["q_scale"])
         return scores[0]
 
     def commit(

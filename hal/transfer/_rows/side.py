@@ -13,7 +13,7 @@ from hal._core.errors import HalError, UnsupportedError
 from hal._core.fields import Field
 from hal._core.layer import LayerCache, require_layer
 from hal._core.specs import CacheSpec
-from hal._core.tensors import Indices, index_tensor
+from hal._core.tensors import Indices, index_tensor, is_list, native
 from hal.transfer._rows import own_layout
 from hal.transfer._rows.convert import Encoding, layer_scales
 from hal.transfer._rows.packed import ALIGNMENT, Chunks, Rows, as_bytes
@@ -56,9 +56,9 @@ class Side:
         self._narrowed: dict[tuple[int, range], LayerCache] = {}
         self._host_views: dict[object, dict[str, np.ndarray]] = {}
 
-    def each(self, name: str, given: Any, is_list: bool) -> Sequence[Any]:
+    def each(self, name: str, given: Any, listed: bool) -> Sequence[Any]:
         """An argument that may be one for all layers, as one a layer."""
-        if not is_list:
+        if not listed:
             return [given] * len(self.layers)
         if len(given) != len(self.layers):
             raise HalError(
@@ -231,15 +231,12 @@ def _shard(index: int, spec: CacheSpec, shard: HeadShard | None) -> HeadShard:
     return shard
 
 
-def _is_list(item: object) -> bool:
-    return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0
-
-
 def _one_a_layer(mapping: Any, first_layer: CacheSpec) -> bool:
     """Whether `mapping` is a list that nests one level deeper than the first layer's slots do."""
-    if not isinstance(mapping, list | tuple) or not mapping or not _is_list(mapping[0]):
+    if not isinstance(mapping, list | tuple) or not mapping or not is_list(mapping[0]):
         return False
-    return not first_layer.per_head or not len(mapping[0]) or _is_list(mapping[0][0])
+    first = native("slot_mapping", mapping[0])
+    return not first_layer.per_head or not len(first) or is_list(first[0])
 
 
 def _table(index: int, layer: LayerCache, mapping: Indices) -> np.ndarray:
