@@ -35,7 +35,7 @@ def require_dense(name: str, given: object) -> Tensor:
         room = storage.data_ptr() + storage.nbytes() - tensor.data_ptr()
     except RuntimeError:
         raise _not_in_memory(name, tensor) from None
-    if room < extent(tensor) and tensor.numel() and not tensor.is_meta:
+    if room < (tensor.nbytes if tensor.is_contiguous() else extent(tensor)) and tensor.numel() and not tensor.is_meta:
         raise HalError(f"{name}'s storage was freed or shrunk, so its numbers are gone. Pass a tensor that has them.")
     if tensor.is_neg():  # only complex tensors have the conjugate bit, and no argument may be complex
         raise HalError(f"{name} is a lazily negated view, so its memory holds other numbers. Call .resolve_neg().")
