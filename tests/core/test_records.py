@@ -153,7 +153,10 @@ def test_a_snapshot_file_keeps_every_bit_and_converts(backend, name, tmp_path):
 # Names that are passed on or printed, and so decide nothing about how rows are stored.
 MAY_NAME = {
     "_REMEDIES": "the formats that hal.hf recommends",
-    "_FORMATS": "vLLM's own names",
+    "_THEIR_NAMES": "vLLM's own names",
+    "OUR_NAMES": "the names that vLLM is given",
+    "_NOT_OURS": "vLLM's names for other bytes",
+    "_CHOICES": "SGLang's own names",
     "narrow": "the dtype of a model's weights",
 }
 
@@ -168,8 +171,9 @@ def names_in(source):
     every = {word for each in known for word in (each.name, *each.aliases)}
     quantised = {word for each in known if each.quantised for word in (each.name, *each.aliases)} | {"float8"}
     tree, lines = ast.parse(source), set()
-    assignments = (node for node in ast.walk(tree) if isinstance(node, ast.Assign))
-    allowed = {node.value for node in assignments if getattr(node.targets[0], "id", None) in MAY_NAME}
+    assignments = [(node.targets[0], node.value) for node in ast.walk(tree) if isinstance(node, ast.Assign)]
+    assignments += [(node.target, node.value) for node in ast.walk(tree) if isinstance(node, ast.AnnAssign)]
+    allowed = {value for target, value in assignments if getattr(target, "id", None) in MAY_NAME}
     allowed |= {node for node in ast.walk(tree) if isinstance(node, ast.Call) and _is_look_up(node)}
     allowed = {inner for node in allowed for inner in ast.walk(node)}
     for node in set(ast.walk(tree)) - allowed:
