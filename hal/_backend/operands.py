@@ -34,8 +34,12 @@ def stored_tensors(
         tensors = {"key": key[..., : lengths[0]], "value": key[..., lengths[0] :]}
     else:
         tensors = {"key": key}
-    raw = (side for side in as_bytes & tensors.keys() if tensors[side].dtype is torch.uint8 is not dtypes[side])
-    return tensors | {side: tensors[side].view(dtypes[side]) for side in raw}
+    for side in as_bytes & tensors.keys():
+        # Engines also label packed rows with the dtype of their leading numbers, as fp8_ds_mla's with e4m3.
+        labels = torch.uint8, *(part.numbers.dtype for part in spec.formats[side].parts[:1])
+        if tensors[side].dtype in labels and tensors[side].dtype is not dtypes[side]:
+            tensors[side] = tensors[side].view(dtypes[side])
+    return tensors
 
 
 def in_blocks(spec: CacheSpec, tensors: dict[str, Any]) -> dict[str, Any]:
@@ -45,7 +49,7 @@ def in_blocks(spec: CacheSpec, tensors: dict[str, Any]) -> dict[str, Any]:
     one_head = heads in ((), (1,))
     if one_head and given[1:] == (size,):
         blocks = given[0]
-    elif given[1:] == heads or (one_head and not given[1:]):
+    elif given and (given[1:] == heads or (one_head and not given[1:])):
         blocks, spare = divmod(given[0], size)
         if spare:
             raise HalError(

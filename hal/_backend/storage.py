@@ -118,7 +118,7 @@ class Storage(HasHandle):
         """Makes a layer over the engine's own tensors, without copying them.
 
         Their last axis must be contiguous. The other axes may have any strides if the backend declares `strided`. An
-        fp8 cache may be held as uint8.
+        fp8 cache may be held as uint8, and one in fp8_ds_mla as float8_e4m3fn.
 
         Args:
             spec: What the layer holds. If it names no layout, the key's shape decides.
@@ -141,7 +141,7 @@ class Storage(HasHandle):
         scales = settled_scales(spec, self.device, live=True, k_scale=k_scale, v_scale=v_scale)
         if self._own_layout:
             spec, tensors = self._settle_own(spec, tensors), tensors | scales
-        elif 2 <= key.ndim < 4 - spec.per_head:
+        elif key.ndim < 4 - spec.per_head:
             spec = dataclasses.replace(spec, layout=spec.layout or self._token_major(spec))
             tensors = in_blocks(spec, tensors | scales)
         else:

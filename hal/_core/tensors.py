@@ -142,6 +142,8 @@ class TensorForm:
 def _mend(tensor: Tensor, dtypes: Collection[torch.dtype]) -> str:
     if tensor.dtype in (torch.uint8, torch.int8) and torch.bool not in dtypes:
         return "If it holds another format's bytes, reinterpret them with .view(dtype)."
+    if set(dtypes) == {torch.uint8}:
+        return "Packed rows are bytes, which .to() would destroy. Check that the spec names the format that it holds."
     return "Convert it with .to()."
 
 

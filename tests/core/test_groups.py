@@ -119,6 +119,24 @@ def test_an_engines_buffer_serves_top_k_in_place(backend, scale_of):
     torch.testing.assert_close(out, (0.05 * q @ seen.T).softmax(-1) @ seen[:, :512], atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("shape", [(3, 4, 1, 656), (3, 4, 656), (12, 1, 656), (12, 656)])
+@pytest.mark.parametrize("label", [torch.uint8, torch.float8_e4m3fn])
+def test_an_engines_buffer_is_wrapped_in_any_shape_and_dtype_that_it_is_kept_in(backend, shape, label):
+    stored, numbers = map(torch.from_numpy, ds_mla_rows(waves()[:54].view(12, 576).numpy(), vllms_scale))
+    layer = backend.wrap(DS_MLA, stored.view(shape).view(label))
+    assert layer.key.data_ptr() == stored.data_ptr()
+    assert torch.equal(backend.read(layer, range(12))[0][:, 0], numbers)
+
+
+def test_a_buffer_that_is_not_in_fp8_ds_mla_is_refused_with_advice_that_keeps_its_bytes(backend):
+    stored = torch.zeros(12, 656, dtype=torch.uint8)
+    with pytest.raises(hal.HalError, match=r"float8_e4m3fnuz, but must be uint8\. Packed rows are bytes"):
+        backend.wrap(DS_MLA, stored.view(torch.float8_e4m3fnuz))
+    for shapeless in (stored.flatten(), stored[0, 0]):
+        with pytest.raises(hal.HalError, match=r"or be a flat pool \[slots, 1, head_dim\]"):
+            backend.wrap(DS_MLA, shapeless)
+
+
 @pytest.mark.parametrize(("size", "most"), [(400, 0.1), (1, 0.1), (0.05, 0.1), (0.005, 0.15)])
 def test_nvfp4_needs_no_calibration_for_a_models_small_values(backend, size, most):
     rows = size * torch.randn(200, 64, generator=torch.Generator().manual_seed(0))
