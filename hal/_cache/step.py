@@ -199,7 +199,9 @@ class CacheStep(HasHandle):
         with self._lock:
             pool, batch, layer = self._pool, self._batch, self._loaded_layer(layer)
             if field is None:
-                self._begin_layer(layer, None if key is None else require_dense("key", key).unsqueeze(-2), None)
+                if key is not None and (key := require_dense("key", key)).ndim != 2:
+                    raise HalError(f"key has shape {tuple(key.shape)}, but must have shape [entries, dim].")
+                self._begin_layer(layer, None if key is None else key[:, None], None)
                 chosen = selection.select(pool, batch, layer, None, q, weights)
                 self._end_layer(layer)
                 return chosen

@@ -87,3 +87,5 @@ def test_what_holds_no_index_keys_is_refused():
     for (layer, field), cause in (causes | {(1, "other"): "has no field"}).items():
         with pytest.raises(hal.HalError, match=cause):
             step.select(layer, q, weights, field=field)
+    with pytest.raises(hal.HalError, match=r"must have shape \[entries, dim\]"):
+        step.select(1, q, weights, torch.tensor(1.0))
