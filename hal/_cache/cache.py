@@ -473,7 +473,8 @@ class KVCache:
     def blocks_needed(self, request: Hashable, tokens: int) -> int:
         """Returns the number of free blocks that a request's next tokens would take.
 
-        A step takes at most the sum of this over its requests. For an offloaded request, it includes the restore.
+        A step takes at most the sum of this over its requests, even if others hit their prefixes meanwhile. For an
+        offloaded request, it includes the restore.
 
         Args:
             request: The request's id.

@@ -164,3 +164,23 @@ def test_what_it_cannot_serve_is_refused(tmp_path):
         cache.backend.plan(*LAYERS[1], hal.ForwardMeta([[0]], [1], [1]))
     with pytest.raises(hal.UnsupportedError, match="a slot for each token"):
         hal.PrefixStore(tmp_path, cache.backend, cache.layers, model="toy")
+
+
+@pytest.mark.parametrize("states", [None, toy.STATES])
+def test_blocks_needed_holds_if_another_request_then_hits_the_same_pages(states):
+    cache = hal.KVCache(LAYERS, "256KiB", "cpu", states=states)
+    cache.add("a", TOKENS[:45])
+    with cache.step({"a": TOKENS[:45]}) as step:
+        toy.attend(cache, step, LAYERS, {"a": TOKENS[:45]})
+        if states:
+            toy.recur(step, {"a": TOKENS[:45]})
+    cache.free("a")
+    needs = []
+    for request in "bc":
+        assert cache.add(request, TOKENS[:45]) == 44
+        needs.append(cache.blocks_needed(request, 1))
+    assert needs[0] == cache.blocks_needed("b", 1)
+    free = cache.free_blocks
+    with cache.step({"b": 1, "c": 1}) as step:
+        assert free - cache.free_blocks <= sum(needs)
+        step.abandon()

@@ -184,7 +184,7 @@ class CacheGroup(ABC):
     def demand(self, blocks: BlockPool, request: Request, table: BlockTable, at_worst: bool) -> Callable[[int], int]:
         """For a number of tokens, the free pages that the request's next step takes. It may give some back instead.
 
-        With `at_worst`, that holds whichever other requests are in the step.
+        With `at_worst`, that holds whichever other requests are in the step, even if they hit its pages meanwhile.
         """
 
     def behind(self, batch: Batch) -> Sequence[Request]:

@@ -95,7 +95,8 @@ class FullAttention(CacheGroup):
         """The flat indices in `table.pages` of the pages to copy before `tokens` follow `held` [width] entries."""
         tails = table.tails(held)
         pages = table.pages.ravel()[tails]
-        shared: np.ndarray = tails[blocks.holders[pages] - [tally.leaving[page] for page in pages.tolist()] > 1]
+        others = blocks.holders[pages] - [tally.leaving[page] for page in pages.tolist()] > 1
+        shared: np.ndarray = tails[others | blocks.published[pages] if tally.at_worst else others]
         return shared
 
     def demand(self, blocks: BlockPool, request: Request, table: BlockTable, at_worst: bool) -> Callable[[int], int]:

@@ -157,7 +157,8 @@ class Recurrent(CacheGroup):
     def demand(self, blocks: BlockPool, request: Request, table: BlockTable, at_worst: bool) -> Callable[[int], int]:
         def pages(tokens: int) -> int:
             end = request.length + tokens
-            spent = len(self._spent(blocks, table, end))
+            reusable = self._spent(blocks, table, end)
+            spent = len(reusable) - int(blocks.published[reusable].sum()) * at_worst
             if request.offloaded is not None:  # it will share none of its pages
                 spent = table.pages[: max(0, self.first_column(end) - table.first)].size
             return max(0, self.width * min(tokens, self.max_truncate + 1) - spent)
