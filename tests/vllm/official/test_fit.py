@@ -11,6 +11,7 @@ from hal.vllm import register
 from hal.vllm.__main__ import main
 from hal.vllm._fit import source
 
+CONNECTORS = "distributed/kv_transfer/kv_connector/v1"
 # A file, a change to it, and what must then be said.
 PLANTED = [
     ("config/attention.py", r"\buse_non_causal\b", "two_sided", "AttentionConfig.use_non_causal is gone"),
@@ -24,6 +25,10 @@ PLANTED = [
     ("v1/attention/backends/registry.py", r"def register_backend\(", r"\g<0>device,", "register_backend does not fit"),
     ("model_executor/models/llama4.py", r"self\.attn_temperature_tuning", "self.x", "attn_temperature_tuning is gone"),
     ("model_executor/layers/sparse_attn_indexer.py", r"indexer\.wk_weights_proj =", "x =", "wk_weights_proj is gone"),
+    ("v1/core/sched/output.py", r"\bboundary_state_offloads\b", "x", "BlockState.boundary_state_offloads is gone"),
+    ("v1/kv_cache_interface.py", r"\bsliding_window_reach\b", "x", "KVCacheGroup.sliding_window_reach is gone"),
+    (f"{CONNECTORS}/base.py", r"\bfailed_recving\b", "x", "KVConnectorTransferResults.failed_recving is gone"),
+    (f"{CONNECTORS}/metrics.py", r"\b_counter_cls\b", "x", "_counter_cls is gone"),
     ("lora/worker_manager.py", r"\b_load_adapter\b", "_read", "LoRAManager._load_adapter is gone"),
 ]
 
