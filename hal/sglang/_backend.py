@@ -15,6 +15,7 @@ from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.model_runner_components import attention_backend_setup
 from sglang.srt.models.deepseek_common.attention_backend_handler import (
     AttentionBackendRegistry,
     AttnForwardMethod,
@@ -154,6 +155,7 @@ def install() -> None:
     register_attention_backend(_NAME)(Attention)
     AttentionBackendRegistry.register(_NAME, _mla_method)
     ModelRunner.forward = _checked(ModelRunner.forward)
+    attention_backend_setup.attn_backend_wrapper = _kept_in_charge(attention_backend_setup.attn_backend_wrapper)
     DraftBackendFactory._create_backend = _with_our_drafts(DraftBackendFactory._create_backend)  # noqa: SLF001
     if current_platform.is_cpu():
         # These two ask for the device only to keep fp8 for SGLang's own CPU kernel.
@@ -193,6 +195,23 @@ def _checked(forward: Callable[..., object]) -> Callable[..., object]:
         return output
 
     return checked
+
+
+def _kept_in_charge(wrap: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """For some models SGLang wraps the chosen backend, or drops it. Only a wrapper for recurrent layers is allowed."""
+
+    def wrapped(runner: Any, chosen: Any) -> Any:
+        attending = backend = wrap(runner, chosen)
+        if backend is not chosen and isinstance(chosen, Attention):
+            from sglang.srt.layers.attention.hybrid_linear_attn_backend import HybridLinearAttnBackend
+
+            if isinstance(backend, HybridLinearAttnBackend):
+                attending = backend.full_attn_backend
+            if attending is not chosen:
+                raise refusal("this model", f"SGLang gives its attention to {type(attending).__name__}.")
+        return backend
+
+    return wrapped
 
 
 def _with_our_drafts(create: Callable[..., object]) -> Callable[..., object]:

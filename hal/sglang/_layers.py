@@ -26,6 +26,14 @@ _PLAIN = {
     "window_anchor_at_start": False,
     "out_dtype": None,
 }
+# These call SGLang's kernels themselves, or need arguments or methods that only its own backends have.
+_TIED = {
+    "Ernie5_5MlaAttention",
+    "Inkling2Attention",
+    "InklingAttention",
+    "NemotronDecisionRadixAttention",
+    "UnlimitedOCRV2Attention",
+}
 
 
 def layers_of(runner: Any, backend: hal.Backend) -> dict[Any, "Layer"]:
@@ -46,8 +54,10 @@ def layers_of(runner: Any, backend: hal.Backend) -> dict[Any, "Layer"]:
 
 
 def _refuse_unseen_needs(module: Any, runner: Any) -> None:
-    """These models would run without a feature that they need, and SGLang would not say so."""
+    """These models would run without a feature that they need, or fail only at their first request."""
     classes = {kind.__name__ for kind in type(module).__mro__}
+    if classes & _TIED:
+        raise refusal("this model", f"Its {type(module).__name__} is tied to SGLang's own kernels.")
     if "BaiChuanAttention" in classes and module.position_embedding == "ALIBI":
         raise refusal("ALiBi", "SGLang does not pass this model's slopes to the backend.")
     if "IQuestQ1Attention" in classes and module.enable_sink_attention:

@@ -2,20 +2,26 @@
 
 import pkgutil
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from sglang.srt import models
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.layers.attention.hybrid_linear_attn_backend import HybridLinearAttnBackend
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.cuda_graph_config import Backend
+from sglang.srt.model_executor.model_runner_components import attention_backend_setup
 from sglang.srt.server_args import ServerArgs
 
 import hal
 from hal.sglang import _options
-from hal.sglang._layers import layers_of
+from hal.sglang._backend import Attention, _kept_in_charge
+from hal.sglang._layers import _TIED, layers_of
 from hal_backends.cpu import CpuBackend
 from tests.sglang.official.engines import (
     FORK,
@@ -93,6 +99,8 @@ def test_a_layer_is_refused_at_start_up(tmp_path, monkeypatch, capfd, config, se
         ("baichuan.BaiChuanAttention", {"position_embedding": "ALIBI"}, "ALiBi"),
         ("iquest_q1.IQuestQ1Attention", {"enable_sink_attention": True}, "sinks"),
         ("llama4.Llama4Attention", {}, "rotary"),
+        ("nemotron_decision.NemotronDecisionRadixAttention", {}, "tied to SGLang's own kernels"),
+        ("unlimited_ocr_v2.UnlimitedOCRV2Attention", {}, "tied to SGLang's own kernels"),
         ("gemma3_mm.Gemma3ForConditionalGeneration", {}, "images"),
         ("gemma4_unified.Gemma4UnifiedForConditionalGeneration", {}, "images"),
     ],
@@ -105,6 +113,25 @@ def test_a_model_that_would_lose_a_feature_in_silence(name, settings, reason):
     images = SimpleNamespace(is_multimodal=True)
     with pytest.raises(hal.UnsupportedError, match=reason):
         layers_of(SimpleNamespace(model=model, model_config=images, device="cpu", prefill_aware_swa=False), None)
+
+
+def test_the_tied_modules_exist():
+    sources = "".join(file.read_text() for file in Path(models.__path__[0]).rglob("*.py"))
+    assert [name for name in _TIED if f"class {name}(" not in sources] == []
+
+
+def test_a_model_for_which_sglang_drops_our_backend(tmp_path, monkeypatch, capfd):
+    """As it does for Qwen's and Nemotron's sparse layers, whose kernels need a GPU."""
+    save_tiny(tmp_path, "llama")
+    monkeypatch.setattr(attention_backend_setup, "attn_backend_wrapper", lambda run, _: TorchNativeAttnBackend(run))
+    with pytest.raises(BrokenProcessPool):
+        in_engine(tmp_path, lambda engine: None)
+    assert "SGLang gives its attention to TorchNativeAttnBackend" in capfd.readouterr().err
+
+    hybrid = object.__new__(HybridLinearAttnBackend)
+    hybrid.full_attn_backend = object.__new__(TorchNativeAttnBackend)
+    with pytest.raises(hal.UnsupportedError, match="to TorchNativeAttnBackend"):
+        _kept_in_charge(lambda *_: hybrid)(None, object.__new__(Attention))
 
 
 def test_a_flag_on_the_device_stops_the_step_that_set_it(tmp_path, monkeypatch, capfd):
