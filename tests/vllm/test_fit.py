@@ -84,6 +84,7 @@ def test_what_does_no_harm_fits(found, old, new):
         ("self.caches,", "self._caches,", "Config.caches is gone"),
         ("def first", "def leading", "Config.first is gone"),
         (" -> Cache", "", "the class of `self._config.first` is not annotated"),
+        (" -> Cache", r" -> '\ud800'", "the class of `self._config.first` is not annotated"),
         ("now=", "at_once=", "unexpected keyword argument 'now'"),
         ("blocks,", "blocks, group,", "missing a required argument: 'group'"),
         ("default=None)", "default=None)\n    pinned: bool = field(kw_only=True)", "required argument: 'pinned'"),
@@ -98,6 +99,10 @@ def test_what_does_no_harm_fits(found, old, new):
 )
 def test_a_change_in_vllm_is_named(found, old, new, said):
     assert said in found(old, new)
+
+
+def test_a_class_that_is_gone_is_not_blamed_on_the_attribute_that_holds_it(found):
+    assert found("class Config", "class Settings") == "vllm.config.Config is gone (hal.vllm, line 3)"
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,8 @@ def _attribute(scope: Scope, owner: ast.expr, name: str) -> Iterator[str]:
     if Mark.UNKNOWN in value:
         yield f"the class of `{ast.unparse(owner)}` is not annotated, so its `{name}` cannot be checked"
     for each in scopes(value):
+        if not each.is_vllms and each.member(name) is not None:
+            continue  # ours is there, and if its class is gone then so is an import
         whole = not isinstance(each.node, ast.ClassDef) or _has_its_bases(each)
         if whole and Mark.MISSING in attribute(frozenset([each]), name):
             yield f"{each.name}.{name} is gone"

@@ -313,7 +313,7 @@ class Scope:
             case ast.Constant(str(text)):
                 try:
                     return self.annotation(ast.parse(text, mode="eval").body)
-                except SyntaxError:
+                except (SyntaxError, ValueError):
                     return UNKNOWN
             case ast.BinOp(one, _, other):
                 return self.annotation(one) | self.annotation(other)
