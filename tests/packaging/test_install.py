@@ -64,7 +64,9 @@ def test_the_sdist_builds_a_wheel_that_holds_everything_and_runs(clone, tmp_path
         for path in output_of("git", "ls-files", cwd=clone / folder).split():
             assert f"{package}/{path}" in shipped or path.startswith("cpu/csrc/")
     entry_points = next(name for name in shipped if name.endswith("/entry_points.txt"))
-    assert b"[vllm.general_plugins]\nkv_hal = hal.vllm:register" in zipfile.ZipFile(wheel).read(entry_points)
+    declared = zipfile.ZipFile(wheel).read(entry_points)
+    assert b"[vllm.general_plugins]\nkv_hal = hal.vllm:register" in declared
+    assert b"[sglang.srt.plugins]\nkv_hal = hal.sglang:register" in declared
 
     scripts, away = install(wheel, tmp_path / "env"), {"cwd": tmp_path}
     assert len(json.loads(output_of(scripts / "hal", "backends", "--json", **away))["backends"]) == 6

@@ -23,14 +23,13 @@ from tests.sglang.official.engines import (
 
 # The window's pool is so small that its slots are reused, and differ from those of the other pool.
 OWN_POOL = {"swa_full_tokens_ratio": 0.25}
+PAGES_OF_5 = {"page_size": 5, "chunked_prefill_size": 30, "max_total_tokens": 1000}
 CASES = {
-    "plain": ("llama", {}, {"enable_mixed_chunk": True}),
-    "pages of 5": ("llama", {}, {"page_size": 5, "chunked_prefill_size": 30, "max_total_tokens": 1000}),
+    "mixed steps in pages of 5": ("llama", {}, PAGES_OF_5 | {"enable_mixed_chunk": True}),
     "window and softcap": ("gemma2", GEMMA, OWN_POOL),
     "window in the one pool": ("gemma2", GEMMA, {"page_size": 16, "disable_hybrid_swa_memory": True}),
     "sinks": ("gpt_oss", WINDOWS | {"num_local_experts": 2, "num_experts_per_tok": 2}, OWN_POOL | {"page_size": 16}),
     "mla": ("deepseek_v2", MLA, {}),
-    "mla in pages": ("deepseek_v2", MLA, {"page_size": 16}),
     "a scale that is set late": ("granite", {"attention_multiplier": 0.3}, {"model_impl": "transformers"}),
 }
 

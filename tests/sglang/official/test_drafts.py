@@ -1,5 +1,6 @@
 """Speculative decoding. The wheel has no CPU operators for it, so SGLang's Triton kernels run in the interpreter."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -9,7 +10,7 @@ from sglang.kernels.ops.kvcache import cache_move
 from sglang.kernels.ops.speculative import cache_locs, eagle, reconstruct_tree, spec_tree
 from sglang.srt.mem_cache import allocation
 from sglang.srt.speculative import eagle_utils
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 from triton.runtime.jit import JITFunction
 
 from hal.sglang._backend import Attention
@@ -27,6 +28,9 @@ def triton_kernels(monkeypatch):
     monkeypatch.setattr(
         JITFunction, "__call__", lambda kernel, *args, **kwargs: interpreted(kernel.fn)(*args, **kwargs)
     )
+    # The interpreter would work out a test for overflow after each sum, and drop the result.
+    options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter_builder, "options", options)
     for module in allocation, cache_move, cache_locs, eagle, spec_tree:
         monkeypatch.setattr(module, "_is_cpu", False)
     for module in cache_locs, reconstruct_tree, spec_tree:

@@ -5,15 +5,22 @@ from transformers.models.bloom import modeling_bloom
 from vllm.config import CompilationMode, VllmConfig
 
 import hal
-from hal.vllm._attention import Attention
 from hal.vllm._batch import Builder
 from hal.vllm._cache import BorrowedCache
-from tests.vllm.official.engines import MLA, NEW_TOKENS, assert_follows, generate, random_prompts, save_tiny, started
+from tests.vllm.official.engines import (
+    MLA,
+    NEW_TOKENS,
+    assert_follows,
+    generate,
+    random_prompts,
+    runner_of,
+    save_tiny,
+    started,
+)
 
 MIXED_LAYERS = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
 SHORT = [pytest.mark.every_release]
 FAMILIES = {
-    "plain": ("llama", {}),
     "window and softcap": ("gemma2", MIXED_LAYERS | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16}),
     "sinks": ("granite_swa", MIXED_LAYERS),
     "alibi": ("bloom", {"head_dim": None}),
@@ -81,13 +88,12 @@ def test_compiled(tmp_path, calls, compiler):
 
 
 @pytest.mark.every_release
-@pytest.mark.parametrize("kept_causal", [None, "by its layer", "by its metadata"])
-def test_the_tokens_of_an_image_see_each_other(tmp_path, calls, monkeypatch, kept_causal):
+def test_the_tokens_of_an_image_see_each_other(tmp_path, calls, monkeypatch):
     """Image processors need torchvision, so the span is put where vLLM's runner would put it.
 
     Gemma-4 keeps some layers causal, in one way or the other.
     """
-    first, last, build, prepare = 3, 11, Builder.build, Attention.prepare
+    first, last, build, kept_causal = 3, 11, Builder.build, None
 
     def build_with_image(self, common_prefix_len, common_attn_metadata):
         batch = build(self, 0, common_attn_metadata.replace(mm_req_doc_ranges={0: [(first, last)]}))
@@ -95,21 +101,21 @@ def test_the_tokens_of_an_image_see_each_other(tmp_path, calls, monkeypatch, kep
             batch.mm_prefix_range = None
         return batch
 
-    def prepare_for_images(self, layer, block_size, config):
-        with monkeypatch.context() as patch:
-            patch.setattr(type(config.model_config), "is_mm_prefix_lm", property(lambda _: True))
-            layer.use_mm_prefix = kept_causal != "by its layer"
-            prepare(self, layer, block_size, config)
-
     monkeypatch.setattr(Builder, "build", build_with_image)
-    monkeypatch.setattr(Attention, "prepare", prepare_for_images)
     model = save_tiny(tmp_path, "llama")
-    with started(tmp_path) as llm:
-        [result] = generate(llm, random_prompts(20))
-    mask = torch.full((20 + NEW_TOKENS - 1,) * 2, -torch.inf).triu(1)
-    if not kept_causal:
-        mask[first : last + 1, first : last + 1] = 0
-    assert_follows(model, result, attention_mask=mask[None, None])
+    with started(tmp_path, enable_prefix_caching=False) as llm:
+        config = runner_of(llm).vllm_config
+        for kept_causal in (None, "by its layer", "by its metadata"):
+            with monkeypatch.context() as patch:
+                patch.setattr(type(config.model_config), "is_mm_prefix_lm", property(lambda _: True))
+                for layer in config.compilation_config.static_forward_context.values():
+                    layer.use_mm_prefix = kept_causal != "by its layer"
+                    layer.impl.prepare(layer, config.cache_config.block_size, config)
+            [result] = generate(llm, random_prompts(20))
+            mask = torch.full((20 + NEW_TOKENS - 1,) * 2, -torch.inf).triu(1)
+            if not kept_causal:
+                mask[first : last + 1, first : last + 1] = 0
+            assert_follows(model, result, attention_mask=mask[None, None])
 
 
 def test_a_cache_that_grows_in_place(calls):

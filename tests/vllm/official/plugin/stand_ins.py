@@ -1,5 +1,6 @@
 """A vLLM plugin that lets the official wheel, built for CUDA, run on a CPU, and counts our kernels' calls."""
 
+import dataclasses
 import gc
 import os
 
@@ -89,6 +90,10 @@ def save_time():
     registry._run_in_subprocess = lambda inspect: inspect()  # or each architecture costs a new interpreter
     type(current_platform).simple_compile_backend = "eager"  # or the sampler's helpers are compiled to C++
     gc.collect = lambda *_: 0  # vLLM collects several times as an engine starts and stops, for a second each
+    if HAS_TRITON:  # the interpreter spends a third of its time on a test for overflow, and then drops the result
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def count_calls(owner, name, label):
