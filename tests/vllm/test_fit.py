@@ -68,7 +68,12 @@ def found(tmp_path):
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("", ""), ("*, now", "shrink=True, *, now"), ("default=None)", "default=None)\n    pinned: bool = False")],
+    [
+        ("", ""),
+        ("*, now", "shrink=True, *, now"),
+        ("default=None)", "default=None)\n    pinned: bool = False"),
+        ("block_size: int", "block_size: Annotated[()]"),
+    ],
 )
 def test_what_does_no_harm_fits(found, old, new):
     assert not found(old, new)

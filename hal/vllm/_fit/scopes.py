@@ -322,7 +322,7 @@ class Scope:
                 if (kind := self.value(generic)) or name in ("Literal", "Callable"):
                     return kind
                 if name == "Annotated":
-                    return self.annotation(arguments[0])
+                    return union(map(self.annotation, arguments[:1]))
                 if name in _MEAN_THEIR_ARGUMENTS.split():
                     return union(map(self.annotation, arguments))
                 return _many(union(map(self.annotation, arguments if name == "tuple" else arguments[-1:])))
