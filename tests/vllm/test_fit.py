@@ -188,9 +188,12 @@ def adapter_nodes():
 
 def test_no_attribute_is_read_with_a_default():
     """A renamed one would switch a check off."""
-    forgiving = r"hasattr\(.*|getattr\(.+, .+, .+\)|(vars\(.+\)|.*__dict__)\.get\(.*|.* in (vars\(.+\)|.*__dict__)"
-    texts = [ast.unparse(node) for _, node in adapter_nodes() if isinstance(node, ast.Call | ast.Compare)]
-    assert [text for text in texts if re.fullmatch(forgiving, text)] == []
+    forgiving = {
+        ast.Call: r"hasattr\(.*|getattr\(.+, .+, .+\)|(vars\(.+\)|.*__dict__)\.get\(.*",
+        ast.Compare: r".* in (vars\(.+\)|.*__dict__)",
+    }
+    texts = [(forgiving[type(node)], ast.unparse(node)) for _, node in adapter_nodes() if type(node) in forgiving]
+    assert [text for pattern, text in texts if re.fullmatch(pattern, text)] == []
 
 
 def test_one_module_knows_the_release():
