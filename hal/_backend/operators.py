@@ -72,7 +72,8 @@ def _run(
     return result if return_lse else (result, q[0].new_empty(0, dtype=torch.float32))
 
 
-def _fake_run(plan: Any, layer: Any, q: Any, width: int, dtype: torch.dtype, return_lse: bool, *others: Any) -> _Pair:
+def fake_attention(owner: Any, layer: Any, q: Any, width: int, dtype: Any, return_lse: bool, *others: Any) -> _Pair:
+    """The empty output and LSE of a plan's `run` or a step's `attend`."""
     out = new_output(q, width, dtype)
     return out, out.new_empty(out.shape[:2] if return_lse else 0, dtype=torch.float32)
 
@@ -115,7 +116,7 @@ define(
     "Tensor? score_queries, Tensor? mask, Tensor? indices",
     "(Tensor, Tensor)",
     _run,
-    _fake_run,
+    fake_attention,
 )
 define(
     "select",

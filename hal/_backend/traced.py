@@ -48,7 +48,7 @@ def run(
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     q, q_scale, target, options = graph_tensors((q, q_scale, out, options))
     handles, queries = (plan.compile_handle, layer.compile_handle), parts(q)
-    dtype = queries[0].dtype if queries[0].itemsize > 1 else output_dtype(target, dtypes)
+    dtype = result_dtype(queries, target, dtypes)
     arguments = plan.spec.value_dim, dtype, return_lse, padded, *scales(q_scale), *(detached(x) for x in options)
     result, lse = torch.ops.hal.run(ORDER, *handles, queries, *arguments)
     result = into(out, target, result)
@@ -66,6 +66,11 @@ def parts(key: Any) -> list[torch.Tensor]:
     """A key or a query as an operator takes it: no tensor, one, or MLA's two."""
     given = [] if key is None else key if isinstance(key, (tuple, list)) else [key]
     return [part.detach() for part in given]
+
+
+def result_dtype(queries: list[torch.Tensor], out: torch.Tensor | None, dtypes: tuple[torch.dtype, ...]) -> torch.dtype:
+    """That of the queries, unless they are fp8."""
+    return queries[0].dtype if queries[0].itemsize > 1 else output_dtype(out, dtypes)
 
 
 def scales(q_scale: Any) -> tuple[float | None, torch.Tensor | None]:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from hal._backend import operators, traced
-from hal._backend.operands import output_dtype
 from hal._core.tracing import graph_tensors, owner_of
 
 _OPTIONS = "sinks", "alibi_slopes", "mask", "indices"
@@ -28,7 +27,7 @@ def attend(
     q, key, value, target, q_scale, tensors = graph_tensors(given)
     queries, value = traced.parts(q), traced.detached(value)
     width = widths[layer % len(widths)] if value is None else value.shape[-1]
-    dtype = queries[0].dtype if queries[0].itemsize > 1 else output_dtype(target, dtypes[layer % len(dtypes)])
+    dtype = traced.result_dtype(queries, target, dtypes[layer % len(dtypes)])
     others = *traced.scales(q_scale), *[traced.detached(tensor) for tensor in tensors]
     result, lse = torch.ops.hal.attend(
         traced.ORDER, step, layer, queries, width, dtype, return_lse, traced.parts(key), value, *others
@@ -66,18 +65,13 @@ def _hand_over(step: torch.Tensor) -> None:
     owner_of(step).slots  # noqa: B018 (asking for them tells the step that the graph writes by hand)
 
 
-def _fake_attend(step: Any, layer: int, q: Any, width: int, dtype: Any, return_lse: bool, *others: Any) -> Any:
-    out = operators.new_output(q, width, dtype)
-    return out, out.new_empty(out.shape[:2] if return_lse else 0, dtype=torch.float32)
-
-
 operators.define(
     "attend",
     "Tensor step, SymInt layer, Tensor[] q, SymInt width, ScalarType dtype, bool return_lse, Tensor[] key, "
     "Tensor? value, float? scale, Tensor? scales, Tensor? sinks, Tensor? alibi_slopes, Tensor? mask, Tensor? indices",
     "(Tensor, Tensor)",
     _attend,
-    _fake_attend,
+    operators.fake_attention,
 )
 operators.define(
     "select_in_step",
