@@ -1,73 +1,74 @@
 """Races the cpu backend against whichever peers are installed. docs/performance.md gives the method.
 
-python benchmarks/peers/compare.py [--ipex-python PATH] [--only TEXT ...] [--avx2] [--chart FILE.svg]
+python benchmarks/peers/compare.py [--ipex-python PATH] [--ggml FOLDER] [--only TEXT ...] [--avx2] [--chart FILE.svg]
 """
 
 import argparse
 import itertools
 import json
+import math
 import os
+import shutil
 import signal
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from typing import Any
 
-from contenders import CONTENDERS, PAGED_PEERS
+from contenders import CONTENDERS, CONTIGUOUS_PEERS, LIMITS, PAGED_PEERS, PEERS
 from workloads import WORKLOADS, Problem, Run
 
-TURNS, SECONDS_A_TURN = 9, 0.15
-LARGEST_ERROR = {"bfloat16": 5e-3, "int8": 2e-2, "float8_e4m3fn": 6e-2}
+TURNS, SECONDS_A_TURN = 9, 0.05
 AVX2_ONLY = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "OV_CPU_MAX_ISA": "AVX2",
     "HAL_CPU_ISA": "avx2",
 }
+# Huge pages, and a malloc that keeps what is freed, so that neither a call nor a workload waits for new pages.
+TUNED_MEMORY = {"THP_MEM_ALLOC_ENABLE": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+AVX2_NOTE = "All are held to AVX2, except that on AMD the MKL behind SDPA chooses its instructions for itself."
 
 
-def seconds_a_call(run: Run, copies: Iterator[int], least_calls: int = 2) -> float:
+def seconds_a_call(run: Run) -> float:
     times = [time.perf_counter()]
-    while len(times) <= least_calls or times[-1] - times[0] < SECONDS_A_TURN:
-        run(next(copies))
+    while times[-1] - times[0] < SECONDS_A_TURN:
+        run()
         times.append(time.perf_counter())
     return statistics.median(b - a for a, b in itertools.pairwise(times))
 
 
-def fastest_way(contender: str, problem: Problem, copies: Iterator[int]) -> Run:
-    """Raises the last way's error if none runs."""
-    timed, failure = [], None
+def fastest_way(contender: str, problem: Problem) -> Run | str:
+    """Of the ways whose output is right. If there is none, it returns what the last one failed with."""
+    fastest, least, failure = None, math.inf, ""
     for prepare in CONTENDERS[contender]:
         try:
             run = prepare(problem)
-            run(0)
-            timed.append((seconds_a_call(run, copies, least_calls=1), run))
+            out = run()
+            if contender not in LIMITS:
+                problem.check(out)
+            if (seconds := seconds_a_call(run)) < least:
+                fastest, least = run, seconds
         except Exception as error:
-            failure = str(error)
-    if not timed:
-        raise RuntimeError(failure)
-    return min(timed, key=lambda way: way[0])[1]
+            failure = " ".join(str(error).split())[-120:]
+    return fastest or failure
 
 
 def serve(contender: str) -> None:
-    """Answers a workload's name with its error, and an empty line with one turn's seconds a call."""
-    replies, run, copies = os.fdopen(os.dup(1), "w"), None, iter(())
+    """Answers a workload's name with why it cannot race, if so, and an empty line with one turn's seconds a call."""
+    replies, prepared, run = os.fdopen(os.dup(1), "w"), None, None
     os.dup2(2, 1)  # libraries print
-    for line in sys.stdin:
-        reply: float | str
-        if line.strip():
-            run, problem = None, Problem(WORKLOADS[line.strip()])
-            copies = itertools.cycle(range(problem.copies))
-            try:
-                run = fastest_way(contender, problem, copies)
-                out = [run(i) for i in range(problem.copies)][-1]
-                reply = 0.0 if out is None else problem.error(out)
-            except RuntimeError as error:
-                reply = " ".join(str(error).split())[-120:]
+    for name in map(str.strip, sys.stdin):
+        if name:
+            work = WORKLOADS[name].for_peers() if contender in PEERS else WORKLOADS[name]
+            if work != prepared:
+                prepared, run = work, None  # frees the last one first
+                run = fastest_way(contender, Problem(work))
+            reply = None if callable(run) else run
         else:
-            reply = seconds_a_call(run, copies)
+            reply = seconds_a_call(run)
         print(json.dumps(reply), file=replies, flush=True)
 
 
@@ -82,25 +83,26 @@ def ask(worker: subprocess.Popen[str], line: str) -> Any:
     return json.loads(reply) if reply else "its process ended"
 
 
-def race(name: str, workers: dict[str, subprocess.Popen[str]]) -> dict[str, float]:
-    """Prints a table row, and returns kv-hal's speed over each contender's."""
+def print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def race(name: str, workers: dict[str, subprocess.Popen[str]], notes: set[str]) -> dict[str, float]:
+    """Prints a table row, adds a note for each peer that is left out, and returns kv-hal's speed over the others'."""
     entered = []
     for contender, worker in workers.items():
-        error = ask(worker, name)
-        if isinstance(error, float) and error <= LARGEST_ERROR[WORKLOADS[name].cache_dtype]:
+        if (failure := ask(worker, name)) is None:
             entered.append(contender)
-        elif contender == "kv-hal":
-            sys.exit(f"kv-hal failed on {name}: {error}")
+        elif contender in PEERS:
+            notes.add(f"Where {contender} is left out: {failure}")
         else:
-            print(f"{contender} is left out of {name}: {error}", file=sys.stderr)
+            sys.exit(f"{contender} failed on {name}: {failure}")
     turns = [{each: ask(workers[each], "") for each in entered} for _ in range(TURNS)]
-    ratios = {each: statistics.median(turn[each] / turn["kv-hal"] for turn in turns) for each in entered}
-    if WORKLOADS[name].queries > 1:
-        del ratios["read"]
-    cells = [f"{ratios[each]:.2f}" if each in ratios else "" for each in list(workers)[1:]]
-    print(
-        "", name, f"{statistics.median(turn['kv-hal'] for turn in turns) * 1e3:.3g}", *cells, "", sep=" | ", flush=True
-    )
+    for turn in turns:
+        turn["limit"] = max(turn[each] for each in LIMITS)
+    ratios = {each: statistics.median(turn[each] / turn["kv-hal"] for turn in turns) for each in turns[0]}
+    cells = [f"{ratios[each]:.2f}" if each in ratios else "" for each in ("limit", *PEERS)]
+    print_row(name, f"{statistics.median(turn['kv-hal'] for turn in turns) * 1e3:.3g}", *cells)
     return ratios
 
 
@@ -109,7 +111,10 @@ def draw(results: dict[str, dict[str, float]], path: str) -> None:
 
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 10})
     figure, axes = plt.subplots(figsize=(7.5, 0.36 * len(results) + 0.9), layout="constrained")
-    groups = {"the fastest paged peer": (PAGED_PEERS, "#1f6fb2"), "torch SDPA, contiguous": (("SDPA",), "#b9c2cc")}
+    groups = {
+        "the faster of IPEX and OpenVINO, paged": (PAGED_PEERS, "#1f6fb2"),
+        "the faster of SDPA and llama.cpp, contiguous": (CONTIGUOUS_PEERS, "#b9c2cc"),
+    }
     for offset, (label, (peers, colour)) in zip((-0.2, 0.2), groups.items(), strict=True):
         widths = [min((row[peer] for peer in peers if peer in row), default=0) for row in results.values()]
         bars = axes.barh([index + offset for index in range(len(results))], widths, 0.4, label=label, color=colour)
@@ -125,30 +130,38 @@ def draw(results: dict[str, dict[str, float]], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ipex-python", default=sys.executable, help="an interpreter with torch 2.8 and IPEX")
+    parser.add_argument("--ggml", default="", help="the folder of libggml.so (default: llama-cpp-python's)")
     parser.add_argument("--only", nargs="+", default=[""], help="run the workloads whose name holds one of these")
-    parser.add_argument("--avx2", action="store_true", help="hold kv-hal, torch and oneDNN to AVX2")
+    parser.add_argument("--avx2", action="store_true", help="hold kv-hal, the limit and the peers to AVX2")
     parser.add_argument("--chart", help="draw the results in this SVG file")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
         return serve(args.serve)
-    environment = os.environ | (AVX2_ONLY if args.avx2 else {})
+    if not (names := [name for name in WORKLOADS if any(text in name for text in args.only)]):
+        parser.error(f"--only matches none of {list(WORKLOADS)}")
+    if not shutil.which(args.ipex_python):
+        parser.error(f"{args.ipex_python} is no interpreter: `make ipex-check` makes one with IPEX")
+    notes = {AVX2_NOTE} if args.avx2 else set()
+    environment = os.environ | {"GGML_FOLDER": args.ggml} | (AVX2_ONLY if args.avx2 else {})
     workers = {
         name: subprocess.Popen(
             [args.ipex_python if name == "IPEX" else sys.executable, "-B", __file__, "--serve", name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=environment | ({} if name == "kv-hal" else {"THP_MEM_ALLOC_ENABLE": "1"}),
+            env=environment | ({} if name == "kv-hal" else TUNED_MEMORY),
         )
         for name in CONTENDERS
     }
     try:
-        print("", "Workload", "kv-hal, ms", *(f"x {name}" for name in list(workers)[1:]), "", sep=" | ")
-        results = {name: race(name, workers) for name in WORKLOADS if any(text in name for text in args.only)}
+        print_row("Workload", "kv-hal, ms", "Of the limit", *PEERS)
+        print("|---|" + "--:|" * (2 + len(PEERS)))
+        results = {name: race(name, workers, notes) for name in names}
     finally:
         for worker in workers.values():
             worker.kill()
+    print("", *(f"- {note}" for note in sorted(notes)), sep="\n")
     return draw(results, args.chart) if args.chart else None
 
 

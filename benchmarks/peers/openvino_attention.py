@@ -1,12 +1,14 @@
 """OpenVINO 2026.4's paged attention, as a model of that one operation. It also writes the step's new tokens."""
 
+import itertools
+
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import torch
 import torch.nn.functional as F
 from openvino._pyopenvino.op import _PagedAttentionExtension
-from workloads import Problem, Run, head_major_caches
+from workloads import Problem, Run, head_major_cache
 
 BLOCK_SIZE = 32  # its only one
 # For each dtype that it computes in, the cache dtype of its tuned path.
@@ -54,16 +56,16 @@ def compile_for(problem: Problem, feed: dict[str, torch.Tensor]) -> ov.CompiledM
 def prepare(problem: Problem, dtype: torch.dtype) -> Run:
     work, lengths = problem.work, torch.tensor(problem.work.kv_lens).int()
     table, slots, blocks = problem.paging(BLOCK_SIZE)
-    caches = [
-        head_major_caches(problem, rows.to(CACHE[dtype]), slots, blocks, BLOCK_SIZE)
-        for rows in (problem.keys, problem.values)
-    ]
+    keys, values = (
+        head_major_cache(rows.to(CACHE[dtype]), slots, blocks, BLOCK_SIZE) for rows in (problem.keys, problem.values)
+    )
+    layers = problem.layers(keys, values)
     newest = (lengths.cumsum(0)[:, None] + torch.arange(-work.queries, 0)).flatten()
     counts = (lengths + BLOCK_SIZE - 1) // BLOCK_SIZE
     rows = {"q": problem.q, "k": problem.keys[newest], "v": problem.values[newest]}
     feed = {name: tensor.flatten(1).to(dtype) for name, tensor in rows.items()} | {
-        "key_cache.0": caches[0][0],
-        "value_cache.0": caches[1][0],
+        "key_cache.0": keys,
+        "value_cache.0": values,
         "past_lens": lengths - work.queries,
         "query_starts": torch.arange(problem.seqs + 1).int() * work.queries,
         "blocks": table[torch.arange(table.shape[1]) < counts[:, None]],
@@ -73,11 +75,12 @@ def prepare(problem: Problem, dtype: torch.dtype) -> Run:
     request = compile_for(problem, feed).create_infer_request()
     for name, tensor in feed.items():
         request.set_tensor(name, borrow(tensor))
-    borrowed = [(borrow(key), borrow(value)) for key, value in zip(*caches, strict=True)]
+    borrowed = itertools.cycle([(borrow(key), borrow(value)) for key, value in layers])
 
-    def run(i: int, _keep_alive: object = (feed, caches)) -> torch.Tensor:
-        request.set_tensor("key_cache.0", borrowed[i][0])
-        request.set_tensor("value_cache.0", borrowed[i][1])
+    def run(_keep_alive: object = (feed, layers)) -> torch.Tensor:
+        key, value = next(borrowed)
+        request.set_tensor("key_cache.0", key)
+        request.set_tensor("value_cache.0", value)
         super(ov.InferRequest, request).infer({}, True, False)  # the Python wrapper's dispatch is not its kernel's cost
         return torch.from_numpy(request.get_output_tensor(0).data).view(dtype)
 
