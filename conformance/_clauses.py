@@ -58,6 +58,8 @@ class Clause(enum.Enum):
     PLAN_COPY = "7.1 A plan owns its batch"
     PLAN_REUSE = "7.2 A plan runs many times"
     PLAN_UPDATE = "7.3 Updating a plan"
+    PLAN_ADVANCE = "7.4 Advancing a plan"
+    RUN_WRITES = "7.5 Writing in a run"
     INPUTS = "8.1 Inputs come back unchanged"
     FORMS = "8.2 Forms of input"
     SURVIVES = "8.3 Calls return"

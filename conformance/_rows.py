@@ -1,5 +1,6 @@
 """Checks one `write` or one `read` against the raw cache."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -129,15 +130,24 @@ def _check_fitted(
     _check_scales(Clause.ROTATED_INT4, name, wanted, scales, wanted.abs() * _FITTED_SCALE)
 
 
-def check_write(cache: Cache, slots: torch.Tensor, rows: dict[str, torch.Tensor], clause: Clause | None = None) -> None:
-    """Writes host `rows` ("key", and "value" unless the cache is MLA) to distinct slots, and checks the cache."""
+def check_write(
+    cache: Cache,
+    slots: torch.Tensor,
+    rows: dict[str, torch.Tensor],
+    clause: Clause | None = None,
+    write: Callable[..., object] | None = None,
+) -> None:
+    """Writes host `rows` ("key", and "value" unless the cache is MLA) to distinct slots, and checks the cache.
+
+    `write` stands in for the backend's.
+    """
     trial, device, clause = cache.trial, cache.trial.device, clause or cache.trial.clause
     forms = {name: trial.option(f"{name}_form", "contiguous", *ROW_FORMS) for name in rows}
     given = {name: trial.place(name, rows_on(device, x, forms[name])) for name, x in rows.items()}
     mapping = slot_mapping(cache, slots)
     check_rest = cache.watch()
     with expect.unchanged(Clause.INPUTS, slot_mapping=mapping, **given):
-        trial.backend.write(cache.layer, given["key"], given.get("value"), mapping)
+        (write or trial.backend.write)(cache.layer, given["key"], given.get("value"), mapping)
         trial.backend.check_errors()
     cache.check_arrived(slots, rows)
     for name, x in rows.items():

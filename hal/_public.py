@@ -3,7 +3,7 @@
 from hal._backend.backend import Backend
 from hal._backend.call import AttentionCall, SelectCall
 from hal._backend.capabilities import Capabilities
-from hal._backend.kernel import Kernel
+from hal._backend.kernel import Kernel, Shortcut
 from hal._backend.plan import BasePlan, Plan
 from hal._backend.registry import get_backend, hookimpl
 from hal._cache.cache import KVCache
@@ -44,6 +44,7 @@ __all__ = [
     "Plan",
     "PrefixStore",
     "SelectCall",
+    "Shortcut",
     "Step",
     "StoreStats",
     "UnavailableError",

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from typing import Any
 
 import torch
 
@@ -55,7 +56,7 @@ class CpuBackend(hal.Backend):
         self._isas = _native.supported_isas()
         self._isa = os.environ.get(_ISA_VARIABLE, "").strip().lower() or self._isas[0]
         self._layers = NativeLayers(self._isa)
-        self.kernels = (NativeKernel(self._layers),)
+        self.kernels = (NativeKernel(self._layers, _has_own_hooks),)
 
     def unavailable(self) -> str | None:
         if self._isa not in self._isas:
@@ -92,6 +93,20 @@ class CpuBackend(hal.Backend):
             NO_STRIDES if value is None else value.stride(),
             torch.get_num_threads(),
         )
+
+
+def _hooks(backend: Any, plan: Any, kernel: Any) -> list[object]:
+    writing = backend.write, backend.check_slots, backend.store
+    methods = *writing, plan.update, plan.schedule, plan.run, plan.attend, kernel.plan, kernel.run
+    return [getattr(method, "__func__", method) for method in methods]
+
+
+_OWN_HOOKS = _hooks(CpuBackend, CpuPlan, NativeKernel)
+
+
+def _has_own_hooks(plan: hal.BasePlan, kernel: NativeKernel) -> bool:
+    """The shortcut does the work of these methods, so it would pass by a plugin that has replaced one."""
+    return _hooks(plan.backend, plan, kernel) == _OWN_HOOKS
 
 
 def _processor() -> str:

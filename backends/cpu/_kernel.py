@@ -1,5 +1,7 @@
 """Attention and `select` in the native module."""
 
+from collections.abc import Callable
+
 import torch
 
 import hal
@@ -12,8 +14,8 @@ class NativeKernel(hal.Kernel[hal.BasePlan, _native.Plan]):
 
     name = "native"
 
-    def __init__(self, layers: NativeLayers) -> None:
-        self._layers = layers
+    def __init__(self, layers: NativeLayers, has_own_hooks: Callable[[hal.BasePlan, "NativeKernel"], bool]) -> None:
+        self._layers, self._has_own_hooks = layers, has_own_hooks
 
     def plan(self, plan: hal.BasePlan, step: hal.Step) -> _native.Plan:
         spec, attention = plan.spec, plan.attention
@@ -58,6 +60,14 @@ class NativeKernel(hal.Kernel[hal.BasePlan, _native.Plan]):
             call.indices is not None and call.indices.ndim == 3,
             _scores(call.scores, call.score_queries),
             torch.get_num_threads(),
+        )
+
+    def shortcut(self, plan: hal.BasePlan, state: _native.Plan) -> _native.Shortcut | None:
+        if not (_native.has_shortcut and self._has_own_hooks(plan, self)):
+            return None
+        spec, layers, dtypes = plan.spec, self._layers, [FORMATS[dtype] for dtype in plan.query_dtypes]
+        return _native.Shortcut(
+            state, layers.isa, hal.LayerCache, layers.by_form, spec.geometry, spec.head_dim, spec.value_dim, dtypes
         )
 
     def select(self, plan: hal.BasePlan, call: hal.SelectCall) -> None:

@@ -1,5 +1,7 @@
 """Layers as the native module takes them."""
 
+import functools
+
 import torch
 
 import hal
@@ -30,22 +32,27 @@ class NativeLayers:
     """The geometry of layers, described for one instruction set. Layers of one form share a description."""
 
     def __init__(self, isa: str) -> None:
-        self._isa = isa
-        self._by_form: dict[str, _native.Layer] = {}
+        self._isa_name = isa
+        self.by_form: dict[str, _native.Layer] = {}
+        """Only layers that have passed the backend's checks get here."""
+
+    @functools.cached_property
+    def isa(self) -> _native.Isa:
+        return _native.Isa.named(self._isa_name)
 
     def __getitem__(self, layer: hal.LayerCache) -> _native.Layer:
-        native = self._by_form.get(layer.form)
+        native = self.by_form.get(layer.form)
         if native is None:
-            if len(self._by_form) >= _MOST_FORMS:  # a contiguous cache has a new form at every step
-                self._by_form.clear()
-            native = self._by_form[layer.form] = self._describe(layer)
+            if len(self.by_form) >= _MOST_FORMS:  # a contiguous cache has a new form at every step
+                self.by_form.clear()
+            native = self.by_form[layer.form] = self._describe(layer)
         return native
 
     def _describe(self, layer: hal.LayerCache) -> _native.Layer:
         spec = layer.spec
         rows = _byte_strides(spec, layer.key), _byte_strides(spec, layer.value)
-        return _native.Layer(
-            self._isa,
+        native = _native.Layer(
+            self.isa,
             (_native.Format[str(spec.dtype)], _native.Format[spec.value_format]),
             _SCALES[spec.scale_kind],
             spec.per_head,
@@ -54,6 +61,8 @@ class NativeLayers:
             (layer.num_blocks, spec.block_size, spec.num_kv_heads, spec.head_dim, spec.value_dim),
             (*rows, _scale_strides(spec, layer.k_scale), _scale_strides(spec, layer.v_scale)),
         )
+        native.stand_for(layer)
+        return native
 
 
 def _byte_strides(spec: hal.CacheSpec, tensor: torch.Tensor | None) -> tuple[int, int, int]:

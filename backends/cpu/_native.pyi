@@ -1,6 +1,12 @@
 import enum
 from collections.abc import Sequence
 
+import torch
+
+import hal
+
+has_shortcut: bool
+
 class Format(enum.Enum):
     float32 = 0
     float16 = 1
@@ -21,10 +27,14 @@ class Scales(enum.Enum):
 
 def supported_isas() -> list[str]: ...
 
+class Isa:
+    @staticmethod
+    def named(name: str, /) -> Isa: ...
+
 class Layer:
     def __init__(
         self,
-        isa: str,
+        isa: Isa,
         formats: Sequence[Format],
         scales: Scales,
         per_head: bool,
@@ -34,6 +44,7 @@ class Layer:
         byte_strides: Sequence[Sequence[int]],
         /,
     ) -> None: ...
+    def stand_for(self, layer: hal.LayerCache, /) -> None: ...
     def copy_rows(
         self,
         inward: bool,
@@ -116,3 +127,20 @@ class Plan:
         threads: int,
         /,
     ) -> None: ...
+
+class Shortcut:
+    def __init__(
+        self,
+        plan: Plan,
+        isa: Isa,
+        layer_class: type[hal.LayerCache],
+        layers: dict[str, Layer],
+        geometry: object,
+        head_dim: int,
+        value_dim: int,
+        query_dtypes: Sequence[Format],
+        /,
+    ) -> None: ...
+    def run(self, q: object, layer: object, out: object, write: object, /) -> torch.Tensor | None: ...
+    def run_uncached(self, q: object, key: object, value: object, /) -> torch.Tensor | None: ...
+    def advanced(self, longer_blocks: bool, /) -> Shortcut | None: ...

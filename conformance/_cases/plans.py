@@ -17,7 +17,7 @@ from hal_conformance._clauses import Clause, Declined
 from hal_conformance._formats import FLOATS, QUANTISED
 from hal_conformance._own_cache import new_cache
 from hal_conformance._rows import check_read, check_write
-from hal_conformance._scene import Scene
+from hal_conformance._scene import PLAIN, Scene
 from hal_conformance._trial import Recipe, Tier, Trial
 
 
@@ -130,6 +130,43 @@ def generates(trial: Trial) -> None:
         scene.check(plan)
 
 
+def advances(trial: Trial) -> None:
+    """Two sequences decode, and one of them comes to the end of a block."""
+    setup = trial.lean()
+    size = setup.spec.block_size
+    batch = Batch(trial, setup, [(2 * size + 1, 2 * size + 1), (2 * size, 2 * size)], tidy=True)
+    cache, last = Scene(trial, setup, batch).cache, batch.kv_lens
+    batch.resize((last - 3).clamp(min=1), torch.tensor([1, 2]))
+    plan = trial.backend.plan(setup.spec, setup.attention, batch.meta())
+    expect.equal(trial.clause, "advance() of a step that is no decode", False, plan.advance())
+    batch.resize(batch.kv_lens, torch.tensor([1, 1]))
+    plan.update(batch.meta())
+    while (batch.kv_lens % size).all():
+        expect.equal(trial.clause, "advance() within the blocks", True, plan.advance())
+        batch.resize(batch.kv_lens + 1, batch.q_lens)
+        Scene(trial, setup, batch, cache).check(plan)
+    expect.equal(trial.clause, "advance() past the end of a block", False, plan.advance())
+    Scene(trial, setup, batch, cache).check(plan)
+
+
+def writes(trial: Trial) -> None:
+    """The run that writes gives what a run after it does, and one that is refused writes nothing."""
+    setup = trial.lean()
+    scene = Scene(trial, setup, Batch(trial, setup, [(9, 1), (5, 3)]))
+    plan, cache, (q, options) = scene.plan(), scene.cache, scene.arguments()
+    trial.require_keyword(plan.run, "write")
+    scene.check(plan, Clause.ATTENTION)
+    slots, results = cache.by_token(scene.batch.slots()[-4:]), []
+
+    def write(layer: hal.LayerCache, *rows: Any) -> None:
+        with expect.unchanged(trial.clause, **cache.contents()):
+            expect.refused(trial.clause, "a run with too few queries", lambda: plan.run(q[1:], layer, write=rows))
+        results.append(plan.run(q, layer, write=rows, **options))
+
+    check_write(cache, slots, cache.draw_rows(len(slots), setup.q_dtype), write=write)
+    scene.check_call(lambda *_, **__: results[0])
+
+
 def in_inference_mode(trial: Trial) -> None:
     with torch.inference_mode():
         generates(trial)
@@ -226,3 +263,8 @@ def recipes() -> Iterator[Recipe]:
         if name not in ("lse", "scores"):
             tier = "small" if name == "bfloat16" else "default"
             yield Recipe(f"invariance/{name}", "batch invariance", Clause.INVARIANCE, invariant, tier, want)
+    for name in ("bfloat16", "token-scales", "per_head", "mla", "window"):
+        tier = "small" if name == "bfloat16" else "default"
+        want = PLAIN | variants[name] | {"key_form": "contiguous", "value_form": "contiguous"}
+        yield Recipe(f"plan/advances-{name}", feature, Clause.PLAN_ADVANCE, advances, tier, want)
+        yield Recipe(f"plan/writes-{name}", feature, Clause.RUN_WRITES, writes, tier, want)

@@ -16,6 +16,7 @@ from hal._core.specs import AttentionSpec, CacheSpec
 from hal._core.step import Step
 from hal._core.tensors import (
     INDEX_DTYPES,
+    Indices,
     TensorForm,
     overlap,
     require_dense,
@@ -34,8 +35,12 @@ Queries: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
 Options: TypeAlias = tuple[Any, Any, Any, Any, Any, Any]
 """What a run was given as sinks, alibi_slopes, scores, score_queries, mask and indices."""
 
+Write: TypeAlias = tuple[Queries, torch.Tensor | None, Indices]
+"""A step's keys, values and slots, as `Backend.write` takes them."""
+
 
 class RunOptions(TypedDict, total=False):
+    write: Write | None
     out: torch.Tensor | None
     sinks: torch.Tensor | None
     alibi_slopes: torch.Tensor | None

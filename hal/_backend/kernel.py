@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, Generic, TypeAlias, TypeVar, cast
+from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar, cast
+
+import torch
 
 from hal._backend.call import AttentionCall
 from hal._core.errors import UnsupportedError
@@ -14,6 +16,23 @@ _VARIABLE = "HAL_KERNEL"
 
 _Plan = TypeVar("_Plan")
 _State = TypeVar("_State")
+
+
+class Shortcut(Protocol):
+    """Serves one step's plainest calls with no Python in between, since that would cost more than a short attention.
+
+    Its arguments are unchecked. It serves only those for which it has itself verified all that kv-hal would, and gives
+    the same bits. For any others it changes nothing and returns None, and the call goes the ordinary way.
+    """
+
+    def run(self, q: object, layer: object, out: object, write: object, /) -> torch.Tensor | None:
+        """Does the work of `BasePlan.run` with no other options."""
+
+    def run_uncached(self, q: object, key: object, value: object, /) -> torch.Tensor | None:
+        """Attends over `[seqs, kv_heads, block_size, dim]`, in which sequence i has block i."""
+
+    def advanced(self, longer_blocks: bool, /) -> Self | None:
+        """Returns one for the step after `Plan.advance`. With `longer_blocks`, each block also gains a slot."""
 
 
 class Kernel(Generic[_Plan, _State]):
@@ -65,6 +84,10 @@ class Kernel(Generic[_Plan, _State]):
         """
         raise UnsupportedError(f"{type(self).__name__} cannot attend. Override Kernel.run.")
 
+    def shortcut(self, plan: _Plan, state: _State) -> Shortcut | None:
+        """Returns a quicker way to `Backend.store` and `run` for this step, or None."""
+        return None
+
 
 Kernels: TypeAlias = Sequence[Kernel[Any, Any]]
 
@@ -110,6 +133,7 @@ class Choice:
         first = self.kernels[0]
         takes_every_call = getattr(first.unsupported_call, "__func__", None) is Kernel.unsupported_call
         self._sure = (first, self._states[first.name]) if takes_every_call else None
+        self.shortcut = first.shortcut(plan, self._states[first.name]) if takes_every_call else None
 
     @property
     def name(self) -> str:

@@ -99,6 +99,12 @@ def _fixed_scale(name: str, given: Scale, spec: CacheSpec, device: torch.device,
         return scale.expand(heads).contiguous() if by_head else scale.reshape(())
 
 
+def written(write: object) -> tuple[Any, Any, Any]:
+    if not isinstance(write, tuple) or len(write) != 3:
+        raise HalError("write must be a tuple of three. Pass (key, value, slot_mapping), with None for MLA's value.")
+    return write
+
+
 def checked_slots(spec: CacheSpec, slot_mapping: Any, tokens: int | None) -> torch.Tensor:
     """[tokens], or [tokens, kv_heads] with per-head paging. Their values are the backend's to check."""
     slots = index_tensor("slot_mapping", slot_mapping)

@@ -60,11 +60,16 @@ def _run(
     dtype: torch.dtype,
     return_lse: bool,
     padded: bool,
+    writes: bool,
+    key: list[torch.Tensor],
+    value: torch.Tensor | None,
+    slots: torch.Tensor | None,
     scale: float | None,
     scales: torch.Tensor | None,
     *tensors: Any,
 ) -> Any:
     options: dict[str, Any] = dict(zip(_OPTIONS, tensors, strict=True), q_scale=scale if scales is None else scales)
+    options["write"] = (whole(key), value, slots) if writes else None
     out = None if dtype is q[0].dtype else new_output(q, width, dtype)
     result = BasePlan.run(
         owner_of(plan), whole(q), owner_of(layer), return_lse=return_lse, out=out, padded=padded, **options
@@ -112,6 +117,7 @@ define(
 define(
     "run",
     "Tensor plan, Tensor layer, Tensor[] q, SymInt width, ScalarType dtype, bool return_lse, bool padded, "
+    "bool writes, Tensor[] key, Tensor? value, Tensor? slots, "
     "float? scale, Tensor? scales, Tensor? sinks, Tensor? alibi_slopes, Tensor(scores!)? scores, "
     "Tensor? score_queries, Tensor? mask, Tensor? indices",
     "(Tensor, Tensor)",

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Mapping
-from typing import ClassVar, Literal, Protocol, Unpack, overload, runtime_checkable
+from typing import Any, ClassVar, Literal, Protocol, Unpack, overload, runtime_checkable
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -16,20 +16,21 @@ from hal._backend.call import (
     QueryChecks,
     RunOptions,
     SelectCall,
+    Write,
     add_options,
     add_scores,
     select_call,
 )
 from hal._backend.capabilities import missing_feature, query_dtypes
-from hal._backend.kernel import Choice, Kernels, eligible
-from hal._backend.operands import plain_queries
+from hal._backend.kernel import Choice, Kernels, Shortcut, eligible
+from hal._backend.operands import plain_queries, written
 from hal._backend.storage import Storage
 from hal._core import memory
 from hal._core.errors import HalError, UnsupportedError
 from hal._core.layer import LayerCache, require_layer
 from hal._core.meta import Capacity, ForwardMeta
 from hal._core.specs import AttentionSpec, CacheSpec
-from hal._core.step import Step, check_capacity, make_step
+from hal._core.step import CheckedMeta, Step, advanced, can_advance, check_capacity, make_step
 from hal._core.tensors import leading, require_dense, require_made, require_tensor, require_writable
 from hal._core.tracing import HasHandle, untraced
 from hal._core.values import flag, instance
@@ -81,6 +82,9 @@ class Plan(Protocol):
             HalError: If the batch is wrong or exceeds the plan's capacity. The plan then stays as it was.
         """
 
+    def advance(self) -> bool:
+        """Moves a decode step on by one token in each sequence, if that needs no new block. Returns whether it did."""
+
 
 class BasePlan(HasHandle):
     """A `Plan` that makes every check, and hands the work to the first of the backend's `kernels` that accepts it.
@@ -97,7 +101,9 @@ class BasePlan(HasHandle):
     Attributes:
         scale: The factor of the logits: `attention.scale`, or by default `head_dim ** -0.5`.
         kernels: The kernels that it chooses among, which are the backend's.
-        step: The plan's own checked copy of the current batch.
+        query_dtypes: The dtypes that `q` may have.
+        step: The plan's own checked copy of the batch, which is the current one whenever a hook is called.
+        shortcut: What the kernel offers for the current step. It is None if runs need tensor options, or with a band.
     """
 
     bounds_block_ids: ClassVar[bool] = False
@@ -113,9 +119,12 @@ class BasePlan(HasHandle):
         self.scale: float = spec.head_dim**-0.5 if attention.scale is None else attention.scale
         self.step: Step
         self.kernels: Kernels = getattr(backend, "kernels", ())
-        self._query_dtypes = query_dtypes(backend.capabilities, spec, attention)
-        self._query_checks = QueryChecks(spec, attention, self._query_dtypes)
+        self.query_dtypes = query_dtypes(backend.capabilities, spec, attention)
+        self._query_checks = QueryChecks(spec, attention, self.query_dtypes)
         self._needs_options = bool(attention.sinks or attention.alibi or attention.mask or attention.top_k)
+        self.shortcut: Shortcut | None = None
+        self._ahead = 0
+        """How many tokens the shortcut has advanced beyond `step` and the kernels' states."""
         self._lock = threading.RLock()
         self._half_updated = False
         self._form_served = ""
@@ -186,11 +195,35 @@ class BasePlan(HasHandle):
         with self._lock:
             self._move_to(step)
 
+    @untraced("a plan")
+    def advance(self) -> bool:
+        """Moves a decode step on by one token in each sequence, which is much quicker than `update`.
+
+        Every list gets one more key, in the next slot of its last block. Every key range takes in that key.
+
+        Returns:
+            Whether the plan has moved. It stays as it was, and needs an `update`, if a last block is full, a sequence
+            has other than one query, a key range ends before its sequence's last key, the attention has a band, or
+            the lengths stayed on the device.
+
+        Raises:
+            HalError: If the step would exceed the plan's capacity. The plan then stays as it was.
+        """
+        with self._lock:
+            if self.shortcut is not None and self.capacity is None:
+                if (moved := self.shortcut.advanced(False)) is not None:
+                    self.shortcut, self._ahead = moved, self._ahead + 1
+                return moved is not None
+            if moves := can_advance(self.spec, self.attention, step := advanced(self.step, self._ahead)):
+                self.update(CheckedMeta(self.spec, advanced(step, 1)))
+            return moves
+
     def run(
         self,
         q: Queries,
         layer: LayerCache,
         *,
+        write: Write | None = None,
         return_lse: bool = False,
         out: torch.Tensor | None = None,
         sinks: torch.Tensor | None = None,
@@ -202,7 +235,7 @@ class BasePlan(HasHandle):
         padded: bool = False,
         q_scale: float | torch.Tensor | None = None,
     ) -> Result:
-        """Attends the step's queries over one layer, which must already hold the step's keys and values.
+        """Attends the step's queries over one layer, which holds the step's keys and values or gets them by `write`.
 
         Pass `sinks`, `alibi_slopes`, `mask` and `indices` exactly when the `AttentionSpec` switches them on.
 
@@ -211,6 +244,8 @@ class BasePlan(HasHandle):
                 and the rotary part. It may be fp8, and the output then has the dtype of `out`, or else that of the
                 `AttentionSpec` or of a float cache, or else bfloat16.
             layer: A layer of the plan's spec.
+            write: A triple of `key`, `value` and `slot_mapping`, to be stored first as `Backend.write` does. Nothing
+                is stored if an argument is refused.
             return_lse: Whether to return each query's log-sum-exp too.
             out: `[tokens, heads, value_dim]` in q's dtype, to be filled in place of a new tensor.
             sinks: `[heads]`. Each is one more logit in its head's softmax.
@@ -235,16 +270,23 @@ class BasePlan(HasHandle):
         """
         options = sinks, alibi_slopes, scores, score_queries, mask, indices
         if is_dynamo_compiling():
-            return traced.run(self, q, q_scale, self._query_dtypes, layer, return_lse, out, padded, options)
+            return traced.run(self, q, q_scale, self.query_dtypes, layer, return_lse, out, padded, options, write)
+        if (
+            (shortcut := self.shortcut) is not None
+            and sinks is alibi_slopes is scores is score_queries is mask is indices is q_scale is None
+            and return_lse is padded is False
+            and (served := shortcut.run(q, layer, out, write)) is not None
+        ):
+            return served
         try:
             filled = out if out is None or type(out) is torch.Tensor else require_dense("out", out)
             if type(q) is not torch.Tensor or q.itemsize == 1 or q_scale is not None:
-                q = plain_queries(self.spec, q, q_scale, filled, self._query_dtypes)
+                q = plain_queries(self.spec, q, q_scale, filled, self.query_dtypes)
             with self._lock:
-                if self._half_updated:
-                    self._move_to(self.step)
+                if self._half_updated or self._ahead:
+                    self._move_to(advanced(self.step, self._ahead))
                 attend = self._run_padded if padded is not False and flag("padded", padded) else self._check_and_attend
-                result, lse = attend(q, layer, return_lse, filled, options)
+                result, lse = attend(q, layer, return_lse, filled, options, write)
             result = result if out is None else out
             return (result, lse) if return_lse else result
         except memory.OUT_OF_MEMORY_TYPES as error:
@@ -276,11 +318,11 @@ class BasePlan(HasHandle):
             return traced.select(self, q, layer, weights, mask)
         self._require("select")
         with memory.allocating("select"), self._lock:
-            if self._half_updated:
-                self._move_to(self.step)
+            if self._half_updated or self._ahead:
+                self._move_to(advanced(self.step, self._ahead))
             require_layer(layer, self.backend.device)
             self._check_form(layer)
-            q = plain_queries(self.spec, q, None, None, self._query_dtypes)
+            q = plain_queries(self.spec, q, None, None, self.query_dtypes)
             q = self._query_checks.readable(self.step.tokens, q, layer)
             call = select_call(self.attention, q, layer, weights, mask)
             if self.step.tokens:
@@ -289,17 +331,19 @@ class BasePlan(HasHandle):
 
     def _move_to(self, step: Step) -> None:
         """After Ctrl-C here, the kernels and the checks may hold different steps, so `run` then schedules again."""
-        was_half_updated, self._half_updated = self._half_updated, True
+        before = self._half_updated, self.shortcut
+        self._half_updated, self.shortcut = True, None
         try:
             self.schedule(step)
         except HalError:
-            self._half_updated = was_half_updated
+            self._half_updated, self.shortcut = before
             raise
-        self.step = step
-        self._half_updated = False
+        self.step, self._ahead = step, 0
+        is_plain = not self._needs_options and self.attention.band is None
+        self._half_updated, self.shortcut = False, self._choice.shortcut if self._choice and is_plain else None
 
     def _check_and_attend(
-        self, q: torch.Tensor, layer: LayerCache, return_lse: bool, out: torch.Tensor | None, options: Options
+        self, q: torch.Tensor, layer: LayerCache, return_lse: bool, out: Any, options: Options, write: Write | None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         step, spans = self.step, require_layer(layer, self.backend.device)
         if layer.form != self._form_served or step.blocks_needed > layer.num_blocks:
@@ -317,6 +361,8 @@ class BasePlan(HasHandle):
             self._require("lse")
         if return_lse or call.scores is not None:
             call.lse = require_made(call.q.new_empty(call.q.shape[:2], dtype=torch.float32))
+        if write is not None:
+            self.backend.write(layer, *written(write))
         if step.tokens:
             self.attend(call)
         if out is not None and call.out is not out:
@@ -325,19 +371,19 @@ class BasePlan(HasHandle):
         return call.out, call.lse
 
     def _run_padded(
-        self, q: torch.Tensor, layer: LayerCache, return_lse: bool, out: torch.Tensor | None, options: Options
+        self, q: torch.Tensor, layer: LayerCache, return_lse: bool, out: Any, options: Options, write: Write | None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         tokens, (sinks, alibi_slopes, scores, score_queries, mask, indices) = self.step.tokens, options
         q = require_dense("q", q)
         if q.shape[:1] == (tokens,):
-            return self._check_and_attend(q, layer, return_lse, out, options)
+            return self._check_and_attend(q, layer, return_lse, out, options, write)
         real, shape = leading("q", q, tokens), (q.shape[0], self.attention.num_heads, self.spec.value_dim)
         whole = q.new_empty(*shape) if out is None else require_tensor("out", out, shape, (q.dtype,), q.device)
         require_writable("out", whole)
         by_query = {"score_queries": score_queries, "mask": mask, "indices": indices}
         score_queries, mask, indices = (None if t is None else leading(name, t, tokens) for name, t in by_query.items())
         options = sinks, alibi_slopes, scores, score_queries, mask, indices
-        _, lse = self._check_and_attend(real, layer, return_lse, whole[:tokens], options)
+        _, lse = self._check_and_attend(real, layer, return_lse, whole[:tokens], options, write)
         with torch.inference_mode():
             whole[tokens:] = 0
         return whole, lse if lse is None else torch.nn.functional.pad(lse, (0, 0, 0, len(q) - tokens), value=-math.inf)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hal._backend.operands import output_dtype
+from hal._backend.operands import output_dtype, written
 from hal._core.formats import dtype_name, storage_dtype
 from hal._core.layer import LayerCache, read_dtype
 from hal._core.tensors import index_tensor
@@ -45,11 +45,14 @@ def run(
     out: Any,
     padded: bool,
     options: tuple[Any, ...],
+    write: Any,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-    q, q_scale, target, options = graph_tensors((q, q_scale, out, options))
+    key, value, slots = (None, None, None) if write is None else written(write)
+    q, q_scale, target, options, key, value = graph_tensors((q, q_scale, out, options, key, value))
+    rows = write is not None, parts(key), detached(value), _slots(slots)
     handles, queries = (plan.compile_handle, layer.compile_handle), parts(q)
     dtype = result_dtype(queries, target, dtypes)
-    arguments = plan.spec.value_dim, dtype, return_lse, padded, *scales(q_scale), *(detached(x) for x in options)
+    arguments = plan.spec.value_dim, dtype, return_lse, padded, *rows, *scales(q_scale), *map(detached, options)
     result, lse = torch.ops.hal.run(ORDER, *handles, queries, *arguments)
     result = into(out, target, result)
     return (result, lse) if return_lse else result

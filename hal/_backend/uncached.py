@@ -3,19 +3,22 @@
 import dataclasses
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, Unpack, cast, overload
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from hal._backend.call import RunOptions
-from hal._backend.plan import Plan, Result
+from hal._backend.kernel import Shortcut
+from hal._backend.plan import BasePlan, Plan, Result
 from hal._backend.storage import Storage
 from hal._core.arithmetic import cdiv
 from hal._core.errors import HalError
 from hal._core.layer import LayerCache, layer_like
 from hal._core.meta import ForwardMeta, check_again, checked_lengths
 from hal._core.specs import CacheSpec
+from hal._core.step import advanced
 from hal._core.tensors import TensorForm, require_dense, require_tensor, too_many
 from hal._core.tracing import untraced
 from hal._core.values import MOST_INDICES, instance, integer
@@ -49,7 +52,7 @@ class UncachedPlan:
         self._backend, self._lock = backend, threading.Lock()
         self._layer: LayerCache | None = None
         self._forms: tuple[TensorForm, TensorForm] | None = None
-        """Those of the last key and value, if `_layer` lies over them just as they were given."""
+        """Those of the last key and value, if they were read just as they were given. `_layer` then has their form."""
         # The shape of a key or a value, without its last axis.
         self._entries: tuple[int, ...] = int(kv_lens.sum()), spec.num_kv_heads
         in_place = None
@@ -63,7 +66,12 @@ class UncachedPlan:
             meta, self._slots, self._blocks = _in_blocks(spec.block_size, meta, kv_lens, length)
         elif meta.max_kv_len is not None:
             meta = ForwardMeta.contiguous(kv_lens, meta.q_lens, key_ranges=meta.key_ranges, first_keys=meta.first_keys)
-        self._plan = make_plan(self._spec, meta)
+        self._make_plan, self._plan = make_plan, make_plan(self._spec, meta)
+        self._shortcut: Shortcut | None = None
+        self._ahead = 0
+        """How many tokens the shortcut has advanced beyond the rest."""
+        if self.in_place and not spec.latent_dim and isinstance(self._plan, BasePlan):
+            self._shortcut = self._plan.shortcut
 
     @property
     def kernel(self) -> str:
@@ -97,7 +105,6 @@ class UncachedPlan:
         **options: Unpack[RunOptions],
     ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
-    @untraced("attention")
     def run(
         self,
         q: torch.Tensor,
@@ -115,7 +122,7 @@ class UncachedPlan:
                 a `length`.
             value: The same with `value_dim`, or None for MLA.
             return_lse: As for `BasePlan.run`.
-            **options: The other keywords of `BasePlan.run`.
+            **options: The other keywords of `BasePlan.run`, except for `write`.
 
         Returns:
             The output `[tokens, heads, value_dim]`, or with `return_lse` a pair of that and float32 `[tokens, heads]`.
@@ -123,7 +130,45 @@ class UncachedPlan:
         Raises:
             HalError: If a tensor does not fit the plan.
         """
+        if not (is_dynamo_compiling() or options) and return_lse is False and (shortcut := self._shortcut) is not None:
+            out = shortcut.run_uncached(q, key, value)
+            if out is not None:
+                return out
+        return self._run(q, key, value, return_lse, options)
+
+    @property
+    def can_advance(self) -> bool:
+        return self._shortcut is not None
+
+    def advance(self) -> bool:
+        """Moves a decode step over a contiguous cache on by one token: its `length` and every sequence grow by one.
+
+        Returns:
+            Whether the plan has moved. It does only where that is quicker than making a new one.
+        """
         with self._lock:
+            if self._shortcut is None or (moved := self._shortcut.advanced(True)) is None:
+                return False
+            self._shortcut, self._ahead = moved, self._ahead + 1
+            return True
+
+    def _catch_up(self) -> None:
+        step, length = advanced(cast(BasePlan, self._plan).step, self._ahead), self._spec.block_size + self._ahead
+        spec, entries = dataclasses.replace(self._spec, block_size=length), (*self._entries[:2], length)
+        plan = self._make_plan(
+            spec, ForwardMeta.contiguous(step.kv_lens[:, 0], step.q_lens, key_ranges=step.key_ranges)
+        )
+        self._plan, self._spec, self._entries, self._forms, self._ahead = plan, spec, entries, None, 0
+
+    @untraced("attention")
+    def _run(
+        self, q: torch.Tensor, key: torch.Tensor, value: torch.Tensor | None, return_lse: bool, options: RunOptions
+    ) -> Result:
+        if options.get("write") is not None:
+            raise HalError("Attention with no cache has nowhere to write. Drop write.")
+        with self._lock:
+            if self._ahead:
+                self._catch_up()
             layer = self._view(key, value) if self.in_place else self._copy(key, value, options.get("padded", False))
             return self._plan.run(q, layer, return_lse=return_lse, **options)  # type: ignore[call-overload,no-any-return]
 
@@ -137,11 +182,10 @@ class UncachedPlan:
         values = None if value is None else self._checked("value", value, self._spec.value_dim)
         if self._spec.layout == "NHD":
             keys, values = keys.transpose(1, 2), None if values is None else values.transpose(1, 2)
-        self._forms = None
-        self._layer = LayerCache(self._spec, keys, values, read_only=True)
-        if keys is key and values is value and values is not None:
-            self._forms = TensorForm(keys), TensorForm(values)
-        return self._layer
+        layer = LayerCache(self._spec, keys, values, read_only=True)
+        if keys is key and values is value and values is not None:  # a plan that is kept must not keep them alive
+            self._layer, self._forms = layer_like(layer, None, None, ()), (TensorForm(keys), TensorForm(values))
+        return layer
 
     def _copy(self, key: torch.Tensor, value: torch.Tensor | None, padded: bool) -> LayerCache:
         if self._layer is None:

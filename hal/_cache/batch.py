@@ -52,11 +52,14 @@ class Batch:
         except KeyError as error:
             raise HalError(f"The cache has no request {values.show(error.args[0])}. Add it first.") from None
         self.tokens = StepTokens(given.values())
-        self.q_lens, decodes = self.tokens.counts, self.tokens.single_ids is not None
+        self.q_lens = self.tokens.counts
+        self.is_decode = decodes = self.q_lens.count(1) == len(self.q_lens)
         if not decodes and 0 in self.q_lens:
             raise HalError(f"Request {values.show(self.names[self.q_lens.index(0)])} has no token. Leave it out.")
         self.repeats = last is not None and last.requests == self.requests
         """It has the requests of the last step, just as that step's commit left them."""
+        self.advances = last is not None and self.repeats and decodes and last.is_decode and not last.given_slots
+        """Each request is one token further than in the last step, whose plans no engine has had in its hands."""
         self.unsteady = [] if self.repeats else [index for index, x in enumerate(self.requests) if not x.steady]
         """The indices of the requests that may need more than new pages, such as a copy or a restore."""
         for index in self.unsteady:
@@ -76,7 +79,7 @@ class Batch:
 
     def by_token(self) -> tuple[np.ndarray | slice, np.ndarray | int]:
         """An index that gives each token's request, and each token's offset in it. Ask only once the tokens fit."""
-        return _ONE_EACH if self.tokens.single_ids is not None else self.runs
+        return _ONE_EACH if self.is_decode else self.runs
 
     @cached_property
     def runs(self) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,6 @@
 """A step's calls under torch.compile: one operator each, as hal/_backend/traced.py has for `write` and `run`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,10 +21,11 @@ def attend(
     value: Any,
     out: Any,
     return_lse: bool,
-    options: Mapping[str, Any],
+    q_scale: Any,
+    options: tuple[Any, ...],
 ) -> Any:
-    given = q, key, value, out, options["q_scale"], [options[name] for name in _OPTIONS]
-    q, key, value, target, q_scale, tensors = graph_tensors(given)
+    """`options` are those that `_OPTIONS` names."""
+    q, key, value, target, q_scale, tensors = graph_tensors((q, key, value, out, q_scale, options))
     queries, value = traced.parts(q), traced.detached(value)
     width = widths[layer % len(widths)] if value is None else value.shape[-1]
     dtype = traced.result_dtype(queries, target, dtypes[layer % len(dtypes)])

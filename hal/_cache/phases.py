@@ -15,14 +15,16 @@ from hal._core.errors import HalError
 
 def reserve(pool: Pool, batch: Batch) -> None:
     """Takes the batch's pages in every group, or in none if they do not all fit."""
-    blocks, needed = pool.blocks, 0
-    for group in pool.groups:
+    blocks, needed, groups = pool.blocks, 0, [group for group in pool.groups if not group.advance(batch)]
+    if not groups:
+        return
+    for group in groups:
         if group.behind(batch):
             _catch_up(pool, batch)
-    for group in pool.groups:
+    for group in groups:
         needed += group.needs(blocks, batch)
     blocks.require(needed, "This step")
-    for group in pool.groups:
+    for group in groups:
         group.reserve(blocks, batch)
 
 
@@ -56,7 +58,8 @@ def commit(pool: Pool, batch: Batch, trees: Trees | None, accepted: object) -> N
         find_incomplete(pool, batch, batch.unwritten)
 
     tasks: list[Task] = [partial(batch.advance, ends.tolist(), paths)]
-    assignments, deferred = list[Task](), list[Deferred]()
+    assignments: list[Task] = []
+    deferred: list[Deferred] = []
     for group in pool.groups:
         writes, tables, later = group.commit(blocks, batch, ends, paths)
         tasks += writes

@@ -16,7 +16,7 @@ from hal._core.fields import Field
 from hal._core.layer import LayerCache
 from hal._core.meta import Capacity
 from hal._core.specs import CacheSpec
-from hal._core.step import CheckedMeta
+from hal._core.step import CheckedMeta, trusted_step
 from hal._core.tensors import Indices
 
 
@@ -24,7 +24,13 @@ class LayerWork(NamedTuple):
     slots: torch.Tensor
     plan: Plan
     tree_mask: torch.Tensor | None
-    meta: CheckedMeta
+    batch: CheckedMeta | None
+    """It is None if the plan was only advanced, which that of a layer with `top_k` never is."""
+
+    @property
+    def meta(self) -> CheckedMeta:
+        assert self.batch is not None
+        return self.batch
 
 
 class Planner:
@@ -57,7 +63,13 @@ class Planner:
             raise HalError("Pass key_ranges to a step if a layer's AttentionSpec has key_ranges=True, and only then.")
         work = []
         for layer, (group, spec, attention) in self._leaders.items():
-            lists, kv_lens, mask = group.lists[layer], group.layer_lengths(layer), None
+            lists = group.lists[layer]
+            slots = group.slots[lists.start : lists.stop].T if spec.per_head else group.slots[lists.start]
+            is_alike = group.advanced and not (trees or attention.key_ranges or attention.top_k)
+            if is_alike and self._plans[layer, True].advance():
+                work.append(LayerWork(self.keep((group, lists), slots, -1), self._plans[layer, True], None, None))
+                continue
+            kv_lens, mask = group.layer_lengths(layer), None
             ranges: object = group.key_ranges(positions)
             if ranges is None and attention.key_ranges:
                 ranges = key_ranges
@@ -71,13 +83,12 @@ class Planner:
                     kv_lens = kv_lens - expired[:, None]
                     origins = origins + expired.repeat(len(lists)) // spec.block_size
                     ranges = np.stack([trees.first_keys(group) - expired[owners], kv_lens[owners, 0]], 1)
-            meta = CheckedMeta(spec, attention, ids, stops, origins, kv_lens, batch.counts, ranges)
+            meta = CheckedMeta(spec, trusted_step(attention, ids, stops, origins, kv_lens, batch.counts, ranges))
             if (plan := self._plans.get((layer, trees is None))) is None:
                 plan = self._buffers.backend.plan(spec, attention, meta, capacity=self.capacity)
                 self._plans[layer, trees is None] = plan
             else:
                 plan.update(meta)
-            slots = group.slots[lists.start : lists.stop].T if spec.per_head else group.slots[lists.start]
             work.append(LayerWork(self.keep((group, lists), slots, -1), plan, mask, meta))
         self._work = work
         for (index, _, _), plan in self._field_plans.items():  # a graph may select without a call

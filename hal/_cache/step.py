@@ -92,7 +92,7 @@ class CacheStep(HasHandle):
         self.requests, self.q_lens = batch.names, batch.q_lens
         self.positions = pool.planner.keep("positions", positions, 0)
         self._batch.loadings = [loading for index in batch.unsteady if (loading := batch.requests[index].loading)]
-        batch.unwritten, batch.failed = pool.geometry.parts.copy(), set[int]()
+        batch.unwritten, batch.failed = pool.geometry.parts.copy(), set()
         if pool.planner.capacity is not None:  # a graph may write and attend without a call
             self._batch.wait_for_restores()
             scrub(self._pool, self._batch)
@@ -152,21 +152,36 @@ class CacheStep(HasHandle):
         Raises:
             HalError: If the step has ended, or a tensor is missing or does not fit the layer.
         """
-        options = {"sinks": sinks, "alibi_slopes": alibi_slopes, "mask": mask, "indices": indices, "q_scale": q_scale}
         if is_dynamo_compiling():
-            outputs = self._value_dims, self._query_dtypes
-            return compiled.attend(self.compile_handle, *outputs, layer, q, key, value, out, return_lse, options)
+            outputs, options = (self._value_dims, self._query_dtypes), (sinks, alibi_slopes, mask, indices)
+            return compiled.attend(
+                self.compile_handle, *outputs, layer, q, key, value, out, return_lse, q_scale, options
+            )
         with self._lock:
-            pool, layer = self._pool, self._loaded_layer(layer)
-            _, plan, tree_mask, _ = self._work[pool.planner.work_of[layer]]
+            pool, batch, layer = self._pool, self._batch, self._loaded_layer(layer)
+            slots, plan, tree_mask, _ = self._work[pool.planner.work_of[layer]]
             if tree_mask is not None:
                 if mask is not None:
                     raise HalError("A step with draft trees makes its own mask. Drop mask.")
-                options["mask"] = tree_mask
-            self._begin_layer(layer, key, value)
-            cache, group = pool.buffers.layers[layer], pool.geometry.group_of[layer]
-            result = group.attend(layer, plan, q, cache, out=out, return_lse=return_lse, **options)
-            self._end_layer(layer)
+                mask = tree_mask
+            batch.failed.add(layer)
+            if key is None:
+                self._without_rows(layer, value)
+            group = pool.geometry.group_of[layer]
+            run: Callable[..., Any] = plan.run if group.scored_queries is None else partial(group.attend, layer, plan)
+            result = run(
+                q,
+                pool.buffers.layers[layer],
+                write=None if key is None else (key, value, slots),
+                out=out,
+                return_lse=return_lse,
+                sinks=sinks,
+                alibi_slopes=alibi_slopes,
+                mask=mask,
+                indices=indices,
+                q_scale=q_scale,
+            )
+            self._end_layer(layer, key is not None)
             return result
 
     def select(
@@ -201,9 +216,14 @@ class CacheStep(HasHandle):
             if field is None:
                 if key is not None and (key := require_dense("key", key)).ndim != 2:
                     raise HalError(f"key has shape {tuple(key.shape)}, but must have shape [entries, dim].")
-                self._begin_layer(layer, None if key is None else key[:, None], None)
+                batch.failed.add(layer)
+                if key is None:
+                    self._without_rows(layer, None)
+                else:
+                    pool.backend.write(pool.buffers.layers[layer], key[:, None], None, self._slots(layer))
+                    batch.unwritten.discard((layer, None))
                 chosen = selection.select(pool, batch, layer, None, q, weights)
-                self._end_layer(layer)
+                self._end_layer(layer, False)
                 return chosen
             if key is not None:
                 self.write_field(layer, field, key)
@@ -349,21 +369,19 @@ class CacheStep(HasHandle):
     if not TYPE_CHECKING:
         __exit__ = _WatchedExit(__exit__)
 
-    def _begin_layer(self, layer: int, key: torch.Tensor | None, value: torch.Tensor | None) -> None:
-        """Writes its new rows. Until `_end_layer`, it counts as failed."""
-        pool, batch = self._pool, self._batch
-        self._batch.failed.add(layer)
-        if key is not None:
-            pool.backend.write(pool.buffers.layers[layer], key, value, self._slots(layer))
-            batch.unwritten.discard((layer, None))
-        elif value is not None:
+    def _without_rows(self, layer: int, value: torch.Tensor | None) -> None:
+        if value is not None:
             raise HalError("value was passed without key. Pass both, or neither to attend without writing.")
-        elif (layer, None) in batch.unwritten:
-            scrub(pool, batch)
+        if (layer, None) in self._batch.unwritten:
+            scrub(self._pool, self._batch)
 
-    def _end_layer(self, layer: int) -> None:
-        self._batch.failed.remove(layer)
-        if (batch := self._batch).on_layer:  # the layer is about to be sent
+    def _end_layer(self, layer: int, wrote: bool) -> None:
+        """A layer that has begun counts as failed until now."""
+        batch = self._batch
+        if wrote:
+            batch.unwritten.discard((layer, None))
+        batch.failed.remove(layer)
+        if batch.on_layer:  # the layer is about to be sent
             find_incomplete(self._pool, batch, [part for part in batch.unwritten if part[0] == layer])
             for notify in batch.on_layer:
                 notify(layer)

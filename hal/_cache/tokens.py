@@ -54,7 +54,7 @@ class StepTokens:
 
 
 def _ids_or_count(tokens: object) -> NewTokens:
-    if isinstance(tokens, int | numbers.Integral):
+    if type(tokens) is int or isinstance(tokens, numbers.Integral):
         return values.integer("A request's count of tokens", tokens)
     return token_array(tokens)
 

@@ -1,6 +1,7 @@
 """One layer's cache tensors."""
 
 import itertools
+import sys
 from collections.abc import Collection
 from dataclasses import InitVar, dataclass, field
 from typing import Any
@@ -100,7 +101,7 @@ class LayerCache(HasHandle):
             if name not in tensors and name in ("value", "k_scale", "v_scale") and given is not None:
                 raise self._unwanted(name)
         strides = [tensor.stride() for tensor in tensors.values()]
-        form = repr((spec.geometry, spec.layout, self.own_layout, self.num_blocks, strides))
+        form = sys.intern(repr((spec.geometry, spec.layout, self.own_layout, self.num_blocks, strides)))
         held.update(tensors, _names=tuple(tensors), form=form)
         self._remember(tensors.values())
         self.take_handle()
@@ -195,7 +196,7 @@ def read_dtype(layer: LayerCache) -> torch.dtype:
     return torch.float32 if layer.spec.formats["key"].quantised or layer.spec.value_dtype else layer.key.dtype
 
 
-def layer_like(layer: LayerCache, key: torch.Tensor, value: torch.Tensor | None, spans: Spans) -> LayerCache:
+def layer_like(layer: LayerCache, key: torch.Tensor | None, value: torch.Tensor | None, spans: Spans) -> LayerCache:
     """A layer for one run, over tensors that lie in `spans`. The caller has checked that they have `layer`'s forms."""
     twin = object.__new__(LayerCache)
     vars(twin).update(vars(layer), key=key, value=value, _spans=spans, _checked=(), compile_handle=None)

@@ -87,47 +87,68 @@ class Step(_StepFields):
 class CheckedMeta(ForwardMeta):
     """A batch whose maker vouches for its tables and lengths, as the pool does. A plan takes its `step` as it is."""
 
-    def __init__(
-        self,
-        spec: CacheSpec,
-        attention: AttentionSpec,
-        block_ids: np.ndarray,
-        table_ends: np.ndarray,
-        table_starts: np.ndarray,
-        kv_lens: np.ndarray,
-        q_lens: np.ndarray,
-        key_ranges: object,
-    ) -> None:
-        """block_ids: int32, the lists back to back. table_ends, table_starts: int64 [lists]. kv_lens: [seqs, L]."""
-        tokens, longest = int(np.add.reduce(q_lens)), largest(kv_lens)
-        if max(tokens, longest) > INT32_MAX:
-            raise HalError(f"A step and a sequence hold at most {INT32_MAX} tokens, not {max(tokens, longest)}.")
-        if attention.key_ranges:
-            key_ranges = visible_ranges(attention, ranges_tensor(key_ranges), None, kv_lens, q_lens)
-        offsets = np.zeros(len(table_ends) + 1, np.int64)
-        offsets[1:] = table_ends
-        tables = RaggedTables(torch.from_numpy(block_ids), torch.from_numpy(offsets))
-        step = Step.from_ragged(
-            tables,
-            torch.from_numpy(table_starts.reshape(kv_lens.shape)),
-            kv_lens=_int32(kv_lens),
-            q_lens=_int32(q_lens),
-            tokens=tokens,
-            max_kv_len=longest,
-            blocks_needed=largest(block_ids) + 1 if tokens else 0,
-            key_ranges=key_ranges,
-        )
-        vars(self).update(
-            step=step, ragged_tables=tables, q_lens=step.q_lens, key_ranges=key_ranges, _block_size=spec.block_size
-        )
-        vars(self)["_per_head"] = spec.per_head
-
     step: Step
     _per_head: bool
+
+    def __init__(self, spec: CacheSpec, step: Step) -> None:
+        own = vars(self)
+        own.update(step=step, q_lens=step.q_lens, key_ranges=step.key_ranges, ragged_tables=vars(step).get("_ragged"))
+        own.update(_block_size=spec.block_size, _per_head=spec.per_head)
+        if self.ragged_tables is None:
+            own.update(block_tables=step.block_tables if spec.per_head else step.block_tables[:, 0])
 
     @cached_property
     def kv_lens(self) -> torch.Tensor:
         return self.step.kv_lens if self._per_head else self.step.kv_lens[:, 0]
+
+
+def trusted_step(
+    attention: AttentionSpec,
+    block_ids: np.ndarray,
+    table_ends: np.ndarray,
+    table_starts: np.ndarray,
+    kv_lens: np.ndarray,
+    q_lens: np.ndarray,
+    key_ranges: object,
+) -> Step:
+    """block_ids: int32, the lists back to back. table_ends, table_starts: int64 [lists]. kv_lens: [seqs, L]."""
+    tokens, longest = int(np.add.reduce(q_lens)), largest(kv_lens)
+    if max(tokens, longest) > INT32_MAX:
+        raise HalError(f"A step and a sequence hold at most {INT32_MAX} tokens, not {max(tokens, longest)}.")
+    if attention.key_ranges:
+        key_ranges = visible_ranges(attention, ranges_tensor(key_ranges), None, kv_lens, q_lens)
+    offsets = np.zeros(len(table_ends) + 1, np.int64)
+    offsets[1:] = table_ends
+    return Step.from_ragged(
+        RaggedTables(torch.from_numpy(block_ids), torch.from_numpy(offsets)),
+        torch.from_numpy(table_starts.reshape(kv_lens.shape)),
+        kv_lens=_int32(kv_lens),
+        q_lens=_int32(q_lens),
+        tokens=tokens,
+        max_kv_len=longest,
+        blocks_needed=largest(block_ids) + 1 if tokens else 0,
+        key_ranges=key_ranges,
+    )
+
+
+def can_advance(spec: CacheSpec, attention: AttentionSpec, step: Step) -> bool:
+    """Whether it is a decode step whose tables and ranges also say what the next one would be."""
+    if step.device_kv_lens is not None or attention.band is not None or not 0 < step.max_kv_len < INT32_MAX:
+        return False
+    kv_lens, ranges = step.kv_lens.numpy(), step.key_ranges
+    are_open = ranges is None or (ranges.numpy()[:, 1] == kv_lens.max(axis=1)).all()
+    return bool(are_open and (step.q_lens.numpy() == 1).all() and (kv_lens % spec.block_size).all())
+
+
+def advanced(step: Step, tokens: int) -> Step:
+    """A decode step some tokens later, in the same blocks."""
+    if not tokens:
+        return step
+    later = Step.__new__(Step)
+    vars(later).update(vars(step), kv_lens=_int32(step.kv_lens.numpy() + tokens), max_kv_len=step.max_kv_len + tokens)
+    if step.key_ranges is not None:
+        vars(later).update(key_ranges=_int32(np.add(step.key_ranges.numpy(), (0, tokens))))
+    return later
 
 
 def _dense_starts(seqs: int, lists: int, width: int) -> torch.Tensor:

@@ -3,7 +3,6 @@
 A handle is a tensor. A graph is not specialised on a tensor's value, so one graph serves every plan and layer.
 """
 
-import contextlib
 import functools
 import itertools
 import weakref
@@ -20,9 +19,9 @@ from hal._core.tensors import native
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_AS_IT_IS = contextlib.nullcontext()
 _numbers = itertools.count()
-_owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_owners: dict[int, weakref.ref[Any]] = {}
+"""Every step of the pool takes a handle, and a WeakValueDictionary would be a tenth of a small one's time."""
 
 
 def untraced(what: str) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
@@ -78,10 +77,13 @@ class HasHandle:
     def take_handle(self) -> None:
         """Gives the object its handle. The base classes' constructors call this."""
         number = next(_numbers)
-        _owners[number] = self
-        # A graph would be compiled again for an inference tensor.
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS:
-            object.__setattr__(self, "compile_handle", torch.from_numpy(np.array([number])))
+        _owners[number] = weakref.ref(self, functools.partial(_owners.pop, number))
+        if torch.is_inference_mode_enabled():  # a graph would be compiled again for an inference tensor
+            with torch.inference_mode(False):
+                handle = torch.from_numpy(np.array([number]))
+        else:
+            handle = torch.from_numpy(np.array([number]))
+        object.__setattr__(self, "compile_handle", handle)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -89,7 +91,6 @@ class HasHandle:
 
 
 def owner_of(handle: torch.Tensor) -> Any:
-    try:
-        return _owners[int(handle)]
-    except KeyError:
-        raise HalError("A compiled graph was given a plan or layer that no longer exists. Keep it alive.") from None
+    if (owner := _owners.get(int(handle), type(None))()) is None:
+        raise HalError("A compiled graph was given a plan or layer that no longer exists. Keep it alive.")
+    return owner

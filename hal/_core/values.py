@@ -32,7 +32,7 @@ def show(value: object) -> str:
 
 
 def integer(name: str, value: object, least: int = 1, most: int = INT32_MAX) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
         raise HalError(f"{name} must be an integer, not {show(value)}.")
     if not least <= int(value) <= most:
         raise HalError(f"{name} must be from {least} to {most}, not {show(value)}.")

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 import hal
 from hal.flash_attn import _rotary, _steps
 from hal.flash_attn._batch import indices
-from hal.flash_attn._plans import Result
+from hal.flash_attn._plans import InPlace, Result
 from hal.flash_attn._route import Options, Route, route_for
 
 _BY_SEQUENCE = "batch", "tokens", "heads", "dim"
@@ -70,9 +70,13 @@ def on_cache(
     else:
         step, q, k = _with_rotary(route, call, q, k, *rotary)
 
-    if step.slots is not None:  # nothing is refused from here on
-        route.writer.write(layer, k.flatten(0, 1), v.flatten(0, 1), step.slots)
-    out, lse = step.attend(q.flatten(0, 1), layer, slopes)
+    write = None if step.slots is None else (k.flatten(0, 1), v.flatten(0, 1), step.slots)
+    if isinstance(step.attend, InPlace):
+        out, lse = step.attend(q.flatten(0, 1), layer, slopes, write)
+    else:
+        if write is not None:  # nothing is refused from here on
+            route.writer.write(layer, *write)
+        out, lse = step.attend(q.flatten(0, 1), layer, slopes)
     _steps.keep(route, step)
     out = out.view(seqs, queries, heads, route.spec.value_dim)
     return out, None if lse is None else _lse(lse.view(seqs, queries, heads))

@@ -30,10 +30,10 @@ class InPlace:
         else:
             self.plan = route.backend.plan(route.spec, route.attention, meta)
 
-    def __call__(self, q: torch.Tensor, layer: hal.LayerCache, slopes: Any) -> Result:
+    def __call__(self, q: torch.Tensor, layer: hal.LayerCache, slopes: Any, write: Any = None) -> Result:
         if self._lse:
-            return self.plan.run(q, layer, return_lse=True, alibi_slopes=slopes)
-        return self.plan.run(q, layer, alibi_slopes=slopes), None
+            return self.plan.run(q, layer, write=write, return_lse=True, alibi_slopes=slopes)
+        return self.plan.run(q, layer, write=write, alibi_slopes=slopes), None
 
 
 def plan(route: Route, batch: Batch, slopes_by_sequence: bool, spare: Attend | None) -> Attend:

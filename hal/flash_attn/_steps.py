@@ -103,13 +103,17 @@ def on_cache(route: Route, call: Cached) -> Step:
     last = _take(route)
     if last is not None and last.numbers == numbers:
         return last
+    is_alike = last is not None and last.numbers[1:] == numbers[1:]  # as in most decode steps
+    if last is not None and is_alike and appended <= 1 and _advance(last, lengths):
+        slots = None if last.slots is None else last.slots + 1
+        return Step(numbers, last.attend, slots, last.cached + 1, last.batch)
 
     if lengths and min(lengths) < 0:
         raise hal.HalError(f"cache_seqlens holds {min(lengths)}, but a length cannot be negative.")
     if leftpad is not None and not all(0 <= first <= end for first, end in zip(first_keys, lengths, strict=True)):
         raise hal.HalError("cache_leftpad must be from 0 to cache_seqlens, which counts the padding too.")
     cached = _by_list(route, np.array(lengths, np.int64), seqs)
-    if last is not None and last.batch is not None and last.numbers[1:] == numbers[1:]:  # as in most decode steps
+    if last is not None and last.batch is not None and is_alike:
         batch = last.batch
         np.add(cached, appended, out=batch.kv_lens)
     else:
@@ -123,6 +127,12 @@ def on_cache(route: Route, call: Cached) -> Step:
         if not route.on_host:
             slots = slots.to(route.backend.device)
     return Step(numbers, _plans.plan(route, batch, slopes_by_sequence, last and last.attend), slots, cached, batch)
+
+
+def _advance(last: Step, lengths: list[int]) -> bool:
+    """Moves the last step's plan on, if each length has grown by one within its block."""
+    has_grown = lengths == [length + 1 for length in last.numbers[0]]
+    return has_grown and isinstance(last.attend, _plans.InPlace) and last.attend.plan.advance()
 
 
 def stays_on_device(route: Route, call: Cached) -> bool:

@@ -95,10 +95,10 @@ class Attention(AttentionBackend):
         query = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim) if q_rope is None else (q, q_rope)
         if ours.expanded:
             return torch.flatten(plan.run(query, k, v, sinks=sinks), 1)
-        cache = ours.cache()
+        cache, write = ours.cache(), None
         if save_kv_cache and k is not None:
-            self._backend.write(cache, k if k_rope is None else (k, k_rope), None if cache.value is None else v, slots)
-        return torch.flatten(plan.run(query, cache, sinks=sinks, mask=mask), 1)
+            write = k if k_rope is None else (k, k_rope), None if cache.value is None else v, slots
+        return torch.flatten(plan.run(query, cache, write=write, sinks=sinks, mask=mask), 1)
 
     forward_decode = forward_extend
 

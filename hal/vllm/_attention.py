@@ -110,11 +110,14 @@ class Attention(AttentionImpl):
             run(query, key, value, out=output, padded=True, sinks=self._sinks, alibi_slopes=self._slopes)
             return output
         plan = batch.plans.get(self._kind) or self._plan(batch)
+        cache, padded, write = self.cache.over(kv_cache), query.shape[0] != batch.tokens, None
         # Cross-attention has keys only in a request's first step.
         if key is not None and value is not None and layer.kv_sharing_target_layer_name is None:
-            self.cache.write(kv_cache, key, value, batch.slot_mapping, key.shape[0])
-        cache, padded = self.cache.over(kv_cache), query.shape[0] != batch.tokens
-        plan.run(query, cache, out=output, padded=padded, sinks=self._sinks, alibi_slopes=self._slopes)
+            if key.shape[0] == batch.slot_mapping.shape[0]:
+                write = key, value, batch.slot_mapping
+            else:
+                self.cache.write(kv_cache, key, value, batch.slot_mapping, key.shape[0])
+        plan.run(query, cache, write=write, out=output, padded=padded, sinks=self._sinks, alibi_slopes=self._slopes)
         return output
 
     def do_kv_cache_update(

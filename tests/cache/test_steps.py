@@ -237,3 +237,16 @@ def test_a_large_ragged_batch():
         for name, tokens in histories.items():
             q, key, value = toy.tensors(WINDOWED[index], index, tokens)
             torch.testing.assert_close(out[name], toy.dense(WINDOWED[index], q[-1:], key, value)[0][0])
+
+
+@pytest.mark.parametrize("layers", [LAYERS, WINDOWED])
+def test_decode_steps_stay_right_though_an_engine_moves_a_plan_that_it_was_given(layers):
+    cache = toy.pool(layers, 16)
+    toy.run(cache, layers, "a", range(8))
+    for length in range(9, 20):
+        if length != 10:
+            toy.check_next_token(cache, layers, "a", range(length))
+            continue
+        with cache.step({"a": [length - 1]}) as step:
+            toy.attend(cache, step, layers, {"a": list(range(length))})
+            assert step.plans[1].advance()

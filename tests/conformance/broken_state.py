@@ -36,6 +36,21 @@ def update_keeps_the_first_longest(self, attend, call):
     changed_step(self, attend, call, kv_lens=self.step.kv_lens.clamp(max=longest))
 
 
+@fault(Clause.PLAN_ADVANCE, "plan/advances-*", "advance")
+def advance_leaves_out_the_new_key(self, advance):
+    step, moved = self.step, advance()
+    if moved:
+        self.step = dataclasses.replace(self.step, kv_lens=step.kv_lens)
+    return moved
+
+
+@fault(Clause.RUN_WRITES, "plan/writes-*", "run")
+def written_before_the_checks(self, run, q, layer, write=None, **options):
+    if write is not None:
+        self.backend.write(layer, *write)
+    return run(q, layer, **options)
+
+
 @fault(Clause.INPUTS, "probe/*", "attend")
 def queries_scaled_in_place(self, attend, call):
     attend(call)

@@ -200,6 +200,10 @@ class CacheGroup(ABC):
     step_tables: list[BlockTable]
     """The batch's tables, with room for the new tokens."""
 
+    def advance(self, batch: Batch) -> bool:
+        """Stands in for `needs` and `reserve`, if the last step's work serves again with one more token."""
+        return False
+
     @abstractmethod
     def needs(self, blocks: BlockPool, batch: Batch) -> int:
         """The free pages that the batch's tokens take. Nothing is taken until every group's need is known to fit."""

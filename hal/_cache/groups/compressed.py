@@ -30,6 +30,8 @@ class Compressed(FullAttention):
 
     lasts, hit_unit = False, 1
 
+    grows_evenly = False
+
     def __init__(
         self, layers: dict[int, tuple[CacheSpec, AttentionSpec]], lists: dict[int, range], size: int, max_truncate: int
     ) -> None:

@@ -59,6 +59,8 @@ _UNTOUCHED = _Progress()
 class Evicting(FullAttention):
     """Each head keeps the entries that a request's `Eviction` chooses, and every token if it has none."""
 
+    grows_evenly = False
+
     def __init__(
         self, layers: dict[int, tuple[CacheSpec, AttentionSpec]], lists: dict[int, range], size: int, max_truncate: int
     ):
@@ -243,8 +245,8 @@ class Evicting(FullAttention):
                     self._of(request).has_scores,
                     queries,
                 )
-        self._chosen = torch.from_numpy(chosen).to(blocks.buffers.device) if chosen.any() else None
-        self._unscored = set() if self._chosen is None else set(self.lists)
+        self.scored_queries = torch.from_numpy(chosen).to(blocks.buffers.device) if chosen.any() else None
+        self._unscored = set() if self.scored_queries is None else set(self.lists)
 
     def refuses_tree(self, request: Request, tokens: int) -> str | None:
         has_scores, _, _, due = self._of(request)
@@ -254,18 +256,18 @@ class Evicting(FullAttention):
         return None
 
     def attend(self, layer: int, plan: Plan, q: torch.Tensor, cache: LayerCache, **options: Any) -> Any:
-        if self._chosen is None:
-            return super().attend(layer, plan, q, cache, **options)
         lengths = self.layer_lengths(layer)
         width = int(lengths.max())
         if lengths.size * width <= _MOST_PADDING * lengths.sum() + _SMALL_BATCH:
             scores = torch.zeros((*lengths.shape, width), dtype=torch.float32, device=cache.device)
-            out = super().attend(layer, plan, q, cache, scores=scores, score_queries=self._chosen, **options)
+            out = super().attend(layer, plan, q, cache, scores=scores, score_queries=self.scored_queries, **options)
             for index, gathering in self._gathering.items():
                 gathering.add(self.lists[layer], scores[index])
         else:
             # A plan pads every request's scores to the longest's, so here each is scored by a plan of its own.
             q = joined(cache.spec, "q", q, None) if isinstance(q, tuple | list) else require_dense("q", q)
+            if (write := options.pop("write")) is not None:
+                self._backend.write(cache, *write)
             for index, gathering in self._gathering.items():
                 own = q[gathering.queries]
                 gathering.add(self.lists[layer], self._score_alone(layer, index, own, cache, options))

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -48,7 +48,15 @@ class FullAttention(CacheGroup):
         pages: [width, columns that are held]: the batch's tables, one after another.
         origins: [seqs], where each request's column 0 would be in `pages`.
         slots: [width, new entries].
+        advanced: whether they are the last step's, with one more entry in each list.
     """
+
+    kv_lens: np.ndarray
+    slots: np.ndarray
+    grows_evenly: ClassVar[bool] = True
+    """Each token adds one entry to every list, and a step does nothing else."""
+    scored_queries: torch.Tensor | None = None
+    """bool [tokens]: the open step's queries whose attention `attend` must gather, if there are any."""
 
     def __init__(
         self, layers: dict[int, tuple[CacheSpec, AttentionSpec]], lists: dict[int, range], size: int, max_truncate: int
@@ -57,6 +65,8 @@ class FullAttention(CacheGroup):
         self.attentions = {layer: attention for layer, (_, attention) in layers.items()}
         self._committed: list[BlockTable] = []
         """The last batch's tables, as its commit left them."""
+        self._changed: list[int] = []
+        self._may_advance = False
         self._list_numbers = np.arange(self.width)[:, None]
 
     @classmethod
@@ -124,6 +134,13 @@ class FullAttention(CacheGroup):
         """The indices of the requests that might write to a shared page."""
         return batch.unsteady
 
+    def advance(self, batch: Batch) -> bool:
+        self.advanced = batch.advances and self._may_advance and 0 not in (self.kv_lens % self.size).tolist()[0]
+        if self.advanced:
+            self.step_tables, self._changed = self._committed, []
+            self._held, self.kv_lens, self.slots = self.kv_lens, self.kv_lens + 1, self.slots + 1
+        return self.advanced
+
     def needs(self, blocks: BlockPool, batch: Batch) -> int:
         size, tables = self.size, self.tables
         self.step_tables = self._committed if batch.repeats else [tables[request] for request in batch.requests]
@@ -146,7 +163,7 @@ class FullAttention(CacheGroup):
 
     def reserve(self, blocks: BlockPool, batch: Batch) -> None:
         tables = self.step_tables
-        self._changed: list[int] = []
+        self._changed = []
         if self._copies:
             self._copy_shared(blocks, batch)
         if self._count:
@@ -222,7 +239,8 @@ class FullAttention(CacheGroup):
     def commit(
         self, blocks: BlockPool, batch: Batch, ends: np.ndarray, paths: dict[int, list[int]]
     ) -> tuple[list[Task], dict[Request, BlockTable], list[Deferred]]:
-        tables, changed, writes = self.step_tables.copy(), [*self._changed, *paths], list[Task]()
+        tables, changed = self.step_tables.copy(), [*self._changed, *paths]
+        writes: list[Task] = []
         for index, path in paths.items():
             writes += self._path_moves(blocks, batch, index, path)
             tables[index] = tables[index].cut(self.lengths(batch.requests[index], int(ends[index])))
@@ -231,7 +249,7 @@ class FullAttention(CacheGroup):
             for index in (first > self.first).nonzero()[0].tolist():
                 tables[index] = tables[index].from_column(int(first[index]))
                 changed.append(index)
-        self._committed = tables
+        self._committed, self._may_advance = tables, self.grows_evenly and len(changed) == len(self._changed)
         return writes, {batch.requests[index]: tables[index] for index in changed}, []
 
     def _path_moves(self, blocks: BlockPool, batch: Batch, index: int, path: list[int]) -> list[Task]:

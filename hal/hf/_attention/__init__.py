@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from hal._backend.backend import Backend
 from hal._core.errors import UnsupportedError
+from hal._core.memory import OUT_OF_MEMORY_TYPES, raise_if_out_of_memory
 from hal._core.tracing import untraced
 from hal.hf._attention.call import IMPLEMENTATION, USUAL_OPTIONS, Call, check_formula
 from hal.hf._attention.in_place import HONOURED, attend_in_place
@@ -77,7 +79,6 @@ def _mask(dtype: torch.dtype = torch.float32, **arguments: Any) -> torch.Tensor 
     return LazyMask(Formula({"dtype": dtype, **arguments}), arguments["q_length"], dtype)
 
 
-@untraced("attention")
 def _attention(
     module: Any,
     query: torch.Tensor,
@@ -86,19 +87,28 @@ def _attention(
     attention_mask: object = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
+    """It does without `untraced`, because the weights flush the processor's caches, and so each call is dear here."""
+    if is_dynamo_compiling():
+        return torch.compiler.disable(_attention)(module, query, key, value, attention_mask, **options)  # type: ignore[no-any-return]
     call = Call(module, query, key, value, attention_mask, options)
-    if (ours := interception.get()) is not None and id(module) in ours.parts:
-        return ours.attend(call), None
-    is_usual = USUAL_OPTIONS.issuperset(options) and not (options.get("dropout") or options.get("output_attentions"))
-    if (module_id := id(module)) not in _checked or not is_usual:
-        _require_honoured(call)
-    running.previous, route = module_id, running.route()
-    attend = route.attend if route is not None and not route.ended and route.serves(module) else _attend_and_check
-    if not torch.is_grad_enabled():
-        return attend(call), None
-    with torch.no_grad():
-        out = attend(call)
-    return _NoGradient.apply(out, query, key, value), None  # type: ignore[no-untyped-call]
+    try:
+        if (ours := interception.get()) is not None and id(module) in ours.parts:
+            return ours.attend(call), None
+        is_usual = USUAL_OPTIONS.issuperset(options) and not (
+            options.get("dropout") or options.get("output_attentions")
+        )
+        if (module_id := id(module)) not in _checked or not is_usual:
+            _require_honoured(call)
+        running.previous, route = module_id, running.route()
+        attend = route.attend if route is not None and not route.ended and route.serves(module) else _attend_and_check
+        if not torch.is_grad_enabled():
+            return attend(call), None
+        with torch.no_grad():
+            out = attend(call)
+        return _NoGradient.apply(out, query, key, value), None  # type: ignore[no-untyped-call]
+    except OUT_OF_MEMORY_TYPES as error:
+        raise_if_out_of_memory(error, "attention")
+        raise
 
 
 def _attend_and_check(call: Call) -> torch.Tensor:

@@ -26,6 +26,8 @@ _HARMLESS |= {"max_length_q", "max_length_k"}
 _UNDERSTOOD = frozenset(_HONOURED | _HARMLESS)
 USUAL_OPTIONS = _UNDERSTOOD | {"dropout"}
 """A call with no other options, and with no dropout, has no unknown option."""
+PLAIN_OPTIONS = USUAL_OPTIONS - {"cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "s_aux"}
+"""With only these, a single query has no sinks, and is in no packed document."""
 
 _Result = TypeVar("_Result")
 

@@ -2,7 +2,9 @@
 
 import functools
 import os
-from typing import Any
+import threading
+import weakref
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +26,23 @@ Planned = tuple[Backend, UncachedPlan, dict[str, Any]]
 """A backend, its plan, and the tensors that the plan's `run` needs."""
 
 
+class _Decode(NamedTuple):
+    keys: int
+    planned: Planned
+    masks: list[weakref.ref[Formula]]
+    """Those that use the plan. It cannot advance while one of them lives."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.decodes: dict[object, _Decode] = {}
+        """The last decode step of each kind."""
+
+
+_thread = _Thread()
+_MOST_KINDS = 16
+
+
 def attend_in_place(call: Call, backend: Backend | None = None) -> tuple[torch.Tensor, Backend]:
     """[batch, queries, heads, value_dim], and the backend that computed it. By default that is the best one."""
     if not call.q.dtype is call.key.dtype is call.value.dtype:  # under autocast, RoPE leaves the first two in float32
@@ -36,17 +55,35 @@ def attend_in_place(call: Call, backend: Backend | None = None) -> tuple[torch.T
         planned = _plan_for_tensor(call, backend)
     else:  # layers that are alike share a plan
         softmax = options.get("scaling"), options.get("softcap"), sinks is None
-        kind = shape, kv_heads, value_dim, q.dtype, q.device, softmax
-        planned = call.once(formula, kind, _plan_for_formula, backend)
+        kind = shape, kv_heads, value_dim, q.dtype, q.device, softmax, backend
+        planned = call.once(formula, kind, _plan_for_formula, kind)
     backend, plan, tensors = planned
-    out: torch.Tensor = plan.run(by_token(q), key, value, sinks=sinks, **tensors)
+    out: torch.Tensor = plan.run(by_token(q), key, value, **tensors if sinks is None else tensors | {"sinks": sinks})
     return out.view(batch, queries, heads, value_dim), backend
 
 
-def _plan_for_formula(call: Call, formula: Formula, backend: Backend | None) -> Planned:
+def _plan_for_formula(call: Call, formula: Formula, kind: Any) -> Planned:
+    """A decode step takes over the plan of the step before, if it can. `kind` ends with the backend."""
+    documents, (_, queries, keys) = document_ranges(call), formula.shape
+    if documents is not None or queries > 1 or not formula.is_causal or (first_keys := formula.first_keys()) is None:
+        return _plan_by_rule(call, formula.of_last(call.q.shape[2]), documents, kind[-1])
+    name, decodes = (kind, first_keys, os.environ.get("HAL_BACKEND")), _thread.decodes
+    last = decodes.pop(name, None)
+    masks = [] if last is None else [mask for mask in last.masks if mask() is not None]
+    if last is not None and (keys == last.keys or (keys == last.keys + 1 and not masks and last.planned[1].advance())):
+        planned = last.planned
+    else:
+        planned, masks = _plan_by_rule(call, formula, None, kind[-1]), []
+    if len(decodes) >= _MOST_KINDS:
+        decodes.clear()
+    if planned[1].can_advance:
+        decodes[name] = _Decode(keys, planned, [*masks, weakref.ref(formula)])
+    return planned
+
+
+def _plan_by_rule(call: Call, formula: Formula, documents: torch.Tensor | None, backend: Backend | None) -> Planned:
     """Takes the cheapest rule that says what the mask does."""
-    formula = formula.of_last(call.q.shape[2])
-    if (documents := document_ranges(call)) is not None:
+    if documents is not None:
         formula = formula.without_chunks()
     elif formula.kept is None and (formula.is_causal or formula.is_full):
         return _plan(call, backend, causal=formula.is_causal)

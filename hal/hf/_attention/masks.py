@@ -35,12 +35,15 @@ class Formula:
         self._arguments |= {"q_offset": self.first_query, "kv_offset": self.first_key}
         rule = self._rule = arguments.get("mask_function", masking_utils.causal_mask_function)
         ends_together = self.first_query + self.shape[1] == self.first_key + self.shape[2]
-        self.is_causal = rule is masking_utils.causal_mask_function and ends_together
+        # With this flag, transformers says that the rule is the causal one until the keys fill a window or a chunk.
+        local = arguments.get("local_size")
+        is_short = local and arguments.get("allow_is_causal_skip") and self.first_key + self.shape[2] < local
+        self.is_causal = bool(rule is masking_utils.causal_mask_function or is_short) and ends_together
         """Padding apart, the queries are the last keys, and each sees itself and all before it."""
         self.is_full = rule is masking_utils.bidirectional_mask_function
         """Padding apart, every query sees every key."""
-        size = getattr(arguments.get("config"), "attention_chunk_size", None)
-        self.chunk: int | None = size if size == arguments.get("local_size") else None
+        is_chunked = local and local == getattr(arguments.get("config"), "attention_chunk_size", None)
+        self.chunk: int | None = local if is_chunked else None
         self.has_attention_mask = arguments.get("attention_mask") is not None
         self.kept = self._kept(arguments.get("attention_mask"))
         """bool [batch, keys]: the keys that are not padding. It is None if there is no padding."""
@@ -63,12 +66,23 @@ class Formula:
         return Formula(self._arguments | {"mask_function": masking_utils.causal_mask_function}) if self.chunk else self
 
     def _kept(self, attention_mask: torch.Tensor | None) -> torch.Tensor | None:
-        keys = self.shape[2]
-        padded = masking_utils.prepare_padding_mask(attention_mask, keys, self.first_key)
-        if padded is None:
+        if (kept := attention_mask) is None:
             return None
-        kept: torch.Tensor = padded[:, self.first_key : self.first_key + keys].bool()
+        first, keys = self.first_key, self.shape[2]
+        if first or kept.shape[1] != keys:
+            kept = masking_utils.prepare_padding_mask(kept, keys, first)[:, first : first + keys]
+        kept = kept if kept.dtype is torch.bool else kept.bool()
         return None if kept.all() else kept
+
+    def first_keys(self) -> tuple[int, ...] | None:
+        """Where each sequence's keys begin, or () if at 0. It is None if any padding is not on the left."""
+        if self.kept is None:
+            return ()
+        rows, keys = [row.tobytes() for row in self.kept.cpu().numpy()], self.shape[2]
+        firsts = tuple([row.count(0) for row in rows])
+        return (
+            firsts if all(row.rfind(0) + 1 == first < keys for row, first in zip(rows, firsts, strict=True)) else None
+        )
 
     def numbers(self) -> torch.Tensor:
         """[batch, 1, queries, keys], as eager attention takes it."""
@@ -106,7 +120,7 @@ class Formula:
 
     def is_causal_within(self, window: int | None, chunk: int | None) -> bool:
         """Whether, with the padding taken out, this is causal attention with that window or chunk."""
-        if self.is_causal and not (window or chunk):
+        if self.is_causal and (keys := self.shape[2]) <= (window or keys) and keys <= (chunk or keys):
             return True
         kept, queries = self._real_keys(), self.shape[1]
         positions = kept.cumsum(1) - 1

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from transformers import Cache, DynamicCache, cache_utils
 from transformers.cache_utils import LinearAttentionCacheLayerMixin, LinearAttentionLayer
 
@@ -132,7 +133,6 @@ class PagedCache(Cache):  # type: ignore[misc]
         """Returns how many keys the next step's mask covers, and the position of the first, which is always 0."""
         return self._batch.length + query_length, 0
 
-    @untraced("a cache's update")
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -149,6 +149,8 @@ class PagedCache(Cache):  # type: ignore[misc]
         Raises:
             HalError: If the model does not use kv-hal's attention, or is not the one that the cache was made for.
         """
+        if is_dynamo_compiling():
+            return torch.compiler.disable(PagedCache.update)(self, key_states, value_states, layer_idx)  # type: ignore[no-any-return]
         if isinstance(self._model, tuple):
             runner = saving.calling_model(self._model)
             self._batch.info = inspect_model(runner)
@@ -157,7 +159,7 @@ class PagedCache(Cache):  # type: ignore[misc]
             self._model, self._config = runner.model, runner.config
         # Reading a config is slow, so only a step's first layer does.
         if not self._batch.update(key_states, value_states) or not (
-            self._batch.in_pass or getattr(self._config, "_attn_implementation", None) == IMPLEMENTATION
+            self._batch.running_pass or getattr(self._config, "_attn_implementation", None) == IMPLEMENTATION
         ):
             self._batch.abandon()
             raise HalError(

@@ -40,7 +40,8 @@ class SharedPool:
         self.cache = None if arguments["memory"] is None else KVCache(**arguments)
         self.dropped: list[Hashable] = []
         """The requests of copies that no longer exist. They are freed when the next turn begins."""
-        self.turns = threading.Condition()
+        self.lock = threading.RLock()
+        self.turns = threading.Condition(self.lock)
         self._turn: tuple[weakref.ref[Route], int] | None = None
         """The forward pass that has the turn, and its thread."""
 
@@ -54,7 +55,7 @@ class SharedPool:
 
     def take_turn(self, route: Route) -> None:
         """Waits until no other copy has a step open. Nothing tells a cache that a forward pass failed, so it looks."""
-        with self.turns:
+        with self.lock:
             while self._turn is not None and (holder := self._turn[0]()) is not None and not holder.ended:
                 if self._turn[1] == threading.get_ident() or not _runs_a_model(self._turn[1]):
                     holder.abandon()
@@ -89,7 +90,7 @@ class PagedBatch:
         self._in_prompt = False
         """Whether the last step left more chunks of its prompt to come."""
         self._route: Route | None = None
-        self._pass: PaddedPass | None = None
+        self.running_pass: PaddedPass | None = None
         self._updated: tuple[torch.Tensor, torch.Tensor] | None = None
         self._notes = Notes()
         self._counts: torch.Tensor | None = None
@@ -212,7 +213,7 @@ class PagedBatch:
 
     def note(self, stream: Stream, entries: torch.Tensor, counts: torch.Tensor, tokens: int) -> torch.Tensor:
         """Notes an indexer's new keys or a compressor's rows for the next attention, and gives their stand-in."""
-        sparse = self.info.layers[self._pass.calls if self._pass else 0].sparse
+        sparse = self.info.layers[self.running_pass.calls if self.running_pass else 0].sparse
         if sparse is None or counts.ndim != 2:
             self.abandon()
             raise UnsupportedError(
@@ -222,27 +223,26 @@ class PagedBatch:
         self._counts = counts
         return sparse.keep(self._notes, stream, entries, counts[:, -tokens - 1 :])
 
-    @property
-    def in_pass(self) -> bool:
-        return self._pass is not None
-
     def _serves(self, module: torch.nn.Module) -> bool:
         """Whether the module's call of attention is part of a forward pass over this batch."""
         if self._updated is not None:
             return True
         # A layer that reads an earlier layer's keys does not call `update`.
-        return self._pass is not None and module is self.info.layers[self._pass.calls].module
+        return self.running_pass is not None and module is self.info.layers[self.running_pass.calls].module
 
     def _attend(self, call: Call) -> torch.Tensor:
         """Gives [batch, queries, heads, value_dim]. The first layer opens a step, and the last one commits it."""
         given, self._updated, call.past, layers = self._updated, None, self.length, self.info.layers
         notes, self._notes = self._notes, {}
         try:
-            if self._pass is not None and layers[0].module is call.module is not layers[self._pass.calls].module:
+            if (
+                self.running_pass is not None
+                and layers[0].module is call.module is not layers[self.running_pass.calls].module
+            ):
                 self.abandon()  # it failed, and this one was given its mask instead of making one
                 self.update(call.key, call.value)
                 self._updated = None
-            paged = self._pass = self._pass or self._begin(call)
+            paged = self.running_pass = self.running_pass or self._begin(call)
             out = paged.attend_call(call, given, notes)
             if paged.calls == len(layers):
                 self._commit(paged, call.key.shape[2])
@@ -255,17 +255,17 @@ class PagedBatch:
     def abandon(self) -> None:
         """Forgets a forward pass that did not reach its last layer, and lets the next copy run."""
         if self._route is not None:  # a recurrent module changes its state in place
-            calls = self._pass.calls if self._pass else 0
+            calls = self.running_pass.calls if self.running_pass else 0
             self._is_spoilt |= any(x.state and not x.sparse and x.before_call <= calls for x in self.info.stateful)
         self._end_pass()
 
     def _end_pass(self) -> None:
-        with self.shared.turns:
-            if self._pass is not None:
-                self._pass.abandon()
+        with self.shared.lock:
+            if self.running_pass is not None:
+                self.running_pass.abandon()
             if self._route is not None:
                 self._route.ended = True
-            self._route = self._pass = self._updated = self._counts = None
+            self._route = self.running_pass = self._updated = self._counts = None
             self._notes, self.on_commit = {}, []
             self.shared.turns.notify()
 
@@ -275,7 +275,7 @@ class PagedBatch:
 
     def _begin(self, call: Call) -> PaddedPass:
         self._require_unspoilt()
-        batch, formula = len(call.q), call.formula
+        batch, formula = call.q.shape[0], call.formula
         if self.requests and batch != len(self.requests):
             raise HalError(
                 f"The cache holds {len(self.requests)} sequences, not {batch}. Call reset(), or make another."
@@ -311,7 +311,12 @@ class PagedBatch:
             if paged.ahead and not self.drafts:  # otherwise `crop` may still take tokens back, so the next step evicts
                 self.evict_if_due(distinct)
         paged.fork_copies()
-        self._pass, self.requests, self.length, self.stored = None, paged.requests, self.length + tokens, paged.stored
+        self.running_pass, self.requests, self.length, self.stored = (
+            None,
+            paged.requests,
+            self.length + tokens,
+            paged.stored,
+        )
 
     def _end_prompt_in(self, tokens: int, requests: Sequence[Hashable]) -> None:
         for request in requests if self.eviction is not None and self.eviction.when == "prompt" else ():

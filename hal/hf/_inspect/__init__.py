@@ -1,6 +1,7 @@
 """Learns what a model is by running it: each layer's attention, its recurrent state, and its identity."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers import DynamicCache
 from hal._core.errors import UnsupportedError
 from hal._core.fields import Field
 from hal._core.specs import AttentionSpec, CacheSpec
+from hal._core.values import INT32_MAX
 from hal.hf._attention.call import Call, check_formula, token_local
 from hal.hf._attention.masks import FARTHEST, Reach
 from hal.hf._inspect.runner import ModelRunner
@@ -40,6 +42,14 @@ class Layer(ModelLayer):
     """The pool's layer that holds that compressor's rows."""
     keys_in: tuple[int, str | None] = 0, None
     """The pool's layer that holds that indexer's keys, and their field unless they are its own keys."""
+
+    @functools.cached_property
+    def plain_up_to(self) -> int:
+        """The most keys for which it only stores its rows as they come, and lets a query see all before it."""
+        attention = self.attention
+        if not self.writes or self.absorbs or self.sparse or self.cache.latent_dim or attention.top_k:
+            return 0
+        return min(attention.window or INT32_MAX, attention.chunk or INT32_MAX)
 
 
 @dataclass

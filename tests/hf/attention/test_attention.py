@@ -9,6 +9,7 @@ from transformers import masking_utils
 
 import hal
 import hal.hf
+from hal._backend.uncached import UncachedPlan
 from tests.hf.tiny import DECODING, FAMILIES, SIZES, generated, on_kv_hal, padded, prompts_of, tiny_model
 
 BATCH = padded(prompts_of(30, 5, 19))
@@ -23,8 +24,8 @@ def pair():
 @pytest.fixture
 def runs(monkeypatch):
     """The AttentionSpec of each of our plans' runs."""
-    seen, run = [], hal.BasePlan.run
-    monkeypatch.setattr(hal.BasePlan, "run", lambda plan, *a, **k: seen.append(plan.attention) or run(plan, *a, **k))
+    seen, run = [], UncachedPlan.run
+    monkeypatch.setattr(UncachedPlan, "run", lambda x, *a, **k: seen.append(x._plan.attention) or run(x, *a, **k))
     return seen
 
 
@@ -157,3 +158,26 @@ def test_real_models_in_pipelines(runs):
     )
     torch.testing.assert_close(ours, right, atol=1e-4, rtol=0)
     assert len(runs) == 6
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("lengths", [(9,), (9, 4)])
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_decode_steps_advance_their_plans(family, lengths, paged, monkeypatch):
+    model = tiny_model(family, **{"sliding_window": 64} if family != "llama" else {})
+    ours, batch, planned, update = on_kv_hal(model), padded(prompts_of(*lengths)), [], hal.BasePlan._move_to
+    options = {"past_key_values": hal.hf.PagedCache(ours, memory="4MiB", block_size=64)} if paged else {}
+    monkeypatch.setattr(hal.BasePlan, "_move_to", lambda x, step: planned.append(step.max_kv_len) or update(x, step))
+    assert generated(ours, batch, **options) == generated(model, batch)
+    assert max(planned) <= 10
+
+
+def test_a_mask_that_is_still_in_use_keeps_its_plan(pair):
+    module, q = pair[1].model.layers[0].self_attn, torch.randn(1, 4, 1, 16)
+    attend, make_mask = transformers.AttentionInterface()["kv_hal"], transformers.AttentionMaskInterface()["kv_hal"]
+    masks = {n: make_mask(batch_size=1, q_length=1, kv_length=n, q_offset=n - 1) for n in (5, 6)}
+    for keys in (5, 6, 5):
+        key = torch.randn(1, 2, keys, 16)
+        right = torch.nn.functional.scaled_dot_product_attention(q, key, key, enable_gqa=True).transpose(1, 2)
+        torch.testing.assert_close(attend(module, q, key, key, masks[keys], scaling=0.25)[0], right)

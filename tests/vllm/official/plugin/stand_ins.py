@@ -8,8 +8,7 @@ import torch
 from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON
 
-from hal_backends.cpu import CpuBackend
-from hal_backends.cpu._kernel import NativeKernel
+from hal_backends.cpu import _native
 
 
 def register():
@@ -18,8 +17,10 @@ def register():
     if HAS_TRITON:
         keep_masks_boolean()
     save_time()
-    count_calls(CpuBackend, "store", "store")
-    count_calls(NativeKernel, "run", "attend")
+    count_calls(_native.Layer, "copy_rows", lambda _, inward, *rest: ["store"] * inward)
+    count_calls(_native.Plan, "run", lambda *_: ["attend"])
+    count_calls(_native.Shortcut, "run", lambda out, *x: [] if out is None else ["attend"] + ["store"] * bool(x[3]))
+    count_calls(_native.Shortcut, "run_uncached", lambda out, *_: ["attend"] * (out is not None))
 
 
 def stand_in_for_native_calls():
@@ -96,13 +97,14 @@ def save_time():
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
-def count_calls(owner, name, label):
-    """Each call adds a line to a file, so that those of a server's processes count too."""
+def count_calls(owner, name, labels):
+    """Each call adds `labels(result, *arguments)` to a file, so that those of a server's processes count too."""
     method = getattr(owner, name)
 
-    def counted(*arguments):
+    def counted(self, *arguments):
+        result = method(self, *arguments)
         with open(os.environ["KERNEL_CALLS"], "a") as calls:
-            print(label, file=calls)
-        return method(*arguments)
+            print(*labels(result, *arguments), file=calls)
+        return result
 
     setattr(owner, name, counted)
