@@ -1,6 +1,7 @@
 """Maps the folders to packages, and builds the cpu backend's native module."""
 
 import os
+import platform
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +23,8 @@ FLAGS = [
     "-fno-trapping-math",
     # A fused multiply-add is used only where the source asks for one, so equal work gives equal bits.
     "-ffp-contract=off",
+    # Under its generic tuning, g++ keeps addresses in vector registers, where they wait behind the multiply-adds.
+    *(["-mtune=icelake-server"] if platform.machine() == "x86_64" else []),
     "-Wno-psabi",
     # g++ 12 warns of its own AVX-512 headers, in tens of thousands of lines.
     "-Wno-maybe-uninitialized",

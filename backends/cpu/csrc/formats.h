@@ -18,6 +18,7 @@ enum class Format {
 };
 
 constexpr bool is_quantised(Format f) { return f > Format::bfloat16; }
+constexpr bool is_integer(Format f) { return f == Format::int8 || f == Format::int4; }
 // Whether it has scales outside its rows.
 constexpr bool takes_scales(Format f) { return is_quantised(f) && f <= Format::nvfp4; }
 // A row is its e2m1 numbers, and then a byte of scale for each group of them.

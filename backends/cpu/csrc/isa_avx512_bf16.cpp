@@ -6,7 +6,7 @@
 #define HAL_VNNI
 HAL_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni,avx512bf16")
 #include "kernels/attention.h"
-#include "kernels/narrow_keys_bf16.h"
+#include "kernels/read_bf16.h"
 HAL_END_TARGET
 
 namespace hal {

@@ -70,7 +70,7 @@ struct Side {
   i64 row_bytes = row_bytes_of(format, width);
 
   bool has_token_scales() const { return scale_kind == Scales::token; }
-  bool is_rotated_integers() const { return rotation && (format == Format::int8 || format == Format::int4); }
+  bool is_rotated_integers() const { return rotation && is_integer(format); }
   float fixed_scale(i64 head) const {
     return scale_kind == Scales::fixed ? *reinterpret_cast<const float*>(scales.data + head * scales.head) : 1;
   }

@@ -15,6 +15,13 @@ HAL_INLINE void with_constant(int value, const Body& body) {
   body(std::integral_constant<int, Most>());
 }
 
+// Calls body(constant) for each from 0 up to Count.
+template <int Count, class Body>
+HAL_INLINE void for_constants(const Body& body) {
+  if constexpr (Count > 1) for_constants<Count - 1>(body);
+  body(std::integral_constant<int, Count - 1>());
+}
+
 // Cuts a number of things into groups of at most Most, as evenly as it can.
 template <int Most>
 class EvenGroups {

@@ -1,20 +1,12 @@
-// Attention for a few queries a head, as in decode, where the speed of memory is most often the limit.
+// Attention for a few queries a head, as in decode. It reads the cache in place, a tile of 64 keys at a time.
 //
-// It divides its work as follows, from the largest part to the smallest:
-//   leg      some of a unit's queries, and keys that they all read from one sequence's blocks
-//   tile     up to 64 keys, in four streams of 16 that are read in lockstep; a column is a key's place in the tile
-//   round    the heads whose keys are all read before their values, so that blocks are read in address order
-//   pass     the keys or the values of one head, or of heads that lie side by side; both if they lie together
-//   sweep    a pass's keys alone, or its values alone
-//   stretch  the columns that meet every head and query of a sweep before the next ones do
-//   patch    the sums that the registers hold at one time
+// A column is a key's place in its tile. A round is some heads of a tile: first the dot products of them all, and then
+// their sums of values, so that each block is read in address order.
 #pragma once
 
-#include "narrow_keys.h"
 #include "narrow_route.h"
 #include "narrow_scratch.h"
 #include "narrow_segments.h"
-#include "narrow_values.h"
 #include "narrow_weights.h"
 
 namespace hal {
@@ -32,23 +24,28 @@ class Narrow {
         softmax(softmax),
         scratch(scratch),
         source(call, unit, leg.seq),
-        route(cache, unit, leg.queries.size(), Math::kOperands),
-        weigher(call, unit, leg, source.mask, softmax, scratch.totals, scratch.scales) {}
+        weigher(call, unit, leg, source.mask, softmax, scratch.totals, scratch.scales) {
+    with_reader<Math>(cache.key.format, [&](auto reader) { dot_stored = dot_keys<decltype(reader)>; });
+    with_reader<Math>(cache.value.format, [&](auto reader) { add_stored = add_values<decltype(reader)>; });
+  }
 
-  void attend(Span split) const {
+  void attend(Span split) {
     // The next split is most often this thread's too, so prefetching runs on into it.
     const i64 reach = std::min(split.end + kNarrowTile, leg.candidates.end);
     NarrowTile tiles[2], *tile = tiles, *next = tiles + 1;
     if (!locate_first(split, *tile)) return;
-    FetchLists lists;
-    Pass pass = route.first_pass(tile);
-    if (split.begin == leg.candidates.begin) route.fetch_at_once(pass, lists);
+    queue(*tile, round_from(0));
+    fetcher.aim(route.lead, 1), fetcher.advance(1);
     for (;; std::swap(tile, next)) {
       const bool more = locate_first({tile->candidates.end, reach}, *next);
-      while (pass.tile == tile) {
-        const Pass after = route.pass_after(pass, more ? next : nullptr);
-        run_pass(pass, after, lists);
-        pass = after;
+      for (Span heads = round_from(0); !heads.empty(); heads = round_from(heads.end)) {
+        const i64 goal = fetcher.end() + route.lead;
+        if (heads.end < unit.heads) queue(*tile, round_from(heads.end));
+        if (heads.end == unit.heads && more) queue(*next, round_from(0));
+        fetcher.aim(goal, heads.size() * tile->columns * queries * row_bits);
+        const i64 at_once = route.heads_together ? heads.size() : 1;
+        for (i64 i = 0; i < heads.size(); i += at_once) weigh_keys(*tile, heads.begin + i, at_once, weights_of(i));
+        for (i64 i = 0; i < heads.size(); i += at_once) sum_values(*tile, heads.begin + i, at_once, weights_of(i));
       }
       if (!more || next->candidates.begin >= split.end) return;
     }
@@ -62,8 +59,17 @@ class Narrow {
   const Softmax& softmax;
   const NarrowScratch<Math>& scratch;
   const Keys source;
-  const Route route;
   const Weigher<Math> weigher;
+  const i64 queries = leg.queries.size();
+  const i64 row_bits = cache.key.dim * bits_of(cache.key.format) + cache.value.dim * bits_of(cache.value.format);
+  const Route route{cache, unit.heads, queries * Math::kOperands};
+  Fetcher fetcher;
+  void (*dot_stored)(const Product&, Fetcher&) = nullptr;
+  void (*add_stored)(const Product&, const Chain&, Fetcher&) = nullptr;
+
+  Span round_from(i64 head) const { return {head, std::min(head + route.round_heads, unit.heads)}; }
+
+  float* weights_of(i64 head_in_round) const { return scratch.weights + head_in_round * queries * kNarrowTile; }
 
   // Makes `tile` the first among the candidates that has a key to read. Returns false if there is none.
   bool locate_first(Span candidates, NarrowTile& tile) const {
@@ -90,48 +96,50 @@ class Narrow {
     return true;
   }
 
-  HAL_INLINE Product product(const Pass& pass, const Sweep& sweep, float* vectors, i64 head_floats,
-                             i64 row_floats) const {
-    const i64 queries = leg.queries.size();
-    float* const weights = scratch.weights + (pass.head - pass.round) * queries * kNarrowTile;
-    return {sweep, queries, weights, vectors + pass.head * head_floats, head_floats, row_floats};
+  void queue(const NarrowTile& tile, Span round) {
+    const Span heads = round.moved(unit.first_head);
+    const Side &key = cache.key, &value = cache.value;
+    if (key.has_token_scales()) fetcher.push(tile, key.scales, tile.k_scales, heads, sizeof(float));
+    if (value.has_token_scales()) fetcher.push(tile, value.scales, tile.v_scales, heads, sizeof(float));
+    fetcher.push(tile, key.rows, tile.keys, heads, route.row_bytes);
+    if (route.values_apart) fetcher.push(tile, value.rows, tile.values, heads, value.row_bytes);
   }
 
-  HAL_INLINE void run_pass(const Pass& pass, const Pass& after, FetchLists& lists) const {
-    const Product keys = product(pass, route.keys_of(pass), scratch.operands + leg.queries.begin * scratch.kHalfFloats,
-                                 scratch.head_floats, scratch.half_floats);
-    const Product values = product(pass, route.values_of(pass), softmax.sums + leg.queries.begin * softmax.stride,
-                                   unit.queries * softmax.stride, softmax.stride);
-    IntegerQueries::Choice integers;
-    if (pass.keys && IntegerQueries::serve(call)) scratch.integers.choose(pass, keys.heads, leg.queries, integers);
-    const Product integer_keys = scratch.integers.product(keys, pass, leg.queries);
+  HAL_INLINE Product product(const Side& side, const NarrowTile& tile, const i64* offsets, i64 head, i64 heads) const {
+    Product product{};
+    product.rows = side.rows.at(0, 0, unit.first_head + head), product.offsets = offsets;
+    product.head_bytes = side.rows.head, product.heads = heads, product.columns = {0, tile.columns};
+    product.dim = side.dim, product.width = side.width, product.queries = queries, product.work = bits_of(side.format);
+    return product;
+  }
 
-    i64 work = pass.values ? values.work() : 0;
-    if (pass.keys) work += (integers.all ? 0 : keys.work()) + keys.heads * keys.queries * kWeighWork;
-    if (integers.any) work += integer_keys.work();
-    Fetcher fetcher = route.fetcher_for(pass, after, work, lists);
+  // Leaves the weights of so many heads, from `head` on.
+  HAL_INLINE void weigh_keys(const NarrowTile& tile, i64 head, i64 heads, float* weights) {
+    Product keys = product(cache.key, tile, tile.keys, head, heads);
+    keys.weights = weights, keys.vectors = scratch.operands_of(head, leg.queries.begin);
+    keys.head_floats = scratch.head_floats, keys.stride = scratch.part_floats;
+    alignas(64) float scales[kRoundHeads][kNarrowTile];
+    for (i64 i = 0; cache.key.has_token_scales() && i < heads; ++i) {
+      tile.gather(cache.key.scales, unit.first_head + head + i, tile.k_scales, scales[i]);
+    }
+    if (has_segments(cache.key.format)) {
+      SegmentProducts<Math>(scratch.spare, fetcher).dot(keys);
+    } else if (IntegerQueries::serve(call)) {
+      scratch.integers.dot(keys, head, leg.queries.begin, scales, dot_stored, scratch.spare, fetcher);
+    } else {
+      dot_stored(keys, fetcher);
+    }
+    for (i64 i = 0; i < heads; ++i) weigher.weigh(tile, head + i, scales[i], weights + i * queries * kNarrowTile);
+  }
 
-    if (pass.keys) {
-      if (has_segments(cache.key.format)) {
-        SegmentProducts<Math>(scratch.spare, fetcher).dot(keys);
-      } else if (!integers.all) {
-        Math::with_key_reader(cache.key, [&](auto reader) { dot_keys(reader, keys, fetcher); });
-      }
-      if (integers.any) {
-        dot_integer_keys(integer_keys, fetcher);
-        scratch.integers.deliver(keys, pass, leg.queries, integers);
-      }
-      for (i64 head = 0; head < keys.heads; ++head) {
-        weigher.weigh(*pass.tile, pass.head + head, keys.weights + head * keys.queries * kNarrowTile, fetcher);
-      }
-    }
-    if (pass.values && has_segments(cache.value.format)) {
-      SegmentProducts<Math>(scratch.spare, fetcher).add(values, route.value_stretch(), scratch.parked);
-    } else if (pass.values) {
-      with_reader<Math>(cache.value.format, [&](auto reader) {
-        add_values(reader, values, route.value_stretch(), scratch.parked, fetcher);
-      });
-    }
+  HAL_INLINE void sum_values(const NarrowTile& tile, i64 head, i64 heads, float* weights) {
+    Product values = product(cache.value, tile, tile.values, head, heads);
+    values.head_floats = unit.queries * softmax.stride, values.stride = softmax.stride;
+    values.weights = weights,
+    values.vectors = softmax.sums + head * values.head_floats + leg.queries.begin * values.stride;
+    const Chain chain{route.value_step, tile.columns, scratch.parked - values.vectors};
+    if (has_segments(cache.value.format)) return SegmentProducts<Math>(scratch.spare, fetcher).add(values, chain);
+    add_stored(values, chain, fetcher);
   }
 };
 

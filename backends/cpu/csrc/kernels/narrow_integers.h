@@ -1,8 +1,8 @@
-// The narrow kernel's dot products with int8 keys in integer arithmetic, which spares it decoding them.
+// The narrow kernel's dot products with int8 and int4 keys in integer arithmetic, which spares it most of the decoding.
 //
-// A bf16 query becomes 16-bit integers times a power of two. That is exact, except for elements far below its largest.
-// So each query has a largest key scale up to which no logit can move by more than kHarmlessError. With a tile that
-// holds a larger scale, that query takes the usual product.
+// A bf16 query is scaled by a power of two and rounded to 16-bit integers. That is exact, except for elements far below
+// its largest. So each query has a largest key scale up to which no logit can move by more than kHarmlessError. With a
+// tile that holds a larger scale, that query takes the usual product.
 #pragma once
 
 #include "narrow_keys.h"
@@ -12,119 +12,98 @@
 namespace hal {
 namespace {
 
-inline void dot_integer_keys([[maybe_unused]] const Product& keys, [[maybe_unused]] Fetcher& fetcher) {
-#if HAL_LANES > 4
-  dot_keys(IntegerReader(), keys, fetcher);
-#endif
-}
-
 // A unit's queries as integers, in a thread's scratch memory.
 class IntegerQueries {
  public:
-  // Which of a pass's queries take the integer product.
-  struct Choice {
-    bool fits[kUnitQueries];  // [head][query]
-    bool any = false, all = false;
-  };
-
   static bool serve(const Call& call) {
-    return kHasIntegerReader && call.cache.key.format == Format::int8 && call.dtype == Format::bfloat16;
+    return kHasIntegerReader && is_integer(call.cache.key.format) && call.dtype == Format::bfloat16;
   }
 
-  static i64 floats(const Cache& cache, i64 queries) { return queries * (halves(cache) * 2 * kHalfFloats + 2); }
+  static i64 floats(const Cache& cache, i64 queries) { return queries * (parts(cache.key) * 2 * kPartFloats + 1); }
 
-  IntegerQueries(const Call& call, const Unit& unit, float* dots, float* memory)
-      : call(call),
+  IntegerQueries(const Call& call, const Unit& unit, float* memory)
+      : key(call.cache.key),
         unit(unit),
-        half_floats((unit.queries | 1) * kHalfFloats),
-        head_floats(halves(call.cache) * half_floats),
-        dots(dots),
+        stride((unit.queries | 1) * kPartFloats),
         operands(memory),
-        steps(operands + unit.heads * head_floats),
-        largest_scales(steps + unit.heads * unit.queries) {}
+        largest_scales(operands + unit.heads * parts(key) * stride) {}
 
-  // `row` and `scale` are what a QueryReader gave.
-  void pack(i64 head, i64 query, float* row, LogitScale scale) const {
-    const int dim = call.cache.key.dim, padded = int(round_up(dim, IntegerReader::kElements));
-    std::fill(row + dim, row + padded, 0);
+  // `row` and `scale` are what a QueryReader gave. It rescales both, so that either product gives the same units.
+  void pack(i64 head, i64 query, float* row, LogitScale& scale) const {
+    const int numbers = 16 / bits_of(key.format), padded = parts(key) * kPartElements;
+    std::fill(row + key.dim, row + padded, 0);
 
     // The largest element gets 15 bits. A query that is not finite leaves an error that is NaN, and never fits.
-    const int exponent = std::clamp(std::ilogb(largest_magnitude(row, padded)), -100, 127) - 14;
-    const float step = std::ldexp(1.f, exponent);
+    const float step = std::ldexp(1.f, std::clamp(std::ilogb(largest_magnitude(row, padded)), -100, 127) - 14);
+    scale.early = std::clamp(scale.early * step, kLowest, -kLowest);
     alignas(64) std::int32_t integers[kMaxDim];
     Vec errors{};
     for (int column = 0; column < padded; column += kLanes) {
       const Vec exact = load(row + column) / step, rounded = exact + kRounder;
       errors += abs(exact - (rounded - kRounder));
-      store(reinterpret_cast<float*>(integers + column), rounded);
+      store(row + column, exact), store(reinterpret_cast<float*>(integers + column), rounded);
     }
-    for (int half = 0; half < halves(call.cache); ++half) {
+    for (int part = 0; part < parts(key); ++part) {
       auto* const to =
-          reinterpret_cast<std::int16_t*>(operands + head * head_floats + half * half_floats + query * kHalfFloats);
-      const std::int32_t* const first = integers + half / 2 * IntegerReader::kElements + half % 2;
-      for (int i = 0; i < IntegerReader::kElements / 2; ++i) to[i] = std::int16_t(first[2 * i]);
+          reinterpret_cast<std::int16_t*>(operands + (head * parts(key) + part) * stride + query * kPartFloats);
+      const std::int32_t* const first = integers + part / numbers * numbers * kPartElements + part % numbers;
+      for (int i = 0; i < kPartElements; ++i) to[i] = std::int16_t(first[numbers * i]);
     }
-    const float worst_error = sum_of_lanes(errors) * step * kLargestKey * std::abs(scale.early) * std::abs(scale.late);
-    steps[head * unit.queries + query] = step;
+    const float largest_key = 1 << (bits_of(key.format) - 1);
+    const float worst_error = sum_of_lanes(errors) * largest_key * std::abs(scale.early) * std::abs(scale.late);
     largest_scales[head * unit.queries + query] = kHarmlessError / worst_error;
   }
 
-  void choose(const Pass& pass, i64 heads, Span queries, Choice& choice) const {
-    i64 index = 0, fitting = 0;
-    for (i64 head = pass.head; head < pass.head + heads; ++head) {
-      const float scale = largest_scale(*pass.tile, unit.first_head + head);
-      const float* const limits = largest_scales + head * unit.queries;
-      for (i64 query = queries.begin; query < queries.end; ++query)
-        fitting += choice.fits[index++] = scale <= limits[query];
-    }
-    choice.any = fitting, choice.all = fitting == index;
-  }
-
-  // The integer product that stands in for the usual one.
-  Product product(Product keys, const Pass& pass, Span queries) const {
-    keys.dim = keys.dim * 8 / bits_of(IntegerReader::kFormat);
-    keys.weights = dots;
-    keys.vectors = operands + pass.head * head_floats + queries.begin * kHalfFloats;
-    keys.head_floats = head_floats, keys.row_floats = half_floats;
-    return keys;
-  }
-
-  // Puts its results in the usual product's place, for the queries that fit.
-  void deliver(const Product& usual, const Pass& pass, Span queries, const Choice& choice) const {
-    for (i64 head = pass.head, index = 0; head < pass.head + usual.heads; ++head) {
-      for (i64 query = queries.begin; query < queries.end; ++query, ++index) {
-        if (!choice.fits[index]) continue;
-        const float step = steps[head * unit.queries + query];
-        const float* const from = dots + index * kNarrowTile;
-        float* const to = usual.weights + index * kNarrowTile;
-        HAL_UNROLL
-        for (i64 column = 0; column < kNarrowTile; column += kLanes) store(to + column, load(from + column) * step);
+  // Does the product `keys`, whose first head and query are the unit's `head` and `first`. `scales` are the tile's
+  // token scales, and `spare` is shaped like the product's weights.
+  template <class Usual>
+  HAL_INLINE void dot(const Product& keys, i64 head, i64 first, const float (*scales)[kNarrowTile], const Usual& usual,
+                      float* spare, Fetcher& fetcher) const {
+    const auto for_fitting = [&](const auto& body) HAL_LAMBDA {
+      for (i64 h = 0; h < keys.heads; ++h) {
+        const float* const limits = largest_scales + (head + h) * unit.queries + first;
+        const float scale = key.has_token_scales() ? largest_magnitude(scales[h], kNarrowTile) : 1;
+        // A rotated query is made of integers already.
+        for (i64 q = 0; q < keys.queries; ++q) {
+          if (scale <= limits[q] || key.rotation) body((h * keys.queries + q) * kNarrowTile);
+        }
       }
-    }
+    };
+    i64 fitting = 0;
+    for_fitting([&](i64) { ++fitting; });
+    Product integers = keys;
+    integers.stride = stride, integers.head_floats = parts(key) * stride;
+    integers.vectors = operands + head * integers.head_floats + first * kPartFloats;
+    if (fitting == keys.heads * keys.queries) return multiply(integers, fetcher);
+    usual(keys, fetcher);
+    if (!fitting) return;
+    integers.weights = spare, integers.work = 0;
+    multiply(integers, fetcher);
+    for_fitting([&](i64 at) { std::copy_n(spare + at, keys.columns.end, keys.weights + at); });
   }
 
  private:
   // Half of what rounding a weight to bf16 may do.
   static constexpr float kHarmlessError = 0x1p-9f;
-  static constexpr float kLargestKey = 128;
-  static constexpr i64 kHalfFloats = IntegerReader::kElements / 4;
+  static constexpr int kPartElements = kIntegerBytes / 2, kPartFloats = kIntegerBytes / sizeof(float);
 
-  const Call& call;
+  const Side& key;
   const Unit& unit;
-  const i64 half_floats, head_floats;  // the strides of `operands`
-  float* const dots;                   // [head][query][kNarrowTile], for one pass
-  float* const operands;               // [head][half slice][query][kHalfFloats]
-  float* const steps;                  // [head][query]: what one of its integers is worth
-  float* const largest_scales;         // [head][query]
+  const i64 stride;             // between parts
+  float* const operands;        // [head][part][query][kPartFloats]
+  float* const largest_scales;  // [head][query]
 
-  static int halves(const Cache& cache) { return 2 * int(cdiv(cache.key.dim, IntegerReader::kElements)); }
+  static int parts(const Side& key) {
+    return is_integer(key.format) ? int(cdiv(key.row_bytes, kIntegerBytes)) * 16 / bits_of(key.format) : 0;
+  }
 
-  float largest_scale(const NarrowTile& tile, i64 kv_head) const {
-    const Side& key = call.cache.key;
-    if (!key.has_token_scales()) return 1;
-    alignas(64) float scales[kNarrowTile];
-    tile.gather(key.scales, kv_head, tile.k_scales, scales);
-    return largest_magnitude(scales, kNarrowTile);
+  void multiply([[maybe_unused]] Product keys, [[maybe_unused]] Fetcher& fetcher) const {
+#if HAL_LANES > 4
+    constexpr int kBits = bits_of(IntegerReader<Format::int8>::kFormat);
+    keys.dim = int(key.row_bytes) * 8 / kBits, keys.work = keys.work ? kBits : 0;
+    (key.format == Format::int8 ? dot_keys<IntegerReader<Format::int8>>
+                                : dot_keys<IntegerReader<Format::int4>>)(keys, fetcher);
+#endif
   }
 };
 

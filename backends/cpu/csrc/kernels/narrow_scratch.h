@@ -8,25 +8,25 @@ namespace {
 
 template <class Math>
 struct NarrowScratch {
-  // The operands of half a slice of a query.
-  static constexpr i64 kHalfFloats = Math::kOperands * kLanes / 2;
+  // A part is half a slice of a query.
+  static constexpr i64 kPartFloats = Math::kQueryFloats;
 
   float* weights;                // [head][query][kNarrowTile], for one round
   float* totals;                 // [head][query][kLanes]: the lanes are added up once, when a split ends
-  float* parked;                 // sums of values, between two stretches of a tile
+  float* parked;                 // sums of values, between two steps of a tile
   LogitScale* scales;            // [head][query]
-  float* operands;               // the queries', [head][half slice][query][kHalfFloats]
-  i64 half_floats, head_floats;  // the strides of `operands`
+  float* operands;               // the queries', [head][part][query][kPartFloats]
+  i64 part_floats, head_floats;  // the strides of `operands`
   float* spare;                  // shaped like `weights`, for a product that takes several steps
   IntegerQueries integers;
 
   static i64 value_floats(const Cache& cache) { return slices_in(cache.value.dim) * kSlice; }
-  static i64 halves(const Cache& cache) { return 2 * slices_in(cache.key.dim); }
-  // An odd number of vectors, so that a query's halves fall in different cache sets.
-  static i64 floats_of_half(i64 queries) { return (cdiv(queries * kHalfFloats, kLanes) | 1) * kLanes; }
-  // No head takes more than two vectors a query for a half. A product may read a vector past the last one.
+  static i64 parts(const Cache& cache) { return 2 * slices_in(cache.key.dim); }
+  // An odd number of vectors, so that a query's parts fall in different cache sets.
+  static i64 floats_of_part(i64 queries) { return (cdiv(queries * kPartFloats, kLanes) | 1) * kLanes; }
+  // No head takes more than two vectors a query for a part. A product may read a vector past the last one.
   static i64 floats(const Cache& cache, i64 queries) {
-    return queries * (2 * kNarrowTile + 2 * kLanes + value_floats(cache) + halves(cache) * 2 * kLanes) + kLanes +
+    return queries * (2 * kNarrowTile + 2 * kLanes + value_floats(cache) + parts(cache) * 2 * kLanes) + kLanes +
            IntegerQueries::floats(cache, queries);
   }
 
@@ -36,14 +36,16 @@ struct NarrowScratch {
         parked(totals + unit.heads * unit.queries * kLanes),
         scales(reinterpret_cast<LogitScale*>(parked + unit.heads * unit.queries * value_floats(call.cache))),
         operands(reinterpret_cast<float*>(scales + round_up(unit.heads * unit.queries, kLanes / 2))),
-        half_floats(floats_of_half(unit.queries)),
-        head_floats(halves(call.cache) * half_floats),
+        part_floats(floats_of_part(unit.queries)),
+        head_floats(parts(call.cache) * part_floats),
         spare(operands + unit.heads * head_floats),
-        integers(call, unit, spare, spare + unit.heads * unit.queries * kNarrowTile) {}
+        integers(call, unit, spare + unit.heads * unit.queries * kNarrowTile) {}
+
+  float* operands_of(i64 head, i64 query) const { return operands + head * head_floats + query * kPartFloats; }
 
   void pack_queries(const Call& call, const Unit& unit) const {
     alignas(64) float row[kMaxDim];
-    const i64 count = halves(call.cache);
+    const i64 count = parts(call.cache);
     for (i64 head = 0; head < unit.heads; ++head) {
       const QueryReader<Math> reader(call, unit.first_head + head);
       for (i64 query = 0; query < unit.queries; ++query) {
@@ -56,9 +58,9 @@ struct NarrowScratch {
         } else {
           scale = reader.read_operands(where, row);
         }
-        float* const own = operands + head * head_floats + query * kHalfFloats;
-        for (i64 half = 0; half < count; ++half) {
-          std::memcpy(own + half * half_floats, row + half * kHalfFloats, kHalfFloats * sizeof(float));
+        float* const own = operands_of(head, query);
+        for (i64 part = 0; part < count; ++part) {
+          std::memcpy(own + part * part_floats, row + part * kPartFloats, kPartFloats * sizeof(float));
         }
       }
     }

@@ -1,5 +1,6 @@
-// The narrow kernel's products with rows that have segments, which are MLA's and so of one head. Each segment is a
-// product of its own. Its scale goes onto the dot products or the weights, so no stored number is rounded again.
+// The narrow kernel's products with rows that have segments, which are MLA's and so of one head. Each
+// segment is a product of its own. Its scale goes onto the dot products or the weights, so no stored number is rounded
+// again.
 #pragma once
 
 #include "narrow_keys.h"
@@ -15,12 +16,11 @@ class SegmentProducts {
   SegmentProducts(float* spare, Fetcher& fetcher) : spare(spare), fetcher(fetcher) {}
 
   __attribute__((noinline)) void dot(const Product& keys) const {
-    Product rotary = part_of(keys, kRotarySegment, kRotarySegment.column / kLanes * keys.row_floats);
+    Product rotary = part_of(keys, kRotarySegment, kRotarySegment.column / kLanes * keys.stride);
     rotary.weights = keys.weights;
-    dot_keys(typename Math::template Reader<kRotarySegment.format>(), rotary, fetcher);
+    dot_keys<typename Math::template Reader<kRotarySegment.format>>(rotary, fetcher);
     for (const Segment& segment : kLatentSegments) {
-      const Product part = part_of(keys, segment, segment.column / kLanes * keys.row_floats);
-      keys.queries > kKeyPatchQueries ? dot_decoded(part) : dot_keys(Latent(), part, fetcher);
+      dot_keys<Latent>(part_of(keys, segment, segment.column / kLanes * keys.stride), fetcher);
       Vec scales[kVectors];
       gather(keys, segment, scales);
       for (i64 at = 0; at < keys.queries * kNarrowTile;) {
@@ -32,7 +32,7 @@ class SegmentProducts {
     }
   }
 
-  __attribute__((noinline)) void add(const Product& values, int stretch, float* parked) const {
+  __attribute__((noinline)) void add(const Product& values, const Chain& chain) const {
     for (const Segment& segment : kLatentSegments) {
       Vec scales[kVectors];
       gather(values, segment, scales);
@@ -44,7 +44,7 @@ class SegmentProducts {
           Math::scale_weights(values.weights + at, kLanes, factors, spare + at);
         }
       }
-      add_values(Latent(), part_of(values, segment, segment.column), stretch, parked, fetcher);
+      add_values<Latent>(part_of(values, segment, segment.column), chain, fetcher);
     }
   }
 
@@ -58,40 +58,15 @@ class SegmentProducts {
 
   Product part_of(Product whole, const Segment& segment, i64 floats_before) const {
     whole.rows += segment.byte, whole.vectors += floats_before, whole.weights = spare;
-    whole.dim = whole.width = segment.dim, whole.row_bytes = row_bytes_of(segment.format, segment.dim);
+    whole.dim = whole.width = segment.dim;
     return whole;
   }
 
   static HAL_INLINE void gather(const Product& whole, const Segment& segment, Vec (&scales)[kVectors]) {
     alignas(64) float each[kNarrowTile] = {};
-    for (i64 c = 0; c < whole.columns; ++c) each[c] = load<float>(whole.rows + whole.offsets[c] + segment.scale_byte);
+    for (i64 c = 0; c < whole.columns.end; ++c)
+      each[c] = load<float>(whole.rows + whole.offsets[c] + segment.scale_byte);
     std::memcpy(scales, each, sizeof each);
-  }
-
-  // Decodes each key once for several patches of queries. The sums keep their order, and so their bits.
-  void dot_decoded(const Product& keys) const {
-    constexpr int kSliceFloats = Math::kOperands * kLanes, kRowFloats = slices_in(kSegmentDim) * kSliceFloats;
-    static constexpr Table<i64, kKeyStretch> offsets([](int key) { return key * kRowFloats * sizeof(float); });
-    alignas(64) float rows[kKeyStretch][kRowFloats];
-    Product decoded = keys;
-    decoded.rows = reinterpret_cast<const char*>(rows), decoded.row_bytes = sizeof rows[0];
-    decoded.offsets = offsets.entries, decoded.columns = kKeyStretch;
-    for (i64 column = 0; column < keys.columns; column += kKeyStretch, decoded.weights += kKeyStretch) {
-      for (int key = 0; key < kKeyStretch; key += 2) {
-        const char *const first = keys.rows + keys.offsets[column + key], *const second =
-                                                                              keys.rows +
-                                                                              keys.offsets[column + key + 1];
-        for_slices<kLatentFormat>(kSegmentDim, kSegmentDim, [&](i64 slice, auto slice_of) HAL_LAMBDA {
-          Vec operands[2][Math::kOperands];
-          Latent::keys(slice_of(first), slice_of(second), operands);
-          for (int i = 0; i < 2 * Math::kOperands; ++i) {
-            store(rows[key + i / Math::kOperands] + slice * kSliceFloats + i % Math::kOperands * kLanes,
-                  operands[i / Math::kOperands][i % Math::kOperands]);
-          }
-        });
-      }
-      dot_keys(typename Math::template Reader<Math::kOperandFormat>(), decoded, fetcher);
-    }
   }
 };
 

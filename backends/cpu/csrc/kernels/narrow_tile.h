@@ -9,9 +9,14 @@ namespace {
 
 // Memory serves several streams in lockstep faster than one.
 constexpr int kStreams = 4;
-// The columns whose keys meet every head and query before the next ones do. A tile has a whole number of them.
-constexpr int kKeyStretch = 16;
+// The products take a tile's columns so many at a time.
+constexpr int kStretch = 16;
 constexpr int kStreamKeys = kNarrowTile / kStreams;
+
+// Whether a token's rows, of so many bytes, follow each other from head to head.
+inline bool heads_lie_together(const Paged& tensor, i64 bytes) {
+  return tensor.head > 0 && tensor.head < tensor.offset && tensor.head <= 2 * bytes;
+}
 
 // Puts kNarrowTile numbers in column order. read(key) gives the kLanes that start at the tile's key of that number.
 template <class Read>
@@ -104,7 +109,7 @@ struct NarrowTile {
   }
 
   void locate_consecutive(const Cache& cache, const BlockList table) {
-    columns = int(round_up(candidates.size(), kKeyStretch));
+    columns = int(round_up(candidates.size(), kStretch));
     for (i64 stream = 0, key = candidates.begin; stream < kStreams; ++stream) {
       for (i64 column = stream; column < columns && key < candidates.end; column += kStreams) {
         positions[column] = std::int32_t(key++);
@@ -116,7 +121,7 @@ struct NarrowTile {
 
   void locate_sifted(const Cache& cache, const Keys& source) {
     const int count = source.list(candidates, positions);
-    columns = int(round_up(count, kKeyStretch));
+    columns = int(round_up(count, kStretch));
     for (int c = 0; c < columns; ++c) {
       const BlockCursor at(source.table, cache.block_size, positions[std::min(c, count - 1)]);
       for_each_tensor(cache, [&](const Paged& tensor, i64* offsets) { offsets[c] = tensor.offset_of(at); });

@@ -1,4 +1,4 @@
-// The narrow kernel's weighted sums of values, which it reads straight from the cache.
+// The narrow kernel's weighted sums of values.
 #pragma once
 
 #include "narrow_product.h"
@@ -6,20 +6,15 @@
 namespace hal {
 namespace {
 
-// A patch of sums fills the registers: up to so many queries, by so many slices of a value.
-constexpr int kValuePatchQueries = 4;
-constexpr int slices_in_patch(int queries) { return kLanes == 16 || queries < 3 ? 2 : 1; }
-// Long values are taken in bands of this many elements, so that a band stays in L1 for all the queries.
-constexpr int kBand = 128;
+// A band of a step's values stays in L1 while it meets every query. It has so many elements, over all its rows.
+constexpr int kBandElements = 4096;
 
-// Where a patch's sums come from and go to. A tile's values are summed from zero in one chain, and then added to the
-// running sums. A stretch that stops short parks the chain, so the bits do not depend on how long stretches are.
+// A tile's values are summed from zero in one chain, which is then added to the running sums. They are read `step`
+// columns at a time, and the chain is parked in between, so the bits do not depend on that number.
 struct Chain {
-  float *running, *parked;  // both [query][stride]
-  i64 stride;
-  bool starts, ends;
-
-  Chain moved(i64 floats) const { return {running + floats, parked + floats, stride, starts, ends}; }
+  i64 step, end;                                   // the second is the tile's number of columns
+  i64 to_parked;                                   // the floats from a running sum to where its chain is parked
+  Turns turns{std::min<i64>(step, kStretch) / 2};  // of the inner loop
 };
 
 template <int R, int N, class Body>
@@ -27,88 +22,101 @@ HAL_INLINE void for_each_sum(Vec (&sums)[R][N], float* rows, i64 stride, const B
   HAL_UNROLL
   for (int r = 0; r < R; ++r, rows += stride) {
     HAL_UNROLL
-    for (int i = 0; i < N; ++i) body(sums[r][i], rows + i * kLanes);
+    for (int n = 0; n < N; ++n) body(sums[r][n], rows + n * kLanes);
   }
 }
 
-// Adds C slices of some columns' values to the sums of R queries. `first` is the first slice, less a column's offset.
-template <class Reader, int R, int C, class Slice>
-HAL_INLINE void add_patch(const float* weights, Slice first, const i64* offsets, i64 columns, Fetcher& fetcher,
-                          const Chain& chain) {
-  Vec held[R][2 * C] = {};
-  if (!chain.starts)
-    for_each_sum(held, chain.parked, chain.stride, [](Vec& sum, float* at) HAL_LAMBDA { sum = load(at); });
-  Fetcher::Pace pace(fetcher, R * 2 * C * kStreams);
-  for (const i64* const end = offsets + columns; offsets != end;) {
-    pace.tick();
-    HAL_UNROLL
-    for (int column = 0; column < kStreams; column += 2, offsets += 2, weights += Reader::kOperands) {
+// Adds N vectors of one head's weighted values to the sums of R queries. They start at vector Half of `slice`, which
+// lacks a column's offset.
+template <class Reader, int R, int N, int Half = 0, class Slice>
+HAL_INLINE void add_patch(const Product& values, Span columns, Slice slice, const float* weights, float* running,
+                          const Chain& chain, Fetcher& fetcher) {
+  constexpr int kOperands = Reader::kOperands;
+  constexpr bool kFetches = fetches_within(N * slice_bytes(Reader::kFormat));
+  float* const parked = running + chain.to_parked;
+  Vec sums[R][N] = {};
+  if (columns.begin)
+    for_each_sum(sums, parked, values.stride, [](Vec& sum, float* at) HAL_LAMBDA { sum = load_floats(at); });
+  weights += columns.begin / 2 * kOperands;
+  const i64 piece = std::min<i64>(chain.step, kStretch);
+  const i64 *offsets = values.offsets + columns.begin, *const last = values.offsets + columns.end;
+  do {
+    FetchWindow window = fetcher.advance(piece * R * N * kLanes * values.work, kFetches ? chain.turns : Turns());
+    const i64* const end = offsets + piece;
+    do {
+      if (kFetches) window.fetch();
       HAL_UNROLL
-      for (int operand = 0; operand < Reader::kOperands; ++operand) {
-        // The compiler drops the work of the other operand, which keeps its registers free.
-        Vec operands[C][Reader::kOperands][2];
-        HAL_UNROLL
-        for (int c = 0; c < C; ++c) {
-          const Slice slice = first.template later<Reader::kFormat>(c);
-          Reader::values(slice.moved(offsets[0]), slice.moved(offsets[1]), operands[c]);
-        }
-        HAL_UNROLL
-        for (int r = 0; r < R; ++r) {
-          const Vec weight = splat(weights[r * kNarrowTile + operand]);
-          HAL_UNROLL
-          for (int i = 0; i < 2 * C; ++i) {
-            held[r][i] = Reader::multiply_add(weight, operands[i / 2][operand][i % 2], held[r][i]);
-          }
-        }
+      for (int operand = 0; operand < kOperands; ++operand) {
+        forget_loads();
+        const auto weight = [&](int r) HAL_LAMBDA { return splat(weights[r * kNarrowTile + operand]); };
+        const auto value = [&](int n) HAL_LAMBDA {
+          // The compiler drops the work for the other operands, or shares it with them.
+          const Slice own = slice.template later<Reader::kFormat>((Half + n) / 2);
+          Vec all[kOperands][2];
+          Reader::values(own.moved(offsets[0]), own.moved(offsets[1]), all);
+          return all[operand][(Half + n) % 2];
+        };
+        add_outer_product<Reader, 0, N>(sums, weight, value);
       }
-    }
-  }
-  if (chain.ends) {
-    for_each_sum(held, chain.running, chain.stride, [](Vec sum, float* at) HAL_LAMBDA { store(at, load(at) + sum); });
+      offsets += 2, weights += kOperands;
+    } while (offsets != end);
+  } while (offsets != last);
+  if (columns.end == chain.end) {
+    for_each_sum(sums, running, values.stride, [](Vec sum, float* at) HAL_LAMBDA { store(at, load_floats(at) + sum); });
   } else {
-    for_each_sum(held, chain.parked, chain.stride, [](Vec sum, float* at) HAL_LAMBDA { store(at, sum); });
+    for_each_sum(sums, parked, values.stride, [](Vec sum, float* at) HAL_LAMBDA { store(at, sum); });
   }
 }
 
-// Adds one band of the weighted values of some columns to the sums of R queries of one head.
+// Adds some elements of the weighted values to the sums of R queries, from `query` on.
 template <class Reader, int R>
-__attribute__((noinline)) void add_stretch(const Product& values, i64 head, i64 query, Span columns, int band,
-                                           const Chain& all_queries, Fetcher& fetcher) {
+__attribute__((noinline)) void add_rows(const Product& values, i64 query, Span elements, const Chain& chain,
+                                        Fetcher& fetcher) {
   constexpr Format F = Reader::kFormat;
-  constexpr int C = slices_in_patch(R);
-  const char* const rows = values.rows + head * values.head_bytes;
-  const i64* const offsets = values.offsets + columns.begin;
-  const float* const weights =
-      values.weights + (head * values.queries + query) * kNarrowTile + columns.begin / 2 * Reader::kOperands;
-  const Chain chain = all_queries.moved(head * values.head_floats + query * values.row_floats);
-  const int band_end = std::min(band + kBand, values.dim);
-  i64 slice = band / kSlice;
-  for (; C > 1 && (slice + C) * kSlice <= band_end; slice += C) {
-    const WholeSlice first = first_slice<F>(rows, values.width).template later<F>(slice);
-    add_patch<Reader, R, C>(weights, first, offsets, columns.size(), fetcher, chain.moved(slice * kSlice));
-  }
-  const auto add_one = [&](i64 index, auto slice_of) HAL_LAMBDA {
-    add_patch<Reader, R, 1>(weights, slice_of(rows), offsets, columns.size(), fetcher, chain.moved(index * kSlice));
-  };
-  for_slices<F>(band_end, values.width, add_one, slice);
+  constexpr int N = patch_width<Reader>(R), kSlices = N == 3 ? 3 : N / 2;
+  for_each_step(values, chain.step, [&](i64 head, Span columns) HAL_LAMBDA {
+    const char* const rows = values.rows + head * values.head_bytes;
+    const float* const weights = values.weights + (head * values.queries + query) * kNarrowTile;
+    float* const sums = values.vectors + head * values.head_floats + query * values.stride;
+    i64 index = elements.begin / kSlice;
+    for (; N > 2 && (index + kSlices) * kSlice <= elements.end; index += kSlices) {
+      const WholeSlice slice = first_slice<F>(rows, values.width).template later<F>(index);
+      float* const own = sums + index * kSlice;
+      add_patch<Reader, R, N>(values, columns, slice, weights, own, chain, fetcher);
+      if constexpr (N == 3)
+        add_patch<Reader, R, N, 1>(values, columns, slice.later<F>(1), weights, own + N * kLanes, chain, fetcher);
+    }
+    const auto add_slice = [&](i64 own, auto slice_of) HAL_LAMBDA {
+      add_patch<Reader, R, 2>(values, columns, slice_of(rows), weights, sums + own * kSlice, chain, fetcher);
+    };
+    for_slices<F>(int(elements.end), values.width, add_slice, index);
+  });
 }
 
-// Each stretch of so many columns meets every head and query before the next one does. `parked` is working memory,
-// shaped like the sums.
 template <class Reader>
-void add_values(Reader, const Product& values, int stretch, float* parked, Fetcher& fetcher) {
-  const EvenGroups<kValuePatchQueries> groups(values.queries);
-  for (i64 column = 0; column < values.columns; column += stretch) {
-    const Span columns{column, std::min(column + stretch, values.columns)};
-    const Chain chain{values.vectors, parked, values.row_floats, column == 0, columns.end == values.columns};
-    for (i64 head = 0; head < values.heads; ++head) {
-      for (int band = 0; band < values.dim; band += kBand) {
-        groups.for_each([&](auto count, i64 query) {
-          add_stretch<Reader, count>(values, head, query, columns, band, chain, fetcher);
-        });
+void add_values(const Product& values, const Chain& chain, Fetcher& fetcher) {
+  constexpr int kRows = kPatchRows<Reader>;
+  if (values.queries <= kRows && !decodes_once<Reader>(values)) {
+    return with_constant<kRows>(
+        int(values.queries), [&](auto count) { add_rows<Reader, count>(values, 0, {0, values.dim}, chain, fetcher); });
+  }
+  const EvenGroups<kRows> groups(values.queries);
+  const int band_size = kBandElements / int(chain.step);
+  for_each_step(values, chain.step, [&](i64 head, Span columns) {
+    const Product part = values.part(head, columns);
+    for (int first = 0; first < values.dim; first += band_size) {
+      const Span band{first, std::min(first + band_size, values.dim)};
+      if (!decodes_once<Reader>(values)) {
+        groups.for_each([&](auto count, i64 query) { add_rows<Reader, count>(part, query, band, chain, fetcher); });
+      } else if constexpr (kCanDecodeOnce<Reader>) {
+        alignas(64) float memory[kBandElements / 2 * Reader::kOperands];
+        i64 offsets[kNarrowTile];
+        Product plain = decoded<Reader, true>(part, band, memory, offsets);
+        plain.vectors += first;
+        add_values<typename Reader::DecodedValues>(plain, chain, fetcher);
       }
     }
-  }
+  });
 }
 
 }  // namespace

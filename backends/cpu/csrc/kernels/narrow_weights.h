@@ -1,15 +1,13 @@
 // The narrow kernel's softmax, between its two products.
 #pragma once
 
-#include "narrow_fetch.h"
+#include "narrow_tile.h"
 #include "query.h"
 #include "state.h"
 
 namespace hal {
 namespace {
 
-// A query takes about as long as this much of the products' work.
-constexpr int kWeighWork = 64;
 // A logit may stand this far above its query's peak. Raising a peak is slow, and this makes it rare.
 constexpr float kPeakSlack = 4;
 
@@ -21,12 +19,11 @@ class Weigher {
           float* totals, const LogitScale* scales)
       : call(call), unit(unit), leg(leg), mask(mask), softmax(softmax), totals(totals), scales(scales), rule(call) {}
 
-  // Works in place on one head's dots[query][column].
-  __attribute__((noinline)) void weigh(const NarrowTile& tile, i64 head, float* dots, Fetcher& fetcher) const {
+  // Works in place on one head's dots[query][column]. `k_scales` are by column, if keys have any.
+  __attribute__((noinline)) void weigh(const NarrowTile& tile, i64 head, const float* k_scales, float* dots) const {
     const Side &key = call.cache.key, &value = call.cache.value;
     const i64 kv_head = unit.first_head + head;
-    alignas(64) float k_scales[kNarrowTile], v_scales[kNarrowTile];
-    if (key.has_token_scales()) tile.gather(key.scales, kv_head, tile.k_scales, k_scales);
+    alignas(64) float v_scales[kNarrowTile];
     const float gain = value_gain(value, unit);
     if (value.has_token_scales()) tile.gather(value.scales, kv_head, tile.v_scales, v_scales);
     for (int c = 0; gain != 1 && c < kNarrowTile; c += kLanes) {
@@ -37,9 +34,7 @@ class Weigher {
         unit.sifted ? tile.positions[kNarrowTile - 1] >= 0 : tile.whole && leg.seen_by_all.holds(tile.candidates);
     const bool plain = all_visible && !masked && rule.is_idle();
     Biases biases;
-    Fetcher::Pace pace(fetcher, kWeighWork);
     for (i64 query = leg.queries.begin; query < leg.queries.end; ++query, dots += kNarrowTile) {
-      pace.tick();
       const LogitScale scale = scales[head * unit.queries + query];
       Vec logits[kVectors];
       HAL_UNROLL

@@ -45,14 +45,18 @@ template <Format F, bool Integers = false>
 struct Bf16Reader;
 template <Format F>
 struct Bf16Fp4Reader;
+struct Bf16PairReader;
 
 struct Bf16Math {
   static constexpr int kOperands = 1;
-  static constexpr Format kOperandFormat = Format::bfloat16;
-  // The instruction is so fast that adding up all 16 lanes for each key would take as long again.
-  static constexpr int kKeysInVector = 2;
   template <Format F>
   using Reader = std::conditional_t<is_fp4(F), Bf16Fp4Reader<F>, Bf16Reader<F>>;
+  using DecodedKeys = Bf16Reader<Format::bfloat16>;
+  using DecodedValues = Bf16PairReader;
+  static constexpr int kDecodeOnceFrom = 13;
+
+  // The instruction is so fast that adding up all 16 lanes for each key would take as long again.
+  static constexpr int kParts = 2, kQueryFloats = kLanes / 2, kKeysInVector = 2, kQueriesInVector = 1;
 
   static constexpr bool reads(Format f) { return f == Format::bfloat16 || is_quantised(f); }
   static float unit(Format) { return 1; }
@@ -61,7 +65,7 @@ struct Bf16Math {
   static HAL_INLINE Vec as_float(Vec sum) { return sum; }
   static HAL_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return dot_pairs(a, b, sum); }
 
-  static HAL_INLINE Vec query_operand(const float* half_slice) { return broadcast_half(half_slice); }
+  static HAL_INLINE Vec query_operand(const float* part) { return broadcast_half(part); }
 
   template <class Body>
   static void with_key_reader(const Side& key, const Body& body) {
@@ -71,7 +75,7 @@ struct Bf16Math {
 
   template <class Body>
   static HAL_INLINE void with_key_math(const Side& key, const Body& body) {
-    key.is_rotated_integers() ? body(IntegerReader()) : body(Bf16Math());
+    key.is_rotated_integers() ? body(IntegerMath()) : body(Bf16Math());
   }
 
   static void query(const Side& key, float* row) {
@@ -131,12 +135,13 @@ struct Bf16Math {
 template <Format F, bool Integers>
 struct Bf16Reader : Bf16Math {
   static constexpr Format kFormat = F;
-  static constexpr bool kDecodesByTable = is_quantised(F);
+  static constexpr int kSpareRegisters = is_quantised(F) ? 8 : 0;
+  // Loading a bf16 key for two queries takes fewer instructions than joining two keys.
+  static constexpr int kKeysInVector = is_quantised(F) ? 2 : 1, kQueriesInVector = 3 - kKeysInVector;
 
-  using Products = std::conditional_t<Integers, IntegerReader, Bf16Math>;
-  using Sum = typename Products::Sum;
-  static HAL_INLINE Vec as_float(Sum sum) { return Products::as_float(sum); }
-  static HAL_INLINE Sum multiply_add(Vec a, Vec b, Sum sum) { return Products::multiply_add(a, b, sum); }
+  static HAL_INLINE Vec query_operand(const float* part) {
+    return is_quantised(F) ? broadcast_half(part) : load_floats(part);
+  }
 
   template <class Slice>
   static HAL_INLINE void keys(Slice first, Slice second, Vec (&out)[2][kOperands]) {
@@ -148,21 +153,21 @@ struct Bf16Reader : Bf16Math {
     }
   }
 
-  // Each operand is one half of the first key's slice, and then that half of the second's.
+  // One half of the first key's slice, and then that half of the second's.
   template <class Slice>
-  static HAL_INLINE void key_halves(Slice first, Slice second, Vec (&out)[2]) {
-    if constexpr (bits_of(F) == 8) {
+  static HAL_INLINE Vec key_operand(Slice first, Slice second, int half) {
+    if constexpr (F == Format::bfloat16) {
+      return _mm512_maskz_broadcast_f32x8(0xFFFF, first.template part<__m256>(half));
+    } else if constexpr (bits_of(F) == 8) {
       static constexpr ByteOrder by_half([](int i) { return i % 16 + i / 32 * 16 + i / 16 % 2 * kSecond; });
-      lookup(first, second, by_half, out[0], out[1]);
+      Vec halves[2];
+      lookup(first, second, by_half, halves[0], halves[1]);
+      return halves[half];
     } else {
-      static_assert(F == Format::int4, "a bf16 cache has its own product");
       static constexpr Table<char, 64> nibble_bits([](int i) { return i / 2 % 16 * 4; });
-      HAL_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const __m512i both = _mm512_mask_set1_epi64(_mm512_set1_epi64(first.template part<i64>(half)), 0xF0,
-                                                    second.template part<i64>(half));
-        out[half] = (Vec)from_nibbles(_mm512_multishift_epi64_epi8(nibble_bits.vector(), both));
-      }
+      const __m512i both = _mm512_mask_set1_epi64(_mm512_set1_epi64(first.template part<i64>(half)), 0xF0,
+                                                  second.template part<i64>(half));
+      return (Vec)from_nibbles(_mm512_multishift_epi64_epi8(nibble_bits.vector(), both));
     }
   }
 
@@ -219,24 +224,36 @@ struct Bf16Reader : Bf16Math {
   }
 };
 
+// Values whose two rows were already joined.
+struct Bf16PairReader : Bf16Math {
+  static constexpr Format kFormat = Format::bfloat16;
+  static constexpr int kSpareRegisters = 0;
+
+  template <class Slice>
+  static HAL_INLINE void values(Slice first, Slice second, Vec (&out)[kOperands][2]) {
+    out[0][0] = first.template part<Vec>(), out[0][1] = second.template part<Vec>();
+  }
+};
+
 // Its two operands are the even columns of two rows, and the odd ones. It looks codes up in their scales' tables.
 template <Format F>
 struct Bf16Fp4Reader : Bf16Math {
   static constexpr Format kFormat = F;
-  static constexpr bool kDecodesByTable = false;  // its tables stay in memory
+  static constexpr int kSpareRegisters = 8;
 
   template <class Slice>
   static HAL_INLINE void keys(Slice first, Slice second, Vec (&out)[2][kOperands]) {
-    Vec halves[2];
-    key_halves(first, second, halves);
+    const Vec halves[2] = {key_operand(first, second, 0), key_operand(first, second, 1)};
     out[0][0] = shuffle<Zip<8, kLanes, 0>>(halves[0], halves[1]);
     out[1][0] = shuffle<Zip<8, kLanes, 1>>(halves[0], halves[1]);
   }
 
   template <class Slice>
-  static HAL_INLINE void key_halves(Slice first, Slice second, Vec (&out)[2]) {
+  static HAL_INLINE Vec key_operand(Slice first, Slice second, int half) {
     static constexpr Table<short, 32> by_key([](int i) { return source(i / 16, i % 16); });
-    lookup(first, second, by_key.vector(), out);
+    Vec halves[2];
+    lookup(first, second, by_key.vector(), halves);
+    return halves[half];
   }
 
   template <class Slice>

@@ -16,10 +16,16 @@ struct FloatReader;
 
 struct FloatMath {
   static constexpr int kOperands = 2;
-  static constexpr Format kOperandFormat = Format::float32;
-  static constexpr int kKeysInVector = 1;  // in the narrow kernel
   template <Format F>
   using Reader = FloatReader<F>;
+  // The readers of what `keys` and `values` gave.
+  using DecodedKeys = FloatReader<Format::float32>;
+  using DecodedValues = DecodedKeys;
+  static constexpr int kDecodeOnceFrom = 5;  // queries
+
+  // The narrow kernel multiplies a slice of a key in parts, each by so many floats of a query. A vector may hold that
+  // part of two keys, or of two queries.
+  static constexpr int kParts = 2, kQueryFloats = kLanes, kKeysInVector = 1, kQueriesInVector = 1;
 
   static constexpr bool reads(Format) { return true; }
   // An operand times this is the stored number.
@@ -27,10 +33,16 @@ struct FloatMath {
 
   using Sum = Vec;
   static HAL_INLINE Vec as_float(Vec sum) { return sum; }
-  static HAL_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return fma(a, b, sum); }
+  static HAL_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+#if HAL_LANES == 8  // g++ would pick forms that move the sum, and run out of registers
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return fma(a, b, sum);
+#endif
+  }
 
-  // The operand that meets one half of a key's slice in the narrow kernel.
-  static HAL_INLINE Vec query_operand(const float* half_slice) { return load_floats(half_slice); }
+  static HAL_INLINE Vec query_operand(const float* part) { return load_floats(part); }
 
   // Calls body(reader) with the reader of those keys.
   template <class Body>
@@ -78,7 +90,8 @@ struct FloatMath {
 template <Format F>
 struct FloatReader : FloatMath {
   static constexpr Format kFormat = F;
-  static constexpr bool kDecodesByTable = false;  // tables would need registers
+  // What decoding needs beside its result, unless each vector of a slice is decoded by itself.
+  static constexpr int kSpareRegisters = !is_quantised(F) || F == Format::int8 ? 0 : 4;
 
   template <class Slice>
   static HAL_INLINE void keys(Slice first, Slice second, Vec (&out)[2][kOperands]) {
@@ -86,8 +99,10 @@ struct FloatReader : FloatMath {
   }
 
   template <class Slice>
-  static HAL_INLINE void key_halves(Slice key, Slice, Vec (&out)[2]) {
-    decode<F>(key, out);
+  static HAL_INLINE Vec key_operand(Slice key, Slice, int part) {
+    Vec parts[kParts];
+    decode<F>(key, parts);
+    return parts[part];
   }
 
   template <class Slice>

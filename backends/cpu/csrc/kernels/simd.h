@@ -13,6 +13,12 @@ namespace {
 
 constexpr int kLanes = HAL_LANES;
 constexpr int kVectorBytes = 4 * kLanes;
+// Vector registers. Without a fused multiply-add, one is taken by each product.
+#ifdef __aarch64__
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = kLanes == 16 ? 32 : kLanes == 8 ? 16 : 15;
+#endif
 
 using Vec = float __attribute__((vector_size(kVectorBytes)));
 using Ints = std::int32_t __attribute__((vector_size(kVectorBytes)));
@@ -36,13 +42,43 @@ using UnalignedVec = float __attribute__((vector_size(kVectorBytes), aligned(4))
 HAL_INLINE Vec load_floats(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 HAL_INLINE void store(float* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
 
-// Keeps a loaded vector in a register. The compiler would load it again for each use, and loads are the scarcer.
-HAL_INLINE Vec in_register(Vec v) {
+// Has a vector in a register at this point. Left alone, the compiler loads it again for each use, or reorders a patch's
+// multiply-adds until its sums no longer fit.
+template <class V>
+HAL_INLINE V in_register(V v) {
 #if defined(__x86_64__) && defined(__OPTIMIZE__)
-  asm("" : "+v"(v));
+  asm volatile("" : "+v"(v));
 #endif
   return v;
 }
+
+// The same, in the register of that number. With only 16, g++ otherwise scatters operands until a sum has none.
+HAL_INLINE Vec in_register(Vec v, [[maybe_unused]] int number) {
+#if HAL_LANES == 8 && defined(__OPTIMIZE__)
+#define HAL_PIN(n)                      \
+  if (number == n) {                    \
+    register Vec own asm("ymm" #n) = v; \
+    asm volatile("" : "+x"(own));       \
+    return own;                         \
+  }
+  HAL_PIN(0);
+  HAL_PIN(1);
+  HAL_PIN(2);
+  HAL_PIN(3);
+#undef HAL_PIN
+#endif
+  return in_register(v);
+}
+
+// Hides a number's history. The compiler would turn one index into a pointer for each row, and step them all.
+template <class T>
+HAL_INLINE T opaque(T number) {
+  asm("" : "+r"(number));
+  return number;
+}
+
+// Makes the compiler load again what it has loaded before, for which there may be no register.
+HAL_INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
 HAL_INLINE Vec splat(float x) { return x - Vec{}; }
 HAL_INLINE Ints splat_int(i64 x) { return Ints{} + std::int32_t(x); }
@@ -200,9 +236,9 @@ HAL_INLINE float sum_of_lanes(Vec v) {
   return v[0];
 }
 
-template <int Run, int Span>
-HAL_INLINE Vec zip_add(Vec a, Vec b) {
-  return shuffle<Zip<Run, Span, 0>>(a, b) + shuffle<Zip<Run, Span, 1>>(a, b);
+template <int Run, int Span, class V>
+HAL_INLINE V zip_add(V a, V b) {
+  return (V)shuffle<Zip<Run, Span, 0>>((Vec)a, (Vec)b) + (V)shuffle<Zip<Run, Span, 1>>((Vec)a, (Vec)b);
 }
 
 // Adds up each vector's runs of four lanes. Lanes 4 * i to 4 * i + 3 of the result are those of quads[i].

@@ -24,6 +24,7 @@ struct WholeSlice {
     const std::size_t groups = kSlice < group_of(F) ? slices / (group_of(F) / kSlice) : slices * (kSlice / group_of(F));
     return {data + slices * slice_bytes(F), scales + groups};
   }
+  static constexpr bool has(int) { return true; }
   HAL_INLINE WholeSlice moved(i64 by) const { return {data + by, scales + by}; }
   // The code of the scale of one half of it. Two codes are loaded together, which spares registers for addresses.
   template <Format F>
@@ -45,6 +46,7 @@ struct ShortSlice {
   HAL_INLINE ShortSlice later(std::size_t slices) const {
     return {whole.later<F>(slices), bytes};
   }
+  HAL_INLINE bool has(int byte) const { return byte < bytes; }
   HAL_INLINE ShortSlice moved(i64 by) const { return {whole.moved(by), bytes}; }
   template <Format F>
   HAL_INLINE std::size_t scale(int half) const {
@@ -70,8 +72,11 @@ HAL_INLINE void for_slices(int dim, int width, const Body& body, i64 first = 0) 
   // A row of whole groups may end in a whole slice. If `dim` stops within it, its other columns are never used.
   constexpr bool kAlwaysWhole = kSlice == 8 || (is_fp4(F) && group_of(F) >= kSlice);
   const i64 whole = unsigned(kAlwaysWhole ? dim + kSlice - 1 : dim) / kSlice;
-  for (i64 index = first; index < whole; ++index) {
-    body(index, [&](const char* row) HAL_LAMBDA { return first_slice<F>(row, width).template later<F>(index); });
+  for (i64 index = first, byte = first * slice_bytes(F); byte < whole * slice_bytes(F); ++index) {
+    body(index, [&](const char* row) HAL_LAMBDA {
+      return WholeSlice{row + byte, first_slice<F>(row, width).template later<F>(index).scales};
+    });
+    byte = opaque(byte + slice_bytes(F));
   }
   if constexpr (!kAlwaysWhole) {
     if (const int bytes = unsigned(dim) % kSlice * bits_of(F) / 8; bytes) {
@@ -95,6 +100,12 @@ HAL_INLINE Halves float8_as_float16(Halves sign_extended) {
   return shifted == 0xC000 ? Halves{} + 0x7E00 : shifted & 0xBFFF;
 }
 
+// With few registers, none can be spared for it.
+HAL_INLINE Words high_halves() {
+  static constexpr Table<unsigned, kLanes> mask([](int) { return 0xFFFF0000; });
+  return kRegisters > 16 ? Words{} + 0xFFFF0000 : *reinterpret_cast<const Words*>(opaque(mask.entries + 0));
+}
+
 template <Format F, class Slice>
 HAL_INLINE void decode(Slice slice, Vec (&out)[2]) {
   if constexpr (F == Format::float32) {
@@ -103,7 +114,7 @@ HAL_INLINE void decode(Slice slice, Vec (&out)[2]) {
     out[0] = from_float16(slice.template part<HalfVec>(0)), out[1] = from_float16(slice.template part<HalfVec>(1));
   } else if constexpr (F == Format::bfloat16) {
     const Words pairs = slice.template part<Words>();
-    out[0] = (Vec)(pairs << 16), out[1] = (Vec)(pairs & 0xFFFF0000);
+    out[0] = (Vec)(pairs << 16), out[1] = (Vec)(pairs & high_halves());
   } else if constexpr (F == Format::int8) {
     out[0] = to_float(widen(slice.template part<Bytes>(0))), out[1] = to_float(widen(slice.template part<Bytes>(1)));
   } else if constexpr (F == Format::int4) {
@@ -121,6 +132,17 @@ HAL_INLINE void decode(Slice slice, Vec (&out)[2]) {
     const Halves halves = float8_as_float16<F>(widen(slice.template part<BytePairs>()));
     out[0] = from_float16(half_of<0>(halves)), out[1] = from_float16(half_of<1>(halves));
   }
+}
+
+// A slice of two rows as a reader's operands, for keys or for values.
+template <class Reader, bool Values, class Slice>
+HAL_INLINE void decode_pair(Slice first, Slice second, Vec (&out)[2 * Reader::kOperands]) {
+  constexpr int kColumns = Values ? 2 : Reader::kOperands;
+  Vec operands[2 * Reader::kOperands / kColumns][kColumns];
+  if constexpr (Values) Reader::values(first, second, operands);
+  if constexpr (!Values) Reader::keys(first, second, operands);
+  HAL_UNROLL
+  for (int i = 0; i < 2 * Reader::kOperands; ++i) out[i] = operands[i / kColumns][i % kColumns];
 }
 
 HAL_INLINE void zip(Vec (&v)[2]) {

@@ -17,14 +17,10 @@ __attribute__((noinline)) void stage_rows(const char* const* rows, i64 count, co
   for (i64 row = 0; row < count; row += 2, to += kPairVectors * kLanes) {
     const char *const first = rows[row] + segment.byte, *const second = rows[row + 1] + segment.byte;
     for_slices<Reader::kFormat>(segment.dim, width, [&](i64 slice, auto slice_of) HAL_LAMBDA {
-      constexpr int kColumns = Values ? 2 : Reader::kOperands;
-      Vec operands[kPairVectors / kColumns][kColumns];
-      if constexpr (Values) Reader::values(slice_of(first), slice_of(second), operands);
-      if constexpr (!Values) Reader::keys(slice_of(first), slice_of(second), operands);
+      Vec operands[kPairVectors];
+      decode_pair<Reader, Values>(slice_of(first), slice_of(second), operands);
       HAL_UNROLL
-      for (int i = 0; i < kPairVectors; ++i) {
-        store(to + slice * kStagedSlice<Reader> + i * kLanes, operands[i / kColumns][i % kColumns]);
-      }
+      for (int i = 0; i < kPairVectors; ++i) store(to + slice * kStagedSlice<Reader> + i * kLanes, operands[i]);
     });
   }
 }
