@@ -105,18 +105,42 @@ def test_a_narrower_float_side_saturates_finite_numbers(cpu):
     assert values.flatten().tolist() == [65504, -65504, torch.inf, -torch.inf, 1, 0.0999755859375, 0, 65504]
 
 
+@pytest.mark.parametrize(("dtype", "layout"), [("int8", "HND"), ("int8", "NHD"), ("int4", "NHD")])
 @pytest.mark.parametrize("dim", [8, 72, 128])
-def test_a_querys_small_elements_count_in_full_beside_a_huge_one(cpu, dim):
+def test_a_querys_small_elements_count_in_full_beside_a_huge_one(cpu, dim, dtype, layout):
     """As 16-bit integers, they would all round to zero. Ordinary queries beside it keep their own bits."""
     torch.manual_seed(0)
-    spec = hal.CacheSpec(num_kv_heads=2, head_dim=dim, dtype="int8")
+    spec = hal.CacheSpec(num_kv_heads=2, head_dim=dim, dtype=dtype, layout=layout)
     batch = make_batch(spec, hal.AttentionSpec(num_heads=6), [200], [1], torch.bfloat16)
-    batch.layer.key[..., 3] = 0
+    batch.layer.key[..., 3 if dtype == "int8" else 1] = 0
     ordinary = batch.run(cpu)[0]
     batch.q[0, 1, 3] = 1e6
     out = batch.run(cpu)[0]
     torch.testing.assert_close(out.double(), oracle.attend(batch)[0], atol=2e-3, rtol=TOLERANCE[torch.bfloat16])
     assert torch.equal(out[:, [0, 2, 3, 4, 5]], ordinary[:, [0, 2, 3, 4, 5]])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "int8", "int4", "nvfp4"])
+def test_every_shape_of_patch_gives_the_same_bits(each_cpu, dtype):
+    """A query's bits depend neither on its neighbours nor on the layout. 208 leaves every kind of remainder."""
+    q_dtype = torch.float16 if dtype == "float16" else torch.bfloat16
+    batches = []
+    for layout in ("HND", "NHD"):
+        torch.manual_seed(0)
+        spec = hal.CacheSpec(num_kv_heads=7, head_dim=208, dtype=dtype, layout=layout)
+        batches.append(make_batch(spec, hal.AttentionSpec(num_heads=7 * 17), [150], [1], q_dtype))
+    right, tolerance = oracle.attend(batches[0])[0], TOLERANCE[q_dtype]
+    for cpu in each_cpu.values():
+        first = None
+        for batch, group in itertools.product(batches, (15, 13, 11, 9, 8, 7, 6, 5, 4, 3, 2, 1)):
+            q = batch.q.unflatten(1, (7, 17))[:, :, :group].flatten(1, 2)
+            attention = hal.AttentionSpec(num_heads=7 * group)
+            out = Batch(batch.spec, attention, batch.layer, batch.meta, q, {}).run(cpu)[0].unflatten(1, (7, group))
+            first = out if first is None else first
+            assert torch.equal(out, first[:, :, :group])
+        torch.testing.assert_close(
+            first.double(), right.unflatten(1, (7, 17))[:, :, :15], atol=tolerance, rtol=tolerance
+        )
 
 
 def test_the_largest_integer_sums_do_not_overflow(cpu):
