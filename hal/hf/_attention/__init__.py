@@ -84,35 +84,50 @@ def _attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: object = None,
+    attention_mask: Any = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """It does without `untraced`, because the weights flush the processor's caches, and so each call is dear here."""
+    """The weights flush the processor's caches between layers, so every line costs here, and `untraced` would too."""
     if is_dynamo_compiling():
         return torch.compiler.disable(_attention)(module, query, key, value, attention_mask, **options)  # type: ignore[no-any-return]
-    call = Call(module, query, key, value, attention_mask, options)
+    route = running.route()
+    forms = query.shape, key.shape, value.shape, query.dtype, key.dtype, value.dtype, query.device, route
     try:
-        if (ours := interception.get()) is not None and id(module) in ours.parts:
-            return ours.attend(call), None
-        is_usual = USUAL_OPTIONS.issuperset(options) and not (
-            options.get("dropout") or options.get("output_attentions")
-        )
-        if (module_id := id(module)) not in _checked or not is_usual:
-            _require_honoured(call)
-        running.previous, route = module_id, running.route()
-        attend = route.attend if route is not None and not route.ended and route.serves(module) else _attend_and_check
-        if not torch.is_grad_enabled():
-            return attend(call), None
-        with torch.no_grad():
-            out = attend(call)
-        return _NoGradient.apply(out, query, key, value), None  # type: ignore[no-untyped-call]
+        if type(attention_mask) is LazyMask and (last := attention_mask.formula.last_call) and last[0] == forms:
+            try:
+                is_alike = last[1] == options and id(module) in _checked and id(module) not in _last
+            except (RuntimeError, ValueError):  # an option is another tensor, which has no single truth value
+                is_alike = False
+            if is_alike and not torch.is_grad_enabled() and (out := last[2](module, query, key, value)) is not None:
+                return out, None
+        call = Call(module, query, key, value, attention_mask, options)
+        out = _attend(call, route)
+        if call.repeat is not None and query.dtype is key.dtype is value.dtype and options.get("s_aux") is None:
+            attention_mask.formula.last_call = forms, options, call.repeat
+        return out, None
     except OUT_OF_MEMORY_TYPES as error:
         raise_if_out_of_memory(error, "attention")
         raise
 
 
+def _attend(call: Call, route: Route | None) -> torch.Tensor:
+    module, options, inputs = call.module, call.options, (call.q, call.key, call.value)
+    if (ours := interception.get()) is not None and id(module) in ours.parts:
+        return ours.attend(call)
+    is_usual = USUAL_OPTIONS.issuperset(options) and not (options.get("dropout") or options.get("output_attentions"))
+    if id(module) not in _checked or not is_usual:
+        _require_honoured(call)
+    running.previous = id(module)
+    attend = route.attend if route is not None and not route.ended and route.serves(module) else _attend_and_check
+    if not torch.is_grad_enabled():
+        return attend(call)
+    with torch.no_grad():
+        out = attend(call)
+    return _NoGradient.apply(out, *inputs)  # type: ignore[no-untyped-call,no-any-return]
+
+
 def _attend_and_check(call: Call) -> torch.Tensor:
-    out, used = attend_in_place(call)
+    out, used = attend_in_place(call, may_repeat=running.route() is None)  # a route may take the next call
     running.backends.add(used)
     if running.previous in _last:
         capturing = getattr(torch.get_device_module(out.device), "is_current_stream_capturing", bool)

@@ -26,8 +26,9 @@ _HARMLESS |= {"max_length_q", "max_length_k"}
 _UNDERSTOOD = frozenset(_HONOURED | _HARMLESS)
 USUAL_OPTIONS = _UNDERSTOOD | {"dropout"}
 """A call with no other options, and with no dropout, has no unknown option."""
-PLAIN_OPTIONS = USUAL_OPTIONS - {"cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "s_aux"}
-"""With only these, a single query has no sinks, and is in no packed document."""
+
+Repeat = Callable[[Any, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor | None]
+"""Attends for a module's q, key and value as an earlier call did. With None, it has done nothing."""
 
 _Result = TypeVar("_Result")
 
@@ -44,6 +45,8 @@ class Call:
     options: dict[str, Any]
     past: int = 0
     """How many keys the mask covers before those in `key`. They are in a pool."""
+    repeat: Repeat | None = None
+    """Whatever serves a call may leave here a quicker way to serve later ones, of one token each, that are like it."""
 
     @property
     def keys(self) -> int:

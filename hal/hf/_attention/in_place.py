@@ -43,7 +43,9 @@ _thread = _Thread()
 _MOST_KINDS = 16
 
 
-def attend_in_place(call: Call, backend: Backend | None = None) -> tuple[torch.Tensor, Backend]:
+def attend_in_place(
+    call: Call, backend: Backend | None = None, may_repeat: bool = False
+) -> tuple[torch.Tensor, Backend]:
     """[batch, queries, heads, value_dim], and the backend that computed it. By default that is the best one."""
     if not call.q.dtype is call.key.dtype is call.value.dtype:  # under autocast, RoPE leaves the first two in float32
         call.q, call.key = call.q.to(call.value.dtype), call.key.to(call.value.dtype)
@@ -59,6 +61,9 @@ def attend_in_place(call: Call, backend: Backend | None = None) -> tuple[torch.T
         planned = call.once(formula, kind, _plan_for_formula, kind)
     backend, plan, tensors = planned
     out: torch.Tensor = plan.run(by_token(q), key, value, **tensors if sinks is None else tensors | {"sinks": sinks})
+    if may_repeat and formula is not None and formula.unread and formula.shape[1] == 1 and not (has_more or tensors):
+        rows, result = (batch, heads, shape[3]), (batch, 1, heads, value_dim)
+        call.repeat = lambda _, q, key, value: plan.run(q.view(*rows), key, value).view(*result)
     return out.view(batch, queries, heads, value_dim), backend
 
 

@@ -49,6 +49,8 @@ class Formula:
         """bool [batch, keys]: the keys that are not padding. It is None if there is no padding."""
         self.memo: dict[object, Any] = {}
         """What the layers of one forward pass work out from it, and share."""
+        self.last_call: Any = None
+        """The forms and options of the last call with this mask, and its `repeat`, if it can be repeated."""
         self.unread = True
         """Until the mask's numbers are read they cannot have been changed, so the formula is all that it says."""
         self._numbers: torch.Tensor | None = None
@@ -87,6 +89,7 @@ class Formula:
     def numbers(self) -> torch.Tensor:
         """[batch, 1, queries, keys], as eager attention takes it."""
         if self._numbers is None:
+            self.last_call = None
             self.unread, self._numbers = False, masking_utils.eager_mask(**self._arguments)
         return self._numbers
 

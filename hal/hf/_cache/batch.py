@@ -10,6 +10,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -244,6 +245,9 @@ class PagedBatch:
                 self._updated = None
             paged = self.running_pass = self.running_pass or self._begin(call)
             out = paged.attend_call(call, given, notes)
+            if paged.plain_kind is not None and (formula := call.formula) is not None and formula.shape[1] == 1:
+                batch, heads, _, _ = call.q.shape
+                call.repeat = partial(self._repeat, paged, paged.plain_kind, batch, heads, call.key.shape[1])
             if paged.calls == len(layers):
                 self._commit(paged, call.key.shape[2])
                 self._end_pass()
@@ -251,6 +255,20 @@ class PagedBatch:
             self.abandon()
             raise
         return out
+
+    def _repeat(
+        self, paged: PaddedPass, kind: str, batch: int, heads: int, kv_heads: int, module: Any, *tensors: torch.Tensor
+    ) -> torch.Tensor | None:
+        if paged is not self.running_pass or paged.calls + 1 == len(paged.layers):
+            return None
+        layer, (q, key, value) = paged.layers[paged.calls], tensors
+        if module is not layer.module or layer.plain_kind is not kind:
+            return None
+        out: torch.Tensor = paged.step.attend(
+            layer.stored_in, q.view(batch, heads, -1), key.view(batch, kv_heads, -1), value.view(batch, kv_heads, -1)
+        )
+        self._updated, paged.calls = None, paged.calls + 1
+        return out.view(batch, 1, heads, -1)
 
     def abandon(self) -> None:
         """Forgets a forward pass that did not reach its last layer, and lets the next copy run."""

@@ -8,9 +8,9 @@ import torch
 from hal._cache.cache import KVCache
 from hal._cache.eviction import Eviction
 from hal._core.errors import UnsupportedError
-from hal.hf._attention.call import PLAIN_OPTIONS, Call, by_token
+from hal.hf._attention.call import Call, by_token
 from hal.hf._attention.in_place import attend_in_place, dense_mask
-from hal.hf._attention.masks import Formula, LazyMask
+from hal.hf._attention.masks import Formula
 from hal.hf._attention.packing import document_ranges
 from hal.hf._cache.forward import PagedPass, changed
 from hal.hf._inspect import Layer
@@ -29,6 +29,9 @@ class PaddedPass(PagedPass):
     stored: bool [batch, past], the earlier tokens that were not padding, or None for all.
     ahead: if the step is part of a prompt that will be evicted from, how many tokens each sequence has after the step.
     """
+
+    plain_kind: str | None = None
+    """That of the last layer, if its call did nothing but pass all its tokens to the step."""
 
     def __init__(
         self,
@@ -61,34 +64,13 @@ class PaddedPass(PagedPass):
             if self._alike((call.q, call.key, call.value), index, originals[index - 1]):
                 originals[index] = originals[index - 1]
         self._open(originals)
-        self._dtype = layers[0].cache.storage_dtype
-        self._is_whole = self._runs is None and self._padding_agrees
-        """Whether every token is stored, after just the earlier ones that the mask shows."""
 
     def attend_call(self, call: Call, given: tuple[torch.Tensor, torch.Tensor] | None, notes: Notes) -> torch.Tensor:
         """[batch, queries, heads, value_dim]. `given` is what the layer has just passed to the cache's `update`."""
-        layer, q, key, value, mask = self.next_layer(call), call.q, call.key, call.value, call.mask
+        layer, formula, sinks = self.next_layer(call), call.formula, call.options.get("s_aux")
         if call.module is not layer.module:
             raise changed()
-        (batch, heads, queries, dim), (_, kv_heads, tokens, _) = q.shape, key.shape
-        if (  # the usual decode step, in which `_attend_any` would take longer to decide than attention takes
-            self._is_whole
-            and type(mask) is LazyMask
-            and mask.sizes == (batch, queries, keys := call.past + tokens)
-            and queries == tokens == 1
-            and keys <= layer.plain_up_to
-            and mask.formula.is_causal
-            and mask.formula.unread
-            and q.dtype is key.dtype is value.dtype is self._dtype
-            and PLAIN_OPTIONS.issuperset(call.options)
-        ):
-            rows = key.view(batch, kv_heads, dim), value.view(batch, kv_heads, -1)
-            out: torch.Tensor = self.step.attend(layer.stored_in, q.view(batch, heads, dim), *rows)
-            return out.view(batch, 1, heads, -1)
-        return self._attend_any(layer, call, given, notes)
-
-    def _attend_any(self, layer: Layer, call: Call, given: Tensors | None, notes: Notes) -> torch.Tensor:
-        formula, sinks = call.formula, call.options.get("s_aux")
+        self.plain_kind = None
         queries, tokens = call.q.shape[2], call.key.shape[2]
         # A layer that stores nothing may leave out the queries whose logits are not wanted.
         q = call.q if queries == tokens else torch.nn.functional.pad(call.q, (0, 0, tokens - queries, 0))
@@ -113,6 +95,8 @@ class PaddedPass(PagedPass):
             is_causal = bool(formula and formula.unread and call.once(formula, reach, _is_causal, reach))
         if self._padding_agrees and is_causal:
             out = self._attend_causally(layer, tensors, sinks, notes)
+            if self._runs is None and call.q.dtype is dtype:
+                self.plain_kind = layer.plain_kind
             out = out if queries == tokens else out[:, -queries:].contiguous()
             return out if out.dtype is call.value.dtype else out.to(call.value.dtype)
         if layer.attention.top_k or layer.sparse:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,6 @@ from transformers import DynamicCache
 from hal._core.errors import UnsupportedError
 from hal._core.fields import Field
 from hal._core.specs import AttentionSpec, CacheSpec
-from hal._core.values import INT32_MAX
 from hal.hf._attention.call import Call, check_formula, token_local
 from hal.hf._attention.masks import FARTHEST, Reach
 from hal.hf._inspect.runner import ModelRunner
@@ -44,12 +44,11 @@ class Layer(ModelLayer):
     """The pool's layer that holds that indexer's keys, and their field unless they are its own keys."""
 
     @functools.cached_property
-    def plain_up_to(self) -> int:
-        """The most keys for which it only stores its rows as they come, and lets a query see all before it."""
-        attention = self.attention
-        if not self.writes or self.absorbs or self.sparse or self.cache.latent_dim or attention.top_k:
-            return 0
-        return min(attention.window or INT32_MAX, attention.chunk or INT32_MAX)
+    def plain_kind(self) -> str | None:
+        """One object for all layers that take a call alike. It is None if one does more than store and attend."""
+        if not self.writes or self.absorbs or self.sparse or self.cache.latent_dim or self.attention.top_k:
+            return None
+        return sys.intern(repr((self.settings, self.attention, self.cache.dtype)))
 
 
 @dataclass

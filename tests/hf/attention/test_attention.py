@@ -10,6 +10,7 @@ from transformers import masking_utils
 import hal
 import hal.hf
 from hal._backend.uncached import UncachedPlan
+from hal.hf import _attention
 from tests.hf.tiny import DECODING, FAMILIES, SIZES, generated, on_kv_hal, padded, prompts_of, tiny_model
 
 BATCH = padded(prompts_of(30, 5, 19))
@@ -181,3 +182,38 @@ def test_a_mask_that_is_still_in_use_keeps_its_plan(pair):
         key = torch.randn(1, 2, keys, 16)
         right = torch.nn.functional.scaled_dot_product_attention(q, key, key, enable_gqa=True).transpose(1, 2)
         torch.testing.assert_close(attend(module, q, key, key, masks[keys], scaling=0.25)[0], right)
+
+
+def hide_a_key(_module, _args, options):
+    options["attention_mask"][..., -2] = torch.finfo(torch.float32).min
+
+
+UNLIKE = {
+    "not at all": lambda module: None,
+    "scale": lambda module: setattr(module, "scaling", 0.9),
+    "mask": lambda module: module.register_forward_pre_hook(hide_a_key, with_kwargs=True),
+    "positions": lambda module: module.register_forward_pre_hook(
+        lambda _, args, options: (args, options | {"position_ids": options["position_ids"].clone()}), with_kwargs=True
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("unlike", UNLIKE)
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_layer_repeats_the_call_before_only_if_it_is_alike(family, unlike, paged, monkeypatch):
+    types = {"layer_types": ["sliding_attention", "full_attention"] * 3} if family == "gemma2" else {}
+    model = tiny_model(family, num_hidden_layers=6, **types)
+    ours, batch, calls, attend = on_kv_hal(model), padded(prompts_of(12, 7)), [], _attention._attend
+    model.set_attn_implementation("eager")
+    if unlike == "scale":  # a cache refuses a change that it has not seen
+        UNLIKE[unlike](ours.model.layers[2].self_attn)
+    cache = {"past_key_values": hal.hf.PagedCache(ours, memory="4MiB")} if paged else {}
+    for each in (model, ours):
+        UNLIKE[unlike](each.model.layers[2].self_attn)
+    monkeypatch.setattr(_attention, "_attend", lambda call, route: calls.append(call) or attend(call, route))
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    found, right = ours.generate(**batch, **options, **cache), model.generate(**batch, **options)
+    torch.testing.assert_close(found.logits, right.logits, atol=1e-4, rtol=0)
+    assert unlike != "not at all" or len(calls) <= 6 + 3 * 3
