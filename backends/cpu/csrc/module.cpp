@@ -218,9 +218,9 @@ struct Plan {
 
   std::shared_ptr<const Schedule> schedule_for(const Attention& kernel, const Call& call, int threads) {
     if (!schedule || schedule->threads != threads || schedule->panel_queries != kernel.panel_queries ||
-        schedule->indices_by_head != call.indices_by_head) {
-      schedule = std::make_shared<Schedule>(batch, call.cache.key.dim + call.cache.value.dim, threads,
-                                            kernel.panel_queries, call.indices_by_head);
+        schedule->narrow_queries != kernel.narrow_queries || schedule->indices_by_head != call.indices_by_head) {
+      schedule = std::make_shared<Schedule>(batch, call.cache.key.dim + call.cache.value.dim, threads, kernel,
+                                            call.indices_by_head);
     }
     return schedule;
   }

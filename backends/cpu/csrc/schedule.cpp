@@ -39,7 +39,7 @@ void find_candidates(const Batch& batch, Unit& unit) {
   if (options.top_k) unit.candidates = {0, options.top_k};
 }
 
-void cut_into_splits(i64 most_splits, Unit& unit) {
+void cut_into_splits(i64 most_splits, bool few_queries, Unit& unit) {
   unit.split_base = unit.candidates.begin / kSplitAlign * kSplitAlign;
   const i64 length = unit.candidates.end - unit.split_base;
   if (unit.narrow) {
@@ -48,18 +48,21 @@ void cut_into_splits(i64 most_splits, Unit& unit) {
     unit.split_len = kShortestSplit * (unit.heads >= 8 ? 2 : 1);
     while (unit.split_len * most_splits < length) unit.split_len *= 2;
   } else {
-    unit.split_len = std::max(round_up(cdiv(length, most_splits), kSplitAlign), 4 * kShortestSplit);
+    unit.split_len = std::max(round_up(cdiv(length, most_splits), kSplitAlign), (few_queries ? 1 : 4) * kShortestSplit);
   }
   unit.splits = std::max<i64>(cdiv(length, unit.split_len), 1);
 }
 
-void add_units(const Batch& batch, i64 seq, Span run, int panel_queries, bool heads_apart, std::vector<Unit>& units) {
+void add_units(const Batch& batch, i64 seq, Span run, const Attention& kernel, bool heads_apart,
+               std::vector<Unit>& units) {
   const Options& options = batch.options;
   const i64 queries = run.size() * options.group, all_queries = batch.tokens(seq).size() * options.group;
   // The wide kernel has the faster products, but it takes many queries to repay its copy of the keys.
-  const bool narrow = queries <= (batch.kv_len(seq, 0) < kSplitAlign ? 32 : 64);
+  const bool narrow =
+      queries <= std::min(kernel.narrow_queries, batch.kv_len(seq, 0) < kSplitAlign ? 32 : kNarrowQueries);
   const i64 most_queries = std::clamp<i64>(all_queries * options.kv_heads / 16, kUnitQueries / 2, kUnitQueries);
-  const i64 unit_queries = narrow ? queries : round_up(cdiv(queries, cdiv(queries, most_queries)), panel_queries);
+  const i64 unit_queries =
+      narrow ? queries : round_up(cdiv(queries, cdiv(queries, most_queries)), kernel.panel_queries);
   // The narrow kernel walks several heads of a block together, in address order.
   const i64 unit_heads = narrow && !heads_apart ? kUnitQueries / queries : 1;
   const i64 most_splits = std::max<i64>(kPiecesPerSequence / (cdiv(all_queries, unit_queries) * options.kv_heads), 1);
@@ -70,7 +73,7 @@ void add_units(const Batch& batch, i64 seq, Span run, int panel_queries, bool he
       unit.first_head = head, unit.heads = std::min(unit_heads, options.kv_heads - head);
       unit.first_query = run.begin * options.group + query, unit.queries = std::min(unit_queries, queries - query);
       find_candidates(batch, unit);
-      cut_into_splits(most_splits, unit);
+      cut_into_splits(most_splits, queries <= kNarrowQueries, unit);
       units.push_back(unit);
     }
   }
@@ -78,13 +81,16 @@ void add_units(const Batch& batch, i64 seq, Span run, int panel_queries, bool he
 
 }  // namespace
 
-Schedule::Schedule(const Batch& batch, i64 row_elements, int threads, int panel_queries, bool indices_by_head)
-    : threads(threads), panel_queries(panel_queries), indices_by_head(indices_by_head) {
+Schedule::Schedule(const Batch& batch, i64 row_elements, int threads, const Attention& kernel, bool indices_by_head)
+    : threads(threads),
+      panel_queries(kernel.panel_queries),
+      narrow_queries(kernel.narrow_queries),
+      indices_by_head(indices_by_head) {
   std::vector<Unit> whole;
   for (i64 seq = 0; seq < batch.seqs; ++seq) {
     for (Span rest = batch.tokens(seq); !rest.empty();) {
       const Span run = leading_run(batch, seq, rest);
-      add_units(batch, seq, run, panel_queries, batch.lists > 1 || indices_by_head, whole);
+      add_units(batch, seq, run, kernel, batch.lists > 1 || indices_by_head, whole);
       rest.begin = run.end;
     }
   }

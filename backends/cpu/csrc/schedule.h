@@ -15,7 +15,7 @@ struct Task {
 };
 
 struct Schedule {
-  int threads, panel_queries;  // what it was made for
+  int threads, panel_queries, narrow_queries;  // what it was made for
   bool indices_by_head;
   int useful_threads = 1;
   i64 most_queries = 0;  // of any unit, over its heads
@@ -23,7 +23,7 @@ struct Schedule {
   std::deque<Party> parties;  // which units point to
   std::vector<Task> tasks;    // longest first
 
-  Schedule(const Batch& batch, i64 row_elements, int threads, int panel_queries, bool indices_by_head);
+  Schedule(const Batch& batch, i64 row_elements, int threads, const Attention& kernel, bool indices_by_head);
   Schedule(const Schedule&) = delete;
 };
 

@@ -228,6 +228,8 @@ constexpr int kUnitQueries = 256;
 constexpr int kSplitAlign = 128;
 // Keys in a tile of the narrow kernel.
 constexpr int kNarrowTile = 64;
+// The most queries for a KV head that it takes.
+constexpr int kNarrowQueries = 64;
 
 // What `select` compares, for some tokens and keys of a sequence: a higher score has a higher rank.
 struct Ranks {
@@ -258,6 +260,7 @@ struct Attention {
   i64 (*rank_floats)(const Cache&, i64 queries);
   // `keys` start a multiple of kSplitAlign into those of the ranks. weights: [tokens, heads].
   void (*rank)(const Call&, const float* weights, const Ranks&, Span keys, float* scratch);
+  int narrow_queries = kNarrowQueries;  // more than these for a KV head go to the wide kernel
 };
 
 // One row into or out of a cache that is not verbatim. `scale` is null if the side has none. Rows come out as float32.
@@ -271,7 +274,7 @@ struct Isa {
   LoadRow (*load_row)(Format stored);
 };
 
-extern const Isa kPortable, kAvx2, kAvx512, kAvx512Bf16;
+extern const Isa kPortable, kAvx2, kAvx512, kAvx512Bf16, kAmx;
 
 // Those that this processor runs, fastest first.
 std::vector<const Isa*> supported_isas();

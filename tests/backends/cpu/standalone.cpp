@@ -40,8 +40,7 @@ double largest_error(const Isa& isa, Format format, int dim, int queries) {
   read_rows(isa, cache, slots, {bytes(rows), dim * 4, 0}, {}, 2);
   const Attention& kernel = *isa.attention(cache, Format::float32);
   const Rows q_rows{bytes(q), kGroup * dim * 4, dim * 4}, out_rows{bytes(out), q_rows.token, q_rows.head};
-  attend(kernel, {batch, cache, Format::float32, q_rows, out_rows},
-         Schedule(batch, 2 * dim, 2, kernel.panel_queries, false));
+  attend(kernel, {batch, cache, Format::float32, q_rows, out_rows}, Schedule(batch, 2 * dim, 2, kernel, false));
   const auto weights = normal(queries * kGroup);
   std::vector<std::int32_t> chosen(queries * kTopK);
   batch.options.top_k = kTopK;

@@ -15,7 +15,8 @@ void score_panel(const Call& call, const WideScratch<Math>& scratch, const float
   while (!rest.empty()) {
     tile.stage(leading_tile(rest, kWideTile), false);
     rest.begin = tile.candidates.end;
-    TileFetcher fetcher(call.cache, source, head, leading_tile(rest, kWideTile), kWideTile / (2 * kPatchHeight), false);
+    TileFetcher fetcher(call.cache, source, head, leading_tile(rest, kWideTile),
+                        kWideTile / WideProducts<Math>::template kPatchKeys<1>, false);
     Vec peaks[N] = {};
     panel.logits(call, tile, {0, tile.count}, scratch.logits, scratch.biases, peaks, [&] { fetcher.fetch_some(); });
     for (i64 key = 0; key < tile.count; ++key) {

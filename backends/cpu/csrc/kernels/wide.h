@@ -9,6 +9,8 @@ namespace {
 
 template <class Math>
 class Wide {
+  using Products = WideProducts<Math>;
+
  public:
   Wide(const Call& call, const Unit& unit, float* memory) : call(call), unit(unit), scratch(call.cache, memory) {}
 
@@ -24,8 +26,8 @@ class Wide {
     const Keys source(call, unit, unit.seq);
     WideTile<Math> tile(call.cache, source, unit.first_head, scratch.tile);
     const i64 panels = cdiv(unit.queries, kPanel);
-    const i64 patches =
-        panels * (kWideTile / (2 * kPatchHeight)) + slices_in(call.cache.value.dim) * cdiv(unit.queries, kPatchHeight);
+    const i64 patches = panels * (kWideTile / Products::template kPatchKeys<1>)+slices_in(call.cache.value.dim) *
+                        Products::value_patches(unit.queries);
     while (!rest.empty()) {
       tile.stage(leading_tile(rest, kWideTile), true);
       rest.begin = tile.candidates.end;
@@ -62,20 +64,15 @@ class Wide {
       store(keep + n * kLanes, factor), store(old_peaks + n * kLanes, peaks[n]);
       store(totals + n * kLanes, fma(factor, load(totals + n * kLanes), added[n]));
     }
-    const EvenGroups<kPatchHeight> groups(panel.queries);
     const bool segmented = has_segments(call.cache.value.format);
-    const float* const weights = segmented ? scratch.biases : scratch.logits;
-    for (int slice = 0; slice < slices_in(call.cache.value.dim); ++slice) {
-      if (segmented && slice * kSlice % kSegmentDim == 0) {
-        weigh_segment<N>(tile, slice * kSlice / kSegmentDim, keys.begin, pairs, scratch.biases);
-      }
-      const float* values = tile.values + slice * kStagedSlice<Math> + keys.begin * Math::kOperands * kLanes;
-      groups.for_each([&](auto count, i64 query) {
-        sum_values<Math, count>(weights + query, values, pairs * Math::kOperands, keep + query,
-                                softmax.sums + (index * kPanel + query) * softmax.stride + slice * kSlice,
-                                softmax.stride);
-        fetcher.fetch_some();
-      });
+    const int slices = slices_in(call.cache.value.dim), together = segmented ? kSegmentDim / kSlice : slices;
+    for (int slice = 0; slice < slices; slice += together) {
+      if (segmented) weigh_segment<N>(tile, slice * kSlice / kSegmentDim, keys.begin, pairs, scratch.biases);
+      Products::template add_values<N>(segmented ? scratch.biases : scratch.logits,
+                                       tile.values + slice * kStagedSlice<Math> + keys.begin * Math::kOperands * kLanes,
+                                       pairs, together, panel.queries, keep,
+                                       softmax.sums + index * kPanel * softmax.stride + slice * kSlice, softmax.stride,
+                                       [&] { fetcher.fetch_some(); });
     }
   }
 

@@ -11,13 +11,15 @@ namespace {
 // It lives in scratch memory, with its queries' operands [operand lane][kPanel] behind it.
 template <class Math>
 struct alignas(64) Panel {
+  using Products = WideProducts<Math>;
+
   Viewpoint viewpoints[kPanel / kLanes];
   Vec early[kPanel / kLanes], late[kPanel / kLanes];  // each lane's LogitScale
   const char* mask_lines[kPanel];
   Span seen_by_any, seen_by_all;
   i64 queries;
 
-  static int depth(const Cache& cache) { return slices_in(cache.key.dim) * Math::kOperands * kLanes; }
+  static int depth(const Cache& cache) { return slices_in(cache.key.dim) * Products::query_depth(cache.key); }
   static i64 floats(const Cache& cache) { return sizeof(Panel) / sizeof(float) + depth(cache) * kPanel; }
   float* operands() { return reinterpret_cast<float*>(this + 1); }
   const float* operands() const { return reinterpret_cast<const float*>(this + 1); }
@@ -55,16 +57,17 @@ struct alignas(64) Panel {
         store_transposed(square, operands() + column * kPanel + first);
       }
     }
+    Products::arrange_queries(operands(), width);
   }
 
-  // The tile's keys that any query sees, as offsets into it. The first is even.
+  // The tile's keys that any query sees, as offsets into it. The first is a multiple of kKeyStep.
   Span visible(const WideTile<Math>& tile) const {
     if (tile.source.is_sifted()) return {0, tile.count};
     Span keys = seen_by_any.within(tile.candidates);
     if (tile.source.mask.touches(keys)) keys = trim_by_mask(tile.source.mask, mask_lines, queries, keys);
     if (keys.empty()) return {};
     keys = keys.moved(-tile.candidates.begin);
-    return {keys.begin / 2 * 2, keys.end};
+    return {keys.begin / Products::kKeyStep * Products::kKeyStep, keys.end};
   }
 
   // Fills logits[key - keys.begin][kPanel] for those keys of the tile, and raises `peaks` to the largest.
@@ -72,7 +75,7 @@ struct alignas(64) Panel {
   template <int N, class Between>
   HAL_INLINE void logits(const Call& call, const WideTile<Math>& tile, Span keys, float* logits, float* biases,
                          Vec (&peaks)[N], const Between& between) const {
-    constexpr int kHeight = 2 * kPatchHeight / N;
+    constexpr int kHeight = Products::template kPatchKeys<N>;
     const int slices = slices_in(call.cache.key.dim);
     // The last patch runs over into spare keys, whose results are not used.
     for (i64 key = keys.begin; key < keys.end; key += kHeight) {
@@ -80,10 +83,8 @@ struct alignas(64) Panel {
         multiply_segments<kHeight, N>(tile, {key, std::min(key + kHeight, keys.end)},
                                       logits + (key - keys.begin) * kPanel);
       } else {
-        Math::with_key_math(call.cache.key, [&](auto math) HAL_LAMBDA {
-          multiply_keys<decltype(math), kHeight, N>(tile.keys + key * Math::kOperands * kLanes, operands(), slices,
-                                                    logits + (key - keys.begin) * kPanel);
-        });
+        Products::template dot_keys<N>(call.cache.key, tile.keys + key * Math::kOperands * kLanes, operands(), slices,
+                                       logits + (key - keys.begin) * kPanel);
       }
       between();
     }
@@ -119,8 +120,9 @@ struct alignas(64) Panel {
     constexpr int kDepth = Math::kOperands * kLanes;
     const auto multiply = [&](const Segment& segment, float* to) HAL_LAMBDA {
       const int slice = segment.column / kSlice;
-      multiply_keys<Math, M, N>(tile.keys + slice * kStagedSlice<Math> + keys.begin * kDepth,
-                                operands() + slice * kDepth * kPanel, slices_in(segment.dim), to);
+      Products::template dot_keys<N>(tile.cache.key, tile.keys + slice * kStagedSlice<Math> + keys.begin * kDepth,
+                                     operands() + slice * Products::query_depth(tile.cache.key) * kPanel,
+                                     slices_in(segment.dim), to);
     };
     const float unit = Math::unit(kLatentFormat);
     alignas(64) float part[M * kPanel];

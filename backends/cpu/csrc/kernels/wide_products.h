@@ -1,6 +1,7 @@
 // The wide kernel's two matrix products, over staged keys and values and a panel of queries.
 #pragma once
 
+#include "dispatch.h"
 #include "slices.h"
 
 namespace hal {
@@ -47,6 +48,23 @@ HAL_INLINE void store_patch(const typename Math::Sum (&sums)[M][N], float* dots)
 template <class Math>
 constexpr int kStagedSlice = (kWideTile + 2 * kPatchHeight) * Math::kOperands * kLanes + 16;
 
+// Decodes a segment of an even number of rows, of `width` numbers each, into to[slice][pair of rows][operands].
+template <class Reader, bool Values>
+__attribute__((noinline)) void stage_rows(const char* const* rows, i64 count, const Segment segment, int width,
+                                          float* to) {
+  constexpr int kPairVectors = 2 * Reader::kOperands;
+  to += segment.column / kSlice * kStagedSlice<Reader>;
+  for (i64 row = 0; row < count; row += 2, to += kPairVectors * kLanes) {
+    const char *const first = rows[row] + segment.byte, *const second = rows[row + 1] + segment.byte;
+    for_slices<Reader::kFormat>(segment.dim, width, [&](i64 slice, auto slice_of) HAL_LAMBDA {
+      Vec operands[kPairVectors];
+      decode_pair<Reader, Values>(slice_of(first), slice_of(second), operands);
+      HAL_UNROLL
+      for (int i = 0; i < kPairVectors; ++i) store(to + slice * kStagedSlice<Reader> + i * kLanes, operands[i]);
+    });
+  }
+}
+
 // dots[key][kPanel] for M keys and N vectors of queries. keys: [slice][key][operands]. queries: [operand lane][kPanel].
 template <class Math, int M, int N>
 __attribute__((noinline)) void multiply_keys(const float* keys, const float* queries, int slices, float* dots) {
@@ -75,6 +93,57 @@ __attribute__((noinline)) void sum_values(const float* weights, const float* val
     store(own + kLanes, fma(splat(keep[m]), load(own + kLanes), sums[m][1]));
   }
 }
+
+// The products by an arithmetic's multiply-add. Only they know the order of what is staged within a slice.
+template <class Math>
+struct VectorProducts {
+  // A panel's products begin a multiple of so many keys into the tile.
+  static constexpr int kKeyStep = 2;
+  // Keys in a patch of dot products with N vectors of queries. It divides kKeyStep, or is at most 2 * kPatchHeight.
+  template <int N>
+  static constexpr int kPatchKeys = 2 * kPatchHeight / N;
+
+  // Floats in a slice of a query's operands.
+  static int query_depth(const Side&) { return Math::kOperands * kLanes; }
+  // May reorder a panel's operands[depth][kPanel], within each slice.
+  static void arrange_queries(float*, int /*depth*/) {}
+
+  // `count` is even.
+  template <class Reader, bool Values>
+  static HAL_INLINE void stage(const char* const* rows, i64 count, const Segment& segment, int width, float* to) {
+    stage_rows<Reader, Values>(rows, count, segment, width, to);
+  }
+
+  // dots[key][kPanel] for a patch of keys, over so many slices of them and of the queries.
+  template <int N>
+  static HAL_INLINE void dot_keys(const Side& key, const float* keys, const float* queries, int slices, float* dots) {
+    Math::with_key_math(key, [&](auto math) HAL_LAMBDA {
+      multiply_keys<decltype(math), kPatchKeys<N>, N>(keys, queries, slices, dots);
+    });
+  }
+
+  // So many slices of running[query][stride], scaled by keep[query], gain the weights times the values of so many pairs
+  // of keys. weights: [pair][operand][kPanel], from `Math::weights_across`. Only the lanes of N vectors are set.
+  template <int N, class Between>
+  static HAL_INLINE void add_values(const float* weights, const float* values, i64 pairs, int slices, i64 queries,
+                                    const float* keep, float* running, i64 stride, const Between& between) {
+    const EvenGroups<kPatchHeight> groups(queries);
+    for (int slice = 0; slice < slices; ++slice, values += kStagedSlice<Math>, running += kSlice) {
+      groups.for_each([&](auto count, i64 query) {
+        sum_values<Math, count>(weights + query, values, pairs * Math::kOperands, keep + query,
+                                running + query * stride, stride);
+        between();
+      });
+    }
+  }
+
+  // How often `add_values` calls `between` for a slice of a whole tile, over all the panels of so many queries.
+  static i64 value_patches(i64 queries) { return cdiv(queries, kPatchHeight); }
+};
+
+// An arithmetic that has matrix instructions specialises this.
+template <class Math>
+struct WideProducts : VectorProducts<Math> {};
 
 }  // namespace
 }  // namespace hal

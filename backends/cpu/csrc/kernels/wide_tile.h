@@ -8,23 +8,6 @@
 namespace hal {
 namespace {
 
-// Decodes a segment of an even number of rows, of `width` numbers each, into to[slice][pair of rows][operands].
-template <class Reader, bool Values>
-__attribute__((noinline)) void stage_rows(const char* const* rows, i64 count, const Segment segment, int width,
-                                          float* to) {
-  constexpr int kPairVectors = 2 * Reader::kOperands;
-  to += segment.column / kSlice * kStagedSlice<Reader>;
-  for (i64 row = 0; row < count; row += 2, to += kPairVectors * kLanes) {
-    const char *const first = rows[row] + segment.byte, *const second = rows[row + 1] + segment.byte;
-    for_slices<Reader::kFormat>(segment.dim, width, [&](i64 slice, auto slice_of) HAL_LAMBDA {
-      Vec operands[kPairVectors];
-      decode_pair<Reader, Values>(slice_of(first), slice_of(second), operands);
-      HAL_UNROLL
-      for (int i = 0; i < kPairVectors; ++i) store(to + slice * kStagedSlice<Reader> + i * kLanes, operands[i]);
-    });
-  }
-}
-
 template <class Math>
 struct WideTile {
   const Cache& cache;
@@ -78,7 +61,8 @@ struct WideTile {
     rows[count] = rows[count - 1];
     if (side.has_token_scales()) scales[count] = scales[count - 1];
     const auto decode = [&](auto reader, const Segment& segment) {
-      stage_rows<decltype(reader), Values>(rows, round_up(count, 2), segment, side.width, operands);
+      WideProducts<Math>::template stage<decltype(reader), Values>(rows, round_up(count, 2), segment, side.width,
+                                                                   operands);
     };
     if (has_segments(side.format)) {
       for (const Segment& segment : kLatentSegments) {
