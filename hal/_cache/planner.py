@@ -48,6 +48,7 @@ class Planner:
         self._leaders = {layer: keys[layer] for layer in first.values()}
         self.work_of: list[int] = np.searchsorted([*self._leaders], leaders).tolist()
         """For each layer, its index in what `plan` returns."""
+        self.layers = list(zip(buffers.layers, geometry.group_of, self.work_of, strict=True))
         self._takes_ranges = any(attention.key_ranges for attention in geometry.attentions)
         self._needs_ranges = any(each.key_ranges and each.band is None for each in geometry.attentions)
         self._plans: dict[tuple[int, bool], Plan] = {}

@@ -67,7 +67,7 @@ class CacheStep(HasHandle):
         self.take_handle()
         self._pool, self._lock = _pool, threading.RLock()
         self._value_dims, self._top_ks = _pool.geometry.value_dims, _pool.geometry.top_ks
-        self._query_dtypes = _pool.geometry.query_dtypes
+        self._query_dtypes, self._layers = _pool.geometry.query_dtypes, _pool.planner.layers
         try:
             _pool.run(self._open, _given, _parents, _key_ranges)
             for watch in tuple(_pool.on_step):
@@ -158,8 +158,9 @@ class CacheStep(HasHandle):
                 self.compile_handle, *outputs, layer, q, key, value, out, return_lse, q_scale, options
             )
         with self._lock:
-            pool, batch, layer = self._pool, self._batch, self._loaded_layer(layer)
-            slots, plan, tree_mask, _ = self._work[pool.planner.work_of[layer]]
+            batch, layer = self._batch, self._loaded_layer(layer)
+            cache, group, index = self._layers[layer]
+            slots, plan, tree_mask, _ = self._work[index]
             if tree_mask is not None:
                 if mask is not None:
                     raise HalError("A step with draft trees makes its own mask. Drop mask.")
@@ -167,11 +168,10 @@ class CacheStep(HasHandle):
             batch.failed.add(layer)
             if key is None:
                 self._without_rows(layer, value)
-            group = pool.geometry.group_of[layer]
             run: Callable[..., Any] = plan.run if group.scored_queries is None else partial(group.attend, layer, plan)
             result = run(
                 q,
-                pool.buffers.layers[layer],
+                cache,
                 write=None if key is None else (key, value, slots),
                 out=out,
                 return_lse=return_lse,
@@ -403,7 +403,7 @@ class CacheStep(HasHandle):
         return self._work[self._pool.planner.work_of[layer]].slots
 
     def _loaded_layer(self, layer: int) -> int:
-        count = len(self._pool.buffers.layers)
+        count = len(self._layers)
         if not (self._batch.is_open and type(layer) is int and 0 <= layer < count):
             self._batch.require_open()
             layer = values.integer("layer", layer, least=0, most=count - 1)

@@ -362,7 +362,7 @@ struct Shortcut {
   }
 };
 
-// Torch raises when it is asked about some tensors, such as sparse ones. Python's checks will meet the same error.
+// Torch raises when it is asked about some tensors, and when memory runs out. Python's checks will meet the same error.
 template <auto method, class... Arguments>
 nb::object or_none(const Shortcut& shortcut, Arguments... arguments) {
   try {

@@ -76,7 +76,8 @@ class Torch {
     const nb::object storage = storage_(given);
     const auto start = nb::cast<std::uintptr_t>(storage_data_(storage));
     const auto end = start + nb::cast<std::uintptr_t>(storage_bytes_(storage));
-    if (!start || reinterpret_cast<std::uintptr_t>(tensor->data) + tensor->bytes > end) return {};
+    const auto first = reinterpret_cast<std::uintptr_t>(tensor->data);
+    if (!start || first < start || first + tensor->bytes > end) return {};
     // Another framework's memory may be read-only, which kv-hal notes on its storage.
     if (to_write && nb::dict(storage.attr("__dict__")).size()) return {};
     return tensor;
@@ -111,7 +112,10 @@ class Torch {
   std::optional<Tensor> describe(nb::handle given) const {
     if (!describe_ || !(given.type().is(tensor_) || given.type().is(parameter_))) return {};
     Described seen;
-    if (describe_(given.ptr(), &seen)) throw nb::python_error();
+    if (describe_(given.ptr(), &seen)) {  // as for a sparse tensor, or a dtype that DLPack lacks
+      PyErr_Clear();
+      return {};
+    }
     Tensor tensor{seen.data + seen.byte_offset, seen.bits / 8, seen.type_code, seen.bits, {}, {}};
     if (!seen.data || seen.device_type != kCpu || seen.lanes != 1 || seen.rank > int(tensor.shape.size())) return {};
     for (int axis = 0; axis < seen.rank; ++axis) {

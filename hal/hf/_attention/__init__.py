@@ -95,7 +95,7 @@ def _attention(
     try:
         if type(attention_mask) is LazyMask and (last := attention_mask.formula.last_call) and last[0] == forms:
             try:
-                is_alike = last[1] == options and id(module) in _checked and id(module) not in _last
+                is_alike = last[1] == options and id(module) in _checked and (route or id(module) not in _last)
             except (RuntimeError, ValueError):  # an option is another tensor, which has no single truth value
                 is_alike = False
             if is_alike and not torch.is_grad_enabled() and (out := last[2](module, query, key, value)) is not None:

@@ -151,7 +151,7 @@ class PagedCache(Cache):  # type: ignore[misc]
         """
         if is_dynamo_compiling():
             return torch.compiler.disable(PagedCache.update)(self, key_states, value_states, layer_idx)  # type: ignore[no-any-return]
-        if isinstance(self._model, tuple):
+        if self._batch.running_pass is None and isinstance(self._model, tuple):
             runner = saving.calling_model(self._model)
             self._batch.info = inspect_model(runner)
             if not any(attention.chunk for _, attention in self._batch.shared.arguments["layers"]):

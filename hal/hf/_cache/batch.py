@@ -250,7 +250,6 @@ class PagedBatch:
                 call.repeat = partial(self._repeat, paged, paged.plain_kind, batch, heads, call.key.shape[1])
             if paged.calls == len(layers):
                 self._commit(paged, call.key.shape[2])
-                self._end_pass()
         except BaseException:
             self.abandon()
             raise
@@ -259,15 +258,20 @@ class PagedBatch:
     def _repeat(
         self, paged: PaddedPass, kind: str, batch: int, heads: int, kv_heads: int, module: Any, *tensors: torch.Tensor
     ) -> torch.Tensor | None:
-        if paged is not self.running_pass or paged.calls + 1 == len(paged.layers):
+        if paged is not self.running_pass:
             return None
         layer, (q, key, value) = paged.layers[paged.calls], tensors
         if module is not layer.module or layer.plain_kind is not kind:
             return None
-        out: torch.Tensor = paged.step.attend(
-            layer.stored_in, q.view(batch, heads, -1), key.view(batch, kv_heads, -1), value.view(batch, kv_heads, -1)
-        )
         self._updated, paged.calls = None, paged.calls + 1
+        try:
+            rows = key.view(batch, kv_heads, -1), value.view(batch, kv_heads, -1)
+            out: torch.Tensor = paged.step.attend(layer.stored_in, q.view(batch, heads, -1), *rows)
+            if paged.calls == len(paged.layers):
+                self._commit(paged, 1)
+        except BaseException:
+            self.abandon()
+            raise
         return out.view(batch, 1, heads, -1)
 
     def abandon(self) -> None:
@@ -329,12 +333,9 @@ class PagedBatch:
             if paged.ahead and not self.drafts:  # otherwise `crop` may still take tokens back, so the next step evicts
                 self.evict_if_due(distinct)
         paged.fork_copies()
-        self.running_pass, self.requests, self.length, self.stored = (
-            None,
-            paged.requests,
-            self.length + tokens,
-            paged.stored,
-        )
+        self.running_pass, self.requests = None, paged.requests
+        self.length, self.stored = self.length + tokens, paged.stored
+        self._end_pass()
 
     def _end_prompt_in(self, tokens: int, requests: Sequence[Hashable]) -> None:
         for request in requests if self.eviction is not None and self.eviction.when == "prompt" else ():

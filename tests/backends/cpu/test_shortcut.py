@@ -59,6 +59,7 @@ CHANGES = SPOILT | {
     "tagged": lambda t: t.as_subclass(Tagged),
     "parameter": lambda t: torch.nn.Parameter(t, requires_grad=t.is_floating_point()),
     "read-only": read_only,
+    "copy on write": torch._lazy_clone,
     "other float": other_dtype,
     "float64": lambda t: t.double(),
     "int32": lambda t: t.int(),
