@@ -53,8 +53,9 @@ class CpuBackend(hal.Backend):
 
     def __init__(self, device: str | torch.device | None = None, arch: str | None = None) -> None:
         super().__init__(device, arch)
-        self._isas = _native.supported_isas()
-        self._isa = os.environ.get(_ISA_VARIABLE, "").strip().lower() or self._isas[0]
+        wanted = os.environ.get(_ISA_VARIABLE, "").strip().lower()
+        self._isas = _native.supported_isas(wanted)
+        self._isa = wanted or self._isas[0]
         self._layers = NativeLayers(self._isa)
         self.kernels = (NativeKernel(self._layers, _has_own_hooks),)
 

@@ -25,7 +25,7 @@ class Scales(enum.Enum):
     fixed = 1
     token = 2
 
-def supported_isas() -> list[str]: ...
+def supported_isas(wanted: str = "") -> list[str]: ...
 
 class Isa:
     @staticmethod

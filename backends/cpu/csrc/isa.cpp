@@ -1,8 +1,22 @@
 #include "types.h"
 
+#ifdef __x86_64__
+#include "tiles.h"
+#endif
+
 namespace hal {
 
-std::vector<const Isa*> supported_isas() {
+#ifdef __x86_64__
+// Linux's grant is for good, and enlarges the signal frames of the whole process.
+static bool has_tiles(bool ask) {
+  constexpr unsigned kBf16AndTile = 1 << 22 | 1 << 24, kConfigAndData = 1 << 17 | 1 << 18;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA
+  return (tiles::cpuid_7_edx() & kBf16AndTile) == kBf16AndTile && (tiles::xcr0() & kConfigAndData) == kConfigAndData &&
+         (!ask || tiles::arch_prctl(kRequestPermission, kTileData) == 0);
+}
+#endif
+
+std::vector<const Isa*> supported_isas([[maybe_unused]] std::string_view wanted) {
   std::vector<const Isa*> isas;
 #ifdef __x86_64__
   // No processor has AVX2 and FMA without F16C.
@@ -15,7 +29,10 @@ std::vector<const Isa*> supported_isas() {
   const bool bf16 = __builtin_cpu_supports("avx512bf16");
 #endif
   const bool byte_instructions = __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vnni");
-  if (avx512 && bf16 && byte_instructions) isas.push_back(&kAvx512Bf16);
+  if (avx512 && bf16 && byte_instructions) {
+    if (has_tiles(wanted.empty() || wanted == kAmx.name)) isas.push_back(&kAmx);
+    isas.push_back(&kAvx512Bf16);
+  }
   if (avx512) isas.push_back(&kAvx512);
   if (avx2) isas.push_back(&kAvx2);
 #endif

@@ -53,7 +53,7 @@ void make_scores(Scores* scores, Address data, const Strides& strides, OptionalA
 }
 
 const Isa* find_isa(const std::string& name) {
-  for (const Isa* isa : supported_isas()) {
+  for (const Isa* isa : supported_isas(name)) {
     if (name == isa->name) return isa;
   }
   throw Refusal("This processor lacks the instruction set " + name + ". Unset HAL_CPU_ISA.");
@@ -394,11 +394,14 @@ NB_MODULE(_native, m) {
 
   torch = new Torch;
   m.attr("has_shortcut") = torch->shows_tensors();
-  m.def("supported_isas", [] {
-    std::vector<std::string> names;
-    for (const Isa* isa : supported_isas()) names.push_back(isa->name);
-    return names;
-  });
+  m.def(
+      "supported_isas",
+      [](const std::string& wanted) {
+        std::vector<std::string> names;
+        for (const Isa* isa : supported_isas(wanted)) names.push_back(isa->name);
+        return names;
+      },
+      "wanted"_a = "");
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::float32)
       .value("float16", Format::float16)

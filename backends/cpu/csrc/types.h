@@ -9,6 +9,7 @@
 #include <limits>
 #include <numeric>
 #include <optional>
+#include <string_view>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -276,7 +277,8 @@ struct Isa {
 
 extern const Isa kPortable, kAvx2, kAvx512, kAvx512Bf16, kAmx;
 
-// Those that this processor runs, fastest first.
-std::vector<const Isa*> supported_isas();
+// Those that this processor runs, fastest first. It asks Linux for AMX's tiles, unless another path is `wanted`: then
+// `amx` is listed on the processor's word.
+std::vector<const Isa*> supported_isas(std::string_view wanted = {});
 
 }  // namespace hal

@@ -11,14 +11,6 @@ namespace {
 // Keys are fetched this far ahead of those that are being multiplied.
 constexpr i64 kSelectLead = 64;
 
-// dots[query][kPanel] for M queries. queries: [query][kMaxDim]. keys: [operand lane][kPanel].
-template <class Math, int M>
-__attribute__((noinline)) void multiply_queries(const float* queries, const float* keys, i64 depth, float* dots) {
-  typename Math::Sum sums[M][2] = {};
-  multiply_patch<Math, kMaxDim, 1>(queries, keys, depth, sums);
-  store_patch<Math>(sums, dots);
-}
-
 // Unsigned numbers in the order of the scores plus their biases, or kHiddenRank.
 HAL_INLINE Words to_ranks(Vec scores, Vec biases) {
   const Vec sums = scores + biases;
@@ -28,6 +20,8 @@ HAL_INLINE Words to_ranks(Vec scores, Vec biases) {
 
 template <class Math>
 class Indexer {
+  using Products = WideProducts<Math>;
+
  public:
   static i64 floats(const Cache& cache, i64 queries) {
     return WideTile<Math>::floats(cache) + kMaxDim * kPanel + queries * kMaxDim + round_up(2 * queries, 16);
@@ -56,13 +50,13 @@ class Indexer {
       const Span next{first, first + kPanel};
       tile.stage(next.within(keys), false);
       transpose_keys();
-      rank_panel(
-          TileFetcher(call.cache, source, 0, next.moved(kSelectLead).within(keys), cdiv(count, kPatchHeight), false));
+      rank_panel(TileFetcher(call.cache, source, 0, next.moved(kSelectLead).within(keys), cdiv(count, kHeight), false));
     }
   }
 
  private:
   static constexpr int kDepth = Math::kOperands * kLanes;  // of a slice
+  static constexpr int kHeight = Products::kPatchQueries;
 
   const Call& call;
   const Ranks& ranks;
@@ -91,11 +85,11 @@ class Indexer {
   void rank_panel(TileFetcher fetcher) const {
     const Side& key = call.cache.key;
     const bool has_scales = key.has_token_scales();
-    alignas(64) float dots[kPatchHeight * kPanel];
+    alignas(64) float dots[kHeight * kPanel];
     Vec sums[2] = {};
     i64 token = ranks.tokens.begin, heads_left = heads;
-    for (i64 first = 0; first < count; first += kPatchHeight) {
-      const int height = int(std::min<i64>(kPatchHeight, count - first));
+    for (i64 first = 0; first < count; first += kHeight) {
+      const int height = int(std::min<i64>(kHeight, count - first));
       has_segments(key.format) ? multiply_segments(first, height, dots) : multiply(first, height, 0, key.dim, dots);
       fetcher.fetch_some();
       for (int row = 0; row < height; ++row) {
@@ -123,16 +117,12 @@ class Indexer {
   // The products of `height` queries with the panel, over `dim` columns from `column` on.
   HAL_INLINE void multiply(i64 first, int height, int column, int dim, float* dots) const {
     const int skipped = column / kSlice * kDepth;
-    Math::with_key_math(call.cache.key, [&](auto math) HAL_LAMBDA {
-      with_constant<kPatchHeight>(height, [&](auto rows) HAL_LAMBDA {
-        multiply_queries<decltype(math), rows>(query(first) + skipped, panel + skipped * kPanel,
-                                               slices_in(dim) * kDepth, dots);
-      });
-    });
+    Products::dot_queries(call.cache.key, query(first) + skipped, height, panel + skipped * kPanel, slices_in(dim),
+                          dots);
   }
 
   __attribute__((noinline)) void multiply_segments(i64 first, int height, float* dots) const {
-    alignas(64) float part[kPatchHeight * kPanel];
+    alignas(64) float part[kHeight * kPanel];
     multiply(first, height, kRotarySegment.column, kRotarySegment.dim, dots);
     for (const Segment& segment : kLatentSegments) {
       multiply(first, height, segment.column, segment.dim, part);

@@ -89,8 +89,8 @@ struct alignas(64) Panel {
       between();
     }
     const LogitRule rule(call);
-    Vec first[N], last[N];
-    for (int n = 0; n < N; ++n) first[n] = early[n], last[n] = late[n];
+    Vec first[N], last[N], other_peaks[N];
+    for (int n = 0; n < N; ++n) first[n] = early[n], last[n] = late[n], other_peaks[n] = peaks[n];
     const bool has_scales = call.cache.key.has_token_scales(), sifted = tile.source.is_sifted();
     const Span positions = sifted ? seen_by_all : keys.moved(tile.candidates.begin);
     const bool biased =
@@ -108,9 +108,11 @@ struct alignas(64) Panel {
           }
           store(logits + at, x);
           peaks[n] = max(x, peaks[n]);
+          if constexpr (Products::kHasTwoPeaks) std::swap(peaks[n], other_peaks[n]);
         }
       }
     });
+    for (int n = 0; Products::kHasTwoPeaks && n < N; ++n) peaks[n] = max(other_peaks[n], peaks[n]);
   }
 
  private:

@@ -76,6 +76,14 @@ __attribute__((noinline)) void multiply_keys(const float* keys, const float* que
   store_patch<Math>(sums, dots);
 }
 
+// dots[query][kPanel] for M queries. queries: [query][kMaxDim]. keys: [operand lane][kPanel].
+template <class Math, int M>
+__attribute__((noinline)) void multiply_queries(const float* queries, const float* keys, i64 depth, float* dots) {
+  typename Math::Sum sums[M][2] = {};
+  multiply_patch<Math, kMaxDim, 1>(queries, keys, depth, sums);
+  store_patch<Math>(sums, dots);
+}
+
 // One slice of M queries' running sums, scaled by keep[m], gains weights[operand][kPanel] times
 // values[operand][kSlice].
 template <class Math, int M>
@@ -103,6 +111,11 @@ struct VectorProducts {
   template <int N>
   static constexpr int kPatchKeys = 2 * kPatchHeight / N;
 
+  // Queries in a patch of `select`'s dot products.
+  static constexpr int kPatchQueries = kPatchHeight;
+  // Whether the products are so fast that waiting for one running maximum would show.
+  static constexpr bool kHasTwoPeaks = false;
+
   // Floats in a slice of a query's operands.
   static int query_depth(const Side&) { return Math::kOperands * kLanes; }
   // May reorder a panel's operands[depth][kPanel], within each slice.
@@ -119,6 +132,16 @@ struct VectorProducts {
   static HAL_INLINE void dot_keys(const Side& key, const float* keys, const float* queries, int slices, float* dots) {
     Math::with_key_math(key, [&](auto math) HAL_LAMBDA {
       multiply_keys<decltype(math), kPatchKeys<N>, N>(keys, queries, slices, dots);
+    });
+  }
+
+  // dots[query][kPanel] for so many queries[query][kMaxDim], and keys that are staged and then transposed.
+  static HAL_INLINE void dot_queries(const Side& key, const float* queries, int count, const float* keys, int slices,
+                                     float* dots) {
+    Math::with_key_math(key, [&](auto math) HAL_LAMBDA {
+      with_constant<kPatchQueries>(count, [&](auto rows) HAL_LAMBDA {
+        multiply_queries<decltype(math), rows>(queries, keys, slices * Math::kOperands * kLanes, dots);
+      });
     });
   }
 
