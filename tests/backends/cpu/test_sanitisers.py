@@ -1,4 +1,9 @@
-"""The native code under the sanitisers."""
+"""The native code under the sanitisers, with a software model in place of AMX's tiles.
+
+To run anything else on `amx` without the processor, build with `MODEL` among the CXXFLAGS, which only isa.cpp and
+isa_amx.cpp heed. The fixture `sanitised` is such a build: `sanitised.python(...)` runs Python with it. tile_model.h
+says how the variable HAL_TILE_MODEL takes the tiles away.
+"""
 
 import os
 import shutil
@@ -10,8 +15,14 @@ import pytest
 
 from hal_backends.cpu import _native
 
-ROOT = Path(__file__).parents[3]
-pytestmark = pytest.mark.full
+HERE = Path(__file__).parent
+ROOT = HERE.parents[2]
+SANITISE = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+# Where the processor lacks the two bf16 instructions, stand-ins let the rest of those paths run.
+MODEL = f"-I{HERE} -DHAL_TILE_MODEL=<tile_model.h>" + " -DHAL_EMULATE_BF16" * (
+    "avx512_bf16" not in _native.supported_isas()
+)
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1500)]
 
 
 def output_of(*command, **options):
@@ -20,26 +31,33 @@ def output_of(*command, **options):
     return done.stdout
 
 
-@pytest.mark.timeout(1500)
-def test_the_native_tests_pass_under_asan_and_ubsan(tmp_path):
-    sanitise = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-    # Where the processor lacks the two bf16 instructions, stand-ins let the rest of that path run.
-    emulate = "" if "avx512_bf16" in _native.supported_isas() else "-DHAL_EMULATE_BF16"
-    quick_build = "-Og -g0 --param asan-instrumentation-with-call-threshold=0"
-    flags = {"CXXFLAGS": f"{quick_build} -fPIC {sanitise} {emulate}", "LDFLAGS": sanitise}
-    shutil.copytree(ROOT / "backends", tmp_path / "lib/hal_backends", ignore=shutil.ignore_patterns("*.so"))
-    build = "build_ext", "--build-lib", tmp_path / "lib", "--build-temp", tmp_path / "objects"
-    output_of(sys.executable, "setup.py", *build, cwd=ROOT, env=os.environ | flags)
+class Build:
+    def __init__(self, folder):
+        self.lib, self.objects = folder / "lib", folder / "objects"
+        shutil.copytree(ROOT / "backends", self.lib / "hal_backends", ignore=shutil.ignore_patterns("*.so"))
 
-    runtimes = [output_of("g++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
-    env = os.environ | {
-        "PYTHONPATH": str(tmp_path / "lib"),
-        "LD_PRELOAD": " ".join(runtimes),
-        # It is slow to record who allocated each of torch's small tensors, and to hold back 256 MB of them.
-        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
-    }
-    loaded = output_of(sys.executable, "-c", "from hal_backends.cpu import _native; print(_native.__file__)", env=env)
+    def python(self, *arguments, **variables):
+        runtimes = [output_of("g++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
+        env = os.environ | {
+            "PYTHONPATH": os.pathsep.join([str(self.lib), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]),
+            "LD_PRELOAD": " ".join(runtimes),
+            # It is slow to record who allocated each of torch's small tensors, and to hold back 256 MB of them.
+            "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
+        }
+        return output_of(sys.executable, *arguments, cwd=ROOT, env=env | variables)
+
+
+@pytest.fixture(scope="module")
+def sanitised(tmp_path_factory):
+    build = Build(tmp_path_factory.mktemp("sanitised"))
+    quick_build = "-Og -g0 --param asan-instrumentation-with-call-threshold=0"
+    flags = {"CXXFLAGS": f"{quick_build} -fPIC {SANITISE} {MODEL}", "LDFLAGS": SANITISE}
+    folders = "--build-lib", build.lib, "--build-temp", build.objects
+    output_of(sys.executable, "setup.py", "build_ext", *folders, cwd=ROOT, env=os.environ | flags)
+    return build
+
+
+def test_the_native_tests_pass_under_asan_and_ubsan(sanitised):
+    loaded = sanitised.python("-c", "from hal_backends.cpu import _native; print(_native.__file__)")
     assert b"__asan_load" in Path(loaded.strip()).read_bytes()
-    assert " passed" in output_of(
-        sys.executable, "-m", "pytest", "-qxs", "-pno:cacheprovider", "tests/backends/cpu", cwd=ROOT, env=env
-    )
+    assert " passed" in sanitised.python("-m", "pytest", "-qxs", "-pno:cacheprovider", "tests/backends/cpu")
