@@ -1,0 +1,80 @@
+"""The aarch64 kernels under qemu, against the conformance suite's float64 answers."""
+
+import json
+import re
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from tests.backends.cpu.aarch64 import build
+
+pytestmark = pytest.mark.full
+
+# Each path runs on a model that has nothing newer, so a later instruction in it is an illegal one.
+MODELS = {"portable": "cortex-a72"}
+
+
+@pytest.fixture(autouse=True)
+def _tools():
+    build.require(build.CROSS, build.QEMU)
+
+
+def python(path, *arguments, program=None):
+    env = build.environment(MODELS[path], program) | {"HAL_CPU_ISA": path}
+    return subprocess.run([sys.executable, *arguments], env=env, cwd=build.ROOT, capture_output=True, text=True)
+
+
+def sample(path, *patterns, program=None):
+    done = python(path, "-P", build.HERE / "sample.py", *patterns, program=program)
+    assert done.returncode == 0, done.stderr
+    environment, *results = map(json.loads, done.stdout.splitlines())
+    assert environment["kernels"] == f"C++, {path}"
+    return environment["instruction sets"].split(", "), results
+
+
+@pytest.mark.parametrize("path", MODELS)
+def test_each_path_is_found_and_conforms(path):
+    found, results = sample(path)
+    models = list(MODELS.values())
+    assert found == list(MODELS)[models.index(MODELS[path]) :]
+    assert len(results) > 200
+    assert [each for each in results if each["status"] != "passed"] == []
+
+
+@pytest.mark.parametrize(
+    ("planted", "sign"),
+    [(r"fmls\1", "elements are wrong"), (".inst 0x4e829420", "Illegal instruction")],
+    ids=["a wrong sign", "a later processor's SDOT"],
+)
+def test_a_planted_fault_fails(tmp_path, planted, sign):
+    right = build.assembly(build.SOURCES / "isa_portable.cpp")
+    wrong = tmp_path / right.name
+    wrong.write_text(re.sub(r"fmla(\t.*)", planted, right.read_text()))
+    program = build.server([wrong if each == right else each for each in build.kernel_assemblies()])
+    _, [result] = sample("portable", "grid/float32-float32", program=program)
+    assert result["status"] == "failed"
+    assert sign in result["message"] + result["actual"]
+
+
+def test_a_read_past_a_tensor_faults():
+    script = """if True:
+        import torch, hal
+        cpu = hal.get_backend("cpu")
+        layer = cpu.allocate(hal.CacheSpec(num_kv_heads=1, head_dim=8, dtype="float32"), 1)
+        step = cpu.plan(layer.spec, hal.AttentionSpec(num_heads=1), hal.ForwardMeta([[0]], [1], [1]))
+        step.step.block_ids.fill_(1)
+        step.schedule(step.step)
+        step.run(torch.ones(1, 1, 8), layer, return_lse=True)
+    """
+    assert "server died: Segmentation fault" in python("portable", "-c", script).stderr
+
+
+def test_the_bindings_compile(tmp_path):
+    # Debian's Python has a pyconfig.h for each architecture. This machine's will do.
+    config = f"python{sysconfig.get_python_version()}/pyconfig.h"
+    (stand_in := tmp_path / "aarch64-linux-gnu" / config).parent.mkdir(parents=True)
+    stand_in.write_text(f'#include "/usr/include/{sysconfig.get_config_var("MULTIARCH")}/{config}"')
+    output = "-O0", "-c", "-o", tmp_path / "module.o"
+    build.output_of(build.CROSS, *build.flags(), f"-I{tmp_path}", *output, build.SOURCES / "module.cpp")
