@@ -11,6 +11,7 @@ import hal
 import hal.hf
 from hal._backend.uncached import UncachedPlan
 from hal.hf import _attention
+from hal_backends.cpu import _native
 from tests.hf.tiny import DECODING, FAMILIES, SIZES, generated, on_kv_hal, padded, prompts_of, tiny_model
 
 BATCH = padded(prompts_of(30, 5, 19))
@@ -165,6 +166,7 @@ def test_real_models_in_pipelines(runs):
 @pytest.mark.parametrize("lengths", [(9,), (9, 4)])
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+@pytest.mark.skipif(not _native.has_shortcut, reason="this torch lacks DLPack's exchange API")
 def test_decode_steps_advance_their_plans(family, lengths, paged, monkeypatch):
     model = tiny_model(family, **{"sliding_window": 64} if family != "llama" else {})
     ours, batch, planned, update = on_kv_hal(model), padded(prompts_of(*lengths)), [], hal.BasePlan._move_to
