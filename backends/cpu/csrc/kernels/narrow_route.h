@@ -24,17 +24,14 @@ struct Route {
     round_heads = cdiv(heads, cdiv(heads, most_heads));
 
     const i64 column_bytes = (heads_together ? round_heads : 1) * row_bytes;
-    if (values_apart) {
-      // Short steps keep to address order, but each parks the sums. So they grow with the arithmetic on a line.
-      const i64 on_a_line = multiply_adds * kLineBytes / slice_bytes(cache.value.format);
-      const i64 bytes = std::clamp(on_a_line * kLeastLead / 4, kLeastLead, 4 * kLeastLead);
-      value_step = kNarrowTile;
-      while (value_step > kStreams && value_step * column_bytes > bytes * 4 / 3) value_step /= 2;
-    } else {
-      value_step = heads_together ? kStretch : kNarrowTile;
-    }
+    // Short steps keep to address order, but each parks the sums. So they grow with the arithmetic on a line.
+    const i64 on_a_line = multiply_adds * kLineBytes / slice_bytes(cache.value.format);
+    const i64 bytes = std::clamp(on_a_line * kLeastLead / 4, kLeastLead, 4 * kLeastLead);
+    value_step = kNarrowTile;
+    while (cache.has_own_values() && value_step > kStreams && value_step * column_bytes > bytes * 4 / 3)
+      value_step /= 2;
     // Where values come with their keys, the dot products range over a whole tile in half its time.
-    lead = std::max((values_apart ? value_step : kNarrowTile * 3 / 4) * column_bytes, kLeastLead) / kStreams;
+    lead = std::max((values_apart ? value_step : kNarrowTile * 2 / 3) * column_bytes, kLeastLead) / kStreams;
   }
 
  private:
