@@ -56,7 +56,7 @@ def backend_without_a_driver() -> Iterator[Any]:
     runtime._driver, runtime.staging = TORCH_DRIVER, lambda size, dtype: torch.empty(size, dtype=dtype)
     with (
         mock.patch.object(triton.runtime.driver, "_active", TRITON_DRIVER),
-        mock.patch.object(proof, "_attempt", nothing),  # kernels that do nothing would fail their proof
+        mock.patch.object(proof, "attempt", nothing),  # kernels that do nothing would fail their proof
         mock.patch.object(_nvrtc, "_loaded", lambda *args: nothing),
         mock.patch.object(_host, "HostLauncher", lambda: _nvrtc.CupyLauncher(runtime, "sm_90")),
     ):

@@ -19,6 +19,8 @@ providers._get_local_constants = lambda: providers._local_constants
 def _clean_settings(monkeypatch):
     for variable in ("HAL_BACKEND", "HAL_KV_CACHE_LAYOUT"):
         monkeypatch.delenv(variable, raising=False)
+    # On Arm or with AMX, the proofs would repeat for every test's specs, and show up in tests that count calls.
+    monkeypatch.setattr("hal_backends.cpu.CpuBackend.proves_kernels", False)
     torch.manual_seed(0)
     yield
     hal.set_kv_cache_layout(None)

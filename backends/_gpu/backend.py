@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 import hal
-from hal_backends._gpu.arithmetic import cdiv
+from hal_backends._arithmetic import cdiv
 from hal_backends._gpu.formats import Casts
 from hal_backends._gpu.layouts import SCANNED_SLOTS, Flag
 from hal_backends._gpu.operands import by_token, format_of, triton_operands

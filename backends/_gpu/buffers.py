@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import hal
-from hal_backends._gpu.arithmetic import round_up
+from hal_backends._arithmetic import round_up
 from hal_backends._gpu.layouts import HEADER_WORDS, Header, Item, Merge
 from hal_backends._gpu.runtime import Runtime, StreamOrder
 from hal_backends._gpu.schedule import Sizes, Work

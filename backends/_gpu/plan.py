@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 import hal
-from hal_backends._gpu.arithmetic import cdiv
+from hal_backends._arithmetic import cdiv
 from hal_backends._gpu.buffers import Buffers, Lists
 from hal_backends._gpu.layouts import CacheShape, Options
 from hal_backends._gpu.proof import Proven, usual_dtype

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 import hal
-from hal_backends._gpu import samples
 from hal_backends._gpu.operands import once_for_each_layer
-from hal_backends._gpu.samples import Variant
-from hal_backends._gpu.selection_samples import selections
+from hal_backends._proof import attempt, samples
+from hal_backends._proof.samples import Variant
+from hal_backends._proof.selection_samples import selections
 
 _ADVICE = "Report this, with the output of hal-conformance. HAL_BACKEND=reference is slow but needs no kernel."
 
@@ -181,7 +181,7 @@ class Proven(hal.Kernel[Any, Any]):
 
         count = 0
         for batch in samples.batches(twin.device, spec, self._attention, variant, twin.runtime.least_keys):
-            if fault := _attempt(twin, batch.name, functools.partial(attend, batch)):
+            if fault := attempt(twin, batch.name, functools.partial(attend, batch)):
                 return fault
             count += 1
         if len(declined) == count:
@@ -201,7 +201,7 @@ class _Idle(hal.Kernel[Any, Any]):
 def _rows(twin: Any, cache: Cache, dtype: torch.dtype, index: torch.dtype, *, write: bool) -> str | None:
     rows = samples.Rows(twin.device, cache.spec, dtype, index, twin.runtime.copied_rows)
     what, compare = ("a write", rows.write_fault) if write else ("a read", rows.read_fault)
-    return _attempt(twin, what, lambda: compare(twin))
+    return attempt(twin, what, lambda: compare(twin))
 
 
 def _selections(twin: Any, cache: Cache, attention: hal.AttentionSpec, variant: Variant) -> str | None:
@@ -210,20 +210,7 @@ def _selections(twin: Any, cache: Cache, attention: hal.AttentionSpec, variant: 
 
     twin.kernels, served = (_Idle(),), dataclasses.replace(attention, band=None)
     batches = selections(twin.device, cache.spec, served, variant, twin.runtime.least_keys)
-    return next(filter(None, (_attempt(twin, each.name, functools.partial(select, each)) for each in batches)), None)
-
-
-def _attempt(twin: Any, what: str, compare: Callable[[], str | None]) -> str | None:
-    """An error counts against the kernel, and so does a flag that it sets. A lack of memory says nothing about it."""
-    try:
-        fault = compare()
-        twin.check_errors()
-    except Exception as error:
-        if any(isinstance(each, MemoryError | torch.OutOfMemoryError) for each in (error, error.__context__)):
-            raise
-        _logger.info("A kernel raised in %s", what, exc_info=True)
-        return f"It raised {type(error).__name__} in {what} ({' '.join(str(error).split())})."
-    return fault
+    return next(filter(None, (attempt(twin, each.name, functools.partial(select, each)) for each in batches)), None)
 
 
 @functools.lru_cache(maxsize=256)

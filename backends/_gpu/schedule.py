@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import hal
-from hal_backends._gpu.arithmetic import cdiv, round_up
+from hal_backends._arithmetic import cdiv, round_up
 from hal_backends._gpu.layouts import MERGE_ROWS, Item, Merge
 
 _SPLIT_UNIT = 64  # splits are whole tiles of keys

@@ -5,7 +5,7 @@ import math
 import torch
 
 import hal
-from hal_backends._gpu.arithmetic import cdiv, round_up
+from hal_backends._arithmetic import cdiv, round_up
 from hal_backends._gpu.buffers import Lists
 from hal_backends._gpu.operands import by_token, format_of, mask_operand, triton_operands
 from hal_backends._gpu.plan import GpuPlan

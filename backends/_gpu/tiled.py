@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 import hal
-from hal_backends._gpu.arithmetic import cdiv, round_up
+from hal_backends._arithmetic import cdiv, round_up
 from hal_backends._gpu.buffers import Lists
 from hal_backends._gpu.formats import Rows
 from hal_backends._gpu.operands import by_token, format_of, mask_operand, triton_operands

@@ -1,6 +1,5 @@
 """What the cpu backend declares, and how it writes and reads rows."""
 
-import os
 import platform
 from typing import Any
 
@@ -9,18 +8,18 @@ import torch
 import hal
 from hal_backends.cpu import _native
 from hal_backends.cpu._kernel import CpuPlan, NativeKernel
-from hal_backends.cpu._layers import FORMATS, NO_STRIDES, NativeLayers, address, addresses
-
-_ISA_VARIABLE = "HAL_CPU_ISA"
+from hal_backends.cpu._layers import FORMATS, NO_STRIDES, address, addresses
+from hal_backends.cpu._paths import Paths
 
 
 class CpuBackend(hal.Backend):
-    """Reads blocks in place, on torch's threads. HAL_CPU_ISA, read when it is made, forces an instruction set."""
+    """Reads blocks in place, on torch's threads. `isa`, or else HAL_CPU_ISA, forces an instruction set."""
 
     name = "cpu"
     priority = 10
     device_type = "cpu"
     plan_class = CpuPlan
+    proves_kernels = True
     capabilities = hal.Capabilities(
         dtypes=tuple(_native.Format.__members__),
         layouts=("HND", "NHD"),
@@ -51,21 +50,18 @@ class CpuBackend(hal.Backend):
         rotate=True,
     )
 
-    def __init__(self, device: str | torch.device | None = None, arch: str | None = None) -> None:
+    def __init__(
+        self, device: str | torch.device | None = None, arch: str | None = None, *, isa: str | None = None
+    ) -> None:
         super().__init__(device, arch)
-        wanted = os.environ.get(_ISA_VARIABLE, "").strip().lower()
-        self._isas = _native.supported_isas(wanted)
-        self._isa = wanted or self._isas[0]
-        self._layers = NativeLayers(self._isa)
-        self.kernels = (NativeKernel(self._layers, _has_own_hooks),)
+        self._paths = Paths(isa, _without_proofs)
+        self.kernels = (NativeKernel(self._paths, _has_own_hooks),)
 
     def unavailable(self) -> str | None:
-        if self._isa not in self._isas:
-            return f"{_ISA_VARIABLE} is {self._isa!r}. Unset it, or use one that runs here: {', '.join(self._isas)}."
-        return super().unavailable()
+        return self._paths.unavailable() or super().unavailable()
 
     def describe(self) -> dict[str, str]:
-        facts = {"kernels": f"C++, {self._isa}", "instruction sets": ", ".join(self._isas)}
+        facts = self._paths.describe(self.proves_kernels)
         return {"device": _processor(), **facts, "threads": str(torch.get_num_threads()), **super().describe()}
 
     def check_slots(self, layer: hal.LayerCache, slots: torch.Tensor) -> torch.Tensor:
@@ -81,7 +77,7 @@ class CpuBackend(hal.Backend):
     def _copy_rows(
         self, inward: bool, layer: hal.LayerCache, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor | None
     ) -> None:
-        self._layers[layer].copy_rows(
+        self._paths.choose(self.proves_kernels, "rows", layer.spec)[layer].copy_rows(
             inward,
             addresses(layer),
             slots.data_ptr(),
@@ -94,6 +90,12 @@ class CpuBackend(hal.Backend):
             NO_STRIDES if value is None else value.stride(),
             torch.get_num_threads(),
         )
+
+
+def _without_proofs(isa: str) -> CpuBackend:
+    backend = CpuBackend(isa=isa)
+    backend.proves_kernels = False
+    return backend
 
 
 def _hooks(backend: Any, plan: Any, kernel: Any) -> list[object]:

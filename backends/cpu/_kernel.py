@@ -1,12 +1,15 @@
 """Attention and `select` in the native module."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 
 import hal
 from hal_backends.cpu import _native
 from hal_backends.cpu._layers import FORMATS, NativeLayers, address, addresses
+from hal_backends.cpu._paths import Paths
+from hal_backends.cpu._proof import Job
 
 
 class NativeKernel(hal.Kernel[hal.BasePlan, _native.Plan]):
@@ -14,10 +17,14 @@ class NativeKernel(hal.Kernel[hal.BasePlan, _native.Plan]):
 
     name = "native"
 
-    def __init__(self, layers: NativeLayers, has_own_hooks: Callable[[hal.BasePlan, "NativeKernel"], bool]) -> None:
-        self._layers, self._has_own_hooks = layers, has_own_hooks
+    def __init__(self, paths: Paths, has_own_hooks: Callable[[hal.BasePlan, "NativeKernel"], bool]) -> None:
+        self._paths, self._has_own_hooks = paths, has_own_hooks
+
+    def _layers(self, plan: hal.BasePlan, job: Job = "attention") -> NativeLayers:
+        return self._paths.choose(cast(hal.Backend, plan.backend).proves_kernels, job, plan.spec, plan.attention)
 
     def plan(self, plan: hal.BasePlan, step: hal.Step) -> _native.Plan:
+        self._layers(plan)  # so that a refusal comes before any run has written
         spec, attention = plan.spec, plan.attention
         options = _native.Options(
             kv_heads=spec.num_kv_heads,
@@ -45,7 +52,7 @@ class NativeKernel(hal.Kernel[hal.BasePlan, _native.Plan]):
     def run(self, plan: hal.BasePlan, state: _native.Plan, call: hal.AttentionCall) -> None:
         q, out = call.q, call.out
         state.run(
-            self._layers[call.layer],
+            self._layers(plan)[call.layer],
             addresses(call.layer),
             FORMATS[q.dtype],
             q.data_ptr(),
@@ -65,7 +72,7 @@ class NativeKernel(hal.Kernel[hal.BasePlan, _native.Plan]):
     def shortcut(self, plan: hal.BasePlan, state: _native.Plan) -> _native.Shortcut | None:
         if not (_native.has_shortcut and self._has_own_hooks(plan, self)):
             return None
-        spec, layers, dtypes = plan.spec, self._layers, [FORMATS[dtype] for dtype in plan.query_dtypes]
+        spec, layers, dtypes = plan.spec, self._layers(plan), [FORMATS[dtype] for dtype in plan.query_dtypes]
         return _native.Shortcut(
             state, layers.isa, hal.LayerCache, layers.by_form, spec.geometry, spec.head_dim, spec.value_dim, dtypes
         )
@@ -73,7 +80,7 @@ class NativeKernel(hal.Kernel[hal.BasePlan, _native.Plan]):
     def select(self, plan: hal.BasePlan, call: hal.SelectCall) -> None:
         # A native plan only copies the tables. It makes attention's schedule when it first runs.
         self.plan(plan, plan.step).select(
-            self._layers[call.layer],
+            self._layers(plan, "select")[call.layer],
             addresses(call.layer),
             FORMATS[call.q.dtype],
             call.q.data_ptr(),

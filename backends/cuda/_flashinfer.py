@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 import hal
+from hal_backends._arithmetic import cdiv
 from hal_backends._gpu import vendors
-from hal_backends._gpu.arithmetic import cdiv
 from hal_backends._gpu.plan import GpuPlan, Uploaded
 from hal_backends._gpu.tiled import TiledRun
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 import hal
-from hal_backends._gpu.arithmetic import cdiv
+from hal_backends._arithmetic import cdiv
 from hal_backends._gpu.operands import cache_operands, once_for_each_layer
 from hal_backends._gpu.tiled import TiledRun
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import hal
-from hal_backends._gpu.arithmetic import cdiv
+from hal_backends._arithmetic import cdiv
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 

@@ -13,10 +13,10 @@ import torch
 
 import hal
 import hal_conformance
-from hal_backends._gpu import samples
 from hal_backends._gpu.formats import Fit, Numbers
 from hal_backends._gpu.plan import GpuPlan
 from hal_backends._gpu.tiled import TiledRun, TritonKernel
+from hal_backends._proof import samples
 from hal_backends.cuda import _launches
 from hal_backends.xpu import _backend as xpu
 from hal_backends.xpu._ipex import Ipex

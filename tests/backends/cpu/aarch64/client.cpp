@@ -116,7 +116,7 @@ void send_rows(Request&& request, const Cache& cache, const std::vector<i64>& sl
 
 }  // namespace
 
-std::vector<const Isa*> supported_isas() {
+std::vector<const Isa*> supported_isas(std::string_view) {
   static const std::vector<const Isa*> found = [] {
     fill_isas(std::make_integer_sequence<int, kMostIsas>());
     Request request{Operation::isas};

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import hal
-from hal_backends._gpu.arithmetic import cdiv
+from hal_backends._arithmetic import cdiv
 
 _ROUNDING = {torch.float32: 1e-5, torch.float16: 2**-11, torch.bfloat16: 2**-8}  # as the contract has it
 _LOGIT_SPREAD = 2.0  # a few keys then decide each output, so that one wrong key shows

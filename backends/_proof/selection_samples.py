@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import hal
-from hal_backends._gpu.samples import SHORT_REACH, Batch, Variant, sample_attention
+from hal_backends._proof.samples import SHORT_REACH, Batch, Variant, sample_attention
 
 
 class Selection(Batch):
