@@ -136,8 +136,9 @@ def can_advance(spec: CacheSpec, attention: AttentionSpec, step: Step) -> bool:
     if step.device_kv_lens is not None or attention.band is not None or not 0 < step.max_kv_len < INT32_MAX:
         return False
     kv_lens, ranges = step.kv_lens.numpy(), step.key_ranges
-    are_open = ranges is None or (ranges.numpy()[:, 1] == kv_lens.max(axis=1)).all()
-    return bool(are_open and (step.q_lens.numpy() == 1).all() and (kv_lens % spec.block_size).all())
+    if not ((step.q_lens.numpy() == 1).all() and (kv_lens % spec.block_size).all()):
+        return False
+    return ranges is None or bool((ranges.numpy()[:, 1] == kv_lens.max(axis=1)).all())
 
 
 def advanced(step: Step, tokens: int) -> Step:

@@ -42,6 +42,7 @@ def test_an_advanced_plan_is_the_next_steps(backend, rules, capacity):
         ({}, {"q_lens": [2, 1]}),
         ({}, {"kv_lens": [5, 0]}),
         ({"key_ranges": True}, {"key_ranges": [[0, 5], [0, 1]]}),
+        ({"key_ranges": True}, {"first_keys": [0, 1], "q_lens": [2, 1]}),
         ({"causal": False, "band": (1, 1)}, {}),
     ],
 )
