@@ -56,7 +56,8 @@ def attend_in_place(
     if formula is None or not formula.unread or has_more:
         planned = _plan_for_tensor(call, backend)
     else:  # layers that are alike share a plan
-        softmax = options.get("scaling"), options.get("softcap"), sinks is None
+        scale = options.get("scaling")  # a plan outlives the step, and a tensor's number may change meanwhile
+        softmax = scale and float(scale), options.get("softcap"), sinks is None
         kind = shape, kv_heads, value_dim, q.dtype, q.device, softmax, backend
         planned = call.once(formula, kind, _plan_for_formula, kind)
     backend, plan, tensors = planned

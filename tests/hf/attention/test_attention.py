@@ -186,6 +186,16 @@ def test_a_mask_that_is_still_in_use_keeps_its_plan(pair):
         torch.testing.assert_close(attend(module, q, key, key, masks[keys], scaling=0.25)[0], right)
 
 
+def test_a_scale_that_changes_in_place_between_steps_is_followed(pair):
+    module, q, scale = pair[1].model.layers[0].self_attn, torch.randn(1, 4, 1, 16), torch.tensor(0.25)
+    attend, make_mask = transformers.AttentionInterface()["kv_hal"], transformers.AttentionMaskInterface()["kv_hal"]
+    for keys in (5, 6):
+        key, mask = torch.randn(1, 2, keys, 16), make_mask(batch_size=1, q_length=1, kv_length=keys, q_offset=keys - 1)
+        right = torch.nn.functional.scaled_dot_product_attention(q, key, key, scale=scale, enable_gqa=True)
+        torch.testing.assert_close(attend(module, q, key, key, mask, scaling=scale)[0], right.transpose(1, 2))
+        scale *= 2
+
+
 def hide_a_key(_module, _args, options):
     options["attention_mask"][..., -2] = torch.finfo(torch.float32).min
 
