@@ -90,7 +90,7 @@ class BasePlan(HasHandle):
     """A `Plan` that makes every check, and hands the work to the first of the backend's `kernels` that accepts it.
 
     A backend with one kernel may instead override `attend`, and `schedule` if it prepares anything.
-    Calls to `update` and `run` from several threads take turns.
+    Several threads may share it. Its hooks are called in turn, and a run always sees one whole step.
 
     Args:
         backend: The backend that makes the plan.

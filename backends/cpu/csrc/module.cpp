@@ -243,6 +243,7 @@ struct Shortcut {
     const nb::object known = layers.get(nb::object(layer.attr(form)), nb::none());
     if (known.is_none()) return nb::none();
     const Layer& kind = *nb::inst_ptr<Layer>(known);
+    if (kind.geometry.block_size != plan->batch.block_size) return nb::none();  // `advanced` may have grown it
     const std::optional<LayerTensors> tensors = tensors_of(layer);
     if (!tensors || !kind.forms || !kind.spec_geometry.equal(spec_geometry)) return nb::none();
     for (int i = 0; i < 4; ++i) {

@@ -221,6 +221,14 @@ def test_other_misfits_are_refused_alike(name):
         assert issubclass(compare(seed, MISFITS[name]), hal.HalError)
 
 
+def test_a_shortcut_whose_blocks_have_grown_serves_no_paged_layer():
+    spec, backend = hal.CacheSpec(num_kv_heads=1, head_dim=8, block_size=4, dtype="float32"), BACKENDS[0]
+    plan = backend.plan(spec, hal.AttentionSpec(num_heads=1), hal.ForwardMeta([[0]], [4], [1]))
+    layer, q = backend.allocate(spec, 1), torch.randn(1, 1, 8)
+    assert plan.run(q, layer).equal(plan.shortcut.run(q, layer, None, None))
+    assert plan.shortcut.advanced(True).run(q, layer, None, None) is None
+
+
 def test_a_mode_that_makes_stand_ins_is_refused_before_the_write():
     mode = lambda: FakeTensorMode(allow_non_fake_inputs=True)  # noqa: E731
     assert compare(0, lambda step: step.given.update(out=None), mode) is hal.HalError
