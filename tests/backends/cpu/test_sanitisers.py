@@ -5,6 +5,7 @@ isa_amx.cpp heed. The fixture `sanitised` is such a build: `sanitised.python(...
 says how the variable HAL_TILE_MODEL takes the tiles away.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from hal_backends.cpu import _native
+from tests.backends.cpu import tile_faults
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
@@ -61,3 +63,41 @@ def test_the_native_tests_pass_under_asan_and_ubsan(sanitised):
     loaded = sanitised.python("-c", "from hal_backends.cpu import _native; print(_native.__file__)")
     assert b"__asan_load" in Path(loaded.strip()).read_bytes()
     assert " passed" in sanitised.python("-m", "pytest", "-qxs", "-pno:cacheprovider", "tests/backends/cpu")
+
+
+def test_faults_planted_in_the_amx_kernel_fail(sanitised, tmp_path):
+    flags = Path("/proc/cpuinfo").read_text().split()
+    if not {"avx512vbmi", "avx512_vnni"} <= set(flags):
+        pytest.skip("the kernel around the tiles needs AVX-512 with VBMI and VNNI")
+    faulty = Build(tmp_path)
+    folder = faulty.lib / "hal_backends/cpu"
+    tile_faults.plant(folder / "csrc")
+    others = [path for path in sanitised.objects.rglob("*.o") if path.stem != "isa_amx"]
+    # Even without instrumentation, ASan sees the model's copies.
+    output_of(
+        "g++",
+        "-std=c++17",
+        "-Og",
+        "-fPIC",
+        "-fno-builtin-memcpy",
+        "-w",
+        *MODEL.split(),
+        "-c",
+        "csrc/isa_amx.cpp",
+        cwd=folder,
+    )
+    output_of(
+        "g++",
+        "-shared",
+        "-fopenmp",
+        *SANITISE.split(),
+        "isa_amx.o",
+        *others,
+        "-o",
+        Path(_native.__file__).name,
+        cwd=folder,
+    )
+    endings = json.loads(faulty.python("-m", tile_faults.__name__))
+    for name, fault in tile_faults.FAULTS.items():
+        status, errors = endings[name]
+        assert status != 0 and fault.symptom in errors, f"{name}: {errors}"
