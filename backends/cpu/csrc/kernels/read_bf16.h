@@ -67,10 +67,11 @@ struct Bf16Math {
 
   static HAL_INLINE Vec query_operand(const float* part) { return broadcast_half(part); }
 
-  template <class Body>
+  template <class Body, bool Integers = true>  // clang wants no reader named before it is complete
   static void with_key_reader(const Side& key, const Body& body) {
     if (!key.is_rotated_integers()) return with_reader<Bf16Math>(key.format, body);
-    key.format == Format::int8 ? body(Bf16Reader<Format::int8, true>()) : body(Bf16Reader<Format::int4, true>());
+    key.format == Format::int8 ? body(Bf16Reader<Format::int8, Integers>())
+                               : body(Bf16Reader<Format::int4, Integers>());
   }
 
   template <class Body>
