@@ -1,3 +1,7 @@
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "types.h"
 
 #ifdef __x86_64__
@@ -35,6 +39,14 @@ std::vector<const Isa*> supported_isas([[maybe_unused]] std::string_view wanted)
   }
   if (avx512) isas.push_back(&kAvx512);
   if (avx2) isas.push_back(&kAvx2);
+#elif defined(__aarch64__)
+#ifdef __linux__
+  // HWCAP_ASIMDDP and HWCAP2_BF16, which older C libraries do not name.
+  const bool dot = getauxval(AT_HWCAP) >> 20 & 1, bf16 = getauxval(AT_HWCAP2) >> 14 & 1;
+  if (dot && bf16) isas.push_back(&kNeonBf16);
+  if (dot) isas.push_back(&kNeonDot);
+#endif
+  isas.push_back(&kNeon);
 #endif
   isas.push_back(&kPortable);
   return isas;

@@ -4,6 +4,8 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "types.h"
@@ -16,4 +18,11 @@
 #else
 #define HAL_BEGIN_TARGET(features) HAL_PRAGMA(GCC target(features))
 #define HAL_END_TARGET
+#endif
+
+// GNU as knows Arm's dot products only from Armv8.2 on. Naming that would lower the target of a build for a later one.
+#if defined(__clang__) || defined(__ARM_FEATURE_DOTPROD) || defined(__ARM_FEATURE_JCVT)
+#define HAL_ARMV8_2
+#else
+#define HAL_ARMV8_2 "arch=armv8.2-a"
 #endif

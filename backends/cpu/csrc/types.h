@@ -275,7 +275,7 @@ struct Isa {
   LoadRow (*load_row)(Format stored);
 };
 
-extern const Isa kPortable, kAvx2, kAvx512, kAvx512Bf16, kAmx;
+extern const Isa kPortable, kAvx2, kAvx512, kAvx512Bf16, kNeon, kNeonDot, kNeonBf16, kAmx;
 
 // Those that this processor runs, fastest first. It asks Linux for AMX's tiles, unless another path is `wanted`: then
 // `amx` is listed on the processor's word.

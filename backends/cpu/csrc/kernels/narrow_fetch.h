@@ -104,7 +104,8 @@ class Fetcher {
 };
 
 // A loop prefetches for itself if a turn reads so much that a burst before it would overrun the processor's queue.
-constexpr bool fetches_within(i64 turn_bytes) { return turn_bytes >= 2 * kLineBytes; }
+// NEON's loops have no slot to spare for that.
+constexpr bool fetches_within(i64 turn_bytes) { return !kIsNeon && turn_bytes >= 2 * kLineBytes; }
 
 }  // namespace
 }  // namespace hal

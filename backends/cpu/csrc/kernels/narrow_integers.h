@@ -30,7 +30,7 @@ class IntegerQueries {
 
   // `row` and `scale` are what a QueryReader gave. It rescales both, so that either product gives the same units.
   void pack(i64 head, i64 query, float* row, LogitScale& scale) const {
-    const int numbers = 16 / bits_of(key.format), padded = parts(key) * kPartElements;
+    const int numbers = kIntegerBits / bits_of(key.format), padded = parts(key) * kPartElements;
     std::fill(row + key.dim, row + padded, 0);
 
     // The largest element gets 15 bits. A query that is not finite leaves an error that is NaN, and never fits.
@@ -44,10 +44,9 @@ class IntegerQueries {
       store(row + column, exact), store(reinterpret_cast<float*>(integers + column), rounded);
     }
     for (int part = 0; part < parts(key); ++part) {
-      auto* const to =
-          reinterpret_cast<std::int16_t*>(operands + (head * parts(key) + part) * stride + query * kPartFloats);
+      float* const to = operands + (head * parts(key) + part) * stride + query * kPartFloats;
       const std::int32_t* const first = integers + part / numbers * numbers * kPartElements + part % numbers;
-      for (int i = 0; i < kPartElements; ++i) to[i] = std::int16_t(first[numbers * i]);
+      for (int i = 0; i < kPartElements; ++i) set_integer(to, i, std::int16_t(first[numbers * i]));
     }
     const float largest_key = 1 << (bits_of(key.format) - 1);
     const float worst_error = sum_of_lanes(errors) * largest_key * std::abs(scale.early) * std::abs(scale.late);
@@ -85,7 +84,7 @@ class IntegerQueries {
  private:
   // Half of what rounding a weight to bf16 may do.
   static constexpr float kHarmlessError = 0x1p-9f;
-  static constexpr int kPartElements = kIntegerBytes / 2, kPartFloats = kIntegerBytes / sizeof(float);
+  static constexpr int kPartElements = kIntegerPart, kPartFloats = kIntegerPartFloats;
 
   const Side& key;
   const Unit& unit;
@@ -94,11 +93,13 @@ class IntegerQueries {
   float* const largest_scales;  // [head][query]
 
   static int parts(const Side& key) {
-    return is_integer(key.format) ? int(cdiv(key.row_bytes, kIntegerBytes)) * 16 / bits_of(key.format) : 0;
+    return is_integer(key.format)
+               ? int(cdiv(key.row_bytes, kPartElements * kIntegerBits / 8)) * kIntegerBits / bits_of(key.format)
+               : 0;
   }
 
   void multiply([[maybe_unused]] Product keys, [[maybe_unused]] Fetcher& fetcher) const {
-#if HAL_LANES > 4
+#if HAL_LANES > 4 || defined(HAL_NEON_DOT)
     constexpr int kBits = bits_of(IntegerReader<Format::int8>::kFormat);
     keys.dim = int(key.row_bytes) * 8 / kBits, keys.work = keys.work ? kBits : 0;
     (key.format == Format::int8 ? dot_keys<IntegerReader<Format::int8>>

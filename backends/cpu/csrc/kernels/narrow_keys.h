@@ -16,11 +16,15 @@ HAL_INLINE void dot_patch(const Product& keys, const char* head_rows, const i64*
   constexpr int kKeys = Reader::kKeysInVector, kRowFloats = Reader::kQueryFloats * Reader::kQueriesInVector;
   // Decoding takes registers, so it serves two vectors at a time.
   constexpr int kAtOnce = Reader::kSpareRegisters ? 2 : N;
+  // Each part loads its keys again, unless the parts share their bytes and there are registers to keep those in.
+  constexpr bool kReloads = !Reader::kSpareRegisters &&
+                            !(kIsNeon && Reader::kFormat != Format::float32 && R * N * kSumRegisters<Reader> <= 16);
   const char* rows[N][kKeys];
   HAL_UNROLL
   for (int i = 0; i < N * kKeys; ++i) rows[i % N][i / N] = head_rows + offsets[i];
   const i64 stride = keys.stride;
-  for_slices<Reader::kFormat>(keys.dim, keys.dim, [&](i64, auto slice_of) HAL_LAMBDA {
+  constexpr bool kCountsBytes = !std::is_same_v<typename Reader::Sum, Vec>;
+  for_slices<Reader::kFormat, kCountsBytes>(keys.dim, keys.dim, [&](i64, auto slice_of) HAL_LAMBDA {
     if (Fetches) window.fetch();
     const float* const first_part = queries;
     for_constants<N / kAtOnce>([&](auto index) HAL_LAMBDA {
@@ -32,7 +36,7 @@ HAL_INLINE void dot_patch(const Product& keys, const char* head_rows, const i64*
         const auto query = [&](int r) HAL_LAMBDA { return Reader::query_operand(queries + r * kRowFloats); };
         const auto key = [&](int n) HAL_LAMBDA {
           auto& own = rows[index * kAtOnce + n];
-          if (!Reader::kSpareRegisters) own[0] = opaque(own[0]);
+          if (kReloads) own[0] = opaque(own[0]);
           return Reader::key_operand(slice_of(own[0]), slice_of(own[kKeys - 1]), part);
         };
         add_outer_product<Reader, index * kAtOnce, kAtOnce>(sums, query, key);
@@ -44,7 +48,11 @@ HAL_INLINE void dot_patch(const Product& keys, const char* head_rows, const i64*
 // Each run of four lanes of the result holds parts of the sums of the four vectors.
 template <class Reader>
 HAL_INLINE Vec quad_of(const typename Reader::Sum* sums) {
+#ifdef HAL_NEON
+  return Reader::as_float(add_pairs(add_pairs(sums[0], sums[1]), add_pairs(sums[2], sums[3])));
+#else
   return Reader::as_float(zip_add<2, 4>(zip_add<1, 4>(sums[0], sums[1]), zip_add<1, 4>(sums[2], sums[3])));
+#endif
 }
 
 // Turns a stretch's quads into the dot products of one vector's queries. The second of those may be `missing`.
@@ -73,7 +81,7 @@ __attribute__((noinline)) void dot_rows(const Product& keys, i64 query, Fetcher&
   const Turns turns = kFetches ? Turns(slices_in(keys.dim)) : Turns();
   for (i64 column = keys.columns.begin; column < keys.columns.end; column += kStretch) {
     // A patch leaves quads, or its sums if it is too narrow for that.
-    std::conditional_t<N == 4, Vec[kVectors / 4], Sum[kVectors]> held[kRoundHeads][R];
+    std::conditional_t<N >= 4, Vec[kVectors / 4], Sum[kVectors]> held[kRoundHeads][R];
     const auto multiply = [&](auto width, i64 begin, i64 end) HAL_LAMBDA {
       for (i64 first = begin; first < end; first = opaque(first + width)) {
         const char* rows = keys.rows;
@@ -85,8 +93,9 @@ __attribute__((noinline)) void dot_rows(const Product& keys, i64 query, Fetcher&
           dot_patch<Reader, kFetches>(keys, rows, keys.offsets + column + first * kKeys, queries, window, sums);
           HAL_UNROLL
           for (int r = 0; r < R; ++r) {
-            if constexpr (N == 4) {
+            if constexpr (N >= 4) {
               held[head][r][first >> 2] = quad_of<Reader>(sums[r]);
+              if constexpr (N == 8) held[head][r][(first >> 2) + 1] = quad_of<Reader>(sums[r] + 4);
             } else {
               HAL_UNROLL
               for (int n = 0; n < decltype(width)::value; ++n) held[head][r][first + n] = sums[r][n];
@@ -105,8 +114,8 @@ __attribute__((noinline)) void dot_rows(const Product& keys, i64 query, Fetcher&
         Vec quads[kVectors / 4];
         HAL_UNROLL
         for (int i = 0; i < kVectors / 4; ++i) {
-          if constexpr (N == 4) quads[i] = held[head][r][i];
-          if constexpr (N != 4) quads[i] = quad_of<Reader>(held[head][r] + 4 * i);
+          if constexpr (N >= 4) quads[i] = held[head][r][i];
+          if constexpr (N < 4) quads[i] = quad_of<Reader>(held[head][r] + 4 * i);
         }
         add_quads<Reader>(quads, (r + 1) * kQueries > count, dots);
       }

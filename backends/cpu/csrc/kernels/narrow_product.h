@@ -47,10 +47,13 @@ HAL_INLINE void for_each_step(const Product& product, i64 step, const Body& body
 // A patch is the sums that the registers hold: a row for each vector of queries or weights, by some vectors of keys or
 // values. A multiply-add takes up to 6 cycles and two can start in each, so a patch should have 10 or 12 sums.
 template <class Reader>
-constexpr int kPatchRows = Reader::kSpareRegisters ? 4 : 6;
+constexpr int kSumRegisters = sizeof(typename Reader::Sum) / sizeof(Vec);
+template <class Reader>
+constexpr int kPatchRows = Reader::kSpareRegisters ? 4 : 6 / kSumRegisters<Reader>;
 
 template <class Reader>
 constexpr int patch_width(int rows) {
+  if (kIsNeon) return rows * kSumRegisters<Reader> <= 3 ? 8 : 4;  // four can start in each cycle
   const auto fits = [&](int n) { return rows * n + std::min(rows, n) + 1 + Reader::kSpareRegisters <= kRegisters; };
   return fits(4) ? 4 : fits(3) && !Reader::kSpareRegisters ? 3 : 2;
 }
@@ -60,18 +63,27 @@ template <class Reader, int First, int N, int R, int Width, class Left, class Ri
 HAL_INLINE void add_outer_product(typename Reader::Sum (&sums)[R][Width], const Left& left, const Right& right) {
   constexpr bool kHoldsLeft = R < N;
   constexpr bool kTight = kRegisters == 16 && R * N > 8;
-  const auto place = [](Vec v, int number) HAL_LAMBDA { return kTight ? in_register(v, number) : in_register(v); };
-  Vec held[kHoldsLeft ? R : N];
+  const auto place = [](auto v, [[maybe_unused]] int number) HAL_LAMBDA {
+    if constexpr (kTight) return in_register(v, number);
+    return in_register(v);
+  };
+  std::conditional_t<kHoldsLeft, decltype(left(0)), Vec> held[kHoldsLeft ? R : N];
   HAL_UNROLL
-  for (int i = 0; i < (kHoldsLeft ? R : N); ++i) held[i] = place(kHoldsLeft ? left(i) : right(i), i + 1);
+  for (int i = 0; i < (kHoldsLeft ? R : N); ++i) {
+    if constexpr (kHoldsLeft) held[i] = place(left(i), i + 1);
+    if constexpr (!kHoldsLeft) held[i] = place(right(i), i + 1);
+  }
   HAL_UNROLL
   for (int j = 0; j < (kHoldsLeft ? N : R); ++j) {
     if (kTight) forget_loads();
-    const Vec passing = place(kHoldsLeft ? right(j) : left(j), 0);
+    std::conditional_t<kHoldsLeft, Vec, decltype(left(0))> passing;
+    if constexpr (kHoldsLeft) passing = place(right(j), 0);
+    if constexpr (!kHoldsLeft) passing = place(left(j), 0);
     HAL_UNROLL
     for (int i = 0; i < (kHoldsLeft ? R : N); ++i) {
       auto& sum = kHoldsLeft ? sums[i][First + j] : sums[j][First + i];
-      sum = Reader::multiply_add(kHoldsLeft ? held[i] : passing, kHoldsLeft ? passing : held[i], sum);
+      if constexpr (kHoldsLeft) sum = Reader::multiply_add(held[i], passing, sum);
+      if constexpr (!kHoldsLeft) sum = Reader::multiply_add(passing, held[i], sum);
     }
   }
 }
@@ -82,7 +94,8 @@ constexpr bool kCanDecodeOnce = Reader::kSpareRegisters && std::is_same_v<typena
 
 template <class Reader>
 HAL_INLINE bool decodes_once(const Product& product) {
-  if constexpr (kCanDecodeOnce<Reader>) return product.queries >= Reader::kDecodeOnceFrom;
+  if constexpr (kCanDecodeOnce<Reader>)
+    return Reader::kDecodeOnceFrom == 1 || product.queries >= Reader::kDecodeOnceFrom;
   return false;
 }
 

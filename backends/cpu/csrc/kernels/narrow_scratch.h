@@ -8,7 +8,6 @@ namespace {
 
 template <class Math>
 struct NarrowScratch {
-  // A part is half a slice of a query.
   static constexpr i64 kPartFloats = Math::kQueryFloats;
 
   float* weights;                // [head][query][kNarrowTile], for one round
@@ -21,7 +20,7 @@ struct NarrowScratch {
   IntegerQueries integers;
 
   static i64 value_floats(const Cache& cache) { return slices_in(cache.value.dim) * kSlice; }
-  static i64 parts(const Cache& cache) { return 2 * slices_in(cache.key.dim); }
+  static i64 parts(const Cache& cache) { return Math::kParts * slices_in(cache.key.dim); }
   // An odd number of vectors, so that a query's parts fall in different cache sets.
   static i64 floats_of_part(i64 queries) { return (cdiv(queries * kPartFloats, kLanes) | 1) * kLanes; }
   // No head takes more than two vectors a query for a part. A product may read a vector past the last one.

@@ -16,11 +16,11 @@ class SegmentProducts {
   SegmentProducts(float* spare, Fetcher& fetcher) : spare(spare), fetcher(fetcher) {}
 
   __attribute__((noinline)) void dot(const Product& keys) const {
-    Product rotary = part_of(keys, kRotarySegment, kRotarySegment.column / kLanes * keys.stride);
+    Product rotary = part_of(keys, kRotarySegment, kRotarySegment.column / kPart * keys.stride);
     rotary.weights = keys.weights;
     dot_keys<typename Math::template Reader<kRotarySegment.format>>(rotary, fetcher);
     for (const Segment& segment : kLatentSegments) {
-      dot_keys<Latent>(part_of(keys, segment, segment.column / kLanes * keys.stride), fetcher);
+      dot_keys<Latent>(part_of(keys, segment, segment.column / kPart * keys.stride), fetcher);
       Vec scales[kVectors];
       gather(keys, segment, scales);
       for (i64 at = 0; at < keys.queries * kNarrowTile;) {
@@ -49,7 +49,7 @@ class SegmentProducts {
   }
 
  private:
-  static constexpr int kVectors = kNarrowTile / kLanes;
+  static constexpr int kVectors = kNarrowTile / kLanes, kPart = kSlice / Math::kParts;
   using Latent = typename Math::template Reader<kLatentFormat>;
 
   float* const spare;

@@ -63,6 +63,8 @@ class QueryReader {
   // finite.
   static constexpr int kLeast = -40, kMost = 90;
   static constexpr int kMostShift = 126;
+  // NEON holds an integer in two signed bytes. They reach 255 * 128, as a bf16 number of 15 bits does.
+  static constexpr int kLargestInteger = kIsNeon ? 32640 : 32767;
 
   const Call& call;
   const Side& key;
@@ -109,7 +111,8 @@ class QueryReader {
 
   // Returns what one is worth. A row's products with int8 keys must add up within 32 bits.
   float round_to_integers(float* row) const {
-    const float step = std::max(largest_magnitude(row, key.dim), 0x1p-100f) / (key.dim < 512 ? 32767 : 16383);
+    const float step =
+        std::max(largest_magnitude(row, key.dim), 0x1p-100f) / (key.dim < 512 ? kLargestInteger : kLargestInteger / 2);
     for (int column = 0; column < key.dim; column += kLanes) {
       store(row + column, (load(row + column) / step + kRounder) - kRounder);
     }

@@ -21,7 +21,8 @@ struct FloatMath {
   // The readers of what `keys` and `values` gave.
   using DecodedKeys = FloatReader<Format::float32>;
   using DecodedValues = DecodedKeys;
-  static constexpr int kDecodeOnceFrom = 5;  // queries
+  // In queries. NEON decodes in the pipes that multiply, so it keeps all costly decoding out of its products.
+  static constexpr int kDecodeOnceFrom = kIsNeon ? 1 : 5;
 
   // The narrow kernel multiplies a slice of a key in parts, each by so many floats of a query. A vector may hold that
   // part of two keys, or of two queries.
@@ -37,10 +38,21 @@ struct FloatMath {
 #if HAL_LANES == 8  // g++ would pick forms that move the sum, and run out of registers
     asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
+#elif defined(HAL_NEON)
+    asm volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
+    return sum;
 #else
     return fma(a, b, sum);
 #endif
   }
+#ifdef HAL_NEON
+  // By one lane of `a`, which may be a float.
+  template <int Lane = 0, class Lanes>
+  static HAL_INLINE Vec multiply_add(Lanes a, Vec b, Vec sum) {
+    asm volatile("fmla %0.4s, %1.4s, %2.s[%3]" : "+w"(sum) : "w"(b), "w"(a), "n"(Lane));
+    return sum;
+  }
+#endif
 
   static HAL_INLINE Vec query_operand(const float* part) { return load_floats(part); }
 
@@ -91,7 +103,8 @@ template <Format F>
 struct FloatReader : FloatMath {
   static constexpr Format kFormat = F;
   // What decoding needs beside its result, unless each vector of a slice is decoded by itself.
-  static constexpr int kSpareRegisters = !is_quantised(F) || F == Format::int8 ? 0 : 4;
+  static constexpr int kSpareRegisters =
+      (kIsNeon ? F == Format::float32 || F == Format::bfloat16 : !is_quantised(F) || F == Format::int8) ? 0 : 4;
 
   template <class Slice>
   static HAL_INLINE void keys(Slice first, Slice second, Vec (&out)[2][kOperands]) {

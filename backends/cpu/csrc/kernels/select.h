@@ -24,6 +24,7 @@ class Indexer {
 
  public:
   static i64 floats(const Cache& cache, i64 queries) {
+    if (kIsNeon) queries = round_up(queries, kHeight);  // it multiplies whole patches
     return WideTile<Math>::floats(cache) + kMaxDim * kPanel + queries * kMaxDim + round_up(2 * queries, 16);
   }
 

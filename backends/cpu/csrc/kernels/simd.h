@@ -13,6 +13,11 @@ namespace {
 
 constexpr int kLanes = HAL_LANES;
 constexpr int kVectorBytes = 4 * kLanes;
+#ifdef HAL_NEON
+constexpr bool kIsNeon = true;
+#else
+constexpr bool kIsNeon = false;
+#endif
 // Vector registers. Without a fused multiply-add, one is taken by each product.
 #ifdef __aarch64__
 constexpr int kRegisters = 32;
@@ -48,6 +53,8 @@ template <class V>
 HAL_INLINE V in_register(V v) {
 #if defined(__x86_64__) && defined(__OPTIMIZE__)
   asm volatile("" : "+v"(v));
+#elif defined(HAL_NEON)
+  if constexpr (!std::is_class_v<V>) asm volatile("" : "+w"(v));
 #endif
   return v;
 }
@@ -81,6 +88,12 @@ HAL_INLINE T opaque(T number) {
 HAL_INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
 HAL_INLINE Vec splat(float x) { return x - Vec{}; }
+// A number as an operand for every lane. NEON multiplies by one lane, and a splat would take a multiply-add's turn.
+#ifdef HAL_NEON
+HAL_INLINE float for_all_lanes(float x) { return x; }
+#else
+HAL_INLINE Vec for_all_lanes(float x) { return splat(x); }
+#endif
 HAL_INLINE Ints splat_int(i64 x) { return Ints{} + std::int32_t(x); }
 
 // Lane i of the result is lane Pick::lane(i) of a and b laid end to end.
@@ -165,6 +178,31 @@ HAL_INLINE Bytes low_bytes(Words w) {
   const __m128i halves = (__m128i)low_halves(w & 0xFF);
   return (Bytes)_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves));
 }
+
+#elif defined(HAL_NEON)
+
+HAL_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+// As on x86, it gives b if either is NaN. Neither FMAX nor FMAXNM does.
+HAL_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+HAL_INLINE Vec from_float16(HalfVec h) { return vcvt_f32_f16((float16x4_t)h); }
+HAL_INLINE HalfVec to_float16(Vec v) { return (HalfVec)vcvt_f16_f32(v); }
+HAL_INLINE Words load_bytes(const char* from, int bytes) {
+  const auto word = [&](int at) HAL_LAMBDA { return at < bytes ? load<std::uint32_t>(from + at) : 0; };
+  return Words{word(0), word(4), word(8), word(12)};
+}
+template <int High>
+HAL_INLINE HalfVec half_of(Halves h) {
+  return High ? vget_high_u16(h) : vget_low_u16(h);
+}
+
+HAL_INLINE bool any_lane(Ints i) { return vmaxvq_u32((Words)i); }
+HAL_INLINE bool any_above(Vec v, float bound) { return any_lane(v > bound); }
+HAL_INLINE Halves widen(BytePairs b) { return (Halves)vmovl_s8(b); }
+HAL_INLINE Ints widen(Bytes b) { return vmovl_s16(vget_low_s16(vmovl_s8((BytePairs)vdup_n_s32((std::int32_t)b)))); }
+HAL_INLINE Words widen(HalfVec h) { return vmovl_u16(h); }
+HAL_INLINE Vec add_pairs(Vec a, Vec b) { return vpaddq_f32(a, b); }
+HAL_INLINE HalfVec low_halves(Words w) { return vmovn_u32(w); }
+HAL_INLINE Bytes low_bytes(Words w) { return __builtin_convertvector(w, Bytes); }
 
 #else
 

@@ -66,11 +66,11 @@ HAL_INLINE WholeSlice first_slice(const char* row, int width) {
 }
 
 // Calls body(index, slice_of) for each slice of the first `dim` of a row's `width` elements, where slice_of(row) is
-// that slice.
-template <Format F, class Body>
+// that slice. `dim` is a multiple of 8, unless the row is Ragged.
+template <Format F, bool Ragged = false, class Body>
 HAL_INLINE void for_slices(int dim, int width, const Body& body, i64 first = 0) {
   // A row of whole groups may end in a whole slice. If `dim` stops within it, its other columns are never used.
-  constexpr bool kAlwaysWhole = kSlice == 8 || (is_fp4(F) && group_of(F) >= kSlice);
+  constexpr bool kAlwaysWhole = (kSlice == 8 && !Ragged) || (is_fp4(F) && group_of(F) >= kSlice);
   const i64 whole = unsigned(kAlwaysWhole ? dim + kSlice - 1 : dim) / kSlice;
   for (i64 index = first, byte = first * slice_bytes(F); byte < whole * slice_bytes(F); ++index) {
     body(index, [&](const char* row) HAL_LAMBDA {
@@ -115,6 +115,13 @@ HAL_INLINE void decode(Slice slice, Vec (&out)[2]) {
   } else if constexpr (F == Format::bfloat16) {
     const Words pairs = slice.template part<Words>();
     out[0] = (Vec)(pairs << 16), out[1] = (Vec)(pairs & high_halves());
+#ifdef HAL_NEON
+  } else if constexpr (F == Format::int8) {
+    const Shorts numbers = (Shorts)widen(slice.template part<BytePairs>());
+    out[0] = to_float(vmovl_s16(vget_low_s16(numbers))), out[1] = to_float(vmovl_high_s16(numbers));
+  } else if constexpr (F == Format::int4) {
+    decode_fp4<F>(slice, out);
+#endif
   } else if constexpr (F == Format::int8) {
     out[0] = to_float(widen(slice.template part<Bytes>(0))), out[1] = to_float(widen(slice.template part<Bytes>(1)));
   } else if constexpr (F == Format::int4) {

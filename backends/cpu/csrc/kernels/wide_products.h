@@ -10,7 +10,7 @@ namespace {
 constexpr int kPanel = 2 * kLanes;
 constexpr int kWideTile = 128;
 // Broadcast operands in a patch of sums that fills the registers.
-constexpr int kPatchHeight = kLanes == 16 ? 8 : 6;
+constexpr int kPatchHeight = kLanes == 16 || kIsNeon ? 8 : 6;
 
 // Turns kLanes numbers of each of kLanes queries into a panel's order, to[number][kPanel].
 HAL_INLINE void store_transposed(Vec (&square)[kLanes], float* to) {
@@ -22,6 +22,30 @@ HAL_INLINE void store_transposed(Vec (&square)[kLanes], float* to) {
 // sums[m][n] += a[m * Across + k * Along] times b[k * kPanel + n * kLanes], for each k up to `depth`.
 template <class Math, int Across, int Along, int M, int N>
 HAL_INLINE void multiply_patch(const float* a, const float* b, i64 depth, typename Math::Sum (&sums)[M][N]) {
+#ifdef HAL_NEON
+  // A vector of `a` serves four multiply-adds, one for each of its lanes.
+  constexpr int kSteps = Along == 1 ? kLanes : 1;
+  _Pragma("GCC unroll 2") for (const float* end = b + depth * kPanel; b != end;
+                               a += kSteps * Along, b += kSteps * kPanel) {
+    Vec right[kSteps][N];
+    HAL_UNROLL
+    for (int i = 0; i < kSteps * N; ++i) right[i / N][i % N] = load_floats(b + i / N * kPanel + i % N * kLanes);
+    HAL_UNROLL
+    for (int first = 0; first < M; first += kLanes) {
+      forget_loads();
+      Vec left[kSteps];
+      HAL_UNROLL
+      for (int i = 0; i < kSteps; ++i) left[i] = load_floats(a + (first + i) * Across);
+      for_constants<kLanes>([&](auto lane) HAL_LAMBDA {
+        HAL_UNROLL
+        for (int i = 0; i < kSteps * N; ++i) {
+          Vec& sum = sums[first + (Along == 1 ? i / N : lane)][i % N];
+          sum = Math::template multiply_add<lane>(left[i / N], right[lane % kSteps][i % N], sum);
+        }
+      });
+    }
+  }
+#else
   _Pragma("GCC unroll 2") for (const float* end = b + depth * kPanel; b != end; a += Along, b += kPanel) {
     Vec right[N];
     HAL_UNROLL
@@ -33,6 +57,7 @@ HAL_INLINE void multiply_patch(const float* a, const float* b, i64 depth, typena
       for (int n = 0; n < N; ++n) sums[m][n] = Math::multiply_add(left, right[n], sums[m][n]);
     }
   }
+#endif
 }
 
 template <class Math, int M, int N>
@@ -89,7 +114,7 @@ __attribute__((noinline)) void multiply_queries(const float* queries, const floa
 template <class Math, int M>
 __attribute__((noinline)) void sum_values(const float* weights, const float* values, i64 depth, const float* keep,
                                           float* running, i64 stride) {
-  Vec sums[M][2] = {};
+  Vec sums[kIsNeon ? round_up(M, kLanes) : M][2] = {};  // NEON takes whole vectors of weights
   HAL_UNROLL
   for (int m = 0; m < M; ++m)
     __builtin_prefetch(running + m * stride), __builtin_prefetch(running + m * stride + kLanes);
@@ -140,7 +165,8 @@ struct VectorProducts {
                                      float* dots) {
     Math::with_key_math(key, [&](auto math) HAL_LAMBDA {
       with_constant<kPatchQueries>(count, [&](auto rows) HAL_LAMBDA {
-        multiply_queries<decltype(math), rows>(queries, keys, slices * Math::kOperands * kLanes, dots);
+        multiply_queries<decltype(math), kIsNeon ? kPatchQueries : rows>(queries, keys,
+                                                                         slices * Math::kOperands * kLanes, dots);
       });
     });
   }

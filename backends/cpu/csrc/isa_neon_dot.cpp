@@ -1,0 +1,28 @@
+// The narrow kernel multiplies bf16 queries by integer keys with SDOT. All else is the plain NEON path's.
+#ifdef __aarch64__
+#include "target.h"
+
+#define HAL_LANES 4
+#define HAL_NEON
+#define HAL_NEON_DOT
+HAL_BEGIN_TARGET(HAL_ARMV8_2 "+dotprod")
+#include "kernels/attention.h"
+#include "kernels/read_float.h"
+HAL_END_TARGET
+
+namespace hal {
+namespace {
+
+const Attention* dot_attention(const Cache& cache, Format dtype) {
+  const bool served = is_integer(cache.key.format) && dtype == Format::bfloat16;
+  return served ? &kAttention<FloatMath> : kNeon.attention(cache, dtype);
+}
+StoreRow store_row(Format stored) { return kNeon.store_row(stored); }
+LoadRow load_row(Format stored) { return kNeon.load_row(stored); }
+
+}  // namespace
+
+const Isa kNeonDot = {"neon_dot", dot_attention, store_row, load_row};
+
+}  // namespace hal
+#endif
