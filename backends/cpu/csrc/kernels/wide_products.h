@@ -25,8 +25,7 @@ HAL_INLINE void multiply_patch(const float* a, const float* b, i64 depth, typena
 #ifdef HAL_NEON
   // A vector of `a` serves four multiply-adds, one for each of its lanes.
   constexpr int kSteps = Along == 1 ? kLanes : 1;
-  _Pragma("GCC unroll 2") for (const float* end = b + depth * kPanel; b != end;
-                               a += kSteps * Along, b += kSteps * kPanel) {
+  for (const float* end = b + depth * kPanel; b != end; a += kSteps * Along, b += kSteps * kPanel) {
     Vec right[kSteps][N];
     HAL_UNROLL
     for (int i = 0; i < kSteps * N; ++i) right[i / N][i % N] = load_floats(b + i / N * kPanel + i % N * kLanes);
@@ -114,7 +113,7 @@ __attribute__((noinline)) void multiply_queries(const float* queries, const floa
 template <class Math, int M>
 __attribute__((noinline)) void sum_values(const float* weights, const float* values, i64 depth, const float* keep,
                                           float* running, i64 stride) {
-  Vec sums[kIsNeon ? round_up(M, kLanes) : M][2] = {};  // NEON takes whole vectors of weights
+  Vec sums[kIsNeon ? kPanel : M][2] = {};  // NEON needs a whole panel's sums to keep its pipes busy
   HAL_UNROLL
   for (int m = 0; m < M; ++m)
     __builtin_prefetch(running + m * stride), __builtin_prefetch(running + m * stride + kLanes);

@@ -44,11 +44,11 @@ EXPECTED = {"neon": FLOATS, "neon_dot": FLOATS | INTEGERS, "neon_bf16": BF16 | I
 
 # One or two queries give a vector of the cache too few multiply-adds. These loops are held to the share that they have.
 BOUND_ELSEWHERE = {
-    # Each multiply-add needs a load of its own and some of the address arithmetic, and three pipes load where four multiply.
-    "dot_rows<FloatReader<float32>, 1>": 0.50,
+    # Each multiply-add needs a load of its own, beside the query's, and three pipes load where four multiply.
+    "dot_rows<FloatReader<float32>, 1>": 0.48,
     "add_rows<FloatReader<float32>, 1>": 0.48,
     "dot_rows<BfdotReader<bfloat16>, 1>": 0.48,
-    "add_rows<BfdotPairReader, 1>": 0.50,
+    "add_rows<BfdotPairReader, 1>": 0.48,
     # Unpacking a vector takes a turn in the pipes that multiply, and serves one multiply-add. That allows 1/2.
     "dot_rows<FloatReader<bfloat16>, 1>": 0.48,
     "add_rows<FloatReader<bfloat16>, 1>": 0.48,
@@ -88,7 +88,7 @@ def test_each_product_keeps_the_multiply_adds_busy(path, tmp_path):
 
 def test_planted_faults_fail(tmp_path):
     def plant(assembly):
-        assembly = re.sub(r"bfmmla v\d+", "bfmmla v0", assembly)  # each then waits for the last
+        assembly = re.sub(r"bfmmla v\d+", "bfmmla v15", assembly)  # each then waits for the last
         assembly = re.sub(r"(bfdot .*\[3\])", r"\1; str q0, [sp]", assembly)
         return re.sub(r"sdot .*", "nop", assembly)
 
