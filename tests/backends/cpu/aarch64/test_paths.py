@@ -13,7 +13,7 @@ from tests.backends.cpu.aarch64 import build
 pytestmark = pytest.mark.full
 
 # Each path runs on a model that has nothing newer, so a later instruction in it is an illegal one.
-MODELS = {"portable": "cortex-a72"}
+MODELS = {"neon_bf16": "max", "neon_dot": "neoverse-n1", "neon": "cortex-a72", "portable": "cortex-a72"}
 
 
 @pytest.fixture(autouse=True)
