@@ -92,7 +92,6 @@ def test_select_with_one_query_stays_within_its_memory(amx):
 )
 def test_which_steps_multiply_in_tiles(amx, form, in_tiles):
     batch = batch_of(**form)
-    batch.run(amx)  # past any proof on first use
     before = COUNTS.products
     batch.run(amx)
     assert (COUNTS.products > before) == in_tiles

@@ -63,6 +63,7 @@ def main():
 
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     amx = hal.get_backend("cpu")
+    amx.proves_kernels = False
 
     def run(test):
         function = getattr(test_amx, test)
