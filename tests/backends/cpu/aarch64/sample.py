@@ -26,11 +26,12 @@ NAMED = {
 STEP = {"lengths": ((150, 1), (37, 3), (45, 19)), "kv_heads": 1, "group": 4}
 
 
-def one_of_each_kind(recipes):
-    """A kind is a folder of names, and a row of the report."""
+def every_kind(recipes):
+    """A kind is a folder of names, and a row of the report. A sixteenth of all the cases comes too."""
     drawn = sorted(recipes.values(), key=lambda recipe: zlib.crc32(recipe.name.encode()))
     kinds = {(recipe.name.split("/")[0], recipe.feature): recipe for recipe in drawn}
-    yield from (recipe for (folder, _), recipe in kinds.items() if folder not in NAMED)
+    names = sorted({recipe.name for recipe in (*kinds.values(), *drawn[::16])})
+    yield from (recipes[name] for name in names if name.split("/")[0] not in NAMED)
     yield from (recipes[f"{folder}/{name}"] for folder, names in NAMED.items() for name in names)
 
 
@@ -54,6 +55,6 @@ def grid(recipes, offer):
 if __name__ == "__main__":
     session = Session(Request(backend="cpu"))
     print(json.dumps(session.environment()))
-    for recipe in (*grid(session.recipes, session.backend.capabilities), *one_of_each_kind(session.recipes)):
+    for recipe in (*grid(session.recipes, session.backend.capabilities), *every_kind(session.recipes)):
         if any(fnmatch.fnmatch(recipe.name, pattern) for pattern in sys.argv[1:] or ["*"]):
             print(json.dumps(dataclasses.asdict(session.run(recipe))), flush=True)

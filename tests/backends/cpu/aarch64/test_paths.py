@@ -21,8 +21,8 @@ def _tools():
     build.require(build.CROSS, build.QEMU)
 
 
-def python(path, *arguments, program=None):
-    env = build.environment(MODELS[path], program) | {"HAL_CPU_ISA": path}
+def python(path, *arguments, program=None, forced=True):
+    env = build.environment(MODELS[path], program) | {"HAL_CPU_ISA": path * forced}
     return subprocess.run([sys.executable, *arguments], env=env, cwd=build.ROOT, capture_output=True, text=True)
 
 
@@ -39,8 +39,27 @@ def test_each_path_is_found_and_conforms(path):
     found, results = sample(path)
     models = list(MODELS.values())
     assert found == list(MODELS)[models.index(MODELS[path]) :]
-    assert len(results) > 200
-    assert [each for each in results if each["status"] != "passed"] == []
+    assert [each for each in results if each["status"] == "failed"] == []
+    passed = [each["name"] for each in results if each["status"] == "passed"]
+    assert len(passed) > 350
+    assert all(each["name"] in passed for each in results if each["name"].startswith("grid/"))
+
+
+def test_the_backends_own_quickest_tests_pass_on_every_path():
+    chosen = "-k", "decodes_every_byte or depend_on_the_layout or live_key or own_fixed_scale"
+    done = python(
+        "neon_bf16", "-m", "pytest", "-qx", "-pno:cacheprovider", build.HERE.with_name("test_attention.py"), *chosen
+    )
+    assert done.returncode == 0, done.stdout
+
+
+def server_with(tmp_path, path, instruction, planted):
+    right = build.assembly(build.SOURCES / f"isa_{path}.cpp")
+    wrong = tmp_path / right.name
+    text, count = re.subn(rf"(?<=\t){instruction}(\s.*)", planted, right.read_text())
+    assert count
+    wrong.write_text(text)
+    return build.server([wrong if each == right else each for each in build.kernel_assemblies()])
 
 
 @pytest.mark.parametrize(
@@ -49,13 +68,27 @@ def test_each_path_is_found_and_conforms(path):
     ids=["a wrong sign", "a later processor's SDOT"],
 )
 def test_a_planted_fault_fails(tmp_path, planted, sign):
-    right = build.assembly(build.SOURCES / "isa_portable.cpp")
-    wrong = tmp_path / right.name
-    wrong.write_text(re.sub(r"fmla(\t.*)", planted, right.read_text()))
-    program = build.server([wrong if each == right else each for each in build.kernel_assemblies()])
+    program = server_with(tmp_path, "portable", "fmla", planted)
     _, [result] = sample("portable", "grid/float32-float32", program=program)
     assert result["status"] == "failed"
     assert sign in result["message"] + result["actual"]
+
+
+def test_a_path_with_a_wrong_instruction_gives_way(tmp_path):
+    script = """if True:
+        import torch, hal
+        from hal_backends.cpu import CpuBackend
+        from tests.backends.cpu.batches import make_batch
+        spec = hal.CacheSpec(num_kv_heads=1, head_dim=32, dtype="bfloat16")
+        batch = make_batch(spec, hal.AttentionSpec(num_heads=4), [90], [40], torch.bfloat16)
+        assert torch.equal(batch.run(hal.get_backend("cpu"))[0], batch.run(CpuBackend(isa="neon_dot"))[0])
+    """
+    program = server_with(tmp_path, "neon_bf16", "bfmmla", r"bfdot\1")
+    done = python("neon_bf16", "-c", script, program=program, forced=False)
+    assert done.returncode == 0, done.stderr
+    assert re.fullmatch(
+        "The cpu backend does not use its neon_bf16 kernels .* differs from plain torch .*\n", done.stderr
+    )
 
 
 def test_a_read_past_a_tensor_faults():
