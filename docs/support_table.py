@@ -5,12 +5,21 @@ import hal
 EMULATED = "emulated and compiled; never run on its device"
 # Each row is a backend, the chips that it stands for (the first is asked), and its evidence.
 ROWS = (
-    ("cpu", (), "run on its device"),
+    ("cpu", (), "by instruction set, below"),
     ("cuda", ("sm_80", "sm_90", "sm_100"), EMULATED),
     ("rocm", ("gfx90a", "gfx942", "gfx950", "gfx1100"), EMULATED),
     ("xpu", (), "emulated; never compiled for or run on its device"),
     ("iluvatar", (), "a stub, run on CPU tensors"),
     ("reference", (), "run on the CPU"),
+)
+CPU_PATHS = (
+    ("x86-64", ("avx512_bf16", "avx512", "avx2", "portable"), "run on its device"),
+    ("x86-64", ("amx",), "emulated by a software model of the tiles; never run on its device, and no speed is claimed"),
+    (
+        "aarch64",
+        ("neon_bf16", "neon_dot", "neon", "portable"),
+        "emulated by qemu; never run on its device, and no speed is claimed",
+    ),
 )
 FEATURES = {
     "mla": "MLA",
@@ -42,7 +51,9 @@ def table() -> str:
         lacking = ", ".join(name for feature, name in FEATURES.items() if not getattr(offer, feature))
         features = f"all but {lacking}" if lacking else "all"
         lines.append([f"`{name}` {', '.join(chips)}".strip(), formats, ", ".join(offer.layouts), features, evidence])
-    rows = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    paths = [["Processor", "Instruction sets of `cpu`", "Evidence"], ["---"] * 3]
+    paths += [[kind, ", ".join(f"`{name}`" for name in names), evidence] for kind, names, evidence in CPU_PATHS]
+    rows = "\n\n".join("\n".join(f"| {' | '.join(line)} |" for line in each) for each in (lines, paths))
     return f"{rows}\n\nThe features are: {', '.join(FEATURES.values())}."
 
 
