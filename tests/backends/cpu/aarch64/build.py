@@ -28,7 +28,6 @@ ROOT = HERE.parents[3]
 SOURCES = ROOT / "backends/cpu/csrc"
 BUILD = ROOT / "build/aarch64"
 CROSS, NATIVE, QEMU = "aarch64-linux-gnu-g++", "g++", "qemu-aarch64"
-MCA = "llvm-mca-19" if shutil.which("llvm-mca-19") else "llvm-mca"
 BINDINGS = "module", "nanobind"
 
 
