@@ -76,7 +76,8 @@ __attribute__((noinline)) void dot_rows(const Product& keys, i64 query, Fetcher&
   using Sum = typename Reader::Sum;
   constexpr int kQueries = Reader::kQueriesInVector, kKeys = Reader::kKeysInVector, kVectors = kStretch / kKeys;
   constexpr int N = patch_width<Reader>(R);
-  constexpr bool kFetches = kKeys == 1 && fetches_within(N * slice_bytes(Reader::kFormat));
+  // With more queries, the bursts between patches are small. Two keys in a vector leave no registers for addresses.
+  constexpr bool kFetches = R * kQueries <= 6 && kKeys == 1 && fetches_within(N * slice_bytes(Reader::kFormat));
   const i64 count = std::min<i64>(R * kQueries, keys.queries - query), work = count * kKeys * keys.dim * keys.work;
   const Turns turns = kFetches ? Turns(slices_in(keys.dim)) : Turns();
   for (i64 column = keys.columns.begin; column < keys.columns.end; column += kStretch) {

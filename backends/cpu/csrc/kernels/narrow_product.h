@@ -105,8 +105,8 @@ __attribute__((noinline)) Product decoded(Product stored, Span elements, float* 
   constexpr int kOperands = Reader::kOperands;
   const i64 slices = slices_in(int(elements.size())), row_floats = slices * kOperands * kLanes;
   for (i64 column = stored.columns.begin; column < stored.columns.end; column += 2) {
-    const char *const even = stored.rows + stored.offsets[column], *const odd =
-                                                                       stored.rows + stored.offsets[column + 1];
+    const char* const even = stored.rows + stored.offsets[column];
+    const char* const odd = stored.rows + stored.offsets[column + 1];
     float* to = memory + (column - stored.columns.begin) * row_floats;
     offsets[column] = (to - memory) * sizeof(float), offsets[column + 1] = offsets[column] + row_floats * sizeof(float);
     const auto decode_slice = [&](i64, auto slice_of) HAL_LAMBDA {

@@ -24,19 +24,22 @@ struct Route {
     round_heads = cdiv(heads, cdiv(heads, most_heads));
 
     const i64 column_bytes = (heads_together ? round_heads : 1) * row_bytes;
-    // Short steps keep to address order, but each parks the sums. So they grow with the arithmetic on a line.
-    const i64 on_a_line = multiply_adds * kLineBytes / slice_bytes(cache.value.format);
-    const i64 bytes = std::clamp(on_a_line * kLeastLead / 4, kLeastLead, 4 * kLeastLead);
+    // Short steps keep to address order. But each parks the sums, which only pays where memory is the limit.
+    const bool waits_for_memory = multiply_adds * kLineBytes <= kLineMultiplyAdds * slice_bytes(cache.value.format);
+    const i64 bytes = waits_for_memory ? kLeastLead : 4 * kLeastLead;
     value_step = kNarrowTile;
     while (cache.has_own_values() && value_step > kStreams && value_step * column_bytes > bytes * 4 / 3)
       value_step /= 2;
-    // Where values come with their keys, the dot products range over a whole tile in half its time.
-    lead = std::max((values_apart ? value_step : kNarrowTile * 2 / 3) * column_bytes, kLeastLead) / kStreams;
+    // Where values come with their keys, the dot products range over a whole tile in half its time, or less.
+    const i64 columns = values_apart ? value_step : packed ? kNarrowTile * 2 / 3 : kNarrowTile;
+    lead = std::max(columns * column_bytes, kLeastLead) / kStreams;
   }
 
  private:
   // A round takes up to so many bytes of each token's keys.
   static constexpr i64 kRoundBytes = 2048;
+  // What a core can do while a line arrives.
+  static constexpr i64 kLineMultiplyAdds = 8;
   // About what memory delivers while one request waits.
   static constexpr i64 kLeastLead = 8 << 10;
 

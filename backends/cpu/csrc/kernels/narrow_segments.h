@@ -63,10 +63,7 @@ class SegmentProducts {
   }
 
   static HAL_INLINE void gather(const Product& whole, const Segment& segment, Vec (&scales)[kVectors]) {
-    alignas(64) float each[kNarrowTile] = {};
-    for (i64 c = 0; c < whole.columns.end; ++c)
-      each[c] = load<float>(whole.rows + whole.offsets[c] + segment.scale_byte);
-    std::memcpy(scales, each, sizeof each);
+    gather_floats(whole.rows + segment.scale_byte, whole.offsets, whole.columns.end, reinterpret_cast<float*>(scales));
   }
 };
 

@@ -33,6 +33,15 @@ HAL_INLINE void interleave_streams(const Read& read, float* to) {
   }
 }
 
+// Fills kNarrowTile floats: one from each of so many columns, and then zeros. A gather instruction would be slower.
+HAL_INLINE void gather_floats(const char* base, const i64* offsets, i64 columns, float* to) {
+  for (i64 c = columns; c < kNarrowTile; c += kLanes) store(to + c, Vec{});
+  for (i64 first = 0; first < columns; first += kStretch) {
+    HAL_UNROLL
+    for (int c = 0; c < kStretch; ++c) to[first + c] = load<float>(base + opaque(offsets[first + c]));
+  }
+}
+
 // The keys of some candidates, as columns: column c is the next key of stream c % kStreams.
 // Spare columns repeat a key, with position -1.
 struct NarrowTile {
@@ -64,11 +73,7 @@ struct NarrowTile {
   // One head's scales by column, and 0 past the last.
   HAL_INLINE void gather(const Paged& scales, i64 head, const i64* offsets, float* to) const {
     const char* const base = scales.data + head * scales.head;
-    if (!has_dense_streams(scales)) {
-      for (int c = 0; c < kNarrowTile; c += kLanes) store(to + c, Vec{});
-      for (int c = 0; c < columns; ++c) to[c] = load<float>(base + offsets[c]);
-      return;
-    }
+    if (!has_dense_streams(scales)) return gather_floats(base, offsets, columns, to);
     const auto read = [&](int key) HAL_LAMBDA {
       const int column = key % kStreamKeys * kStreams + key / kStreamKeys;
       return load(base + offsets[column]);
