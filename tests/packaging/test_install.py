@@ -62,7 +62,7 @@ def test_the_sdist_builds_a_wheel_that_holds_everything_and_runs(clone, tmp_path
     shipped = set(zipfile.ZipFile(wheel).namelist())
     for folder, package in {"hal": "hal", "backends": "hal_backends", "conformance": "hal_conformance"}.items():
         for path in output_of("git", "ls-files", cwd=clone / folder).split():
-            assert f"{package}/{path}" in shipped or path.startswith("cpu/csrc/")
+            assert (f"{package}/{path}" in shipped) != path.startswith("cpu/csrc/"), path
     entry_points = next(name for name in shipped if name.endswith("/entry_points.txt"))
     declared = zipfile.ZipFile(wheel).read(entry_points)
     assert b"[vllm.general_plugins]\nkv_hal = hal.vllm:register" in declared

@@ -1,6 +1,6 @@
 """Runs a fixed sample of the conformance cases on the cpu backend, and prints a line of JSON for each.
 
-The whole suite takes about ten minutes for each path under qemu. Arguments are patterns that narrow the sample.
+The whole suite is too slow under qemu. Arguments are patterns that narrow the sample.
 """
 
 import dataclasses
