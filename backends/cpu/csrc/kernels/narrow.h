@@ -42,7 +42,7 @@ class Narrow {
         const i64 goal = fetcher.end() + route.lead;
         if (heads.end < unit.heads) queue(*tile, round_from(heads.end));
         if (heads.end == unit.heads && more) queue(*next, round_from(0));
-        fetcher.aim(goal, heads.size() * tile->columns * queries * row_bits);
+        fetcher.aim(goal, heads.size() * (tile->columns + route.softmax_columns) * queries * row_bits);
         const i64 at_once = route.heads_together ? heads.size() : 1;
         for (i64 i = 0; i < heads.size(); i += at_once) weigh_keys(*tile, heads.begin + i, at_once, weights_of(i));
         for (i64 i = 0; i < heads.size(); i += at_once) sum_values(*tile, heads.begin + i, at_once, weights_of(i));
@@ -129,7 +129,9 @@ class Narrow {
     } else {
       dot_stored(keys, fetcher);
     }
-    for (i64 i = 0; i < heads; ++i) weigher.weigh(tile, head + i, scales[i], weights + i * queries * kNarrowTile);
+    for (i64 i = 0; i < heads; ++i, weights += queries * kNarrowTile) {
+      weigher.weigh(tile, head + i, scales[i], weights, fetcher, route.softmax_columns * row_bits);
+    }
   }
 
   HAL_INLINE void sum_values(const NarrowTile& tile, i64 head, i64 heads, float* weights) {

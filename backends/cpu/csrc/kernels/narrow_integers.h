@@ -46,7 +46,9 @@ class IntegerQueries {
     for (int part = 0; part < parts(key); ++part) {
       float* const to = operands + (head * parts(key) + part) * stride + query * kPartFloats;
       const std::int32_t* const first = integers + part / numbers * numbers * kPartElements + part % numbers;
-      for (int i = 0; i < kPartElements; ++i) set_integer(to, i, std::int16_t(first[numbers * i]));
+      with_constant<4>(numbers, [&](auto constant) HAL_LAMBDA {
+        for (int i = 0; i < kPartElements; ++i) set_integer(to, i, std::int16_t(first[constant * i]));
+      });
     }
     const float largest_key = 1 << (bits_of(key.format) - 1);
     const float worst_error = sum_of_lanes(errors) * largest_key * std::abs(scale.early) * std::abs(scale.late);

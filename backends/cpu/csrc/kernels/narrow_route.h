@@ -11,8 +11,9 @@ struct Route {
   i64 row_bytes;        // of a key, and of a packed value with it
   bool heads_together;  // a token's rows follow each other, so one product takes all the heads of a round
   i64 round_heads;
-  i64 value_step;  // the columns whose values are read at a time
-  i64 lead;        // the bytes of each stream by which fetching runs ahead
+  i64 value_step;       // the columns whose values are read at a time
+  i64 lead;             // the bytes of each stream by which fetching runs ahead
+  i64 softmax_columns;  // a head's softmax fetches as much as the products of so many columns do
 
   // `multiply_adds` is what the queries of a head spend on a slice of a value.
   Route(const Cache& cache, i64 heads, i64 multiply_adds) {
@@ -30,9 +31,11 @@ struct Route {
     value_step = kNarrowTile;
     while (cache.has_own_values() && value_step > kStreams && value_step * column_bytes > bytes * 4 / 3)
       value_step /= 2;
-    // Where values come with their keys, the dot products range over a whole tile in half its time, or less.
-    const i64 columns = values_apart ? value_step : packed ? kNarrowTile * 2 / 3 : kNarrowTile;
-    lead = std::max(columns * column_bytes, kLeastLead) / kStreams;
+    // Packed keys range over a whole tile's memory in half its time. MLA's segments do so at once.
+    const i64 ahead = packed ? kNarrowTile / 2 * column_bytes + kLeastLead : value_step * column_bytes;
+    lead = std::max(ahead, kLeastLead) / kStreams;
+    // The lead grows by what the softmax fetches, so in a long round it fetches nothing.
+    softmax_columns = round_heads <= 4 ? 6 : 0;
   }
 
  private:

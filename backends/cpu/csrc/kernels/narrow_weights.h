@@ -1,7 +1,7 @@
 // The narrow kernel's softmax, between its two products.
 #pragma once
 
-#include "narrow_tile.h"
+#include "narrow_fetch.h"
 #include "query.h"
 #include "state.h"
 
@@ -19,8 +19,10 @@ class Weigher {
           float* totals, const LogitScale* scales)
       : call(call), unit(unit), leg(leg), mask(mask), softmax(softmax), totals(totals), scales(scales), rule(call) {}
 
-  // Works in place on one head's dots[query][column]. `k_scales` are by column, if keys have any.
-  __attribute__((noinline)) void weigh(const NarrowTile& tile, i64 head, const float* k_scales, float* dots) const {
+  // Works in place on one head's dots[query][column]. `k_scales` are by column, if keys have any. A query counts as so
+  // much `work`.
+  __attribute__((noinline)) void weigh(const NarrowTile& tile, i64 head, const float* k_scales, float* dots,
+                                       Fetcher& fetcher, i64 work) const {
     const Side &key = call.cache.key, &value = call.cache.value;
     const i64 kv_head = unit.first_head + head;
     alignas(64) float v_scales[kNarrowTile];
@@ -35,6 +37,7 @@ class Weigher {
     const bool plain = all_visible && !masked && rule.is_idle();
     Biases biases;
     for (i64 query = leg.queries.begin; query < leg.queries.end; ++query, dots += kNarrowTile) {
+      if (work) fetcher.advance(work);
       const LogitScale scale = scales[head * unit.queries + query];
       Vec logits[kVectors];
       HAL_UNROLL
