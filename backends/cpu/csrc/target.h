@@ -20,9 +20,13 @@
 #define HAL_END_TARGET
 #endif
 
-// GNU as knows Arm's dot products only from Armv8.2 on. Naming that would lower the target of a build for a later one.
-#if defined(__clang__) || defined(__ARM_FEATURE_DOTPROD) || defined(__ARM_FEATURE_JCVT)
+// GNU as knows Arm's dot products only from Armv8.2 on. Naming that drops the features of the build's own flags, and
+// g++ then refuses to inline a fortified memcpy. So it is named only where those flags show no sign of Armv8.2.
+#if defined(__clang__) || defined(__ARM_FEATURE_DOTPROD) || defined(__ARM_FEATURE_JCVT) || \
+    (defined(__ARM_FEATURE_QRDMX) && defined(__ARM_FEATURE_FP16_SCALAR_ARITHMETIC))
 #define HAL_ARMV8_2
+#elif defined(__ARM_FEATURE_CRYPTO)
+#define HAL_ARMV8_2 "arch=armv8.2-a+crypto"
 #else
 #define HAL_ARMV8_2 "arch=armv8.2-a"
 #endif

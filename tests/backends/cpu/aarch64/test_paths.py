@@ -111,3 +111,17 @@ def test_the_bindings_compile(tmp_path):
     stand_in.write_text(f'#include "/usr/include/{sysconfig.get_config_var("MULTIARCH")}/{config}"')
     output = "-O0", "-c", "-o", tmp_path / "module.o"
     build.output_of(build.CROSS, *build.flags(), f"-I{tmp_path}", *output, build.SOURCES / "module.cpp")
+
+
+@pytest.mark.parametrize("arch", ["armv8-a+crypto", "armv8.2-a+fp16", "armv8.2-a+sve", "armv9-a"])
+def test_a_paths_target_keeps_the_features_of_the_users_flags(tmp_path, arch):
+    (source := tmp_path / "path.cpp").write_text("""
+        #include "target.h"
+        HAL_BEGIN_TARGET(HAL_ARMV8_2 "+dotprod+bf16")
+        void path(char* to, int bytes) {
+          std::memset(to, 0, bytes);
+          asm("sdot v0.4s, v1.16b, v2.16b; bfmmla v0.4s, v1.8h, v2.8h");
+        }
+    """)
+    flags = f"-march={arch}", "-D_FORTIFY_SOURCE=2"  # Ubuntu's compilers fortify by default
+    build.output_of(build.CROSS, *build.flags(), *flags, "-c", source, "-o", tmp_path / "path.o")
