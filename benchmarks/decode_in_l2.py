@@ -20,14 +20,7 @@ L2_BYTES = 256 << 10
 
 
 def calls(work: Workload) -> dict[str, Callable[[], object]]:
-    backend, problem = hal.get_backend("cpu"), Problem(work)
-    spec = hal.CacheSpec(
-        num_kv_heads=work.kv_heads,
-        head_dim=work.head_dim,
-        latent_dim=work.latent_dim,
-        dtype=work.cache_dtype,
-        layout=work.layout,
-    )
+    backend, problem, spec = hal.get_backend("cpu"), Problem(work), hal.CacheSpec(**work.spec_fields())
     table, slots, blocks = problem.paging(spec.block_size)
     layers = [backend.allocate(spec, blocks) for _ in range(problem.copies(problem.nbytes))]
     for layer in layers:

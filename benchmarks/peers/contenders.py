@@ -15,13 +15,7 @@ def kv_hal(problem: Problem) -> Run:
     import hal
 
     work, backend = problem.work, hal.get_backend("cpu")
-    spec = hal.CacheSpec(
-        num_kv_heads=work.kv_heads,
-        head_dim=work.head_dim,
-        latent_dim=work.latent_dim,
-        dtype=work.cache_dtype,
-        layout=work.layout,
-    )
+    spec = hal.CacheSpec(**work.spec_fields())
     table, slots, blocks = problem.paging(spec.block_size)
 
     def allocate() -> hal.LayerCache:

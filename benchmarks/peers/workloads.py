@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -26,6 +27,11 @@ class Workload:
     layout: str | None = None
     packed: bool = False
     """Whether each of kv-hal's values lies right behind its key, as in vLLM's cache."""
+
+    def spec_fields(self) -> dict[str, Any]:
+        """Those of its `hal.CacheSpec`. A peer's interpreter may lack kv-hal."""
+        shape = {"num_kv_heads": self.kv_heads, "head_dim": self.head_dim, "latent_dim": self.latent_dim}
+        return {**shape, "dtype": self.cache_dtype, "layout": self.layout}
 
     def for_peers(self) -> "Workload":
         """Without the choices that only kv-hal is given."""
