@@ -85,12 +85,10 @@ const Attention* amx_attention(const Cache& cache, Format dtype) {
   const Attention* const in_floats = kAvx512.attention(cache, dtype);
   return kAvx512Bf16.attention(cache, dtype) == in_floats ? in_floats : &kInTiles;
 }
-StoreRow store_row(Format stored) { return kAvx512.store_row(stored); }
-LoadRow load_row(Format stored) { return kAvx512.load_row(stored); }
 
 }  // namespace
 }  // namespace hal
 HAL_END_TARGET
 
-const hal::Isa hal::kAmx = {"amx", amx_attention, store_row, load_row};
+const hal::Isa hal::kAmx = with_rows_of<kAvx512>("amx", amx_attention);
 #endif

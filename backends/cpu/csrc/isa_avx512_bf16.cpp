@@ -19,12 +19,10 @@ const Attention* bf16_attention(const Cache& cache, Format dtype) {
       exact && dtype == Format::bfloat16 && Bf16Math::reads(cache.key.format) && Bf16Math::reads(cache.value.format);
   return served ? &kAttention<Bf16Math> : kAvx512.attention(cache, dtype);
 }
-StoreRow store_row(Format stored) { return kAvx512.store_row(stored); }
-LoadRow load_row(Format stored) { return kAvx512.load_row(stored); }
 
 }  // namespace
 
-const Isa kAvx512Bf16 = {"avx512_bf16", bf16_attention, store_row, load_row};
+const Isa kAvx512Bf16 = with_rows_of<kAvx512>("avx512_bf16", bf16_attention);
 
 }  // namespace hal
 #endif

@@ -26,12 +26,10 @@ const Attention* bf16_attention(const Cache& cache, Format dtype) {
                       BfdotMath::reads(cache.value.format);
   return served ? &kBf16 : kNeonDot.attention(cache, dtype);
 }
-StoreRow store_row(Format stored) { return kNeon.store_row(stored); }
-LoadRow load_row(Format stored) { return kNeon.load_row(stored); }
 
 }  // namespace
 
-const Isa kNeonBf16 = {"neon_bf16", bf16_attention, store_row, load_row};
+const Isa kNeonBf16 = with_rows_of<kNeon>("neon_bf16", bf16_attention);
 
 }  // namespace hal
 #endif

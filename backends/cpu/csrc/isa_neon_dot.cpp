@@ -17,12 +17,10 @@ const Attention* dot_attention(const Cache& cache, Format dtype) {
   const bool served = is_integer(cache.key.format) && dtype == Format::bfloat16;
   return served ? &kAttention<FloatMath> : kNeon.attention(cache, dtype);
 }
-StoreRow store_row(Format stored) { return kNeon.store_row(stored); }
-LoadRow load_row(Format stored) { return kNeon.load_row(stored); }
 
 }  // namespace
 
-const Isa kNeonDot = {"neon_dot", dot_attention, store_row, load_row};
+const Isa kNeonDot = with_rows_of<kNeon>("neon_dot", dot_attention);
 
 }  // namespace hal
 #endif

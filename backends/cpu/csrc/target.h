@@ -10,6 +10,17 @@
 
 #include "types.h"
 
+namespace hal {
+
+// An instruction set that has only attention of its own, and writes and reads rows as `Base` does.
+template <const Isa& Base>
+static constexpr Isa with_rows_of(const char* name, decltype(Isa::attention) attention) {
+  return {name, attention, [](Format stored) { return Base.store_row(stored); },
+          [](Format stored) { return Base.load_row(stored); }};
+}
+
+}  // namespace hal
+
 #define HAL_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
 #define HAL_BEGIN_TARGET(features) \
