@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The public names load on first use. They need torch, which takes seconds to import, and the `hal` command
 # must be in charge of Ctrl-C before then.
