@@ -1,4 +1,8 @@
-# The check of the SGLang adapter, on the official wheel in an environment of its own. docs/sglang.md describes it.
+# The check of the SGLang adapter, on the official wheel in an environment of its own.
+# SGLANG_PYTEST="-m full" runs the test of NGRAM, which is otherwise left out because SGLang first compiles C++ for it.
+#
+# To move to another release, change the pins in tests/sglang/official/requirements.txt and the release in
+# hal/sglang/__init__.py. Look for new options and arguments that reach an attention backend, and run the check.
 
 .PHONY: sglang-check
 

@@ -1,4 +1,13 @@
-# The checks of the vLLM adapter, on official wheels in an environment of their own. docs/vllm.md describes them.
+# The checks of the vLLM adapter, on official wheels in an environment of their own.
+#
+#   make vllm-check                         all tests on the newest release, and `every_release` on the oldest
+#   make vllm-test VLLM_RELEASE=0.34.0      all the tests on any release
+#   make vllm-test VLLM_PYTEST="-m full"    a model compiled with Inductor, which `vllm-check` leaves out
+#
+# To support a new release, mend what `python -m hal.vllm` lists, and keep every difference between releases in
+# hal/vllm/_releases.py. Once the tests pass, add it to KNOWN in hal/vllm/_fit/__init__.py, and name it below. That
+# check finds what the adapter uses by following annotations, so annotate each of vLLM's objects with its class. It
+# reports one that it cannot follow, and a test forbids reading an attribute with a default, which would hide a rename.
 
 .PHONY: vllm-check vllm-test
 

@@ -15,6 +15,7 @@ from hal.sglang import _NAME
 logger = logging.getLogger(__name__)
 
 _CHOICES = {
+    # SGLang keeps its block formats' scales apart from the rows, and has int8 and fp8_ds_mla only for sparse attention.
     "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"),
     "speculative_algorithm": (None, "EAGLE", "EAGLE3", "STANDALONE", "NGRAM"),
 }

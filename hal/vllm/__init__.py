@@ -1,4 +1,7 @@
-"""Makes vLLM use kv-hal for attention and cache writes when HAL_VLLM=1. vLLM calls `register` by itself."""
+"""Makes vLLM use kv-hal for attention and cache writes when HAL_VLLM=1. vLLM calls `register` by itself.
+
+The adapter uses only kv-hal's public API, so its source also shows how to put kv-hal into an engine.
+"""
 
 import os
 from pathlib import Path

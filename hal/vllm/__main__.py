@@ -1,4 +1,8 @@
-"""Checks every name and signature that kv-hal's adapter relies on against vLLM's source, without running vLLM."""
+"""Checks every name and signature that kv-hal's adapter relies on against vLLM's source, without running vLLM.
+
+It covers imports, attributes, fields, enum members, calls and overrides, including new arguments and abstract methods.
+It cannot see a change of meaning. The status is 0 if all fit, 1 if one does not, and 2 if one cannot be read.
+"""
 
 import argparse
 import sys
@@ -10,7 +14,6 @@ from hal.vllm._fit.source import Package
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Returns 0 if all fit, 1 if one does not, and 2 if one cannot be read."""
     parser = argparse.ArgumentParser(prog="python -m hal.vllm", description=__doc__)
     parser.add_argument("vllm", nargs="*", type=Path, help="a wheel or a folder (default: the installed vLLM)")
     status = 0

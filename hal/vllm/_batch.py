@@ -52,7 +52,10 @@ class Batch:
 
     @functools.cached_property
     def kv_lens(self) -> torch.Tensor:
-        """[seqs], on the host. That waits for the device."""
+        """[seqs], on the host. That waits for the device.
+
+        With `device_lengths`, only images, windows on both sides, and MLA with several queries a sequence need them.
+        """
         kv_lens: torch.Tensor = self.common.seq_lens.cpu()
         return kv_lens
 

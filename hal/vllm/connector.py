@@ -25,8 +25,27 @@ class PrefixStoreConnector(SchedulerSide):
     Name it in vLLM's `KVTransferConfig`. vLLM makes one for its scheduler and one for each worker, and is the only
     caller of its methods.
 
-    In one step the workers look a prompt up. In a later one they load it, and the request runs only once every rank
-    has said whether it filled the blocks. So no step ever reads a block whose load failed.
+    **Loading.** The scheduler never touches the store, so it may run in a process of its own. In one step each rank
+    looks a prompt up and reads it into staging memory. The shortest hit counts, and it never covers the last token. In
+    a later step the ranks copy it into vLLM's blocks, reading again whatever has left staging memory. The request runs
+    only once every rank has said whether it filled the blocks, so no step ever reads a block whose load failed. vLLM
+    computes such a hit instead, but still counts it as cached.
+
+    **Saving.** A prompt is saved after its step has succeeded, unless the last layer's keys or values are not finite.
+    One that comes in chunks is saved whenever it has grown by a sixteenth, and at its end, or after every step if the
+    model has windows or recurrent layers. Computed tokens are always written, and those of a hit only if the store
+    lacks them. So using a prefix brings back what the store has lost of it. The connector leaves old records in place
+    when the model or vLLM changes, and when vLLM resets its caches.
+
+    **Windows and recurrent layers.** vLLM's hybrid allocator stays on, so an engine holds as many sequences as it does
+    without the connector. A window or a chunk saves every computed token, and loads only those that the next token
+    sees. A recurrent layer saves the states that vLLM keeps at the end of a block: at the prompt's last, where it has
+    seen prompts part, and where a step ends. They need prefix caching, which vLLM leaves off by default for a model
+    with no attention at all.
+
+    **Watching.** vLLM's log says when the store is reached, lost and back, and `hal store info` lists a model under its
+    `served_model_name`. The counters are summed over an engine's ranks. They travel with its steps, so a write that
+    ends in an idle engine shows at the next request.
 
     Args:
         vllm_config: The engine's configuration. Its `kv_connector_extra_config` holds the connector's options.

@@ -1,4 +1,10 @@
-"""These tests need vLLM, and so an environment of their own. `make vllm-check` builds it and runs them."""
+"""These tests need vLLM, and so an environment of their own. `make vllm-check` builds it and runs them.
+
+Greedy tokens must be transformers', with log-probabilities within a tolerance, and calls to our kernels are counted.
+Releases after the oldest must take the model runner that GPUs use, whose own kernels Triton interprets. CUDA graphs and
+asynchronous scheduling stay off, as on any CPU. The wheels are built for CUDA, so custom operators are off, and
+plugin/ stands in for a few native calls outside attention. It cannot sample, so it is of no use for serving.
+"""
 
 import collections
 import importlib.util
