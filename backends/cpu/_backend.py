@@ -13,7 +13,20 @@ from hal_backends.cpu._paths import Paths
 
 
 class CpuBackend(hal.Backend):
-    """Reads blocks in place, on torch's threads. `isa`, or else HAL_CPU_ISA, forces an instruction set."""
+    """Reads blocks in place, on torch's threads. `isa`, or else HAL_CPU_ISA, forces an instruction set.
+
+    A run whose only options are `write` and `out` is one native call, which checks the tensors itself. That needs a
+    torch with DLPack's C exchange API, which 2.8 lacks. Any other run is checked in Python, and gives the same bits.
+
+    Sequences that begin with the same blocks share the reads of them, which changes no bit. That applies to those with
+    fewer than 32 queries for each KV head, or fewer than 16 where `amx` multiplies in tiles. It does not apply with a
+    mask or `top_k`, or between sequences whose windows or chunks begin at different keys.
+
+    `amx` and the sets with `bf16` in their names differ from the next only for bfloat16 queries. `amx` is passed over
+    if Linux declines its tiles. A set that has run only in emulation is compared with plain torch at the first write,
+    plan or `select` of each kind, and the verdict lasts for the process. `describe`, and so `hal backends`, tries every
+    format at one size. `hal-conformance` turns these proofs off, so it tests the set that its report names.
+    """
 
     name = "cpu"
     priority = 10

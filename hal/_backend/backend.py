@@ -134,9 +134,12 @@ class Backend(Storage):
     ) -> UncachedPlan:
         """Plans attention over keys and values that are in no paged cache, and are passed to each run instead.
 
+        To write to a contiguous cache as well, or to quantise it, `wrap` it with `layout="HND"` and its length as
+        `block_size`, and give `ForwardMeta.contiguous` to an ordinary `plan`.
+
         Args:
-            spec: The keys' sizes and float dtype. It may not be quantised, rotated or paged per head, nor have a
-                `value_dtype`.
+            spec: The keys' sizes, with the queries' float dtype. It may not be quantised, rotated or paged per head,
+                nor have a `value_dtype`.
             attention: The attention over them.
             meta: The step's lengths, from `ForwardMeta.contiguous`.
             length: With this, keys and values are a contiguous cache `[seqs, kv_heads, length, dim]`, which is read

@@ -254,12 +254,15 @@ class BasePlan(HasHandle):
                 it, summed over the key's query group and over the queries.
             score_queries: bool `[tokens]`, the queries that add to `scores`. By default all do.
             mask: `[tokens, heads or 1, width]`, whose last column is the sequence's last key. In a bool mask, True
-                means seen. A float mask is added after the softcap. Keys before the first column are visible.
-            indices: int32 `[tokens, top_k]`, the distinct positions that each query sees, in any order. -1 is none.
-                With `[tokens, kv_heads, top_k]`, each KV head has its own.
+                means seen. A float mask is added after the softcap. Keys before the first column are visible, and
+                columns before the first key are ignored. Bool and float32 masks are read in place, even as expanded
+                views. Others are converted in each run.
+            indices: int32 or int64 `[tokens, top_k]`, the distinct positions that each query sees, in any order. -1 is
+                none. With the `head_indices` capability, `[tokens, kv_heads, top_k]` gives each KV head its own.
             padded: Whether the tensors that have one item for each query may be longer than the step. The output for
-                the extra queries is 0.
-            q_scale: What fp8 queries are multiplied by: a number, or a float32 tensor of one or of `[heads]`.
+                the extra queries is 0, and their LSE is -inf.
+            q_scale: What fp8 queries are multiplied by: a number, or a float32 tensor of one or of `[heads]`. The
+                default is 1.
 
         Returns:
             The output `[tokens, heads, value_dim]`, or with `return_lse` a pair of that and float32 `[tokens, heads]`.
@@ -299,7 +302,10 @@ class BasePlan(HasHandle):
         """Chooses each query's best `top_k` keys, as a sparse model's indexer does, for another plan's `indices`.
 
         A key's score is `scale * sum(weights[h] * relu(q[h] · key) for h in heads)`. Only the keys that the plan's
-        other rules let a query see can be chosen. Of keys with equal scores, the earlier is the better.
+        other rules let a query see can be chosen. Of keys with equal scores, the earlier is the better. The choice
+        depends neither on the batch nor on how a prompt is split, and the scores of all queries, heads and keys are
+        never held at once. If a key stands for a group of tokens, turn `causal` off, and say with `key_ranges` which
+        groups each query sees.
 
         Args:
             q: `[tokens, heads, head_dim]`, as for `run`. Multiply the scales of fp8 queries into `weights`.

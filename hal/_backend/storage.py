@@ -118,7 +118,8 @@ class Storage(HasHandle):
         """Makes a layer over the engine's own tensors, without copying them.
 
         Their last axis must be contiguous. The other axes may have any strides if the backend declares `strided`. An
-        fp8 cache may be held as uint8, and one in fp8_ds_mla as float8_e4m3fn.
+        fp8 cache may be held as uint8, and one in fp8_ds_mla as float8_e4m3fn. The checks take time, so keep the
+        layer, or a `LayerForm` if you must not keep its tensors alive.
 
         Args:
             spec: What the layer holds. If it names no layout, the key's shape decides.

@@ -2,6 +2,7 @@
 
 No graph is given the cache. It has only a layer's handle, so it can neither copy the cache nor trip over layers that
 are views of one buffer. Instead, every operator claims to change `ORDER`, which keeps the calls in their order.
+As with any function, torch compiles once more when the number of tokens first changes.
 """
 
 from typing import Any

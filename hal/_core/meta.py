@@ -158,8 +158,10 @@ class ForwardMeta(_MetaFields):
         cu_seqlens_q: Cumulative offsets from 0, `[seqs + 1]`, in place of `q_lens`.
         cu_seqlens_k: Cumulative offsets from 0, in place of `kv_lens`.
         max_kv_len: An upper bound on `kv_lens`, as one number or `[seqs]`. With it, `kv_lens` may stay on the device.
+            A backend that leaves them there divides its work by the bound.
         first_keys: For `AttentionSpec(key_ranges=True)`, a position for each sequence, `[seqs]`. The keys before it,
-            such as padding on the left, are hidden. It may stand in for `key_ranges`, or narrow them.
+            such as padding on the left, are hidden. It may stand in for `key_ranges`, or narrow them. Positions and
+            `kv_lens` still count the hidden keys.
 
     Raises:
         HalError: If the shapes describe different batches, or if a length is negative or on the wrong device.

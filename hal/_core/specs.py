@@ -30,7 +30,7 @@ class _Spec:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        """Makes a spec from the text that `to_json` gave.
+        """Makes a spec from the text that `to_json` gave. A missing field gets its default.
 
         Raises:
             HalError: If the text is not such an object. An unknown field is an error, so that no option is dropped.
@@ -265,7 +265,9 @@ class AttentionSpec(_Spec):
     band: tuple[int | None, int | None] | None = None
     """A window with two sides, `(before, after)`: the query at p sees from `p - before` to `p + after`.
 
-    None is no limit on that side. To see ahead, set `causal=False`. It sets `key_ranges`, which serve it.
+    None is no limit on that side. To see ahead, set `causal=False`. It sets `key_ranges`, which serve it. It goes by
+    the queries' exact positions, so a plan fetches lengths that are on the device, and refuses per-head paging. Unlike
+    `window`, it lets no block be left out of a table.
     """
 
     def __post_init__(self) -> None:

@@ -47,6 +47,13 @@ def as_tensor(tensor: object, name: str = "tensor") -> Tensor:
 
     Only an adapter that slices or reshapes another framework's tensors needs this.
 
+    Kernels read a tensor through its address. So every call takes plain tensors, `Parameter`s and subclasses that
+    override no operation, but refuses these:
+
+    - DTensors, fake tensors, and other subclasses with their own `__torch_dispatch__` or `__torch_function__`
+    - sparse and nested tensors, and tensors inside `vmap`, `grad` or `functionalize`
+    - tensors whose storage was freed or shrunk, and lazily negated views
+
     Args:
         tensor: A tensor of torch, numpy, Paddle or any other framework.
         name: What an error calls it.

@@ -37,6 +37,7 @@ def flash_attn_func(
         window_size: How many keys a query sees to the left and to the right of its own. -1 is no limit.
         softcap: If it is some c above 0, a logit x becomes `c * tanh(x / c)`.
         alibi_slopes: `[heads]` or `[batch, heads]`. A logit loses the slope times the distance to its key.
+            Slopes of `[batch, heads]` take one run for each sequence.
         deterministic: It concerns only gradients, and so has no effect.
         return_attn_probs: Whether to return the LSE too.
 
@@ -77,7 +78,8 @@ def flash_attn_varlen_func(
         k: `[keys, kv_heads, dim]`, or with a `block_table` a cache as `flash_attn_with_kvcache` takes it.
         v: The values, shaped likewise.
         cu_seqlens_q: `[batch + 1]`, the offsets at which the sequences' queries start, and the last one's end.
-        cu_seqlens_k: The same for the keys. With a table for each head, it may be `[batch * kv_heads + 1]`.
+        cu_seqlens_k: The same for the keys. With a table for each head it is `[batch * kv_heads + 1]`, or
+            `[batch + 1]` if the heads are equally long.
         max_seqlen_q: It is not needed, since the offsets give every length.
         max_seqlen_k: Likewise.
         block_table: `[batch, blocks]`, or `[batch, kv_heads, blocks]`.
@@ -112,6 +114,11 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Appends keys and values to a cache, and attends over it. The other arguments are those of `flash_attn_func`.
+
+    The visible keys are copied in each call if the backend cannot read the cache in place, for its head size, its block
+    size or a layout of the backend's own. On a GPU, the call waits for lengths on the device only in that case, or with
+    left padding, a window that sees ahead, or slopes of `[batch, heads]`. Indices may be int32 or int64. The last plan
+    of each of 64 kinds of call is kept, but none of the caller's tensors.
 
     Args:
         q: `[batch, queries, heads, dim]`.
