@@ -43,27 +43,47 @@ class KVCache:
     A request's id may be any hashable value. A call that raises a `HalError` has changed no request. Several threads
     may share a pool, and each call waits for the one before.
 
+    Layers may differ in size and kind. The pool sorts them into groups whose blocks take equal bytes, so that any group
+    can use any free memory. What its calls count as a block is a page: one block of every layer in a group.
+
+    It reclaims the least recently used prefixes, each from its end. Blocks that have left a window or a chunk go first,
+    except where a later request is likely to resume: at the end of the prompt, at the end of the reply, and where the
+    prompt left a known prefix.
+
+    A request stops offering prefixes once its blocks may differ from what the model would compute for its tokens. That
+    follows an eviction, `reset_prefixes`, a commit with a failed `attend` or unwritten rows, and some imports. Its
+    snapshots then carry no token ids, so no other pool offers it either.
+
     Args:
-        layers: A `(CacheSpec, AttentionSpec)` pair for each layer that stores keys.
+        layers: A `(CacheSpec, AttentionSpec)` pair for each layer that stores keys. There must be at least one. The
+            backend must serve `non_causal` and `key_ranges` for a compressed layer.
         memory: The budget, in bytes or as a text. "40GB" counts in powers of 1,000, and "40GiB" or "40g" in powers
-            of 1,024. All of it is allocated at once.
+            of 1,024. All of it is allocated at once. On a CPU the system maps each page when it is first written, which
+            can make a hit from the prefix store wait longer than reading it does.
         backend: A backend, or its name. By default it is the best one that serves every layer.
-        prefix_caching: Whether requests that begin with the same tokens share blocks.
+        prefix_caching: Whether requests that begin with the same tokens share blocks. It must be off with masks or key
+            ranges of your own, or without causal attention, as equal prefixes then need not have equal keys.
         host_memory: A budget in host memory for the prefixes that the pool reclaims. A later hit brings them back.
         max_truncate: How many tokens `truncate` must be able to go back in layers with a window, a chunk or a
-            recurrent state.
+            recurrent state, and into a compressed layer's group. With `states`, a request holds `max_truncate + 1` of
+            them, and its hit ends at least `max_truncate` tokens before the end of its prompt.
         k_scales: Each layer's fixed scale for quantised keys, or None for a layer that needs none. The default is 1.
         v_scales: The same for values.
         capacity: The largest step. If it is given, every step keeps its plans, slots and positions in the same
-            buffers, so that a graph can capture it.
-        token_fields: For a layer's index, the other fields that it stores for each token.
-        states: For each recurrent layer, the fields that it stores for each sequence.
+            buffers, so that a graph can capture it. Each step then overwrites the last one's, and slots past its tokens
+            are -1. A step with draft trees cannot be captured.
+        token_fields: For a layer's index, the other fields that it stores for each token. They cannot be combined with
+            per-head paging.
+        states: For each recurrent layer, the fields that it stores for each sequence. These layers are numbered
+            separately, from 0. A state at a block boundary is saved with the prefix, and reclaimed like it.
         model: Any text that identifies the weights. The pool refuses to import a request that names another model.
         shard: This rank's heads, as one `HeadShard` or one for each layer. By default it has all heads.
         prefix_store: A folder or a `redis://` URL that keeps prefixes across restarts. It needs `model`, and in a
-            process group of several ranks also `shard`.
-        store_limit: The most bytes that the store may hold. The default is 10 GiB.
-        store_timeout: The most seconds that any one wait for the store may last.
+            process group of several ranks also `shard`. A folder is made when it is first written to.
+        store_limit: The most bytes that the store may hold. This pool's first write makes it the limit of the store,
+            and so of every writer. The default is the store's own limit, or else 10 GiB.
+        store_timeout: The most seconds that any one wait for the store may last. A wait covers a question about up to
+            256 records, or reading or writing up to 128 records or 16 MiB.
 
     Raises:
         HalError: If an argument is malformed, or the memory is too little for one block or cannot be allocated.
@@ -143,6 +163,13 @@ class KVCache:
     ) -> int:
         """Enters a new request, and finds the longest prefix of its prompt that is already stored.
 
+        It looks in the pool, then in host memory, and then in the prefix store. A block's key is a chained SHA-256 hash
+        of the adapter, the salt and all tokens up to its end, so it is the same in every process.
+
+        A hit ends where every layer can go on, which is the end of a block. With recurrent layers it ends where a state
+        was saved, which may lie within a block, or within a compressed layer's group. With `eviction`, it ends before
+        the first query that would score keys, since that query must run.
+
         Args:
             request: An id that is not in use.
             tokens: The prompt's token ids, as a flat list or tensor.
@@ -170,11 +197,18 @@ class KVCache:
     ) -> CacheStep:
         """Reserves blocks for each request's next tokens, and plans their attention.
 
+        Tokens that differ from the rest of a request's prompt are refused, since that usually means that the engine
+        ignored the hit. To give up that rest on purpose, call `truncate(request, length(request))` first.
+
+        A step's time and memory depend only on the blocks that its own requests hold. One long request does not make
+        the others cost more, and in layers with a window or a chunk its length does not matter at all.
+
         Args:
             batch: For each request, the ids of its next tokens, or just their number. Tokens past the prompt whose ids
                 are not given are stored, but never shared as a prefix.
             parents: For each request whose tokens are a tree of drafts, the index of each token's parent among those
-                tokens, or -1 for a root.
+                tokens, or -1 for a root. A parent comes before its children. The backend must serve `mask`, and also
+                `key_ranges` if the model has windows or chunks.
             key_ranges: `[tokens, 2]`, for the layers whose `AttentionSpec` has `key_ranges`.
 
         Returns:
@@ -208,7 +242,8 @@ class KVCache:
 
         Raises:
             HalError: If the request is unknown, offloaded, in the open step or shorter than `length`. Also if `length`
-                is before its last eviction, or needs blocks or a state that `max_truncate` did not keep.
+                is before its last eviction, or needs blocks or a state that `max_truncate` did not keep, or that
+                `set_state` was never given.
         """
         self._pool.run(lifecycle.truncate, request, length)
 
@@ -273,7 +308,7 @@ class KVCache:
         Args:
             request: The request's id.
             background: Whether to return at once, and copy on another thread. A step's `attend` then waits only for
-                its own layer.
+                its own layer. With a `capacity`, a step waits for all as it opens, because a graph cannot wait.
 
         Returns:
             A counter of the layers that have arrived.
@@ -286,6 +321,8 @@ class KVCache:
 
     def export_sequence(self, request: Hashable, shard: Shards = None, *, model: str | None = None) -> Snapshot:
         """Copies a request into a snapshot, with its token ids and all its fields.
+
+        It also carries the position at which each window starts, any eviction scores, and the latest recurrent state.
 
         Args:
             request: The request's id.
@@ -308,6 +345,13 @@ class KVCache:
         eviction: Eviction | None = None,
     ) -> int:
         """Enters a new request from snapshots, and returns its length.
+
+        It shares whichever of its blocks the pool already holds. They serve as a prefix for others only if they needed
+        no conversion.
+
+        Token fields and recurrent state arrive bit for bit, and both sides must declare the same ones. State moves
+        between TP degrees only if its fields have `shards` on both sides. Without them, each rank takes the state of
+        the rank with its own number.
 
         Args:
             request: An id that is not in use.

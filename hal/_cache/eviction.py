@@ -22,13 +22,30 @@ _RECENT = 32
 class Eviction:
     """How the pool compresses one request's cache, by dropping the entries that get the least attention.
 
-    An entry is one KV head's key and value for one token.
+    An entry is one KV head's key and value for one token. Under tensor parallelism, each rank evicts among its own
+    heads. The method is that of KV-Compress (arXiv 2410.00161):
+
+    1. A key's score is its squared attention probability, summed over its query group and over the prompt's last
+        `queries`. It then takes the highest score among `pool_width` tokens, so that neighbours stay together.
+    2. Each head sorts its entries by score, and cuts them into bundles that would each free one block. The first is as
+        large as the head's partly filled last block. The `recent` tokens are never in a bundle.
+    3. A bundle costs as much as its highest score. The cheapest bundles of all heads and layers are dropped until the
+        budget is met, and the remaining entries move into the holes.
+
+    Shared blocks are copied before they change. If there is no room for the copies, the eviction waits until the start
+    of the request's next step.
+
+    Each entry's score and position take 8 bytes of its block, in every per-head pool that can evict. Writing them
+    changes the block, so two requests that both keep scores stop sharing blocks at their next step.
 
     Args:
         evict_to_tokens: The budget. A request keeps this many entries for each layer and KV head on average, and
             heads that need more take them from heads that need fewer.
         when: "prompt" evicts once, after the whole prompt. "continual" evicts after every step that ends over the
-            budget. "manual" evicts only in `KVCache.compress`.
+            budget, so it needs room only for the budget and one step. "manual" evicts only in `KVCache.compress`. With
+            "continual" every step adds to the scores, and with "manual" every query after the prompt does. Before a
+            chat's next turn, call `KVCache.extend_prompt`. For "continual", `hal.hf` runs a prompt in pieces as long as
+            the budget, though at least 32 tokens and at most half of `max_batch_tokens`.
         slack: With "continual", how many tokens a request may grow past the budget before it is cut back.
         recent: How many of the latest tokens every head keeps. By default it is 32, or half the budget if that is less.
         queries: How many of the prompt's last queries score the keys.
@@ -36,7 +53,7 @@ class Eviction:
         equal_heads: Whether to hold each head to the budget by itself.
         scorer: A function `scorer(layer, scores, positions, slots)` that returns the scores to use instead, of which
             the highest are kept. All its tensors are `[kv_heads, entries]`. A shorter head's positions and slots are
-            padded with -1.
+            padded with -1. It may ask the pool questions, but may not change it.
 
     Raises:
         HalError: If an option is out of range, or `slack` is given without "continual".

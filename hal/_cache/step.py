@@ -47,9 +47,11 @@ class _WatchedExit:
 class CacheStep(HasHandle):
     """One forward pass over the pool, with the blocks that `KVCache.step` reserved for it.
 
-    A `with` block commits the step, or abandons it if the block raises. In every tensor, the requests' tokens lie back
-    to back in the order of `requests`. Slots and plans are valid until the step ends. Several threads may share a step,
-    and each call waits for the one before.
+    A `with` block commits the step, or abandons it if the block raises. Without `with`, call `commit` or `abandon`. A
+    step that is dropped without either is abandoned.
+
+    In every tensor, the requests' tokens lie back to back in the order of `requests`. Slots and plans are valid until
+    the step ends. Several threads may share a step, and each call waits for the one before.
     """
 
     requests: tuple[Hashable, ...]
@@ -195,6 +197,9 @@ class CacheStep(HasHandle):
     ) -> torch.Tensor:
         """Writes a sparse indexer's new keys, and gives each query its best `top_k` of them, as `Plan.select` does.
 
+        The keys are a layer of their own, or a token field of the layer that attends. On a backend without `select`,
+        they are copied out of the pool and scored in torch.
+
         Args:
             layer: The layer's index. Its `AttentionSpec` has `top_k`, and says which keys a query sees.
             q: The indexer's queries, `[tokens, heads, dim]`.
@@ -310,6 +315,8 @@ class CacheStep(HasHandle):
     ) -> None:
         """Takes a copy of a request's new recurrent state, which the commit will store.
 
+        Until then the copy lies outside the pool's budget, so that an abandoned step leaves the old state intact.
+
         Args:
             layer: An index into the pool's `states`.
             request: One of the step's requests.
@@ -330,6 +337,10 @@ class CacheStep(HasHandle):
         Full blocks become prefixes, blocks behind a window or a chunk are freed, and due evictions are carried out.
         If a layer or a token field was left unwritten for a request, it reads as zeros and the request offers no more
         prefixes.
+
+        If you wrote to the slots other than by `attend` or `set_kv_buffer`, it reads the rows back to see that they are
+        not zero, and so waits for the device. It trusts a step on an accelerator that has a `capacity` and in which no
+        call wrote a layer, as a graph ran that.
 
         Args:
             accepted: For each request with a draft tree, the indices of the tokens to keep, from a root downwards.

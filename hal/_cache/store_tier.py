@@ -25,7 +25,7 @@ _NOTHING = Found(0, lambda _: 0)
 class StoreTier:
     """Copies each published column to the write queue. When that is full, the column waits in the pool's own pages.
 
-    So does a column that a request uses, and that the store has lost.
+    So does a column that a request uses, and that the store has lost. A later commit, `free` or `flush` queues them.
     """
 
     name = "store"

@@ -27,7 +27,7 @@ from hal._store.stats import StoreStats
 
 CHECKSUM_BYTES = 32
 NAMES_A_QUESTION = 256
-QUEUE_BYTES = 256 << 20
+QUEUE_BYTES = 256 << 20  # the last batch, or one larger record, may pass it
 _PAUSE_SECONDS = 10.0
 _TOUCHES_A_JOB = 1024
 _T = TypeVar("_T")

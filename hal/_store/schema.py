@@ -1,4 +1,4 @@
-"""How one model's records are named, and what lies in them. docs/prefix-store.md defines both."""
+"""How one model's records are named, and what lies in them. This package's docstring defines both."""
 
 import dataclasses
 import itertools

@@ -48,7 +48,8 @@ class PrefixStore:
         store_limit: As for `KVCache`.
         store_timeout: As for `KVCache`.
         staging_memory: The host memory for records that wait to be loaded, or that overflow the write queue.
-        logger: It hears when the store is reached, lost and back, in place of a logger under `hal`.
+        logger: It takes the place of a logger under `hal`. It hears when the store is first reached, at level INFO, and
+            each time that it is lost or back, at WARNING.
 
     Raises:
         HalError: If an argument is malformed. So do the methods.
@@ -182,6 +183,9 @@ class PrefixStore:
         salt: str | None = None,
     ) -> None:
         """Copies a prompt out of the layers, in whole records of 16 tokens, and writes it in the background.
+
+        The engine may reuse the slots once it returns. Call it for a prompt that was all a hit too, as it writes again
+        whatever the store has lost.
 
         Args:
             tokens: The token ids whose keys are in the layers, from the prompt's first.

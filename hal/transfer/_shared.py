@@ -82,7 +82,7 @@ def attach(backend: Backend, shared: str | bytes) -> list[LayerCache]:
     """Opens the layers that another process gave to `share`. Nothing orders the two processes' accesses.
 
     Args:
-        backend: A backend on the layers' device.
+        backend: A backend on the layers' device. Layers in a backend's own layout need that backend.
         shared: The text that `share` returned.
 
     Returns:

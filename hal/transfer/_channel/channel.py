@@ -50,11 +50,17 @@ class Channel:
     refusal on any rank is raised on all of them, and the channel goes on. A lost peer raises `TransferError`, and
     closes the channel. Used as a context manager, it closes when the block ends.
 
+    Each head travels once to each rank that needs it. Recurrent state goes last, once the forward pass is over. After a
+    failure, a request's blocks return to the pool only once nothing can land in them. Ctrl-C ends any wait within about
+    a second, and closes the channel.
+
     Args:
         senders: The torch.distributed ranks that send.
         receivers: The ranks that receive.
-        timeout: The most seconds that any one wait for a peer may last. That includes the wait for a transfer to start.
-        staging_bytes: The most that this rank holds in buffers, however long the sequence is.
+        timeout: The most seconds that any one wait for a peer may last. That includes the wait for a transfer to start
+            and making the channel, even if the stalled peer hosts the store.
+        staging_bytes: The most that this rank holds in buffers, however long the sequence is. They are pinned for a
+            device's cache. With NIXL they take at least 4 MiB.
         store: The torch.distributed store through which the ranks meet. By default it is that of `init_process_group`.
         rank: This process's rank. Pass it together with `store`.
         transport: What moves the data: `"torch"` for torch.distributed, or `"nixl"`.

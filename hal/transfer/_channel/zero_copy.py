@@ -1,7 +1,10 @@
 """Zero-copy reads: a sender exposes its own blocks for a receiver to read, which saves packing them.
 
 A block whose bytes are in the receiver's own order goes straight into its place. Any other lands in a staging buffer,
-and is stored from there.
+and is stored from there, which needs the `cpu` backend and rows that are neither quantised nor rotated.
+
+Both ways need the two caches on the CPU, with the same heads and number format, a standard layout and no per-head
+paging. A layer that fits neither way is packed by the sender.
 """
 
 import concurrent.futures

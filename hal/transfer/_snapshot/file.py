@@ -1,4 +1,4 @@
-"""The snapshot file, as docs/transfer.md defines it. Every version ever written must stay readable."""
+"""The snapshot file, as this package's docstring defines it."""
 
 import hashlib
 import json

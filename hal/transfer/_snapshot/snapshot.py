@@ -19,7 +19,8 @@ from hal.transfer._snapshot import file
 class Snapshot:
     """One rank's heads of one sequence, in host memory and free of any layout or block size.
 
-    Get one from `export_kv`, `KVCache.export_sequence` or `Snapshot.load`.
+    Get one from `export_kv`, `KVCache.export_sequence` or `Snapshot.load`. A snapshot of a device's cache is
+    pinned. A large one of a CPU cache reuses the memory of the last that was freed, unless the system took it back.
     """
 
     def __init__(self, _manifest: Manifest, _rows: list[Rows]) -> None:
@@ -59,7 +60,10 @@ class Snapshot:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Snapshot":
-        """Reads a file that `save` wrote in this or any earlier release, and verifies its checksum.
+        """Reads a file that `save` wrote, in any version of the format, and verifies its checksum.
+
+        The sizes that it states are checked against the file's before anything is allocated. The file is never mapped,
+        because the system ends a process whose mapped file shrinks.
 
         Args:
             path: The file.
@@ -124,7 +128,14 @@ def import_kv(
     """Writes this rank's heads of one sequence into a cache. A refusal writes nothing.
 
     Rows in the cache's own format are copied bit for bit. Rows with another dtype, fixed scale or rotation are
-    converted by value, and numbers that are too large saturate.
+    converted by value, and numbers that are too large saturate. An import that converts holds the whole converted
+    sequence on the host before it writes, so that running out of memory changes nothing.
+
+    A backend with its own layout is read and written through its `load` and `store`. An export from it is exact. An
+    import of quantised data is exact if the format and the kind of scales agree, and the backend accepts float32
+    inputs. Rotated rows, and those with a scale for each group of numbers, enter and leave it only up to rounding.
+
+    A pool's snapshot with token fields or recurrent state is refused, as plain layers have nowhere to put them.
 
     Args:
         backend: The backend that the layers belong to.
