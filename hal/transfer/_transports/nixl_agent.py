@@ -34,7 +34,7 @@ class Agent:
         try:
             nixl = importlib.import_module("nixl")
         except ImportError as error:
-            raise UnavailableError(f"NIXL is missing ({summarise(error)}). Run `pip install '.[nixl]'`.") from None
+            raise UnavailableError(f"NIXL is missing ({summarise(error)}). Run `pip install 'nixl>=1.5'`.") from None
         try:
             # A progress thread would keep a core busy for as long as the channel is open.
             config = nixl.nixl_agent_config(enable_prog_thread=False)

@@ -336,7 +336,7 @@ def test_a_lost_nccl_peer_is_an_error_and_no_watchdog_is_started(monkeypatch):
     assert made == [("1", 7)] * 2 and len(aborted) == 2 and "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
 
 
-def test_without_nixl_the_error_names_the_extra(monkeypatch):
+def test_without_nixl_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl", None)
-    with pytest.raises(hal.UnavailableError, match=r"\.\[nixl\]"):
+    with pytest.raises(hal.UnavailableError, match="pip install 'nixl>="):
         Channel([0], [1], store=dist.HashStore(), rank=0, transport="nixl")
