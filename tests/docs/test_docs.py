@@ -1,4 +1,9 @@
-"""The manual's examples run, its commands exist, and its links lead somewhere."""
+"""The manual's examples run, its commands exist, and its links lead somewhere.
+
+A page's `python` blocks run from top to bottom. A block marked `py` is a fragment, and only its syntax is checked. The
+options, files and make targets in `sh` blocks must exist. Under `-m full`, each guide is followed in an empty folder: a
+block with a `title` is saved as that file, the `sh` blocks run, and what they print must match the `text` blocks.
+"""
 
 import contextlib
 import functools
@@ -19,7 +24,7 @@ from hal_conformance._cli import main as conformance_command
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
-PAGES = [README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [README, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCE = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 COMMAND_LINE = re.compile(r"""(?:#.*|'[^']*'|"[^"]*"|.)+""")  # a quotation may span lines
 

@@ -1,4 +1,5 @@
 // The fixed orthogonal transform of a rotated cache, as clause 5.6 of the contract defines it.
+// Attention turns each query and each output once, and never a key.
 #pragma once
 
 #include "types.h"

@@ -1,4 +1,15 @@
-"""One cache group class for each kind of layer. This is the only place that asks which kind a layer is."""
+"""One cache group class for each kind of layer. This is the only place that asks which kind a layer is.
+
+To add a kind:
+
+1. Derive a class from `FullAttention`, or from `CacheGroup` if the layer does not attend, as compressed.py and
+   recurrent.py do. Override `first_needed` and `peak_columns` if old entries expire, `planned` if a backend needs other
+   rules than the user's, and `fields` if an entry keeps anything else. Other state for a request lives in the class.
+2. Give the specs an option that marks such a layer, and return the class for it from `kind_of`. Steps, hits, forks,
+   truncation, offload, snapshots and `hal plan` follow.
+3. If its records differ from a row for each token, describe them in hal/_store/schema.py and in `SnapshotLayer`.
+4. Teach `hal.models` to read it from a config, and add a model with it to tests/cache/test_state_machine.py.
+"""
 
 from collections.abc import Hashable, Sequence
 

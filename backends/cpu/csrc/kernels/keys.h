@@ -1,4 +1,5 @@
-// Which keys a unit reads.
+// Which keys a unit reads. Causality, windows, chunks and key ranges leave each query one run of keys, and nothing
+// outside those runs is read. Tiles that a mask hides are skipped, and with top_k a tile holds only the chosen rows.
 #pragma once
 
 #include "mask.h"

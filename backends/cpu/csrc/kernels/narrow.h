@@ -1,4 +1,5 @@
 // Attention for a few queries a head, as in decode. It reads the cache in place, a tile of 64 keys at a time.
+// Each read serves a whole group of queries. It is decoded in registers, or once into L1 if the queries are many.
 //
 // A column is a key's place in its tile. A round is some heads of a tile: first the dot products of them all, and then
 // their sums of values, so that each block is read in address order.

@@ -3,6 +3,9 @@
 // A bf16 query is scaled by a power of two and rounded to 16-bit integers. That is exact, except for elements far below
 // its largest. So each query has a largest key scale up to which no logit can move by more than kHarmlessError. With a
 // tile that holds a larger scale, that query takes the usual product.
+//
+// Values stay in floats. Fixed-point weights would lose a key that is far lighter than its tile's heaviest, which
+// breaks the tolerances.
 #pragma once
 
 #include "narrow_keys.h"

@@ -1,5 +1,6 @@
 // Attention for many queries of one head, as in prefill, where arithmetic is the limit.
-// Queries lie across the lanes, so the softmax needs no sum or maximum within a vector.
+// Queries lie across the lanes, so the softmax needs no sum or maximum within a vector. It is a running softmax, so
+// scratch memory never grows with queries times keys.
 #pragma once
 
 #include "wide_panel.h"

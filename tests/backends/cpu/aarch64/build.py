@@ -3,7 +3,8 @@
 python tests/backends/cpu/aarch64/build.py CPU COMMAND...
 
 runs a command, such as `hal-conformance` or `pytest tests/backends/cpu`, on the kernels that `qemu-aarch64 -cpu CPU`
-can run. Each file is compiled once for all processes, and kept in build/aarch64 until its preprocessed text changes.
+can run. For the whole suite, try `neoverse-n1 hal-conformance --backend cpu --timeout 600`. Each file is compiled once
+for all processes, and kept in build/aarch64 until its preprocessed text changes.
 """
 
 import contextlib
