@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--arch", help="the chip to assume, such as gfx942")
     add("--emulate", action="store_true", help="run the backend's own kernels on the CPU, on small cases")
     add("--shapes-only", action="store_true", help="check shapes and refusals alone; needs no device")
-    add("--full", action="store_true", help="add wide sweeps, and offsets past 2^31 and 2^32")
+    add("--full", action="store_true", help="add wide sweeps, and offsets past 2^31 and 2^32, which map 17 GB")
     add("--speed", action="store_true", help="also time workloads against the device's measured limits")
     add("--case", action="append", metavar="PATTERN", help="run only the cases that match, such as 'write/*'")
     add("--list", action="store_true", help="print the cases' names and run none")

@@ -1,4 +1,8 @@
-"""Attention in float64, and how far a result may lie from it."""
+"""Attention in float64, and how far a result may lie from it.
+
+The tolerances are tight enough to refuse TF32, or an output that is 2% off in bfloat16. Over a rotated cache, keys with
+a common bias all share the error of a query that was rounded to 16 bits after its rotation, and the LSE shows that.
+"""
 
 import math
 from dataclasses import dataclass

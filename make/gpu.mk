@@ -1,4 +1,14 @@
-# Checks of the GPU backends that need a device or an environment of their own. docs/gpu.md describes them.
+# Checks of the GPU backends that need a device or an environment of their own.
+#
+#   gpu-check         all that needs an NVIDIA GPU; tests/backends/gpu/check.py lists its pieces and GPU_FLAGS
+#   gpu-tests, gpu-speed, gpu-conformance    some of those pieces
+#   gpu-rehearsal     the start of every piece, without a GPU
+#   triton-3.6-check  some of the compiles, and rocm's emulation, on the oldest supported Triton
+#   ipex-check        the IPEX adapter against IPEX's real CPU wheel, in HND
+#   vendors-check     the other two adapters through their packages' real Python, with torch in place of native kernels
+#
+# `python -m benchmarks.gpu_host` times the host's share of a step, and `python -m benchmarks.gpu_proof --emulate` the
+# kernels' proofs. Neither needs a GPU.
 
 .PHONY: gpu-check gpu-rehearsal gpu-tests gpu-speed gpu-conformance gpu-site triton-3.6-check ipex-check vendors-check
 

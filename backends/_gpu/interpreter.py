@@ -1,7 +1,12 @@
 """Runs Triton kernels on CPU tensors, in Triton's interpreter.
 
 The interpreter is patched in for the length of a launch, so TRITON_INTERPRET need not be set, and a process can still
-compile. Its own casts and dot products are wrong for bfloat16 and fp8; torch's take their place.
+compile. Its own casts and dot products are wrong for bfloat16 and fp8; torch's casts and numpy's float32 dot products
+take their place.
+
+Programs run one at a time, and Triton's compiler is not used, so nothing here shows matrix instructions, warps,
+pipelining or shared memory. Nor are there pinned memory, streams or graphs. Slots and block ids count as being on the
+device, so the kernels check them and the host does not.
 """
 
 import contextlib

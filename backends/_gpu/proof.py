@@ -1,4 +1,10 @@
-"""A kernel must agree with plain torch on its device before it is used. Each verdict lasts as long as the process."""
+"""A kernel must agree with plain torch on its device before it is used. Each verdict lasts as long as the process.
+
+That holds for vendors' libraries, for a subclass's own kernels, `store` and `load`, and in emulation too. `allocate`
+and `wrap` prove a write, and a plan proves each kernel that accepts its step. Whatever selects other compiled code,
+such as another dtype, a `read`, `select` or another `Variant`, is proved at its first call. A pair of specs is
+meant to take under a second beyond compiling. The conformance suite turns them off, to report a kernel's own fault.
+"""
 
 import contextvars
 import copy

@@ -1,4 +1,7 @@
-"""`select` by the Triton kernels. It holds one number for each query and key, and takes the queries in turns."""
+"""`select` by the Triton kernels. It holds one number for each query and key, and takes the queries in turns.
+
+In a graph, that memory is sized for the capacity, but the work follows the real lengths.
+"""
 
 import math
 

@@ -1,6 +1,7 @@
 """Attention by the Triton kernels: at most one launch each for prefill, decode, the merge of splits and key scores.
 
-Over a rotated cache, one more turns the queries first, and one turns the outputs back.
+Over a rotated cache, one more turns the queries first, and one turns the outputs back. Both work in float32, and a
+turned query meets the keys as two 16-bit terms, which costs a second dot product but keeps the LSE accurate.
 """
 
 import dataclasses

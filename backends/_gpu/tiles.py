@@ -122,7 +122,7 @@ def _operand_dtype(cache: CacheShape, queries: torch.dtype) -> torch.dtype:
 def _choose(chip: Chip, cache: CacheShape, options: Options, queries: torch.dtype, *, wide: bool) -> Tile:
     dtype = _operand_dtype(cache, queries)
     single, casts = dtype == torch.float32, Casts(str(dtype).removeprefix("torch."), chip.fp8, chip.slow_bfloat16)
-    split_weights = not single and dtype != queries
+    split_weights = not single and dtype != queries  # float16's precision takes two bfloat16 terms
     split_queries = split_weights or (not single and bool(cache.keys.turned))
     token_scales = "token" in (cache.keys.scales, cache.values.scales)
     quantised = any(run.numbers.bits < 16 for run in cache.keys.runs + cache.values.runs)

@@ -52,6 +52,19 @@ _CHIPS = {
 class CudaBackend(TritonBackend):
     """NVIDIA's GPUs from sm_80 on. It decodes and writes in CUDA C++ if it finds CuPy, and uses Triton otherwise.
 
+    A plan tries these kernels in order. Only the last has `value_dtype`, `rotate`, `chunk`, `key_ranges`, `mask`,
+    `top_k` and `select`.
+
+    - `flashinfer` (0.6 or 0.7) runs only if `HAL_KERNEL` names it. It takes 16-bit caches with heads of 64, 128 or 256,
+        or MLA rows of 512 + 64. It gives the LSE, and takes windows and a softcap except with MLA. It checks no block
+        id, so it gets only tables and lengths that are on the host. It never gets a `capacity`, sinks, ALiBi, key
+        scores or per-head paging. If a NaN just behind a window reaches its output, Triton computes the step again.
+    - `cuda-cpp` takes sequences with few 16-bit queries, and leaves the step's others to Triton. Heads may be up to 128
+        wide and query groups up to 16, and rows must be aligned to 16 bytes. It reads 16-bit caches, int8 and the
+        chip's own e4m3fn and e5m2, but not MLA. It also writes aligned rows of plain floats, integers, e4m3fn or e5m2.
+        NVRTC compiles it, and CuPy launches it on torch's current stream.
+    - `triton` takes everything that the backend declares.
+
     Attributes:
         chips: The tile sizes, shared memory and fp8 formats of each known chip, by its name.
         default_arch: The chip that the backend assumes when there is no device.

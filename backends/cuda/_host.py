@@ -1,4 +1,7 @@
-"""Runs the CUDA C++ kernels on the CPU, built by the host's compiler against csrc/host_shim.h."""
+"""Runs the CUDA C++ kernels on the CPU, built by the host's compiler against csrc/host_shim.h.
+
+Thread blocks run one at a time. NVRTC and CuPy are not used, and C++ stands in for the inline PTX and the intrinsics.
+"""
 
 import ctypes
 import functools

@@ -25,6 +25,19 @@ _XE = Chip(
 class XpuBackend(TritonBackend):
     """Intel's GPUs, on the Triton kernels, or on IPEX where that is installed and fits. It has only the NHD layout.
 
+    A plan tries these kernels in order:
+
+    - `vllm-xpu-kernels` (0.1.16) runs only if `HAL_KERNEL` names it. It takes contiguous caches in 16 bits, or in fp8
+        with `"layer"` scales, with heads of 64, 96, 128, 192 or 256 and a block size that is a multiple of 16. It takes
+        windows. For a shape that its wheel was not built for, it warns and computes slowly in torch.
+    - `ipex` (XPU builds 2.8 to 2.10, of a project that is archived) takes causal attention on contiguous 16-bit caches,
+        with heads of 64 or 128 and a block size that is a multiple of 64. It takes windows and a softcap.
+    - `triton` takes everything that the backend declares.
+
+    Neither library gives the LSE or key scores, or gets a `capacity`, sinks, ALiBi, per-head paging, `value_dtype`,
+    `rotate`, or any mask rule but a window. They check no block id, so they get only tables and lengths that are on the
+    host. They read whole blocks, so if a NaN reaches their output, Triton computes the step again.
+
     Attributes:
         chips: The tile sizes, shared memory and fp8 formats of each known chip, by its name.
         default_arch: The chip that the backend assumes when there is no device.

@@ -1,4 +1,8 @@
-"""Every case, narrowest first, so that the first failure cites the clause that is really broken."""
+"""Every case, narrowest first, so that the first failure cites the clause that is really broken.
+
+Inputs are made to expose faults: blocks are shuffled, unused slots hold NaN (or large numbers, with
+`reads_whole_blocks`), lengths lie around block boundaries, and tensors are strided, unaligned and among sentinels.
+"""
 
 import functools
 

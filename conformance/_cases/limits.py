@@ -1,4 +1,8 @@
-"""Every size, offset, window and count, just past what 8 bits and 16 bits can hold."""
+"""Every size, offset, window and count, just past what 8 bits and 16 bits can hold.
+
+A failure cites the clause about that number. Three counts pass 16 bits only with `--full`: KV heads, sequences that all
+have a query, and runs of one plan.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator

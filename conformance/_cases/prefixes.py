@@ -1,4 +1,8 @@
-"""Many sequences that share a long prefix, for which a backend may have a path of its own (cascade attention)."""
+"""Many sequences that share a long prefix, for which a backend may have a path of its own (cascade attention).
+
+Such a path starts at a threshold, so each option is tried with 68 sequences that share 1,072 tokens, 132 that share
+2,080, and 260 that share 4,112. Each pair of options is tried in decode.
+"""
 
 import itertools
 import math

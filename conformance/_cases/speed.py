@@ -1,4 +1,9 @@
-"""Timed workloads, each checked by value and set against the limit that the device shows in the same run."""
+"""Timed workloads, each checked by value and set against the limit that the device shows in the same run.
+
+Decode counts the cache's bytes, against the fastest of torch's sum, dot product and copy. Prefill and MLA's decode
+count the FLOPs of unmasked products, against torch's matrix product. A write counts bytes read and written, against
+torch's copy.
+"""
 
 import statistics
 import time

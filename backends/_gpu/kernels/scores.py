@@ -1,4 +1,7 @@
-"""Each key's squared attention probability, recomputed from the LSE. A program owns its keys: it needs no atomics."""
+"""Each key's squared attention probability, recomputed from the LSE. A program owns its keys: it needs no atomics.
+
+It visits every key, so `top_k` does not make it cheaper.
+"""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,7 @@
-"""Which keys a query sees. Causality, a window, a chunk and a range leave one interval. A mask hides more."""
+"""Which keys a query sees. Causality, a window, a chunk and a range leave one interval. A mask hides more.
+
+Keys before a mask's first column cost no more than they would with no mask.
+"""
 
 from typing import NamedTuple
 

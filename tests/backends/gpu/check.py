@@ -2,6 +2,22 @@
 
 Each unit of work is a process of its own, so a sticky CUDA error or a missed target fails only that unit. Its result is
 saved as it ends, and holds until the sources change. Exit status: 0 all passed, 1 a unit failed, 3 there is more to do.
+
+`make gpu-check` runs this offline, with the machine's own torch (2.11 or newer), Triton, CuPy 14, pytest and
+transformers. GPU_FLAGS passes options, as in GPU_FLAGS="--piece speed --seconds 3600 --retry". Verdicts and logs go
+under build/gpu/results. How long the whole takes on a device is not known. The pieces are:
+
+    proof        the kernels' proofs for four pairs of specs; it fails if a kernel is passed over, or if a pair takes
+                 a second beyond compiling
+    short        every fifth case of the default conformance run
+    speed        timings beside torch's SDPA and FlexAttention, and of `select`; it fails if decode is under 90% of
+                 copy bandwidth, or if prefill is slower than SDPA
+    pool         the pool, a request's transfer to and from the host, and a tiny model
+    device       graph capture, streams, several devices, and the rules for masks
+    conformance  the rest of the default conformance run
+    sweep        many tile sizes; it prints the best as lines to paste into backends/cuda/_backend.py
+    flashinfer   the attention cases with HAL_KERNEL=flashinfer, if that library is installed
+    large, full  the cases that --full adds
 """
 
 import argparse
@@ -183,7 +199,7 @@ def run_pieces(pieces, results, seconds, retry=False):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--piece", action="append", choices=PIECES, help="by default all, in this order")
     parser.add_argument("--seconds", type=float, default=450, help="stop after this long")
     parser.add_argument("--jobs", type=int, default=12, help="conformance workers")
