@@ -13,10 +13,11 @@ from setuptools.errors import CCompilerError, CompileError, ExecError, PlatformE
 FOLDERS = {"hal": "hal", "hal_backends": "backends", "hal_conformance": "conformance"}
 SOURCES = Path("backends/cpu/csrc")
 DEBUGGING = bool({"-O0", "-Og"} & set(os.environ.get("CXXFLAGS", "").split()))
+# `make wheel` sets it. The module then asks nothing of a system's libraries that only new releases have.
+MANYLINUX = bool(os.environ.get("HAL_MANYLINUX"))
 FLAGS = [
     "-std=c++17",
     *([] if DEBUGGING else ["-O3", "-g0"]),
-    "-fopenmp",
     "-fvisibility=hidden",
     "-fno-strict-aliasing",
     "-fno-math-errno",
@@ -29,6 +30,7 @@ FLAGS = [
     # g++ 12 warns of its own AVX-512 headers, in tens of thousands of lines.
     "-Wno-maybe-uninitialized",
     "-Wno-uninitialized",
+    "-Wno-unknown-warning-option",  # clang lacks some of these
 ]
 
 
@@ -46,22 +48,23 @@ class BuildNative(build_ext):
         except (CCompilerError, ExecError, PlatformError, OSError) as error:
             raise CompileError(
                 f"kv-hal could not build its CPU kernels: {error}. "
-                "They need a C++17 compiler with OpenMP, such as g++ 11 or newer, and Python's headers."
+                "They need a C++17 compiler, such as g++ 11 or clang 14, and Python's headers."
             ) from error
 
 
 native = Extension(
     "hal_backends.cpu._native",
-    sources=[*sorted(map(str, SOURCES.glob("*.cpp")))],
+    sources=sorted(map(str, [*SOURCES.glob("*.cpp"), *(SOURCES.glob("manylinux/*.cpp") if MANYLINUX else [])])),
     depends=sorted(map(str, SOURCES.rglob("*.h"))),
     include_dirs=[
         nanobind.include_dir(),
         nanobind.source_dir(),
         str(Path(nanobind.include_dir()).parent / "ext/robin_map/include"),
     ],
-    define_macros=[("NB_COMPACT_ASSERTIONS", None)],
+    # In a domain of its own, nanobind hands no exception to other modules, whose C++ runtime may be another one.
+    define_macros=[("NB_COMPACT_ASSERTIONS", None), ("NB_DOMAIN", "kv_hal")],
     extra_compile_args=FLAGS,
-    extra_link_args=["-fopenmp"],
+    extra_link_args=["-static-libstdc++", "-Wl,--gc-sections,--exclude-libs=ALL,--strip-all"] if MANYLINUX else [],
     language="c++",
 )
 

@@ -10,6 +10,7 @@ tests/backends/cpu runs AMX on a software model of the tiles, and aarch64 under 
 """
 
 import hal
+from hal_backends.cpu import _openmp  # noqa: F401  the native module cannot load before it
 from hal_backends.cpu._backend import CpuBackend
 
 __all__ = ["CpuBackend"]

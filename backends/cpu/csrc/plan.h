@@ -66,7 +66,8 @@ struct Layer {
   Layer(const Isa* isa, const std::array<Format, 2>& formats, Scales scales, bool per_head, bool mla, bool rotate,
         const std::array<i64, 5>& sizes, const std::array<Strides, 4>& byte_strides)
       : isa(isa) {
-    const auto [num_blocks, block_size, heads, key_dim, value_dim] = sizes;
+    // In C++17, a lambda cannot capture a structured binding.
+    const i64 num_blocks = sizes[0], block_size = sizes[1], heads = sizes[2], key_dim = sizes[3], value_dim = sizes[4];
     if (std::max(key_dim, value_dim) > kMaxDim || key_dim % 8 || value_dim % 8) {
       throw Refusal("The cpu kernels take head sizes in multiples of 8 up to 576. Use another backend.");
     }

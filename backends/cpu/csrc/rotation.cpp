@@ -5,7 +5,7 @@
 namespace hal {
 namespace {
 
-using Quad = float __attribute__((vector_size(16), aligned(4)));
+typedef float Quad __attribute__((vector_size(16), aligned(4)));  // clang ignores the alignment of a `using`
 
 Quad& quad_at(float* floats) { return *reinterpret_cast<Quad*>(floats); }
 

@@ -1,13 +1,19 @@
-// Runs work on torch's threads: torch has loaded the OpenMP runtime that this module links to.
+// Runs work on torch's threads.
 #pragma once
-
-#include <omp.h>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
 
 #include "types.h"
+
+// What g++ makes of `#pragma omp parallel`. GNU's, LLVM's and Intel's runtimes all have these, and the module links to
+// none: _openmp.py supplies torch's. Given the pragma, clang would bring a second runtime, or emit serial code.
+extern "C" {
+void GOMP_parallel(void (*run)(void*), void* argument, unsigned threads, unsigned flags) noexcept;
+int omp_get_thread_num() noexcept;
+int omp_get_num_threads() noexcept;
+}
 
 namespace hal {
 
@@ -51,12 +57,14 @@ void on_threads(int threads, int useful, bool flush_tiny, const Body& body) {
     const FloatMode mode(flush_tiny);
     return body(0, 1);
   }
-  // A smaller team than torch's would make the runtime end the spare threads, and start them again for torch.
-#pragma omp parallel num_threads(threads)
-  if (omp_get_thread_num() < useful) {
+  auto work = [&]() noexcept {
+    const int thread = omp_get_thread_num(), team = omp_get_num_threads();
+    if (thread >= useful) return;
     const FloatMode mode(flush_tiny);
-    body(omp_get_thread_num(), omp_get_num_threads() < useful ? omp_get_num_threads() : useful);
-  }
+    body(thread, team < useful ? team : useful);
+  };
+  // A smaller team than torch's would make the runtime end the spare threads, and start them again for torch.
+  GOMP_parallel([](void* each) { (*static_cast<decltype(work)*>(each))(); }, &work, threads, 0);
 }
 
 }  // namespace hal

@@ -89,7 +89,6 @@ def test_faults_planted_in_the_amx_kernel_fail(sanitised, tmp_path):
     output_of(
         "g++",
         "-shared",
-        "-fopenmp",
         *SANITISE.split(),
         "isa_amx.o",
         *others,

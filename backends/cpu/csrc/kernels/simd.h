@@ -43,7 +43,8 @@ HAL_INLINE V load(const void* from) {
 }
 
 // With memcpy, g++ takes a vector for an integer, and may move it through the stack when registers are scarce.
-using UnalignedVec = float __attribute__((vector_size(kVectorBytes), aligned(4)));
+// It is a typedef, since clang ignores the alignment of a `using`.
+typedef float UnalignedVec __attribute__((vector_size(kVectorBytes), aligned(4)));
 HAL_INLINE Vec load_floats(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 HAL_INLINE void store(float* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
 

@@ -47,7 +47,7 @@ def flags():
         mock.patch("setuptools.setup"),
     ):
         native = runpy.run_path("setup.py")["native"]
-    macros = [f"-D{name}" for name, _ in native.define_macros]
+    macros = [f"-D{name}={value or 1}" for name, value in native.define_macros]
     folders = [f"-I{folder}" for folder in (SOURCES, *native.include_dirs, sysconfig.get_path("include"))]
     # Python's own flags come first. The rest of its CFLAGS may be for x86 alone.
     return [*sysconfig.get_config_var("OPT").split(), "-fPIC", *macros, *folders, *native.extra_compile_args]
@@ -105,7 +105,7 @@ def _client():
         *(SOURCES / f"{name}.cpp" for name in (*BINDINGS, "rotation", "schedule", "sharing")),
     ]
     objects = _each(lambda path: _compiled(f"{path.stem}.o", NATIVE, *flags(), "-O0", "-c", path), sources)
-    return _made("_native.so", [NATIVE, "-shared", "-fopenmp", *objects])
+    return _made("_native.so", [NATIVE, "-shared", *objects])
 
 
 def environment(cpu, program=None):
