@@ -6,11 +6,11 @@ import fnmatch
 import json
 import time
 from collections.abc import Callable, Iterator
-from importlib import metadata
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
+import hal
 from hal_conformance._files import ReportFiles
 from hal_conformance._output import printable
 from hal_conformance._report import Report
@@ -78,7 +78,7 @@ def _stillborn(runner: Runner, error: Lost) -> Report:
         backend=request.backend or "the default backend",
         device=request.device or "its device",
         evidence="shapes-only" if request.shapes_only else "emulated" if request.emulate else "device",
-        version=metadata.version("kv-hal"),
+        version=hal.__version__,
         results=[runner.lost(None, "start", error)],
     )
 

@@ -125,6 +125,7 @@ class Report:
                 rates = (f"{found[name]:,.1f} {found['unit']}" for name in ("rate", "limit"))
                 table.add_row(result.name.removeprefix("speed/"), f"{found['ms']:.3f}", *rates, f"{found['share']:.0%}")
             console.print(table)
+        console.print(f"The suite of kv-hal {self.version}")
         tally = ", ".join(f"{count} {status}" for status, count in self.counts().items())
         if left := self.selected - len(self.results):
             tally += f", {left} not run"

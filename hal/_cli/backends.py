@@ -9,6 +9,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from hal import __version__
 from hal._backend.registry import CONTRACT_VERSION, Offer, construct, discover, get_backend, why_unavailable
 from hal._cli.output import print_table
 from hal._core.errors import HalError, summarise
@@ -23,7 +24,8 @@ def run(args: argparse.Namespace) -> None:
     except HalError as error:
         problem = str(error)
     if args.json:
-        report = {"contract_version": CONTRACT_VERSION, "default": default, "error": problem, "backends": rows}
+        versions = {"version": __version__, "contract_version": CONTRACT_VERSION}
+        report = {**versions, "default": default, "error": problem, "backends": rows}
         print(json.dumps(report, indent=2, default=str))
         return
     table = Table("backend", "status", "serves", box=box.SIMPLE_HEAD, show_lines=True, pad_edge=False)
@@ -33,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
         status = f"available on {row['device']}{facts}" if row["available"] else f"unavailable: {row['reason']}"
         table.add_row(row["name"], status, _summary(row["capabilities"]))
     print_table(table)
-    print(f"Default: {default or f'none. {problem}'}\nPlugin contract: version {CONTRACT_VERSION}")
+    print(f"Default: {default or f'none. {problem}'}")
+    print(f"kv-hal: version {__version__}\nPlugin contract: version {CONTRACT_VERSION}")
 
 
 def _row(offer: Offer) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import hal
 from hal._cli import arguments, main
 
 ANSWER_AT_ONCE = """
@@ -46,3 +47,10 @@ def test_backends_say_whether_they_serve_two_formats_and_rotation(capsys):
     assert (claims["iluvatar"]["value_dtype"], claims["iluvatar"]["rotate"]) == (False, False)
     assert main(["backends"]) == 0
     assert {"value_dtype", "rotate"} <= set(capsys.readouterr().out.replace(",", " ").split())
+
+
+def test_backends_give_the_version(capsys):
+    assert main(["backends", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["version"] == hal.__version__
+    assert main(["backends"]) == 0
+    assert f"kv-hal: version {hal.__version__}" in capsys.readouterr().out
