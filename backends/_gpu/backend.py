@@ -19,7 +19,7 @@ from hal_backends._gpu.tiled import TritonKernel, turn
 from hal_backends._gpu.tiles import Chip, Tile
 from hal_backends._gpu.vendors import release
 
-EMULATE_EXTRA = 'Install the extra: pip install ".[emulate]" in kv-hal\'s folder.'
+EMULATION_FIX = "Run `pip install 'triton>=3.6'`."
 
 _FLAGGED = {
     Flag.SLOT: "slot_mapping held a slot outside the layer, which was skipped. Use slots of the layer, or -1.",
@@ -118,7 +118,7 @@ class TritonBackend(hal.Backend):
 
     def unavailable(self) -> str | None:
         if self.emulated:
-            return missing_triton(EMULATE_EXTRA)
+            return missing_triton(EMULATION_FIX)
         if reason := self.missing_device():
             return reason
         if self._found != self.arch:
@@ -136,7 +136,7 @@ class TritonBackend(hal.Backend):
 
     @classmethod
     def emulator(cls, arch: str | None = None) -> Self:
-        if reason := missing_triton(EMULATE_EXTRA):
+        if reason := missing_triton(EMULATION_FIX):
             raise hal.UnavailableError(f"{cls.name} cannot be emulated. {reason}")
         from hal_backends._gpu.interpreter import Interpreter
 

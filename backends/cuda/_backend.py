@@ -76,7 +76,7 @@ class CudaBackend(TritonBackend):
     chips = _CHIPS
     archs = tuple(_CHIPS)
     default_arch = "sm_90"
-    triton_fix = 'Install the extra: pip install ".[cuda]" in kv-hal\'s folder.'
+    triton_fix = "Run `pip install 'triton>=3.6' 'cupy-cuda13x>=14' 'nvidia-cuda-nvrtc>=13,<14'`."
     capabilities = replace(TritonBackend.capabilities, sends_from_device=True)
 
     def __init__(self, device: str | torch.device | None = None, arch: str | None = None) -> None:

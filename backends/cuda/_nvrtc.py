@@ -16,7 +16,9 @@ def _require_cupy(arch: str) -> None:
     try:
         import cupy
     except ImportError:
-        raise hal.UnavailableError('CuPy is missing: pip install ".[cuda]" in kv-hal\'s folder brings it.') from None
+        raise hal.UnavailableError(
+            "CuPy is missing. Run `pip install 'cupy-cuda13x>=14' 'nvidia-cuda-nvrtc>=13,<14'`."
+        ) from None
     if release(cupy) < (14, 0):
         raise hal.UnavailableError(f"CuPy {cupy.__version__} is older than 14.")
     try:

@@ -113,7 +113,7 @@ class RedisBackend:
         try:
             import redis
         except ImportError:
-            raise UnavailableError('A Redis prefix store needs `pip install "redis[hiredis]>=5.3"`.') from None
+            raise UnavailableError("A Redis prefix store needs `pip install 'redis[hiredis]>=5.3'`.") from None
         self._redis: Any = redis
         try:
             no_retry = self._redis.retry.Retry(self._redis.backoff.NoBackoff(), 0)

@@ -13,7 +13,7 @@ class _MissingExtraError(UnavailableError, ImportError):
 
 
 if find_spec("transformers") is None:
-    raise _MissingExtraError('hal.hf needs transformers. In the folder of kv-hal, run: pip install ".[hf]"')
+    raise _MissingExtraError("hal.hf needs transformers. Run `pip install 'transformers>=5.17'`.")
 
 from hal.hf._cache import PagedCache  # noqa: E402
 from hal.hf._engine import Engine, generate  # noqa: E402

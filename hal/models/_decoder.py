@@ -111,7 +111,9 @@ def _decoder(data: dict[str, Any]) -> Decoder:
         if family in _SELF_CONTAINED and all(key in data for key in _SELF_CONTAINED[family]):
             notes = []
         elif family not in (None, "", "chatglm"):
-            raise HalError(f"Reading a {family} config needs transformers. Run `pip install 'kv-hal[hf]'`.") from None
+            raise HalError(
+                f"Reading a {family} config needs transformers. Run `pip install 'transformers>=5.17'`."
+            ) from None
     if (section := _split(data)[1]) is not None and not data.get("is_encoder_decoder"):
         return _decoder(section)
     return Decoder(*_stated.views(data), notes)

@@ -67,7 +67,7 @@ def _locate(name: str) -> str:
         if _size_on_hub(name) <= _MOST_BYTES:
             return str(hf_hub_download(name, "config.json"))
     except ImportError:
-        raise HalError(f"There is no file {name!r}, and a hub name needs `pip install 'kv-hal[hf]'`.") from None
+        raise HalError(f"There is no file {name!r}, and a hub name needs `pip install 'transformers>=5.17'`.") from None
     except Exception as error:
         raise HalError(
             f"There is no file or folder {name!r}, and the hub gave no config.json for it ({summarise(error)[:200]}). "

@@ -272,7 +272,7 @@ def test_without_transformers_only_self_contained_files_are_read():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "131072\n"
-    assert "kv-hal[hf]" in done.stderr.splitlines()[-1]
+    assert "pip install 'transformers>=" in done.stderr.splitlines()[-1]
 
 
 UNKNOWN = LLAMA | {"model_type": "unheard_of"}

@@ -100,9 +100,9 @@ def test_every_chip_takes_every_format(name):
 def test_triton_must_be_there_and_new_enough(machine, monkeypatch, triton, message):
     machine("cuda")
     monkeypatch.setitem(sys.modules, "triton", triton)
-    with pytest.raises(hal.UnavailableError, match=rf"{message}.*\[cuda\]"):
+    with pytest.raises(hal.UnavailableError, match=rf"{message}.*pip install 'triton.*cupy"):
         hal.get_backend("cuda")
-    with pytest.raises(hal.UnavailableError, match=rf"{message}.*\[emulate\]"):
+    with pytest.raises(hal.UnavailableError, match=rf"{message}.*pip install 'triton[^ ]*`"):
         type(hal.get_backend("rocm", require_device=False)).emulator()
 
 
