@@ -16,7 +16,7 @@ from tests.transfer.support import Rank, next_outputs, pool, prefilled
 
 # Forks of a server that has imported torch, and computed nothing, start at once and are safe.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["hal"])
+CONTEXT.set_forkserver_preload(["torch.distributed.tensor", ranks.__name__])  # assert_close imports the first
 
 
 @contextlib.contextmanager
