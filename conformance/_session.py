@@ -40,7 +40,8 @@ class Session:
         hal.get_kv_cache_layout()  # a misspelt variable is the request's fault, not the backend's
         self.backend = backend or _open(request)
         self.backend.proves_kernels = False  # or a wrong kernel would be passed over, and its fault not reported
-        emulated = request.emulate or self.backend.emulated
+        self._facts = {} if request.shapes_only else self.backend.describe()
+        emulated = request.emulate or self.backend.emulated or self._facts.get("device") == "emulated"
         self.request = dataclasses.replace(request, backend=request.backend or self.backend.name)
         self.evidence = "shapes-only" if request.shapes_only else "emulated" if emulated else "device"
         self.subject = Subject(
@@ -55,9 +56,7 @@ class Session:
         facts |= {name: metadata.version(name) for name in ("torch", "numpy")}
         if self.evidence == "device" and self.backend.device.type in ("cuda", "xpu"):
             facts["device"] = getattr(torch, self.backend.device.type).get_device_name(self.backend.device)
-        if self.subject.has_device:
-            facts |= {str(name): str(fact) for name, fact in self.backend.describe().items()}
-        return facts
+        return facts | {str(name): str(fact) for name, fact in self._facts.items()}
 
     def still_works(self) -> bool:
         """Whether it is worth going on in this process. After some errors, a device fails every later call."""

@@ -75,7 +75,8 @@ class CpuBackend(hal.Backend):
 
     def describe(self) -> dict[str, str]:
         facts = self._paths.describe(self.proves_kernels)
-        return {"device": _processor(), **facts, "threads": str(torch.get_num_threads()), **super().describe()}
+        device = "emulated" if hasattr(_native, "emulated") else _processor()
+        return {"device": device, **facts, "threads": str(torch.get_num_threads()), **super().describe()}
 
     def check_slots(self, layer: hal.LayerCache, slots: torch.Tensor) -> torch.Tensor:
         """The native module checks its own copy of them."""

@@ -167,7 +167,10 @@ class Backend(Storage):
     # What a vendor overrides.
 
     def describe(self) -> dict[str, str]:
-        """Returns facts about the device, driver, libraries and kernels, for `hal backends` and conformance reports."""
+        """Returns facts about the device, driver, libraries and kernels, for `hal backends` and conformance reports.
+
+        If `device` is "emulated", so is the evidence of those reports.
+        """
         return {"torch": torch.__version__}
 
     @classmethod

@@ -50,6 +50,9 @@ NB_MODULE(_native, m) {
 
   torch = new Torch;
   m.attr("has_shortcut") = torch->shows_tensors();
+#if defined(HAL_TILE_MODEL) || defined(HAL_EMULATE_BF16) || defined(HAL_EMULATED_KERNELS)
+  m.attr("emulated") = true;  // only the tests' builds have it
+#endif
   m.def(
       "supported_isas",
       [](const std::string& wanted) {

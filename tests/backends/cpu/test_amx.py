@@ -8,6 +8,8 @@ import torch
 
 import hal
 from hal_backends.cpu import _native
+from hal_conformance._results import Request
+from hal_conformance._session import Session
 from tests.backends.cpu.batches import GROUPED, QUANTISED, REFERENCE, TOLERANCE, fitting, make_batch
 from tests.backends.cpu.test_select import exact_choice, select, whole_numbers
 
@@ -95,6 +97,11 @@ def test_which_steps_multiply_in_tiles(amx, form, in_tiles):
     before = COUNTS.products
     batch.run(amx)
     assert (COUNTS.products > before) == in_tiles
+
+
+@on_the_model
+def test_a_conformance_report_on_the_model_says_so(amx):
+    assert Session(Request(), amx).evidence == "emulated"
 
 
 @on_the_model

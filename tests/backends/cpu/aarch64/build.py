@@ -104,7 +104,8 @@ def _client():
         HERE / "client.cpp",
         *(SOURCES / f"{name}.cpp" for name in (*BINDINGS, "rotation", "schedule", "sharing")),
     ]
-    objects = _each(lambda path: _compiled(f"{path.stem}.o", NATIVE, *flags(), "-O0", "-c", path), sources)
+    options = "-O0", "-DHAL_EMULATED_KERNELS", "-c"
+    objects = _each(lambda path: _compiled(f"{path.stem}.o", NATIVE, *flags(), *options, path), sources)
     return _made("_native.so", [NATIVE, "-shared", *objects])
 
 

@@ -54,7 +54,7 @@ def grid(recipes, offer):
 
 if __name__ == "__main__":
     session = Session(Request(backend="cpu"))
-    print(json.dumps(session.environment()))
+    print(json.dumps(session.environment() | {"evidence": session.evidence}))
     for recipe in (*grid(session.recipes, session.backend.capabilities), *every_kind(session.recipes)):
         if any(fnmatch.fnmatch(recipe.name, pattern) for pattern in sys.argv[1:] or ["*"]):
             print(json.dumps(dataclasses.asdict(session.run(recipe))), flush=True)

@@ -30,7 +30,7 @@ def sample(path, *patterns, program=None):
     done = python(path, "-P", build.HERE / "sample.py", *patterns, program=program)
     assert done.returncode == 0, done.stderr
     environment, *results = map(json.loads, done.stdout.splitlines())
-    assert environment["kernels"] == f"C++, {path}"
+    assert (environment["kernels"], environment["evidence"]) == (f"C++, {path}", "emulated")
     return environment["instruction sets"].split(", "), results
 
 
