@@ -12,7 +12,6 @@ import numpy as np
 import torch
 import transformers
 
-import hal
 from hal._backend.registry import backend_for
 from hal._cache.eviction import Eviction
 from hal._cache.groups import planned
@@ -26,6 +25,9 @@ from hal.hf._inspect.runner import ModelRunner
 from hal.transfer._snapshot.snapshot import Snapshot
 
 _VERSION = 1
+# It stands for kv-hal among the software, and changes only if a model's identity does. The release's own number would
+# make every upgrade fall back to comparing weights, and so accept a model with other hooks, config or adapters.
+_NAMING = "0.1.0"
 _PLAIN = "length", "stored", "drafts", "unevicted"
 
 
@@ -79,7 +81,7 @@ def name_of(runner: ModelRunner) -> tuple[str, ...]:
     digest = hashlib.sha256(repr(getattr(runner.config, "rope_parameters", None)).encode())
     for tensor in (each for each in runner.model.parameters() if not each.is_meta):
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    software = repr((sys.version_info[:2], hal.__version__, torch.__version__, transformers.__version__))
+    software = repr((sys.version_info[:2], _NAMING, torch.__version__, transformers.__version__))
     return type(runner.model).__name__, digest.hexdigest(), software, Identity(runner).read()
 
 

@@ -7,6 +7,7 @@ import enum
 import functools
 import gc
 import hashlib
+import importlib.metadata
 import itertools
 import logging
 import operator
@@ -379,7 +380,15 @@ def _is_library(module_name: str) -> bool:
     if top not in _LESSER_LIBRARIES:
         return top in _LIBRARIES
     file = getattr(sys.modules.get(top), "__file__", None) or _STANDARD
-    return file.startswith(_STANDARD) or "-packages" in file
+    return file.startswith(_STANDARD) or _is_installed(top, file)
+
+
+@functools.cache
+def _is_installed(name: str, file: str) -> bool:
+    """Whether an installer put it there, and so left its metadata beside it. The folder may be any."""
+    path = pathlib.Path(file)
+    folder = path.parent.parent if path.stem == "__init__" else path.parent
+    return any(True for _ in importlib.metadata.distributions(name=name, path=[str(folder)]))
 
 
 def _tallies(function: types.FunctionType, cells: dict[str, types.CellType]) -> set[str]:

@@ -375,14 +375,27 @@ def test_a_saved_cache_goes_on_as_the_original_does(family, options):
         lambda model: model.embed_tokens.register_forward_hook(lambda _, __, output: output * 3),
     ],
 )
-def test_a_saved_cache_serves_no_other_model(pair, change):
+def test_a_saved_cache_serves_no_other_model(pair, change, monkeypatch):
     ours, ids = on_kv_hal(pair[0]), BATCH["input_ids"]
     ours(ids, past_key_values=(cache := hal.hf.PagedCache(ours)))
     saved = pickle.dumps(cache)
     assert b"hal.hf._" not in saved and b"hal._" not in saved
     change(ours.model)
+    monkeypatch.setattr(hal, "__version__", "9.0.0")
     with pytest.raises(hal.HalError, match="keys of another model"):
         ours(ids, past_key_values=pickle.loads(saved))
+
+
+def test_a_saved_cache_opens_wherever_the_libraries_are_installed(tmp_path, monkeypatch):
+    """As after `pip install --target`. This family's code reaches typing_extensions through torch."""
+    ours = on_kv_hal(tiny_model("phimoe"))
+    cache = hal.hf.PagedCache(ours)
+    with torch.no_grad():
+        ours(**{name: each[:, :24] for name, each in BATCH.items()}, past_key_values=cache)
+    saved = pickle.dumps(cache)
+    (tmp_path / "typing_extensions-4.0.0.dist-info").mkdir()
+    monkeypatch.setattr("typing_extensions.__file__", str(tmp_path / "typing_extensions.py"))
+    assert generated(ours, BATCH, past_key_values=pickle.loads(saved)) == generated(ours, BATCH, past_key_values=cache)
 
 
 def test_a_cache_that_was_saved_in_version_1_still_opens(pair):

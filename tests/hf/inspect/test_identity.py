@@ -196,7 +196,7 @@ def tally_that_is_read_too(model, patch):
 
 def own_file_with_a_librarys_name(model, patch):
     patch.setitem(sys.modules, "kernels", kernels := types.ModuleType("kernels"))
-    kernels.__file__ = "/home/me/kernels.py"
+    kernels.__file__ = "/home/me/my-packages/kernels.py"
     exec("GAIN = 1\ndef forward(x): return GAIN * x", vars(kernels))
     mlp(model).forward = kernels.forward
     return lambda: setattr(kernels, "GAIN", 3)
