@@ -13,7 +13,9 @@ class ReferenceBackend(hal.Backend):
     """A slow backend in plain torch. Subclass it, and override one method at a time.
 
     What it declares never grows, so a plugin never inherits a claim that its kernel has not heard of. Its code serves
-    every other feature too, and `hal.get_backend("reference")` gives a subclass that declares them all.
+    every other feature too, and `hal.get_backend("reference")` gives a subclass that declares them all. Declare each
+    one that your kernel serves, as in `dataclasses.replace(ReferenceBackend.capabilities, chunk=True)`. Override
+    `describe` too, or reports will describe this class.
     """
 
     name = "reference"

@@ -2,7 +2,7 @@
 
 Decode counts the cache's bytes, against the fastest of torch's sum, dot product and copy. Prefill and MLA's decode
 count the FLOPs of unmasked products, against torch's matrix product. A write counts bytes read and written, against
-torch's copy.
+torch's copy. Most workloads have Llama-3-8B's heads, and an accelerator gets four times the sequences.
 """
 
 import statistics

@@ -166,8 +166,9 @@ class Storage(HasHandle):
         Args:
             layer: The layer to write to.
             key: `[tokens, kv_heads, head_dim]`, in the cache's dtype if `spec.verbatim`, and otherwise in any of the
-                backend's `query_dtypes`. For MLA it may also be a pair of the latent and the rotary part. Rows in an
-                fp8 cache's own dtype have been divided by its scales already, and are stored as they are.
+                backend's `query_dtypes`. For MLA it may also be a pair of the latent and the rotary part, which need
+                no head axis. Rows in an fp8 cache's own dtype have been divided by its scales already, and are stored
+                as they are.
             value: `[tokens, kv_heads, value_dim]` in the key's dtype, or None for MLA.
             slot_mapping: Each token's slot, `block * block_size + offset`, as `[tokens]`, or `[tokens, kv_heads]` with
                 per-head paging. A token whose slot is -1 is skipped.

@@ -28,7 +28,10 @@ class UncachedPlan:
     """One step's attention over keys and values that each `run` is given. `Backend.plan_uncached` makes it."""
 
     in_place: bool
-    """Whether the kernels read the given tensors where they lie. Otherwise each run copies them into blocks."""
+    """Whether the kernels read the given tensors where they lie. Otherwise each run copies them into blocks.
+
+    Those are the plan's own, and serve every layer.
+    """
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ To add a mask rule:
 2. If it takes data, check that for each step in step.py, or for each run in hal/_backend/call.py. The latter also needs
    an argument of the compiled operator, in operators.py and traced.py beside it.
 3. Write its clause in the contract, and add it to the suite's oracle and cases, with a planted fault.
-4. Serve and declare it in `reference`, and then in each kernel. A GPU kernel's self-check must switch it on too.
+4. Serve and declare it in `reference`, and then in each kernel. The samples in backends/_proof must switch it on.
 5. If it needs keys in order, or makes a prefix's keys depend on more than its tokens, say so in the pool's
    `needs_positions` or `require_keys_follow_from_tokens`.
 """

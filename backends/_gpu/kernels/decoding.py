@@ -1,4 +1,7 @@
-"""The one reader of stored rows. S is a `Rows`, R one of its `Run`s, N a `Numbers`, and C a `Casts`."""
+"""The one reader of stored rows. S is a `Rows`, R one of its `Run`s, N a `Numbers`, and C a `Casts`.
+
+Four-bit floats, and any fp8 that the chip cannot convert, are decoded with integer arithmetic.
+"""
 
 import triton
 import triton.language as tl

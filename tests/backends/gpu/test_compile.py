@@ -1,4 +1,7 @@
-"""Every kernel compiles for each chip, within its registers and shared memory."""
+"""Every kernel compiles for each chip, within its registers and shared memory.
+
+xpu is left out, because stock Triton has no target for it.
+"""
 
 import dataclasses
 import itertools

@@ -39,7 +39,7 @@ constexpr int float8_bits(Format f, int code, int count = 1, int exponent = 0) {
 // Twice the magnitude of an e2m1 code.
 constexpr int e2m1_halves(int code) { return code % 8 < 2 ? code % 2 : (2 + code % 2) << (code % 8 / 2 - 1); }
 
-// The bf16 bits of an e2m1 code times a group's scale.
+// The bf16 bits of an e2m1 code times a group's scale. That product is exact in bf16, so a table can hold it.
 constexpr unsigned fp4_bits(Format f, int scale, int code) {
   const int sign = code / 8 << 15;
   if (f == Format::mxfp4) return sign | (scale == 255 ? kBf16NaN : bf16_bits(e2m1_halves(code), scale - 128));
