@@ -1,4 +1,8 @@
-# The check of hal.hf on the oldest transformers that it supports. docs/transformers.md describes it.
+# `make transformers-5.17-check` runs a part of tests/hf on the oldest transformers that hal.hf supports.
+#
+# For a new release of transformers, run `pytest -m full tests/hf/inspect/test_every_family.py`. It compares the engine
+# with a tiny random model of every causal family. List each new family in tests/hf/inspect/families.txt if it runs, and
+# under "Refused families" in docs/engine.md if it does not.
 
 .PHONY: transformers-5.17-check
 

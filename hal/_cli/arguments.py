@@ -69,7 +69,7 @@ def _add_store_commands(parser: argparse.ArgumentParser) -> None:
     summaries = {
         "info": "Show the size, age and records of each model.",
         "verify": "Check every record's checksum. The exit status is 1 if any is damaged.",
-        "prune": "Delete the records that meet all the given conditions.",
+        "prune": "Delete the records that meet all the given conditions. --model and --salt may be repeated.",
         "clear": "Delete all records.",
     }
     for name, summary in summaries.items():
@@ -77,8 +77,8 @@ def _add_store_commands(parser: argparse.ArgumentParser) -> None:
         add("store", help="a folder or a redis:// URL; HAL_REDIS_PASSWORD can give the password")
         if name == "prune":
             add("--model", action="append", metavar="NAME", help="of this model, by a name or id that info shows")
-            add("--salt", action="append", metavar="TEXT", help="of the tenant with this salt")
-            add("--older-than", metavar="AGE", help="not used for this long, such as 90m, 12h or 7d")
+            add("--salt", action="append", metavar="TEXT", help="of the tenant with exactly this salt")
+            add("--older-than", metavar="AGE", help="not used for this long, such as 30s, 90m, 12h, 7d or 2w")
             add("--damaged", action="store_true", help="whose checksum fails")
             add("--to-size", metavar="SIZE", help=f"only the least recently used, until SIZE is left; {_SIZE_UNITS}")
         if name in ("prune", "clear"):
@@ -91,6 +91,11 @@ def _add_store_commands(parser: argparse.ArgumentParser) -> None:
 def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] model [prompt ...]"
     add = parser.add_argument
+    parser.epilog = (
+        "The first reply streams, and each other follows once those before it have ended. A reply stops at an EOS of "
+        "the model's generation config, and in a chat also at the tokenizer's eos_token and eot_token. Other special "
+        "tokens are printed. A tokenizer that is not built on the tokenizers library cannot stream."
+    )
     add("model", help="a hub name or a folder")
     # With nargs="*", argparse would refuse prompts that follow a flag.
     prompts = add("prompts", nargs="+", metavar="prompt", help="several run as a batch; with none, stdin is the prompt")
@@ -98,9 +103,14 @@ def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     add("-q", "--quiet", action="store_true", help="print only warnings and errors on stderr")
 
     add = parser.add_argument_group("prompts and replies").add_argument
-    add("--prompt-file", action="append", metavar="FILE", help="one more prompt, from a UTF-8 file; - is stdin")
+    add(
+        "--prompt-file",
+        action="append",
+        metavar="FILE",
+        help="one more prompt: a whole UTF-8 file, less a BOM and final line ends; - is stdin; may be repeated",
+    )
     add("--chat", action="store_true", help="put each prompt in the model's chat template")
-    add("--system", metavar="TEXT", help="a system prompt; implies --chat")
+    add("--system", metavar="TEXT", help="a system prompt, if the chat template takes one; implies --chat")
     add("--max-new-tokens", type=int, default=64, metavar="N", help="the most tokens in a reply (default: 64)")
 
     add = parser.add_argument_group("sampling", "Decoding is greedy unless a flag here says otherwise.").add_argument
@@ -117,7 +127,7 @@ def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     default = "float32 on a CPU, else as saved"
     add("--dtype", type=_model_dtype, choices=FLOATS, help=f"the model's dtype (default: {default})")
     _add_format_flags(add, "--kv-dtype")
-    add("--kv-scales", choices=("layer", "token"), help="default: layer for fp8, and token for integers")
+    add("--kv-scales", choices=("layer", "token"), help="default: layer for fp8 and nvfp4, and token for integers")
     add("--block-size", type=int, default=16, metavar="N", help="tokens in a block (default: 16)")
     add("--memory", metavar="SIZE", help="the cache's size, such as 2GiB (default: what the prompts need)")
     add("--max-batch-tokens", type=int, metavar="N", help="the most tokens in one step (default: 1024)")

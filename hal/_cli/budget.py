@@ -16,7 +16,8 @@ LONGEST_CONTEXT = INT32_MAX
 class Budget:
     """Counts as a `KVCache` does, or without `windows_freed` as an engine does that keeps every token.
 
-    All three answers come from `_footprint`, so they cannot disagree.
+    All three answers come from `_footprint`, so they cannot disagree. Every sequence is counted at its peak, which is
+    safe when all prefill at once. A window takes one block more than it fills, and a chunk is counted as full.
     """
 
     def __init__(self, model: ModelSpecs, step_tokens: int, *, windows_freed: bool) -> None:

@@ -1,4 +1,4 @@
-"""Runs transformers models on kv-hal. It needs the `hf` extra.
+"""Runs transformers models on kv-hal. It needs transformers 5.17 or later.
 
 Importing it registers `attn_implementation="kv_hal"`.
 """

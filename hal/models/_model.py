@@ -116,6 +116,25 @@ def read_model(
 ) -> ModelSpecs:
     """Reads a model's config into the specs of its layers, without loading weights or running the model's code.
 
+    It understands MLA, windows, chunks, indexers, compressed attention, recurrent state, layers that store no keys or
+    read another's, shapes that differ by layer, and KV heads that several ranks share. The specs equal what
+    `hal.hf.Engine` allocates. For DiffLlama and JetMoE, which repeat their cache before they attend, that is more than
+    transformers keeps. State is counted as transformers keeps it, so a quantised `dtype` does not shrink it.
+
+    transformers supplies a family's defaults. A file may have a BOM, nulls, and whole numbers written as `32.0`.
+    `notes` tells of each of these cases:
+
+    - A size comes from the family's defaults.
+    - transformers lacks the family, so its keys have their usual meaning.
+    - A multimodal config has no `text_config`, so the keys at its top are the text decoder's.
+    - A key is both beside `text_config` and in it, with different values. The inner one counts, as in the model.
+    - The family's code does not read a key, such as `sliding_window`, so it has no effect.
+    - The checkpoint declares a format for the cache. It is used only if you pass it as `dtype`.
+    - There is cross-attention to images, which is not counted.
+
+    A key that is only beside `text_config` and would change a layer is refused, because the model would not read it.
+    So is recurrent state whose kind the config does not say.
+
     Args:
         source: A config.json, its folder, a hub name, a dict or a transformers config.
         dtype: The cache's format. The default is the model's dtype, or bfloat16 if the config names none. Indexer

@@ -33,7 +33,23 @@ class PagedCache(Cache):  # type: ignore[misc]
     """A transformers `Cache` in a kv-hal pool, for a causal model with `attn_implementation="kv_hal"`.
 
     Pass it to `model.generate`. Padding is not stored, and beams share their common blocks. `copy.deepcopy(cache)`
-    gives a cache in the same pool that shares the blocks so far. It can be saved with `torch.save` or pickle.
+    gives a cache in the same pool that shares the blocks so far. Copies may run in several threads, and their forward
+    passes take turns. A cache that is loaded from `torch.save` or pickle gets a pool of its own.
+
+    The model is checked as by `Engine`, but not again for a further cache with the same options. A hybrid's recurrent
+    state and a compressor's unfinished groups stay in transformers' own tensors. A causal mask, with padding and the
+    model's own window or chunk, is served in the pool. For any other, a step attends over a copy of the earlier keys.
+
+    Eviction with `when="prompt"` follows each prompt, including a later turn. `prefill_chunk_size` changes nothing,
+    unless the pool is too small for the whole prompt. Each chunk is then evicted from before the prompt's end is seen,
+    which costs quality, and so is each chunk that you run yourself. After drafts, or a later turn of at most `queries`
+    tokens, eviction waits until `crop` cannot need them. Tokens that are generated one by one score no keys. Scores lie
+    in the blocks, so beams and copies share blocks until one runs a further prompt or drafts. With `when="continual"`
+    every step scores keys, and nothing is shared.
+
+    With prompt lookup or assisted decoding, windows keep 256 more tokens so that drafts can be taken back. The cache
+    moves to a new pool for that, which it refuses while a copy shares the old one. Pass `max_truncate` in that case, or
+    if drafts are longer.
 
     Args:
         model: A transformers causal model, which may be wrapped by peft or `torch.compile`.
@@ -223,6 +239,9 @@ class PagedCache(Cache):  # type: ignore[misc]
 
     def crop(self, tokens_to_remove: int) -> None:
         """Drops each sequence's last tokens.
+
+        In a model with recurrent state or unfinished groups, it can drop only the tokens that have run since
+        `activate_past_recording()` and the last `crop`.
 
         Args:
             tokens_to_remove: Minus the number to drop. A positive number is the length to keep, as in older releases

@@ -36,18 +36,41 @@ Labels = str | Sequence[str | None] | None
 class Engine:
     """Runs a transformers causal model on a pool, and keeps the pool between calls. It serves one call at a time.
 
-    Making an engine runs the model a few times, to check that it gives its own results on a paged cache.
+    Making an engine runs the model a few times, to check that it gives its own results on a paged cache. A model that
+    `torch.compile` has wrapped runs eagerly. The engine's own steps run without autocast, and in eval mode.
+
+    The pool holds only the latent of an MLA layer, the current chunk of a chunked one, and nothing for a layer that
+    reads another's keys. It also holds indexers' keys, compressed rows, and each sequence's recurrent state. A hybrid's
+    prefix can be hit only where its state was saved, which includes the last full block of each prompt. A scan that
+    ignores the earlier state, as Jamba's does, runs token by token after a sequence's first chunk, which is slower.
+
+    A sparse model's keys are chosen by the pool's `select`, which takes the earliest of those whose scores tie. An
+    indexer that would choose otherwise gets a copy of all its keys in each step, and chooses for itself.
+
+    A hook is left out of the model's identity if its bytecode shows that it only watches. It must return nothing, call
+    only functions such as `len`, `numel` and `detach` or helpers like itself, and write only to numbers, lists, sets
+    and dicts that the model does not read. Any other hook or `forward` counts with its state, apart from variables that
+    it only appends or adds to. If a step changes that state, its requests go on, but their keys are not shared.
+
+    A snapshot whose model's name begins with `hal.hf:` is imported only if running its tokens again gives its rows.
+    Under hooks that act or patched code they must agree exactly. If they do not, or if keys were evicted, such a model
+    needs `model=snapshot.model`.
 
     Args:
         model: A transformers causal model, which may be wrapped by peft or `torch.compile`.
         backend: A backend or its name. By default it is the best one on the model's device.
-        memory: The pool's size, as bytes or a text such as `"2GiB"`. By default the pool grows to fit each call.
+        memory: The pool's size, as bytes or a text such as `"2GiB"`. By default the pool grows to fit each call,
+            up to a quarter of the RAM or 80% of a GPU's free memory.
         max_batch_tokens: The most tokens in one step of `generate` or `stream`. The default is 1,024.
         evict_to_tokens: A budget of tokens for each sequence, or a `hal.Eviction`. It switches on per-head paging.
         kv_dtype: The format of the keys, and by default of the values. None is the model's dtype.
-        kv_scales: `"layer"` or `"token"`, for a quantised format. The default is `"token"` if keys or values are
-            integers, and otherwise `"layer"`, which takes the checkpoint's calibrated scales if it is found.
-        value_dtype: The format of the values, if it differs from that of the keys.
+        kv_scales: `"layer"` or `"token"`, for a quantised format. Integer formats take only `"token"`. For the others
+            the default is `"layer"`: the checkpoint's calibrated `k_scale` and `v_scale`, or 1 if it has none. Unless
+            the model holds them, they are read from the safetensors files that `model.name_or_path` names, provided
+            that those hold the model's weights. After `subfolder=`, `variant=`, `revision=` or `cache_dir=`, or a
+            change to the weights, they may not. The default is then `"token"`, and `"layer"` is refused until you set
+            `model.name_or_path` to the checkpoint's file, index or folder.
+        value_dtype: The format of the values, if it differs from that of the keys. An MLA model refuses it.
         rotate: Whether rows are rotated before they are stored, which makes integer formats more accurate.
         block_size: The number of slots in a block.
         layout: `"NHD"` or `"HND"`. By default it is the backend's.
@@ -58,8 +81,8 @@ class Engine:
         prefix_store: As for `hal.KVCache`. The engine names the model by all that it computes with.
         store_limit: As for `hal.KVCache`.
         store_timeout: As for `hal.KVCache`.
-        frozen: A promise that nothing changes the model while the engine lasts. The engine then does not check it,
-            which saves about one decode step in each step of `stream` and `forward`.
+        frozen: A promise that nothing changes the model while the engine lasts. Otherwise the engine reads all weights
+            at the start of `generate`, between the steps of `stream`, and in `forward`, `add`, an import or an export.
 
     Raises:
         UnsupportedError: If the model fails the check, or the backend cannot serve it with these options.
@@ -121,6 +144,8 @@ class Engine:
     ) -> list[list[int]]:
         """Generates a continuation of each prompt. Decoding is greedy unless a sampling option says otherwise.
 
+        Prompts within one call share their prefixes too, so several samples of a prompt compute and store it once.
+
         Args:
             prompts: A list of token ids for each prompt.
             max_new_tokens: The most tokens to generate for each prompt.
@@ -136,7 +161,7 @@ class Engine:
 
         Raises:
             HalError: If a prompt or an option is wrong, a request can never fit in the pool, or the model's numbers
-                are not finite.
+                are not finite. Such a step stores nothing.
             UnsupportedError: If a request is longer than the engine can run on this model.
         """
         stream = self._start(prompts, max_new_tokens, adapter, salt, sampling, pauses=False)

@@ -29,7 +29,7 @@ _FINE_ROUNDING, _COARSE_ROUNDING = 0.1, 0.4  # for integers of 8 bits, and for o
 
 
 def without_copies(snapshot: Snapshot, pool_config: PoolConfig) -> Snapshot:
-    """Release 0.1.0 stored the layers that read an earlier one's keys too, and its snapshots have them."""
+    """Some saved snapshots also hold the layers that read an earlier one's keys."""
     stores = [layer.writes for layer in pool_config.info.layers]
     if all(stores) or len(snapshot.layers) != len(stores):
         return snapshot

@@ -1,4 +1,8 @@
-"""Describes everything that a model computes with, by following references from it: data, classes and code."""
+"""Describes everything that a model computes with, by following references from it: data, classes and code.
+
+That covers its tensors, offloaded ones too, its config, each module's class and attributes, the functions that those
+call, patches and forward hooks with all that they use, torch's modes, and its precision for float32 products.
+"""
 
 import collections
 import contextvars

@@ -16,7 +16,7 @@ from hal.hf._inspect.runner import ModelRunner
 
 _log = logging.getLogger(__name__)
 
-_FAMILY = "hal.hf/2"
+_FAMILY = "hal.hf/2"  # a change to what the identity covers must also change `_NAMING` in _cache/saving.py
 _NARROW = torch.bfloat16, torch.float16
 _NAME = re.compile(
     rf"{re.escape(_FAMILY)}:(?P<dtype>\w+):\w+:(?P<frequencies>\w+):(?P<bfloat16>\w+)/(?P<bfloat16_reach>\d{{1,10}})"
@@ -42,7 +42,7 @@ class Identity:
         return self._description
 
     def read(self) -> str:
-        """Reads every byte, which costs about as much as a decode step."""
+        """Reads every weight, as a decode step does."""
         description = self._current_description()
         tensors = [tensor for _, tensor in description.tensors]
         offloaded = (checksums([tensor])[0] for _, tensor in _offloaded(description))
