@@ -41,6 +41,8 @@ _MOST_ITEMS = 2_000_000
 _LIBRARIES = {"hal", "torch", "numpy", "transformers", "huggingface_hub", "peft", "accelerate", "triton"}
 _LESSER_LIBRARIES = {*sys.stdlib_module_names, "einops", "kernels", "typing_extensions", "packaging"}
 _STANDARD = str(pathlib.Path(dis.__file__).parent)
+only_site_packages = contextvars.ContextVar("only_site_packages", default=False)
+"""Describes a lesser library in full if it is installed elsewhere, as the identities in some saved files do."""
 _HOOKS = "_forward_pre_hooks", "_forward_hooks"
 # These say how a model was loaded, is saved or is trained. The engine itself sets `training` and the attention.
 _NOT_OF_A_MODULE = {
@@ -384,7 +386,9 @@ def _is_library(module_name: str) -> bool:
     if top not in _LESSER_LIBRARIES:
         return top in _LIBRARIES
     file = getattr(sys.modules.get(top), "__file__", None) or _STANDARD
-    return file.startswith(_STANDARD) or _is_installed(top, file)
+    if file.startswith(_STANDARD):
+        return True
+    return _is_installed(top, file) and ("-packages" in file or not only_site_packages.get())
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """One identity for everything that a model computes with, and its name in stores and snapshots."""
 
+import contextvars
 import hashlib
 import itertools
 import logging
@@ -11,7 +12,7 @@ import torch
 from hal._core.errors import HalError
 from hal._core.formats import dtype_name
 from hal.hf._inspect.checksum import checksums
-from hal.hf._inspect.description import Description
+from hal.hf._inspect.description import Description, only_site_packages
 from hal.hf._inspect.runner import ModelRunner
 
 _log = logging.getLogger(__name__)
@@ -43,10 +44,7 @@ class Identity:
 
     def read(self) -> str:
         """Reads every weight, as a decode step does."""
-        description = self._current_description()
-        tensors = [tensor for _, tensor in description.tensors]
-        offloaded = (checksums([tensor])[0] for _, tensor in _offloaded(description))
-        digest = _digest(description.digest, description.precisions, [*checksums(tensors), *offloaded])
+        digest = _with_tensors(self._current_description())
         if digest != self.digest:
             self._name = None
         self.digest = digest
@@ -63,7 +61,16 @@ class Identity:
 
     def is_named_by(self, name: str | None) -> bool:
         parts = (name or "").split(":")
-        return not self.description.unreadable and parts[:1] + parts[2:3] == [_FAMILY, self.digest]
+        return not self.description.unreadable and parts[0] == _FAMILY and self.has_digest("".join(parts[2:3]))
+
+    def has_digest(self, saved: str) -> bool:
+        """Whether a saved digest is the model's, as of the latest reading."""
+        if saved == self.digest:
+            return True
+        context = contextvars.copy_context()
+        context.run(only_site_packages.set, True)
+        fuller = context.run(Description, self._runner.model)
+        return fuller.digest != self.description.digest and saved == _with_tensors(fuller)
 
     def is_rounding_of(self, name: str, tokens: int) -> bool:
         """Whether one of the two models is just the other in a narrower dtype, as far as `tokens` tokens go."""
@@ -95,6 +102,12 @@ def _places(runner: ModelRunner) -> list[tuple[torch.dtype, torch.device]]:
 
 def _offloaded(description: Description) -> Iterator[tuple[str, torch.Tensor]]:
     return ((name, weights[name]) for weights in description.offloaded for name in sorted(weights))
+
+
+def _with_tensors(description: Description) -> str:
+    tensors = [tensor for _, tensor in description.tensors]
+    offloaded = (checksums([tensor])[0] for _, tensor in _offloaded(description))
+    return _digest(description.digest, description.precisions, [*checksums(tensors), *offloaded])
 
 
 def _frequencies(description: Description) -> list[torch.Tensor]:
