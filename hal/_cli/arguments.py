@@ -94,7 +94,8 @@ def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "The first reply streams, and each other follows once those before it have ended. A reply stops at an EOS of "
         "the model's generation config, and in a chat also at the tokenizer's eos_token and eot_token. Other special "
-        "tokens are printed. A tokenizer that is not built on the tokenizers library cannot stream."
+        "tokens are printed. A tokenizer that is not built on the tokenizers library cannot stream. In a file or "
+        "stdin, CRLF is read as a newline."
     )
     add("model", help="a hub name or a folder")
     # With nargs="*", argparse would refuse prompts that follow a flag.
