@@ -12,6 +12,13 @@ QUANTISED = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "int8", "int4"]
 GROUPED = ["nvfp4", "mxfp4", "fp8_ds_mla"]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 REFERENCE = hal.get_backend("reference")
+# These sets have kernels of their own only to attend with bfloat16 queries. For all else they point to another's.
+BORROWERS = "amx", "avx512_bf16", "neon_bf16", "neon_dot"
+
+
+def distinct(each_cpu, dtype):
+    """One backend for each kernel that serves such queries. Cheap tests run on all, and so check the borrowing."""
+    return {isa: cpu for isa, cpu in each_cpu.items() if dtype == torch.bfloat16 or isa not in BORROWERS}
 
 
 @dataclass

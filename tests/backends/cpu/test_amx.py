@@ -27,9 +27,7 @@ on_the_model = pytest.mark.skipif(COUNTS is None, reason="needs the model of AMX
 @pytest.fixture
 def amx(monkeypatch):
     monkeypatch.setenv("HAL_CPU_ISA", "amx")
-    threads = torch.get_num_threads()
-    yield hal.get_backend("cpu")
-    torch.set_num_threads(threads)
+    return hal.get_backend("cpu")
 
 
 def batch_of(cache="bfloat16", heads=16, kv_lens=(301,), q_lens=(3,), dtype=torch.bfloat16, **form):

@@ -12,6 +12,7 @@ from tests.backends.cpu.batches import (
     REFERENCE,
     TOLERANCE,
     Batch,
+    distinct,
     fitting,
     make_batch,
     random_batch,
@@ -30,7 +31,7 @@ def test_random_batches_match_the_reference(each_cpu, first_seed):
     for seed in range(first_seed, first_seed + 30):
         batch = random_batch(seed)
         right, right_lse, right_scores = results_of(REFERENCE, batch, seed)
-        for isa, cpu in each_cpu.items():
+        for isa, cpu in distinct(each_cpu, batch.q.dtype).items():
             out, lse, scores = results_of(cpu, batch, seed)
             note = {"msg": f"seed {seed}, {isa}: {batch.spec} {batch.attention}\n{{}}".format}
             torch.testing.assert_close(out, right, atol=TOLERANCE[out.dtype], rtol=TOLERANCE[out.dtype], **note)
@@ -38,22 +39,32 @@ def test_random_batches_match_the_reference(each_cpu, first_seed):
             torch.testing.assert_close(scores, right_scores, atol=1e-5, rtol=1e-4, **note)
 
 
-@pytest.mark.parametrize("layout", ["NHD", "HND"])
 @pytest.mark.parametrize(
-    ("cache", "dtype"), [("float32", torch.float32), ("bfloat16", torch.bfloat16), ("int8", torch.bfloat16)]
+    ("cache", "layout", "prompt", "threads"),
+    [
+        ("float32", "NHD", 150, (2, 7)),
+        ("float32", "HND", 2, (7, 2)),
+        ("bfloat16", "NHD", 2, (2, 7)),
+        ("bfloat16", "HND", 150, (7, 2)),
+        ("int8", "NHD", 2, (7, 2)),
+        ("int8", "HND", 150, (2, 7)),
+    ],
 )
-def test_bits_do_not_depend_on_the_batch_or_the_threads(cpu, cache, dtype, layout):
+def test_bits_do_not_depend_on_the_batch_or_the_threads(each_cpu, cache, layout, prompt, threads):
+    """threads: how many run the whole batch, and how many run each sequence alone."""
     spec = hal.CacheSpec(num_kv_heads=3, head_dim=64, dtype=cache, layout=layout)
-    kv_lens, q_lens = [5000, 40, 2300, 900, 3000], [1, 1, 20, 150, 3]
+    kv_lens, q_lens = [5000, 40, 2300, 900, 3000], [1, 1, 20, prompt, 3]
+    dtype = torch.float32 if cache == "float32" else torch.bfloat16
     batch = make_batch(spec, hal.AttentionSpec(num_heads=12), kv_lens, q_lens, dtype)
-    torch.set_num_threads(1)
-    out, lse = batch.run(cpu)
-    for threads in (2, 7):
-        torch.set_num_threads(threads)
-        assert all(map(torch.equal, batch.run(cpu), (out, lse)))
+    for isa, cpu in distinct(each_cpu, dtype).items():
+        torch.set_num_threads(1)
+        out, lse = batch.run(cpu)
+        torch.set_num_threads(threads[0])
+        assert all(map(torch.equal, batch.run(cpu), (out, lse))), isa
+        torch.set_num_threads(threads[1])
         for seq, (q, right) in enumerate(zip(batch.q.split(q_lens), out.split(q_lens), strict=True)):
             meta = hal.ForwardMeta(batch.meta.block_tables[seq : seq + 1], [kv_lens[seq]], [q_lens[seq]])
-            assert torch.equal(Batch(spec, batch.attention, batch.layer, meta, q, {}).run(cpu)[0], right)
+            assert torch.equal(Batch(spec, batch.attention, batch.layer, meta, q, {}).run(cpu)[0], right), isa
 
 
 @pytest.mark.parametrize("cache", QUANTISED)
@@ -129,9 +140,8 @@ def test_a_nan_in_a_live_key_reaches_the_output(cpu, cache, queries):
     assert plan.run(torch.ones(1, queries, 8, dtype=layer.key.dtype), layer).isnan().all()
 
 
-@pytest.mark.parametrize("number", [torch.nan, torch.inf])
 @pytest.mark.parametrize("cache", ["bfloat16", "int8"])
-def test_numbers_that_are_not_finite_stay_in_their_sequence(cpu, cache, number):
+def test_numbers_that_are_not_finite_stay_in_their_sequence(cpu, cache):
     spec = hal.CacheSpec(num_kv_heads=2, head_dim=72, dtype=cache)
     kv_lens, q_lens = [700, 700, 3, 70, 133, 33], [1, 70, 1, 2, 41, 19]
     batch = make_batch(spec, hal.AttentionSpec(num_heads=6), kv_lens, q_lens, torch.bfloat16)
@@ -142,9 +152,10 @@ def test_numbers_that_are_not_finite_stay_in_their_sequence(cpu, cache, number):
         return out[71:], lse[71:], scores[2:]
 
     right = results()
-    batch.q[:71:2] = number
-    spoil(batch.layer, torch.cat([batch.slots(0, 0), batch.slots(1, 0)]), number)
-    assert all(map(torch.equal, results(), right))
+    for number in torch.nan, torch.inf:
+        batch.q[:71:2] = number
+        spoil(batch.layer, torch.cat([batch.slots(0, 0), batch.slots(1, 0)]), number)
+        assert all(map(torch.equal, results(), right)), number
 
 
 def test_python_threads_can_share_a_plan(cpu):

@@ -7,7 +7,17 @@ import torch
 
 import hal
 from tests.backends.cpu import oracle
-from tests.backends.cpu.batches import FLOATS, GROUPED, QUANTISED, REFERENCE, TOLERANCE, Batch, fitting, make_batch
+from tests.backends.cpu.batches import (
+    FLOATS,
+    GROUPED,
+    QUANTISED,
+    REFERENCE,
+    TOLERANCE,
+    Batch,
+    distinct,
+    fitting,
+    make_batch,
+)
 
 PAIRED = [*FLOATS, *QUANTISED, "nvfp4", "mxfp4"]
 
@@ -130,7 +140,7 @@ def test_every_shape_of_patch_gives_the_same_bits(each_cpu, dtype):
         spec = hal.CacheSpec(num_kv_heads=7, head_dim=208, dtype=dtype, layout=layout)
         batches.append(make_batch(spec, hal.AttentionSpec(num_heads=7 * 17), [150], [1], q_dtype))
     right, tolerance = oracle.attend(batches[0])[0], TOLERANCE[q_dtype]
-    for cpu in each_cpu.values():
+    for cpu in distinct(each_cpu, q_dtype).values():
         first = None
         for batch, group in itertools.product(batches, (15, 13, 11, 9, 8, 7, 6, 5, 4, 3, 2, 1)):
             q = batch.q.unflatten(1, (7, 17))[:, :, :group].flatten(1, 2)
@@ -164,7 +174,7 @@ def written(spec, keys, values, q, scale=None, **scales):
 def assert_right(backends, batch, value_size=1.0):
     out, lse, scores = oracle.attend(batch)
     tolerance = TOLERANCE[batch.q.dtype]
-    for backend in (*backends.values(), REFERENCE):
+    for backend in (*distinct(backends, batch.q.dtype).values(), REFERENCE):
         found_scores = torch.zeros_like(scores, dtype=torch.float32)
         found, found_lse = batch.run(backend, scores=found_scores)
         torch.testing.assert_close(found.double() / value_size, out / value_size, atol=tolerance, rtol=tolerance)

@@ -2,7 +2,12 @@ import pytest
 import torch
 
 import hal
-from tests.backends.cpu.batches import FLOATS, GROUPED, QUANTISED, REFERENCE, fitting
+from hal_backends.cpu import _native
+from tests.backends.cpu.batches import BORROWERS, FLOATS, GROUPED, QUANTISED, REFERENCE, fitting
+
+each_row_kernel = pytest.mark.parametrize(
+    "cpu", [isa for isa in _native.supported_isas() if isa not in BORROWERS], indirect=True
+)
 
 
 def assert_same_bytes(layer, right):
@@ -10,6 +15,7 @@ def assert_same_bytes(layer, right):
         assert torch.equal(tensor.view(torch.uint8), right.block_tensors()[name].view(torch.uint8)), name
 
 
+@each_row_kernel
 @pytest.mark.parametrize("cache", FLOATS + QUANTISED + GROUPED)
 @pytest.mark.parametrize("dim", [8, 40, 128, 576])
 def test_writes_and_reads_equal_the_references_bit_for_bit(cpu, cache, dim):
@@ -88,6 +94,7 @@ def test_a_tensor_whose_storage_shrank_is_refused(cpu, size):
         cpu.write(layer, rows, rows, [31])
 
 
+@each_row_kernel
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
 @pytest.mark.parametrize("dim", [128, 72])
 def test_a_copy_large_enough_to_bypass_the_processors_caches_is_exact(cpu, layout, dim):

@@ -12,7 +12,7 @@ import torch
 
 import hal
 from tests.backends.cpu import oracle
-from tests.backends.cpu.batches import TOLERANCE, Batch, make_batch, random_batch, spoil
+from tests.backends.cpu.batches import TOLERANCE, Batch, distinct, make_batch, random_batch, spoil
 
 RULES = ("chunk", "key_ranges", "mask", "top_k")
 COMBINATIONS = [rules for count in range(1, 5) for rules in itertools.combinations(RULES, count)]
@@ -53,7 +53,7 @@ def with_rules(batch, rules, seed):
 
 def assert_right(each_cpu, batch):
     right, right_lse, right_scores = oracle.attend(batch)
-    for isa, cpu in each_cpu.items():
+    for isa, cpu in distinct(each_cpu, batch.q.dtype).items():
         scores = torch.zeros(right_scores.shape)
         out, lse = batch.run(cpu, scores=scores)
         note = {"msg": f"{isa}: {batch.spec} {batch.attention}\n{{}}".format, "check_dtype": False}

@@ -89,13 +89,10 @@ def test_random_batches_get_their_best_keys(each_cpu, cache):
 @pytest.mark.parametrize(("heads", "q_lens"), [(1, [300, 2, 1]), (5, [1, 60, 0]), (64, [1, 0, 0]), (300, [2, 1, 1])])
 def test_the_earlier_of_equal_keys_wins_on_any_number_of_threads(each_cpu, heads, q_lens):
     batch, weights = whole_numbers(KEYS, heads, [9000 if heads > 1 else 1500, 130, 7], q_lens)
-    right, threads = exact_choice(batch, weights, 100), torch.get_num_threads()
-    try:
-        for count, cpu in zip((5, 1, 2, 3), each_cpu.values(), strict=False):
-            torch.set_num_threads(count)
-            assert select(cpu, batch, weights, 100).tolist() == right
-    finally:
-        torch.set_num_threads(threads)
+    right = exact_choice(batch, weights, 100)
+    for count, cpu in zip((5, 1, 2, 3), each_cpu.values(), strict=False):
+        torch.set_num_threads(count)
+        assert select(cpu, batch, weights, 100).tolist() == right
 
 
 @pytest.mark.parametrize("top_k", [1, 150, 299, 100_000])

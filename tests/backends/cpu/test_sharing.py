@@ -8,7 +8,7 @@ import torch
 
 import hal
 from tests.backends.cpu import oracle
-from tests.backends.cpu.batches import GROUPED, TOLERANCE, fitting, make_batch, spoil
+from tests.backends.cpu.batches import GROUPED, TOLERANCE, distinct, fitting, make_batch, spoil
 
 RULES = [{}, {}, {"window": 700}, {"chunk": 1024}, {"softcap": 3.0, "alibi": True, "sinks": True}, {"causal": False}]
 
@@ -54,7 +54,7 @@ def test_formats_with_groups_have_the_same_bits_in_a_party_as_alone(each_cpu, ca
     )
     for seq in range(1, 5):
         share(batch, seq, 0, 576)
-    for isa, cpu in each_cpu.items():
+    for isa, cpu in distinct(each_cpu, dtype).items():
         assert all(map(torch.equal, batch.run(cpu), one_by_one(batch, cpu))), isa
 
 
@@ -63,7 +63,7 @@ def test_a_sequence_has_the_same_bits_in_a_forest_as_alone(each_cpu, first_seed)
     threads = torch.get_num_threads()
     for seed in range(first_seed, first_seed + 8):
         batch = forest(seed)
-        for isa, cpu in each_cpu.items():
+        for isa, cpu in distinct(each_cpu, batch.q.dtype).items():
             torch.set_num_threads(1 + seed % 3)
             together = batch.run(cpu)
             torch.set_num_threads(threads)
