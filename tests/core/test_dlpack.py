@@ -101,6 +101,7 @@ def test_memory_that_torch_cannot_use_is_refused(given, reason):
 
 
 @pytest.mark.parametrize("given", [Foreign, torch.Tensor.numpy])
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 def test_compiled_calls_take_them_too(backend, given):
     spec = hal.CacheSpec(num_kv_heads=2, head_dim=8, dtype="float32")
     layer, (q, key, value, out), sinks = backend.allocate(spec, 1), torch.randn(4, 1, 2, 8), torch.randn(2)

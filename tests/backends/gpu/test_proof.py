@@ -129,11 +129,11 @@ def test_a_wrong_read_is_refused():
         backend.read(backend.allocate(SPEC, 1), [0])
 
 
-@pytest.mark.parametrize("method", ["store", "load", "write", "plan"])
+@pytest.mark.parametrize("methods", [("store", "plan"), ("write", "load")], ids="+".join)
 @pytest.mark.parametrize("name", ["cuda", "rocm"])
-def test_a_spy_on_an_instance_is_not_held_against_a_kernel(name, method):
+def test_a_spy_on_an_instance_is_not_held_against_a_kernel(name, methods):
     backend = proving(name)
-    with mock.patch.object(backend, method, wraps=getattr(backend, method)):
+    with mock.patch.multiple(backend, **{method: mock.Mock(wraps=getattr(backend, method)) for method in methods}):
         case = Problem(backend, SPEC, ATTENTION, [(9, 1)])
         case.check()
         assert torch.equal(backend.read(case.layer, case.slots)[0], case.key)

@@ -66,7 +66,9 @@ def test_every_format_enters_every_other(make, tmp_path):
         source = layer_of(old, 0.03, numbers(old))
         export_kv(BACKEND, [source], SLOTS).save(tmp_path / "kv")
         snapshot, held = Snapshot.load(tmp_path / "kv"), read(source)
-        for new, scale in [*((spec, 0.07) for spec in specs), (old, 0.03)]:
+        # `heads` has all the other pairs.
+        others = [new for new in specs if make is heads or new == old or "fp8_ds_mla" in (old.dtype, new.dtype)]
+        for new, scale in [*((spec, 0.07) for spec in others), (old, 0.03)]:
             target = layer_of(new, scale)
             import_kv(BACKEND, [target], SLOTS, snapshot)
             if (new, scale) == (old, 0.03):
