@@ -5,7 +5,7 @@
 #define HAL_LANES 4
 #define HAL_NEON
 #define HAL_NEON_DOT
-HAL_BEGIN_TARGET(HAL_ARMV8_2 "+dotprod+bf16")
+HAL_BEGIN_TARGET(HAL_ARM_BF16)
 #include "kernels/attention.h"
 #include "kernels/wide_bfmmla.h"
 HAL_END_TARGET

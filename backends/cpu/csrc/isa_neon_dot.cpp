@@ -5,7 +5,7 @@
 #define HAL_LANES 4
 #define HAL_NEON
 #define HAL_NEON_DOT
-HAL_BEGIN_TARGET(HAL_ARMV8_2 "+dotprod")
+HAL_BEGIN_TARGET(HAL_ARM_DOT)
 #include "kernels/attention.h"
 #include "kernels/read_float.h"
 HAL_END_TARGET

@@ -33,11 +33,19 @@ static constexpr Isa with_rows_of(const char* name, decltype(Isa::attention) att
 
 // GNU as knows Arm's dot products only from Armv8.2 on. Naming that drops the features of the build's own flags, and
 // g++ then refuses to inline a fortified memcpy. So it is named only where those flags show no sign of Armv8.2.
-#if defined(__clang__) || defined(__ARM_FEATURE_DOTPROD) || defined(__ARM_FEATURE_JCVT) || \
+#if defined(__ARM_FEATURE_DOTPROD) || defined(__ARM_FEATURE_JCVT) || \
     (defined(__ARM_FEATURE_QRDMX) && defined(__ARM_FEATURE_FP16_SCALAR_ARITHMETIC))
 #define HAL_ARMV8_2
 #elif defined(__ARM_FEATURE_CRYPTO)
 #define HAL_ARMV8_2 "arch=armv8.2-a+crypto"
 #else
 #define HAL_ARMV8_2 "arch=armv8.2-a"
+#endif
+
+#ifdef __clang__  // clang 14 takes only this spelling
+#define HAL_ARM_DOT "dotprod"
+#define HAL_ARM_BF16 "dotprod,bf16"
+#else
+#define HAL_ARM_DOT HAL_ARMV8_2 "+dotprod"
+#define HAL_ARM_BF16 HAL_ARMV8_2 "+dotprod+bf16"
 #endif

@@ -117,7 +117,7 @@ def test_the_bindings_compile(tmp_path):
 def test_a_paths_target_keeps_the_features_of_the_users_flags(tmp_path, arch):
     (source := tmp_path / "path.cpp").write_text("""
         #include "target.h"
-        HAL_BEGIN_TARGET(HAL_ARMV8_2 "+dotprod+bf16")
+        HAL_BEGIN_TARGET(HAL_ARM_BF16)
         void path(char* to, int bytes) {
           std::memset(to, 0, bytes);
           asm("sdot v0.4s, v1.16b, v2.16b; bfmmla v0.4s, v1.8h, v2.8h");
