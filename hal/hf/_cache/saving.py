@@ -91,7 +91,7 @@ def calling_model(name: tuple[str, ...]) -> ModelRunner:
         model = frame.f_locals.get("self")
         if isinstance(model, transformers.PreTrainedModel) and type(model).__name__ == name[0]:
             own = name_of(runner := ModelRunner(model))
-            if own == name or (own[:2] == name[:2] and (own[2:3] != name[2:3] or Identity(runner).has_digest(name[3]))):
+            if own == name or (own[:2] == name[:2] and own[2:3] != name[2:3]):
                 return runner
             break
     raise HalError(f"This PagedCache holds the keys of another model. Pass it to the {name[0]} that it was saved from.")

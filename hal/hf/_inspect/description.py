@@ -11,7 +11,6 @@ import enum
 import functools
 import gc
 import hashlib
-import importlib.metadata
 import itertools
 import logging
 import operator
@@ -41,8 +40,6 @@ _MOST_ITEMS = 2_000_000
 _LIBRARIES = {"hal", "torch", "numpy", "transformers", "huggingface_hub", "peft", "accelerate", "triton"}
 _LESSER_LIBRARIES = {*sys.stdlib_module_names, "einops", "kernels", "typing_extensions", "packaging"}
 _STANDARD = str(pathlib.Path(dis.__file__).parent)
-only_site_packages = contextvars.ContextVar("only_site_packages", default=False)
-"""Describes a lesser library in full if it is installed elsewhere, as the identities in some saved files do."""
 _HOOKS = "_forward_pre_hooks", "_forward_hooks"
 # These say how a model was loaded, is saved or is trained. The engine itself sets `training` and the attention.
 _NOT_OF_A_MODULE = {
@@ -386,17 +383,7 @@ def _is_library(module_name: str) -> bool:
     if top not in _LESSER_LIBRARIES:
         return top in _LIBRARIES
     file = getattr(sys.modules.get(top), "__file__", None) or _STANDARD
-    if file.startswith(_STANDARD):
-        return True
-    return _is_installed(top, file) and ("-packages" in file or not only_site_packages.get())
-
-
-@functools.cache
-def _is_installed(name: str, file: str) -> bool:
-    """Whether an installer put it there, and so left its metadata beside it. The folder may be any."""
-    path = pathlib.Path(file)
-    folder = path.parent.parent if path.stem == "__init__" else path.parent
-    return any(True for _ in importlib.metadata.distributions(name=name, path=[str(folder)]))
+    return file.startswith(_STANDARD) or "/site-packages/" in file or "/dist-packages/" in file
 
 
 def _tallies(function: types.FunctionType, cells: dict[str, types.CellType]) -> set[str]:

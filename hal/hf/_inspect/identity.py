@@ -1,6 +1,5 @@
 """One identity for everything that a model computes with, and its name in stores and snapshots."""
 
-import contextvars
 import hashlib
 import itertools
 import logging
@@ -12,7 +11,7 @@ import torch
 from hal._core.errors import HalError
 from hal._core.formats import dtype_name
 from hal.hf._inspect.checksum import checksums
-from hal.hf._inspect.description import Description, only_site_packages
+from hal.hf._inspect.description import Description
 from hal.hf._inspect.runner import ModelRunner
 
 _log = logging.getLogger(__name__)
@@ -43,8 +42,11 @@ class Identity:
         return self._description
 
     def read(self) -> str:
-        """Reads every weight, as a decode step does."""
-        digest = _with_tensors(self._current_description())
+        """Reads every byte, which costs about as much as a decode step."""
+        description = self._current_description()
+        tensors = [tensor for _, tensor in description.tensors]
+        offloaded = (checksums([tensor])[0] for _, tensor in _offloaded(description))
+        digest = _digest(description.digest, description.precisions, [*checksums(tensors), *offloaded])
         if digest != self.digest:
             self._name = None
         self.digest = digest
@@ -61,16 +63,7 @@ class Identity:
 
     def is_named_by(self, name: str | None) -> bool:
         parts = (name or "").split(":")
-        return not self.description.unreadable and parts[0] == _FAMILY and self.has_digest("".join(parts[2:3]))
-
-    def has_digest(self, saved: str) -> bool:
-        """Whether a saved digest is the model's, as of the latest reading."""
-        if saved == self.digest:
-            return True
-        context = contextvars.copy_context()
-        context.run(only_site_packages.set, True)
-        fuller = context.run(Description, self._runner.model)
-        return fuller.digest != self.description.digest and saved == _with_tensors(fuller)
+        return not self.description.unreadable and parts[:1] + parts[2:3] == [_FAMILY, self.digest]
 
     def is_rounding_of(self, name: str, tokens: int) -> bool:
         """Whether one of the two models is just the other in a narrower dtype, as far as `tokens` tokens go."""
@@ -102,12 +95,6 @@ def _places(runner: ModelRunner) -> list[tuple[torch.dtype, torch.device]]:
 
 def _offloaded(description: Description) -> Iterator[tuple[str, torch.Tensor]]:
     return ((name, weights[name]) for weights in description.offloaded for name in sorted(weights))
-
-
-def _with_tensors(description: Description) -> str:
-    tensors = [tensor for _, tensor in description.tensors]
-    offloaded = (checksums([tensor])[0] for _, tensor in _offloaded(description))
-    return _digest(description.digest, description.precisions, [*checksums(tensors), *offloaded])
 
 
 def _frequencies(description: Description) -> list[torch.Tensor]:

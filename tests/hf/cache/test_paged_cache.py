@@ -386,18 +386,6 @@ def test_a_saved_cache_serves_no_other_model(pair, change, monkeypatch):
         ours(ids, past_key_values=pickle.loads(saved))
 
 
-def test_a_saved_cache_opens_wherever_the_libraries_are_installed(tmp_path, monkeypatch):
-    """As after `pip install --target`. This family's code reaches typing_extensions through torch."""
-    ours = on_kv_hal(tiny_model("phimoe"))
-    cache = hal.hf.PagedCache(ours)
-    with torch.no_grad():
-        ours(**{name: each[:, :24] for name, each in BATCH.items()}, past_key_values=cache)
-    saved = pickle.dumps(cache)
-    (tmp_path / "typing_extensions-4.0.0.dist-info").mkdir()
-    monkeypatch.setattr("typing_extensions.__file__", str(tmp_path / "typing_extensions.py"))
-    assert generated(ours, BATCH, past_key_values=pickle.loads(saved)) == generated(ours, BATCH, past_key_values=cache)
-
-
 def test_a_cache_that_was_saved_in_version_1_still_opens(pair):
     """The file is never regenerated. It holds the first 27 columns of the last two prompts."""
     cache = torch.load(Path(__file__).with_name("paged-cache-1.pt"), weights_only=False)

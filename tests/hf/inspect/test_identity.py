@@ -4,7 +4,6 @@ import collections
 import functools
 import math
 import os
-import pickle
 import subprocess
 import sys
 import threading
@@ -21,7 +20,7 @@ from transformers.models.llama import modeling_llama
 import hal
 import hal.hf
 from hal.hf._inspect.observers import records_of
-from tests.hf.tiny import on_kv_hal, own_logits, own_tokens, prompts_of, tiny_model
+from tests.hf.tiny import own_logits, own_tokens, prompts_of, tiny_model
 
 (PROMPT,) = prompts_of(40)
 SCALE = 1.0
@@ -550,24 +549,3 @@ def test_a_devices_error_reaches_the_caller_and_nothing_is_stored(monkeypatch):
             with pytest.raises(hal.HalError, match="block id"):
                 call()
     assert engine.cache.length("a") == engine.cache.add("b", PROMPT) == 0
-
-
-@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
-def test_files_whose_identity_described_a_library_outside_site_packages_in_full_still_open(tmp_path, monkeypatch):
-    (tmp_path / "typing_extensions-4.0.0.dist-info").mkdir()
-    monkeypatch.setattr("typing_extensions.__file__", str(tmp_path / "typing_extensions.py"))
-    model, ids = on_kv_hal(tiny_model("phimoe")), torch.tensor([PROMPT])
-    with monkeypatch.context() as patch:
-        patch.setattr("hal.hf._inspect.description._is_installed", lambda _, file: "-packages" in file)
-        model(ids, past_key_values=(cache := hal.hf.PagedCache(model)))
-        snapshot, saved = exported(engine_of(model)), pickle.dumps(cache)
-    engine = engine_of(model)
-    assert exported(engine).model != snapshot.model
-    assert engine.cache.import_sequence("imported", snapshot) == len(PROMPT)
-    ours, right = (model(ids[:, :1], past_key_values=each).logits for each in (pickle.loads(saved), cache))
-    torch.testing.assert_close(ours, right)
-    model.model.embed_tokens.register_forward_hook(lambda _, __, output: output * 3)
-    with pytest.raises(hal.HalError, match="model differs"):
-        engine.cache.import_sequence("again", snapshot)
-    with pytest.raises(hal.HalError, match="keys of another model"):
-        model(ids[:, :1], past_key_values=pickle.loads(saved))
