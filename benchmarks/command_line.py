@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 
-from timing import take_turns
+from benchmarks.timing import take_turns
 
 TARGET_SECONDS = 0.3
 COMMAND_LINES = {

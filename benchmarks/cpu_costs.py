@@ -1,20 +1,19 @@
 """What the cpu backend costs beside attention's inner loops, and how its time scales.
 
-python benchmarks/cpu_costs.py [NAME ...]
+python -m benchmarks.cpu_costs [MEASURE]
 """
 
 import dataclasses
 import itertools
 import math
 import statistics
-import sys
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from timing import seconds, show, take_turns
 
 import hal
+from benchmarks.timing import multiple, ratio, row, run_named, seconds, show_speed, show_time, take_turns
 
 CPU = hal.get_backend("cpu")
 SPEC = hal.CacheSpec(num_kv_heads=8, head_dim=128, dtype="bfloat16")
@@ -66,7 +65,7 @@ def small_call() -> None:
         values.index_copy_(2, slot, new_value)
         F.scaled_dot_product_attention(folded, keys, values)
 
-    show(take_turns({"write + run": ours, "torch": theirs}, 21, 300), "16-token context", "write + run", "torch")
+    show_time(take_turns({"`write` and `run` on 16 tokens": ours, "`index_copy_` and SDPA": theirs}, 21, 300))
 
 
 def uncached() -> None:
@@ -78,54 +77,59 @@ def uncached() -> None:
     q, key, value = torch.randn(3, 8 * 256, 12, 64).bfloat16()
     plan = CPU.plan_uncached(spec, encoder, hal.ForwardMeta.contiguous([256] * 8, [256] * 8))
     batched = [x.view(8, 256, 12, 64).transpose(1, 2) for x in (q, key, value)]
-    calls = {"run": lambda: plan.run(q, key, value), "torch": lambda: F.scaled_dot_product_attention(*batched)}
-    show(take_turns(calls, repeats=5), "No cache, 8 x 256 tokens", *calls)
+    calls = {
+        "An encoder's 8 × 256 tokens, with no cache": lambda: plan.run(q, key, value),
+        "SDPA": lambda: F.scaled_dot_product_attention(*batched),
+    }
+    show_time(take_turns(calls, repeats=5))
     query, (keys, values) = rows(1, 32), torch.randn(2, 1, 8, 64, 128).bfloat16()
     chat, folded = (
         CPU.plan_uncached(SPEC, ATTENTION, hal.ForwardMeta.contiguous([64], [1]), length=64),
         query.view(1, 8, 4, 128),
     )
     calls = {
-        "run": lambda: chat.run(query, keys, values),
-        "torch": lambda: F.scaled_dot_product_attention(folded, keys, values),
+        "A contiguous cache of 64 tokens": lambda: chat.run(query, keys, values),
+        "SDPA": lambda: F.scaled_dot_product_attention(folded, keys, values),
     }
-    show(take_turns(calls, 21, 300), "A contiguous cache of 64 tokens", *calls)
+    show_time(take_turns(calls, 21, 300))
 
 
 def planning() -> None:
     meta = decode_meta(256, 1024)
     parts = meta.block_tables, meta.kv_lens, meta.q_lens
-    calls = {"plan": lambda: CPU.plan(SPEC, ATTENTION, hal.ForwardMeta(*parts)), "run": decode(256, 1024)}
-    show(take_turns(calls, repeats=30), "256 x 1,024", "plan", "run")
-    show(take_turns(calls), "The same, with the processor's caches cold", "plan", "run")
+    calls = {
+        "Planning 256 × 1,024 tokens": lambda: CPU.plan(SPEC, ATTENTION, hal.ForwardMeta(*parts)),
+        "one layer's attention": decode(256, 1024),
+    }
+    show_time(take_turns(calls))  # in turns of one, so the processor's caches are cold
     plan, ids, offsets = CPU.plan(SPEC, ATTENTION, meta), meta.block_tables.flatten(), torch.arange(257) * 64
     updates = {
-        "ragged": lambda: plan.update(hal.ForwardMeta.ragged(ids, offsets, *parts[1:])),
-        "dense": lambda: plan.update(hal.ForwardMeta(*parts)),
+        "Updating that plan from ragged tables": lambda: plan.update(hal.ForwardMeta.ragged(ids, offsets, *parts[1:])),
+        "from dense ones": lambda: plan.update(hal.ForwardMeta(*parts)),
     }
-    show(take_turns(updates, repeats=30), "Updating that plan", *updates)
+    show_time(take_turns(updates, repeats=30))
 
 
 def large_write(tokens: int = 32768) -> None:
     layer, key, value = filled(tokens // 16), rows(tokens), rows(tokens)
     slots = (torch.randperm(tokens // 16)[:, None] * 16 + torch.arange(16)).flatten()
     calls = {
-        "copy": lambda: (layer.key.view(key.shape).copy_(key), layer.value.view(key.shape).copy_(value)),
-        "write": lambda: CPU.write(layer, key, value, slots),
+        f"Writing {tokens:,} tokens": lambda: CPU.write(layer, key, value, slots),
+        "a plain copy": lambda: (layer.key.view(key.shape).copy_(key), layer.value.view(key.shape).copy_(value)),
     }
-    show(take_turns(calls), f"Writing {tokens:,} tokens", "copy", "write")
+    show_time(take_turns(calls))
 
 
 def scaling() -> None:
-    calls = {"32,768 tokens": decode(4, 32768, 1024), "2,048 tokens": decode(4, 2048, 1024)}
-    show(take_turns(calls, repeats=16), "A window of 1,024", *calls)
+    calls = {"A window of 1,024 in 32,768 tokens": decode(4, 32768, 1024), "in 2,048": decode(4, 2048, 1024)}
+    show_time(take_turns(calls, repeats=16))
     del calls
-    calls = {"40,960 tokens": decode(1, 40960), "4,096 tokens": decode(1, 4096)}
-    show(take_turns(calls, repeats=16), "Ten times the context", *calls)
+    calls = {"Decode over 40,960 tokens": decode(1, 40960), "over 4,096": decode(1, 4096)}
+    show_time(take_turns(calls, repeats=16))
 
 
 def formats() -> None:
-    """Decode of 16 x 2,048 tokens in each format, with the rotation of queries and outputs included."""
+    """Decode of 16 × 2,048 tokens in each format, with the rotation of queries and outputs included."""
     choices = {
         "float8_e4m3fn": {"dtype": "float8_e4m3fn"},
         "int8": {"dtype": "int8"},
@@ -140,19 +144,17 @@ def formats() -> None:
     calls = {name: decode(16, 2048, spec=dataclasses.replace(SPEC, **options)) for name, options in choices.items()}
     turns = take_turns({"bfloat16": decode(16, 2048), **calls}, 21, 8)
     for name in calls:
-        show(turns, "Decode", "bfloat16", name)
-    for name in ("nvfp4", "mxfp4"):
-        show(turns, "Decode", "int4", name)
+        row(name, multiple(ratio(turns, "bfloat16", name)))
 
 
 def mla_formats() -> None:
-    """MLA decode of 8 x 2,048 tokens."""
+    """MLA decode of 8 × 2,048 tokens."""
     names = "bfloat16", "float8_e4m3fn", "fp8_ds_mla"
     specs = {name: hal.CacheSpec.mla(latent_dim=512, rope_dim=64, dtype=name) for name in names}
     for heads in (16, 128):
         turns = take_turns({name: decode(8, 2048, spec=spec, heads=heads) for name, spec in specs.items()}, 21, 8)
-        for name in names[:2]:
-            show(turns, f"MLA decode, {heads} heads", name, "fp8_ds_mla")
+        for name in names[1:]:
+            row(f"{name}, MLA with {heads} heads", multiple(ratio(turns, "bfloat16", name)))
 
 
 def shared_prefix(seqs: int = 32, shared: int = 4096, own: int = 128) -> None:
@@ -168,10 +170,12 @@ def shared_prefix(seqs: int = 32, shared: int = 4096, own: int = 128) -> None:
         for plan, query in zip(apart, q.split(1), strict=True):
             plan.run(query, layer)
 
-    calls = {"one by one": one_by_one, "nothing shared": decode(seqs, shared + own)}
-    turns = take_turns({"together": lambda: together.run(q, next(layers)), **calls}, 21, 3)
-    for name in calls:
-        show(turns, f"{seqs} sequences that share {shared:,} tokens", name, "together")
+    calls = {
+        f"Decode of {seqs} sequences that share {shared:,} tokens": lambda: together.run(q, next(layers)),
+        "the same one by one": one_by_one,
+        "a batch that shares nothing": decode(seqs, shared + own),
+    }
+    show_speed(take_turns(calls, 21, 3))
 
 
 def scheduling(seqs: int = 256, length: int = 1024) -> None:
@@ -185,12 +189,8 @@ def scheduling(seqs: int = 256, length: int = 1024) -> None:
 
     extra, attend = statistics.median(first_runs_extra_seconds() for _ in range(501)), decode(seqs, length)
     one_layer = statistics.median(seconds(attend) for _ in range(9))
-    print(f"Scheduling {seqs} sequences: {extra * 1e6:.0f} us, {extra / one_layer:.2%} of a layer at {length:,} tokens")
+    row(f"Scheduling {seqs} × {length:,} tokens", "one layer's attention", f"{extra / one_layer:.1%} of the time")
 
-
-MEASURES = small_call, uncached, planning, large_write, scaling, formats, mla_formats, shared_prefix, scheduling
 
 if __name__ == "__main__":
-    by_name = {measure.__name__: measure for measure in MEASURES}
-    for name in sys.argv[1:] or by_name:
-        by_name[name]()
+    run_named(small_call, uncached, planning, large_write, scaling, formats, mla_formats, shared_prefix, scheduling)

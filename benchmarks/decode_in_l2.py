@@ -2,7 +2,7 @@
 
 python -m benchmarks.decode_in_l2 [TEXT ...]    runs the workloads whose name holds one of these
 
-Tune the first, and only then the gap to the second. HAL_CPU_ISA forces an instruction set.
+Tune the first, and only then the gap to the second. A change must win or tie under each HAL_CPU_ISA.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import torch
 
 import hal
 from benchmarks.peers.workloads import WORKLOADS, Problem, Workload
-from benchmarks.timing import ratio, take_turns
+from benchmarks.timing import ratio, row, take_turns
 
 L2_BYTES = 256 << 10
 
@@ -40,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("only", nargs="*", default=[""])
     only = parser.parse_args().only
-    print("| Workload | In L2, ms | GFLOP/s | From memory, ms | L2 over memory |\n|---|--:|--:|--:|--:|")
+    row("Workload", "In L2, ms", "GFLOP/s", "From memory, ms", "L2 over memory")
     for name, work in WORKLOADS.items():
         if work.queries < 16 and not work.packed and any(text in name for text in only):
             turns = take_turns(calls(work), turns=15, repeats=3)
@@ -49,7 +49,7 @@ def main() -> None:
                 2 * sum(work.kv_lens) * work.queries * work.heads * (work.head_dim + (work.latent_dim or work.head_dim))
             )
             cells = f"{near * 1e3:.3g}", f"{flops / near / 1e9:.0f}", f"{far * 1e3:.3g}", f"{ratio(turns, *turns):.2f}"
-            print("|", " | ".join((name, *cells)), "|", flush=True)
+            row(name, *cells)
 
 
 if __name__ == "__main__":

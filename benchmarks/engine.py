@@ -1,28 +1,20 @@
 """hal.hf end to end, on SmolLM2 unless stated.
 
-python benchmarks/engine.py batch [DTYPE]   # against transformers' generate and generate_batch
-python benchmarks/engine.py long [DTYPE]    # generate with attn_implementation="kv_hal" against "sdpa": 4,096 tokens
-python benchmarks/engine.py chat [DTYPE]    # the same for one short chat request
-python benchmarks/engine.py steps [DTYPE]   # that request's forward passes, in turns, which shows smaller differences
-python benchmarks/engine.py prefix          # time to the first token, with and without a prefix hit
-python benchmarks/engine.py identity [DTYPE]  # checking the model, against a decode step
-python benchmarks/engine.py hybrid          # a random Qwen3.5: its second turn, and its bookkeeping at two lengths
-python benchmarks/engine.py eviction        # compression's cost, and its gain when memory is the limit
+python -m benchmarks.engine [MEASURE [DTYPE]]
 """
 
 import copy
 import functools
 import itertools
 import random
-import sys
 from typing import Any
 
 import torch
 import transformers
-from timing import ratio, seconds, show, take_turns
 
 import hal
 import hal.hf
+from benchmarks.timing import run_named, seconds, show_speed, show_time, take_turns
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -48,18 +40,19 @@ def batch(dtype: str = "bfloat16") -> None:
         assert [len(result.generated_tokens) for result in results.values()] == [32] * 16
 
     calls = {
-        "kv-hal": lambda: hal.hf.generate(model, prompts, max_new_tokens=32),
-        "generate": lambda: model.generate(padded, config, attention_mask=padded.ne(0).long()),
-        "generate_batch": continuous,
+        "`hal.hf.generate`, 16 prompts of 100 to 900 tokens": lambda: hal.hf.generate(
+            model, prompts, max_new_tokens=32
+        ),
+        "transformers' `generate`": lambda: model.generate(padded, config, attention_mask=padded.ne(0).long()),
+        "`generate_batch`": continuous,
     }
     turns = {name: [] for name in calls}
     for _, name in itertools.product(range(3), calls):
         turns[name].append(seconds(calls[name]))
-    for peer in ("generate", "generate_batch"):
-        show(turns, f"16 prompts, {dtype}", peer, "kv-hal")
+    show_speed(turns)
 
 
-def against_sdpa(title: str, dtype: str, prompt: list[int], new: int, turns: int) -> None:
+def against_sdpa(dtype: str, prompt: list[int], new: int, turns: int) -> None:
     model, ids = load(dtype), torch.tensor([prompt])
     cache = hal.hf.PagedCache(model, memory="1GiB")
 
@@ -75,19 +68,20 @@ def against_sdpa(title: str, dtype: str, prompt: list[int], new: int, turns: int
             cache=cache if paged else None,
         )
 
-    ways = {"sdpa": ("sdpa", False), "kv_hal": ("kv_hal", False), "PagedCache": ("kv_hal", True)}
+    ours = f"transformers, {len(prompt):,} + {new} tokens", "The same with `PagedCache`"
+    ways = {"`sdpa`": ("sdpa", False), ours[0]: ("kv_hal", False), ours[1]: ("kv_hal", True)}
     for way in ways.values():
         generate(*way, length=32, new=2)
     times = {name: [] for name in ways}
     for _ in range(turns):
         for name in random.sample(list(ways), len(ways)):  # so that none always pays for what another left behind
             times[name].append(seconds(lambda name=name: generate(*ways[name])))
-    for name in ("kv_hal", "PagedCache"):
-        show(times, f"{title}, {new} new, {dtype}", "sdpa", name)
+    for name in ours:
+        show_speed(times, name, "`sdpa`")
 
 
 def long(dtype: str = "bfloat16") -> None:
-    against_sdpa("A prompt of 4,096 tokens", dtype, tokens(4096), 64, turns=2)
+    against_sdpa(dtype, tokens(4096), 64, turns=3)
 
 
 def chat_prompt() -> list[int]:
@@ -97,8 +91,7 @@ def chat_prompt() -> list[int]:
 
 
 def chat(dtype: str = "bfloat16") -> None:
-    prompt = chat_prompt()
-    against_sdpa(f"A chat request of {len(prompt)} tokens", dtype, prompt, 16, turns=15)
+    against_sdpa(dtype, chat_prompt(), 16, turns=15)
 
 
 @torch.no_grad()
@@ -116,9 +109,8 @@ def steps(dtype: str = "bfloat16") -> None:
                 model.set_attn_implementation("sdpa" if name == "sdpa" else "kv_hal")
                 forward = functools.partial(model, **inputs, cache=current[name], logits_to_keep=1)
                 (decodes if step else prefills)[name].append(seconds(forward))
-    for name in ("kv_hal", "PagedCache"):
-        show(prefills, f"The chat request's prefill, {dtype}", "sdpa", name)
-        show(decodes, f"Each of its decode steps, {dtype}", "sdpa", name)
+    for (title, times), name in itertools.product((("prefill", prefills), ("decode", decodes)), list(caches)[1:]):
+        show_speed({f"The chat request's {title}, {name}": times[name], "`sdpa`": times["sdpa"]})
 
 
 def prefix() -> None:
@@ -128,8 +120,11 @@ def prefix() -> None:
         shared[:] = tokens(2000)
         engine.generate([shared + tokens(8)], 1)
 
-    calls = {"first request": miss, "second": lambda: engine.generate([shared + tokens(8)], 1)}
-    show(take_turns(calls, 3), "A prefix of 2,000 tokens", *calls)
+    calls = {
+        "a miss": miss,
+        "The first token after 2,000 cached ones": lambda: engine.generate([shared + tokens(8)], 1),
+    }
+    show_speed(take_turns(calls, 3), *reversed(calls))
 
 
 def identity(dtype: str = "bfloat16") -> None:
@@ -142,29 +137,30 @@ def identity(dtype: str = "bfloat16") -> None:
         checking.cache.add("a", [1])
         checking.cache.free("a")
 
-    calls = {"checking the model": check, "a decode step": lambda: frozen.forward({"a": [5]})}
-    show(take_turns(calls, 31), f"The model's identity, {dtype}", *calls)
+    calls = {"An `Engine`'s check of SmolLM2": check, "a decode step": lambda: frozen.forward({"a": [5]})}
+    show_time(take_turns(calls, 31))
     for name, run in (("generate", hal.hf.Engine.generate), ("stream", hal.hf.Engine.stream)):
         calls = {
-            "checked": lambda run=run: list(run(checking, [prompt], 32)),
-            "frozen": lambda run=run: list(run(frozen, [prompt], 32)),
+            f"32 tokens from `Engine.{name}`": lambda run=run: list(run(checking, [prompt], 32)),
+            "`frozen=True`": lambda run=run: list(run(frozen, [prompt], 32)),
         }
-        show(take_turns(calls, 3), f"32 tokens from {name}, {dtype}", *calls)
+        show_time(take_turns(calls, 3))
 
 
 def hybrid() -> None:
+    """A small random Qwen3.5: its second turn, and its bookkeeping at two lengths."""
     sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8, "num_key_value_heads": 2}
     recurrent = {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
     config = transformers.Qwen3_5TextConfig(vocab_size=40000, num_hidden_layers=8, head_dim=64, **sizes, **recurrent)
     model = transformers.AutoModelForCausalLM.from_config(config)
     hitting, missing = (hal.hf.Engine(model, memory="1GiB", prefix_caching=each) for each in (True, False))
-    turns = {"without the hit": [], "with it": []}
+    turns = {"The same in a hybrid model's second turn": [], "a miss": []}
     for _ in range(5):
         first = tokens(2000)
         second = first + hitting.generate([first], 8, eos_token_id=[])[0] + tokens(20)
-        for name, engine in zip(turns, (missing, hitting), strict=True):
+        for name, engine in zip(turns, (hitting, missing), strict=True):
             turns[name].append(seconds(lambda engine=engine, second=second: engine.generate([second], 1)))
-    show(turns, "The first token of a second turn, after 2,000 tokens", *turns)
+    show_speed(turns)
 
     cache = hitting.cache
 
@@ -173,45 +169,23 @@ def hybrid() -> None:
             for layer in range(config.layer_types.count("linear_attention")):
                 step.set_state(layer, request, step.get_state(layer, request))
 
-    lengths = 100_000, 1000
-    for length in lengths:
+    lengths = {"That model's bookkeeping at 100,000 tokens": 100_000, "at 1,000": 1000}
+    for length in lengths.values():
         cache.add(length, [1], salt=str(length))
         bookkeeping(length, length)
-    calls = {f"at {length:,} tokens": lambda length=length: bookkeeping(length) for length in lengths}
-    show(take_turns(calls, repeats=16), "A decode step's bookkeeping, its state's copies included", *calls)
+    show_time(take_turns({name: functools.partial(bookkeeping, each) for name, each in lengths.items()}, repeats=16))
 
 
-def eviction(length: int = 1024, share: int = 8) -> None:
-    model = load("float32")
-    whole, evicting = (hal.hf.Engine(model, evict_to_tokens=budget) for budget in (None, length // share))
-    calls = {
-        "evicting": lambda: evicting.generate([tokens(length)], 1),
-        "plain": lambda: whole.generate([tokens(length)], 1),
-    }
-    print(f"Scoring and compressing add {ratio(take_turns(calls, 7), *calls) - 1:.1%} to a prefill of {length} tokens")
-
-    count, new = 12, 128
-    token_bytes = sum(layer.key[0].nbytes * 2 for layer in whole.cache.layers) // 16
-    options = {"max_new_tokens": new, "memory": 3 * (length + new) * token_bytes}
-    prompts = [tokens(length) for _ in range(count)]
-    turns = {
-        name: [seconds(lambda budget=budget: hal.hf.generate(model, prompts, evict_to_tokens=budget, **options))]
-        for name, budget in (("plain", None), ("evicting", length // share))
-    }
-    show(turns, f"{count} prompts, {new} new tokens each, room for 3 whole ones", "plain", "evicting")
+def eviction(length: int = 1024, share: int = 8, count: int = 12, new: int = 128) -> None:
+    """Its gain when memory is the limit: the pool has room for three whole requests."""
+    model, prompts = load("float32"), [tokens(length) for _ in range(count)]
+    layers = hal.hf.Engine(model, memory="16MiB").cache.layers
+    options = {"max_new_tokens": new, "memory": 3 * (length + new) * sum(x.key[0].nbytes * 2 for x in layers) // 16}
+    budgets = {f"SmolLM2, {count} requests of {length:,} + {new} tokens": length // share, "no eviction": None}
+    run = functools.partial(hal.hf.generate, model, prompts, **options)
+    show_speed({name: [seconds(functools.partial(run, evict_to_tokens=each))] for name, each in budgets.items()})
 
 
 if __name__ == "__main__":
     random.seed(0)
-    if len(sys.argv) < 2 or sys.argv[1] not in (
-        "batch",
-        "long",
-        "chat",
-        "steps",
-        "prefix",
-        "identity",
-        "hybrid",
-        "eviction",
-    ):
-        sys.exit(__doc__)
-    globals()[sys.argv[1]](*sys.argv[2:3])
+    run_named(batch, long, chat, steps, prefix, identity, hybrid, eviction)

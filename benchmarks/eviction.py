@@ -1,15 +1,14 @@
 """What eviction to 1/8 gains and costs, on four layers of Llama-3-8B's geometry with random keys.
 
-Run `python benchmarks/eviction.py [decode] [capacity] [cost]`.
+python -m benchmarks.eviction [MEASURE]
 """
 
 import itertools
-import sys
 
 import torch
-from timing import ratio, seconds, show, take_turns
 
 import hal
+from benchmarks.timing import note, row, run_named, show_speed, show_time, take_turns
 
 TOKENS, SEQS, NUM_LAYERS = 4096, 8, 4
 POLICY = hal.Eviction(TOKENS // 8)
@@ -48,15 +47,16 @@ def decode() -> None:
             admit(cache, request, policy)
         if policy:
             lengths = torch.cat([(cache.slots(0, layer) >= 0).sum(0) for layer in range(NUM_LAYERS)])
-            print(f"After eviction, heads hold from {lengths.min()} to {lengths.max()} entries")
+            note(f"After eviction, heads hold from {lengths.min()} to {lengths.max()} entries")
 
         step = cache.step(dict.fromkeys(range(SEQS), 1))
         return lambda: attend(step, slice(SEQS))
 
-    calls = {"ordinary": stepper(False, None), "per head": stepper(True, None), "at 1/8": stepper(True, POLICY)}
+    evicted, per_head, plain = "Decode after eviction, writes included", "Per-head paging alone", "ordinary paging"
+    calls = {plain: stepper(False, None), per_head: stepper(True, None), evicted: stepper(True, POLICY)}
     turns = take_turns(calls, turns=25)
-    show(turns, "Decode: writes and attention", "ordinary", "at 1/8")
-    show(turns, "Per-head paging without eviction", "per head", "ordinary")
+    show_speed(turns, evicted, plain)
+    show_time(turns, per_head, plain)
 
 
 def capacity() -> None:
@@ -72,28 +72,26 @@ def capacity() -> None:
             except hal.OutOfBlocksError:
                 counts.append(request)
                 break
-    print(f"Sequences in one pool: {counts[1]} at 1/8 / {counts[0]} whole = {counts[1] / counts[0]:.3g}")
+    row("Sequences that fit in one pool", "no eviction", f"{counts[1]} against {counts[0]}")
 
 
 def cost() -> None:
     """The prefill is attention and writes alone. A model's other work would make the share smaller."""
-    caches, requests, commits = {None: pool(False, 2), POLICY: pool(True, 2)}, itertools.count(), []
+    caches, requests = {None: pool(False, 2), POLICY: pool(True, 2)}, itertools.count()
 
     def prefill(policy: hal.Eviction | None) -> None:
         cache, request = caches[policy], next(requests)
         cache.add(request, range(TOKENS), salt=str(request), eviction=policy)
-        step = cache.step({request: TOKENS})
-        attend(step, slice(None))
-        commits.append(seconds(step.commit))
+        with cache.step({request: TOKENS}) as step:
+            attend(step, slice(None))
         cache.free(request)
 
-    turns = take_turns({"ordinary": lambda: prefill(None), "with eviction": lambda: prefill(POLICY)}, turns=3)
-    show(turns, "Prefill, with scoring and compressing", "with eviction", "ordinary")
-    share = ratio(turns | {"commit": commits[3::2]}, "commit", "ordinary")
-    print(f"Choosing and moving alone: {share:.1%} of the ordinary prefill")
+    calls = {
+        "A prefill's attention that scores and evicts": lambda: prefill(POLICY),
+        "no eviction": lambda: prefill(None),
+    }
+    show_time(take_turns(calls, turns=5))
 
 
 if __name__ == "__main__":
-    parts = {"decode": decode, "capacity": capacity, "cost": cost}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    run_named(decode, capacity, cost)

@@ -1,8 +1,7 @@
 """What `flash_attn_with_kvcache` costs beside `write` and `plan.run`, for 16 sequences of 2,048 tokens.
 
 Both sides decode over the same tensors, and the lengths advance in each step. The direct side is given its layers,
-slots and a plan for each step, all made beforehand, so that its time holds nothing but the two calls. A second ratio
-also charges that side for the `plan.update` that an engine needs in each step.
+slots and a plan for each step, all made beforehand, so that its time holds nothing but the two calls.
 """
 
 import argparse
@@ -11,7 +10,7 @@ import itertools
 import torch
 
 import hal
-from benchmarks.timing import show, take_turns
+from benchmarks.timing import show_time, take_turns
 from hal.flash_attn import flash_attn_with_kvcache
 
 SEQS, LENGTH, STEPS = 16, 2048, 16
@@ -26,22 +25,17 @@ def compare(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, block_size:
     q, k, v = (torch.randn(SEQS, count, dim, dtype=dtype) for count in (heads, kv_heads, kv_heads))
     wrapped, attention = [backend.wrap(spec, *cache) for cache in caches], hal.AttentionSpec(num_heads=heads)
 
-    def meta(length: int) -> hal.ForwardMeta:
-        return hal.ForwardMeta(table, [length + 1] * SEQS, [1] * SEQS)
-
-    def prepared(length: int) -> tuple[int, torch.Tensor, hal.Plan]:
+    def prepared(length: int) -> tuple[torch.Tensor, hal.Plan]:
         slots = table[:, length // block_size].long() * block_size + length % block_size
-        return length, slots, backend.plan(spec, attention, meta(length))
+        return slots, backend.plan(spec, attention, hal.ForwardMeta(table, [length + 1] * SEQS, [1] * SEQS))
 
     lengths = range(LENGTH - STEPS, LENGTH)
     steps = itertools.cycle([prepared(length) for length in lengths])
     cached = itertools.cycle([torch.full((SEQS,), length, dtype=torch.int32) for length in lengths])
     queries, options = q[:, None], {"k": k[:, None], "v": v[:, None], "block_table": table if paged else None}
 
-    def direct(update: bool = False) -> None:
-        length, slots, plan = next(steps)
-        if update:
-            plan.update(meta(length))
+    def direct() -> None:
+        slots, plan = next(steps)
         for layer in wrapped:
             backend.write(layer, k, v, slots)
             plan.run(q, layer)
@@ -51,22 +45,19 @@ def compare(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, block_size:
         for cache in caches:
             flash_attn_with_kvcache(queries, *cache, cache_seqlens=cache_seqlens, causal=True, **options)
 
-    times = take_turns(
-        {"flash_attn": flash, "direct": direct, "with update": lambda: direct(True)}, turns, max(8 // layers, 2)
-    )
-    title = f"{heads}/{kv_heads}x{dim}, {f'blocks of {block_size}' if paged else 'contiguous'}, {layers} layers"
-    show(times, title, "flash_attn", "direct")
-    show(times, title, "flash_attn", "with update")
+    title = f"`flash_attn_with_kvcache`, {heads} heads of {dim}, {layers} layer{'s' * (layers > 1)}"
+    show_time(take_turns({title: flash, "`write` and `run`": direct}, turns, max(8 // layers, 2)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--layers", type=int, nargs="+", default=[8, 1])
+    parser.add_argument("--block-size", type=int, default=16, help=f"{LENGTH} gives contiguous caches")
     parser.add_argument("--turns", type=int, default=21)
     options = parser.parse_args()
-    for shape, block_size, layers in itertools.product(SHAPES, (16, LENGTH), options.layers):
-        compare(*shape, getattr(torch, options.dtype), block_size, layers, options.turns)
+    for shape, layers in itertools.product(SHAPES, options.layers):
+        compare(*shape, getattr(torch, options.dtype), options.block_size, layers, options.turns)
 
 
 if __name__ == "__main__":

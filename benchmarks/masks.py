@@ -1,6 +1,6 @@
 """What chunks, key ranges, masks and top-k cost on the cpu backend, in bfloat16.
 
-python benchmarks/masks.py
+python -m benchmarks.masks [MEASURE]
 """
 
 import itertools
@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from timing import show, take_turns
 
 import hal
+from benchmarks.timing import run_named, show_speed, show_time, take_turns
 
 BACKEND = hal.get_backend("cpu")
 LLAMA, HEADS = hal.CacheSpec(num_kv_heads=8, head_dim=128, dtype="bfloat16"), 32
@@ -45,62 +45,67 @@ class Context:
 
 
 def draft_tree(drafts: int = 32) -> None:
+    """The target is at most 1.15 times the time."""
     context, ancestors = Context(LLAMA, 1, 2048, layers=8), torch.eye(drafts, dtype=torch.bool)
     for node in range(1, drafts):
         ancestors[node] |= ancestors[(node - 1) // 2]
+    masked = hal.AttentionSpec(num_heads=HEADS, mask=True)
     calls = {
-        "tree": context.attention(hal.AttentionSpec(num_heads=HEADS, mask=True), drafts, mask=ancestors[:, None]),
+        f"A tree of {drafts} drafts over 2,048 keys": context.attention(masked, drafts, mask=ancestors[:, None]),
         "no mask": context.attention(hal.AttentionSpec(num_heads=HEADS), drafts),
     }
-    show(take_turns(calls, repeats=8), f"{drafts} drafts over 2,048 keys (at most 1.15)", "tree", "no mask")
+    show_time(take_turns(calls, repeats=8))
 
 
 def top_k(length: int = 65536, chosen: int = 2048) -> None:
+    """The target is at least 10 times the speed."""
     context = Context(MLA, 1, length, layers=4)
     indices = torch.randperm(length)[None, :chosen].int()
     for heads in (16, 128):
+        sparse, dense = (hal.AttentionSpec(num_heads=heads, scale=0.07, top_k=each) for each in (chosen, None))
         calls = {
-            "dense": context.attention(hal.AttentionSpec(num_heads=heads, scale=0.07)),
-            "top_k": context.attention(hal.AttentionSpec(num_heads=heads, scale=0.07, top_k=chosen), indices=indices),
+            f"MLA decode of {chosen:,} keys in {length:,}, {heads} heads": context.attention(sparse, indices=indices),
+            "dense attention": context.attention(dense),
         }
-        title = f"MLA decode with {heads} heads, {chosen:,} of {length:,} keys (at least 10)"
-        show(take_turns(calls, turns=5, repeats=4), title, "dense", "top_k")
+        show_speed(take_turns(calls, turns=5, repeats=4))
 
 
-def spans(length: int = 32768, span: int = 1024) -> None:
-    for seqs in (1, 4):
-        context = Context(LLAMA, seqs, length, layers=2)
-        ranges = [[10_007, 10_007 + span]] * seqs  # it starts inside a block
+def spans(length: int = 32768, span: int = 1024, seqs: int = 4) -> None:
+    """The target is at most 1.15 times the time."""
+    context, short = Context(LLAMA, seqs, length, layers=2), f"a context of {span:,}"
+    ranges = [[10_007, 10_007 + span]] * seqs  # it starts inside a block
+    rules = {
+        "chunk": context.attention(hal.AttentionSpec(num_heads=HEADS, chunk=span)),
+        "range": context.attention(hal.AttentionSpec(num_heads=HEADS, key_ranges=True), key_ranges=ranges),
+    }
+    for rule, call in rules.items():
         calls = {
-            "chunk": context.attention(hal.AttentionSpec(num_heads=HEADS, chunk=span)),
-            "range": context.attention(hal.AttentionSpec(num_heads=HEADS, key_ranges=True), key_ranges=ranges),
-            "short context": context.attention(hal.AttentionSpec(num_heads=HEADS), length=span),
+            f"Decode in a {rule} of {span:,} keys in {length:,}": call,
+            short: context.attention(hal.AttentionSpec(num_heads=HEADS), length=span),
         }
-        turns = take_turns(calls, turns=15, repeats=20)
-        for rule in ("chunk", "range"):
-            show(turns, f"Decode of {seqs} x {span:,} keys in {length:,} (at most 1.15)", rule, "short context")
+        show_time(take_turns(calls, turns=15, repeats=20))
 
 
 def full_mask(length: int = 2048) -> None:
+    """The target is at least twice the speed."""
     context, attention = (
         Context(LLAMA, 1, length, layers=1),
         hal.AttentionSpec(num_heads=HEADS, causal=False, mask=True),
     )
     q, keys, values = (torch.randn(1, heads, length, LLAMA.head_dim).bfloat16() for heads in (HEADS, 8, 8))
     masks = {
-        "random bool": torch.rand(length, length) < 0.5,
+        "random": torch.rand(length, length) < 0.5,
         "random additive": torch.randn(length, length).bfloat16(),
-        "causal bool": torch.ones(length, length, dtype=torch.bool).tril(),
+        "causal": torch.ones(length, length, dtype=torch.bool).tril(),
     }
     for name, mask in masks.items():
         calls = {
+            f"Prefill of {length:,} under a {name} mask": context.attention(attention, length, mask=mask[:, None]),
             "SDPA": lambda mask=mask: F.scaled_dot_product_attention(q, keys, values, mask, enable_gqa=True),
-            "kv-hal": context.attention(attention, length, mask=mask[:, None]),
         }
-        show(take_turns(calls, turns=3), f"Prefill of {length:,}, {name} mask (at least 2)", "SDPA", "kv-hal")
+        show_speed(take_turns(calls, turns=3))
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for benchmark in (draft_tree, top_k, spans, full_mask):
-        benchmark()
+    run_named(draft_tree, top_k, spans, full_mask)

@@ -1,6 +1,7 @@
 """Blocks and 8,192-token sequences in 40 GiB, for ways to cache DeepSeek-V3 on one of 8 ranks."""
 
 import hal
+from benchmarks.timing import row
 
 MEMORY, CONTEXT, LAYERS, HEADS = 40 << 30, 8192, 61, 128 // 8
 WAYS = {
@@ -11,11 +12,11 @@ WAYS = {
 }
 
 if __name__ == "__main__":
-    print("| Cache | Bytes per token | Blocks | Sequences | The latent's gain |\n|---|---:|---:|---:|---:|")
+    row("Cache", "Bytes per token", "Blocks", "Sequences", "The latent's gain")
     least = None
     for name, spec in WAYS.items():
         layers = [(spec, hal.AttentionSpec(num_heads=HEADS, scale=192**-0.5))] * LAYERS
         block, sequence = (hal.KVCache.memory_for(layers, [tokens]) for tokens in (spec.block_size, CONTEXT))
         least = least or block
         counts = (f"{count:,}" for count in (block // spec.block_size, MEMORY // block, MEMORY // sequence))
-        print(f"| {name} | {' | '.join(counts)} | {block / least:.2f}x |")
+        row(name, *counts, f"{block / least:.2f}×")

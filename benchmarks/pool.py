@@ -1,15 +1,16 @@
 """A decode step's bookkeeping beside one layer's attention, on Llama-3-8B's geometry.
 
-Run `python benchmarks/pool.py`. It touches about 1.3 GiB; the rest of each pool is only address space.
+It touches about 1.3 GiB; the rest of each pool is only address space.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import torch
-from timing import show, take_turns
 
 import hal
+from benchmarks.timing import show_time, take_turns
 
 SEQS, TOKENS, BLOCK = 256, 1024, 16
 SPEC = hal.CacheSpec(num_kv_heads=8, head_dim=128, block_size=BLOCK, dtype="bfloat16")
@@ -22,11 +23,11 @@ def commit(step: hal.CacheStep) -> None:
     step.commit()
 
 
-def filled(memory: int, staggered: bool = False, seqs: int = SEQS) -> hal.KVCache:
-    """If `staggered`, some sequences fill a block in every step. Otherwise all do, in one step of 16."""
+def filled(memory: int, seqs: int = SEQS) -> hal.KVCache:
+    """The lengths differ a little, so that some sequences fill a block in every step."""
     cache = hal.KVCache(LAYERS, memory, "cpu")
     for request in range(seqs):
-        length = TOKENS - staggered * (request % BLOCK)
+        length = TOKENS - request % BLOCK
         cache.add(request, range(request * TOKENS, request * TOKENS + length))
         commit(cache.step({request: length}))
     return cache
@@ -76,33 +77,33 @@ def compressed_layer(length: int) -> Callable[[], None]:
 def main() -> None:
     memory = hal.KVCache.memory_for(LAYERS, [TOKENS + 10 * BLOCK] * SEQS)
     cache, larger, attended = filled(memory), filled(10 * memory), filled(memory)
-    staggered = filled(memory, staggered=True)
     step = attended.step(dict.fromkeys(range(SEQS), 1))
     for tensor in attended.get_kv_buffer(0):
         tensor.copy_(torch.randn(tensor.shape[1:]))
     q = torch.randn(SEQS, 32, 128).bfloat16()
+    bookkeeping, attention = f"A pool's step for {SEQS} × {TOKENS:,} tokens", "one layer's attention"
     calls = {
-        "bookkeeping": lambda: decode_step(cache),
-        "staggered": lambda: decode_step(staggered),
-        "with 10x the blocks": lambda: decode_step(larger),
-        "one layer's attention": lambda: step.plans[0].run(q, attended.layers[0]),
+        bookkeeping: lambda: decode_step(cache),
+        "The same with ten times the blocks": lambda: decode_step(larger),
+        attention: lambda: step.plans[0].run(q, attended.layers[0]),
     }
-    turns = take_turns(calls, turns=7, repeats=BLOCK)  # a whole block, as one step in 16 allocates and one hashes
-    show(turns, f"{SEQS} sequences of {TOKENS} tokens", "bookkeeping", "one layer's attention")
-    show(turns, "The same, with unequal lengths", "staggered", "one layer's attention")
-    show(turns, "Pool size", "with 10x the blocks", "bookkeeping")
+    turns = take_turns(calls, turns=7, repeats=BLOCK)
+    for each in list(calls)[:2]:
+        show_time(turns, each, attention)
     one = filled(memory, seqs=1)
     meta = [list(range(TOKENS // BLOCK))], [TOKENS], [1]
     calls = {
-        "a step": lambda: decode_step(one, 1),
-        "a plan of one's own": lambda: one.backend.plan(*LAYERS[0], hal.ForwardMeta(*meta)),
+        "A pool's step for one sequence": lambda: decode_step(one, 1),
+        "making one plan": lambda: one.backend.plan(*LAYERS[0], hal.ForwardMeta(*meta)),
     }
-    show(take_turns(calls, turns=25, repeats=4 * BLOCK), "One sequence", *calls)
-    for title, window in (("A window of 128", 128), ("Continual eviction to 128", None)):
-        steps = {f"at {length:,} tokens": long_sequence(length, window) for length in (1_000_000, 10_000)}
-        show(take_turns(steps, turns=7, repeats=BLOCK), title, *steps)
-    steps = {f"at {length:,} tokens": compressed_layer(length) for length in (100_000, 10_000)}
-    show(take_turns(steps, turns=15, repeats=4 * BLOCK), "A DeepSeek-V4 layer", *steps)
+    show_time(take_turns(calls, turns=25, repeats=4 * BLOCK))  # whole blocks, as one step in 16 allocates and hashes
+    for title, make, length in (
+        ("A windowed step", functools.partial(long_sequence, window=128), 1_000_000),
+        ("An evicting step", functools.partial(long_sequence, window=None), 1_000_000),
+        ("A DeepSeek-V4 layer's step", compressed_layer, 100_000),
+    ):
+        steps = {f"{title} at {length:,} tokens": make(length), "at 10,000": make(10_000)}
+        show_time(take_turns(steps, turns=15, repeats=4 * BLOCK))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """What a smaller cache does to SmolLM2's predictions, in float32.
 
-    python benchmarks/quality.py formats [TEXT_FILE]
-    python benchmarks/quality.py eviction [CHART.svg]
+    python -m benchmarks.quality formats [TEXT_FILE]
+    python -m benchmarks.quality eviction [CHART.svg]
 
 By default the text is the language reference that comes with Python, in `pydoc_data`.
 """
@@ -17,26 +17,29 @@ import transformers
 
 import hal
 import hal.hf
+from benchmarks.timing import row, run_named
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
 TOKENIZER = transformers.AutoTokenizer.from_pretrained(NAME)
 PROMPT, FOLLOWING, TRIALS, SHARES = 1000, 64, 8, (2, 4, 8, 16)
 _FP8 = "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"
-FORMATS = [
-    *({"kv_dtype": dtype, "kv_scales": scales} for dtype in _FP8 for scales in ("layer", "token")),
-    *(
-        {"kv_dtype": dtype, "value_dtype": value_dtype, "kv_scales": "token", "rotate": rotate}
-        for dtype, value_dtype in (("int8", None), ("int8", "int4"), ("int4", None))
+_ROTATABLE = {
+    "int8": {"kv_dtype": "int8", "kv_scales": "token"},
+    "int8, int4 values": {"kv_dtype": "int8", "value_dtype": "int4", "kv_scales": "token"},
+    "int4": {"kv_dtype": "int4", "kv_scales": "token"},
+    "nvfp4": {"kv_dtype": "nvfp4", "kv_scales": "layer"},
+    "mxfp4": {"kv_dtype": "mxfp4"},
+}
+FORMATS = {
+    **{f"{x}, {scales} scales": {"kv_dtype": x, "kv_scales": scales} for x in _FP8 for scales in ("layer", "token")},
+    "float8_e4m3fn, nvfp4 values": {"kv_dtype": "float8_e4m3fn", "value_dtype": "nvfp4", "kv_scales": "layer"},
+    **{
+        name + ", rotated" * rotate: options | {"rotate": rotate}
+        for name, options in _ROTATABLE.items()
         for rotate in (False, True)
-    ),
-    {"kv_dtype": "float8_e4m3fn", "value_dtype": "nvfp4", "kv_scales": "layer"},
-    *(
-        {"kv_dtype": dtype, "kv_scales": scales, "rotate": rotate}
-        for dtype, scales in (("nvfp4", "layer"), ("mxfp4", None))
-        for rotate in (False, True)
-    ),
-]
+    },
+}
 POLICIES = {
     "Per-head budgets": {},
     "Equal budgets": {"equal_heads": True},
@@ -102,14 +105,12 @@ def formats(text_file: str | None = None) -> None:
         return logits, len(engine.cache.layers) * layer.nbytes / layer.num_blocks / layer.spec.block_size
 
     right, size = run()
-    print("| Keys | Values | Scales | Rotated | Bytes a token | KL | Same top token |")
-    print(f"| float32 | float32 | | | {size:,.0f} | 0 | 100% |")
-    for options in FORMATS:
+    row("Format", "Bytes a token", "KL divergence, nats", "Same top token")
+    row("float32", f"{size:,.0f}", "0", "100%")
+    for title, options in FORMATS.items():
         logits, size = run(**options)
         same = (logits.argmax(1) == right.argmax(1)).float().mean()
-        keys, rotated = options["kv_dtype"], "yes" if options.get("rotate") else "no"
-        stored = f"{keys} | {options.get('value_dtype') or keys} | {options['kv_scales'] or ''} | {rotated}"
-        print(f"| {stored} | {size:,.0f} | {divergence(right, logits):.4f} | {same:.1%} |", flush=True)
+        row(title, f"{size:,.0f}", f"{divergence(right, logits):.4f}", f"{same:.1%}")
 
 
 def eviction(chart: str | None = None) -> None:
@@ -124,10 +125,9 @@ def eviction(chart: str | None = None) -> None:
         for setting in found:
             found[setting] += follow(engine, prompt, answer, settings.get(setting))[:-1].argmax(1).tolist() == answer
     mean = {setting: statistics.mean(each) for setting, each in divergences.items()}
-    print(f"With the whole cache, {found[None]} of {TRIALS} keys are found.")
-    print("| Policy |", " | ".join(f"1/{share}" for share in SHARES), "|")
+    row("Policy", "Whole", *(f"1/{share}" for share in SHARES))
     for name in POLICIES:
-        print(f"| {name} |", " | ".join(f"{mean[name, share]:.3f}, {found[name, share]}" for share in SHARES), "|")
+        row(name, f"0, {found[None]}", *(f"{mean[name, share]:.3f}, {found[name, share]}" for share in SHARES))
     if chart:
         draw(chart, {"KL divergence from the full cache, nats": mean, f"Pass keys found, of {TRIALS}": found})
 
@@ -147,6 +147,4 @@ def draw(path: str, panels: dict[str, dict]) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] not in (["formats"], ["eviction"]):
-        sys.exit(__doc__)
-    globals()[sys.argv[1]](*sys.argv[2:])
+    run_named(formats, eviction)

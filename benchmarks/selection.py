@@ -1,14 +1,13 @@
 """`plan.select` on the cpu backend, against the same in torch on contiguous keys, and against its matrix product alone.
 
-python benchmarks/selection.py
-
+The target is twice the speed of the first, or 0.8 of the second's. For fp8 keys, both get bfloat16.
 HAL_CPU_ISA forces an instruction set, and ATEN_CPU_CAPABILITY and ONEDNN_MAX_CPU_ISA do that for torch.
 """
 
 import torch
-from timing import show, take_turns
 
 import hal
+from benchmarks.timing import show_speed, take_turns
 
 BACKEND = hal.get_backend("cpu")
 TOP_K, BLOCK, PRODUCT_KEYS = 2048, 64, 4096
@@ -30,20 +29,18 @@ def compare(dtype: str, length: int, heads: int, dim: int = 128, queries: int = 
         scores = weights.to(floats)[:, None] @ (q @ keys.T).relu_()
         return scores.topk(TOP_K, sorted=False).indices
 
+    title = f"`select` among {length:,} {dtype} keys, {queries} × {heads} heads"
     calls = {
+        title: lambda: plan.select(q, layer, weights),
         "torch": in_torch,
-        "products": lambda: [torch.mm(part, rows.T, out=products) for part in keys.split(PRODUCT_KEYS)],
-        "kv-hal": lambda: plan.select(q, layer, weights),
+        "its product alone": lambda: [torch.mm(part, rows.T, out=products) for part in keys.split(PRODUCT_KEYS)],
     }
-    turns, title = take_turns(calls), f"{queries} x {heads} heads of {dim} over {length:,} {dtype} keys"
-    show(turns, f"{title} (at least 2)", "torch", "kv-hal")
-    show(turns, f"{title} (or at least 0.8)", "products", "kv-hal")
+    show_speed(take_turns(calls))
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for dtype in ("bfloat16", "float8_e4m3fn", "float16", "float32"):
+    for dtype in ("bfloat16", "float8_e4m3fn", "float32"):
         compare(dtype, 65536, 64)
     compare("bfloat16", 65536, 4)
-    compare("bfloat16", 16384, 32, dim=64)
     compare("bfloat16", 32768, 64, queries=16)

@@ -1,4 +1,4 @@
-"""SGLang with kv-hal against SGLang with torch_native. Set the environment up as docs/sglang.md says.
+"""SGLang with kv-hal against SGLang with torch_native. `make sglang-speed` runs this with FLAGS.
 
 Each runs in a process of its own, and they take turns on the same prompts.
 """
@@ -11,14 +11,13 @@ import socket
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-import psutil
-from timing import show
+from benchmarks.timing import note, show_speed
 
 CONTENDERS = "torch_native", "kv_hal"
 engine = None  # in each contender's process
 
 
-def start(backend: str, dtype: str, page_size: int, args: argparse.Namespace) -> None:
+def start(backend: str, dtype: str, args: argparse.Namespace) -> None:
     global engine
     import sglang
 
@@ -28,7 +27,7 @@ def start(backend: str, dtype: str, page_size: int, args: argparse.Namespace) ->
         model_path=args.model,
         attention_backend=backend,
         dtype=dtype,
-        page_size=page_size,
+        page_size=args.page_size,
         device=args.device,
         max_total_tokens=2 * args.prompts * (args.length + args.new_tokens),
         mem_fraction_static=0.5,
@@ -42,47 +41,40 @@ def start(backend: str, dtype: str, page_size: int, args: argparse.Namespace) ->
     )
 
 
-def cpu_seconds() -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in psutil.Process().children(recursive=True))
-
-
-def generate(prompts: list[list[int]], new_tokens: int) -> tuple[float, float, list[list[int]]]:
-    """The seconds on the clock, those of the engine's CPU time, and the replies."""
+def generate(prompts: list[list[int]], new_tokens: int) -> tuple[float, list[list[int]]]:
+    """The seconds, and the replies."""
     sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
-    began, used = time.perf_counter(), cpu_seconds()
+    began = time.perf_counter()
     replies = engine.generate(input_ids=prompts, sampling_params=sampling)
-    return time.perf_counter() - began, cpu_seconds() - used, [reply["output_ids"] for reply in replies]
+    return time.perf_counter() - began, [reply["output_ids"] for reply in replies]
 
 
 def stop() -> None:
     engine.shutdown()
 
 
-def compare(dtype: str, page_size: int, prompts: list[list[int]], args: argparse.Namespace) -> None:
+def compare(dtype: str, prompts: list[list[int]], args: argparse.Namespace) -> None:
     spawn = multiprocessing.get_context("spawn")
-    processes = {name: ProcessPoolExecutor(1, spawn, start, (name, dtype, page_size, args)) for name in CONTENDERS}
-    clock, cpu, replies = ({name: [] for name in CONTENDERS} for _ in range(3))
+    processes = {name: ProcessPoolExecutor(1, spawn, start, (name, dtype, args)) for name in CONTENDERS}
+    clock, replies = {name: [] for name in CONTENDERS}, {}
     for process in processes.values():
         process.submit(generate, [prompt[:64] for prompt in prompts], 4).result()
     for _, (name, process) in itertools.product(range(args.turns), processes.items()):
-        seconds, used, replies[name] = process.submit(generate, prompts, args.new_tokens).result()
+        seconds, replies[name] = process.submit(generate, prompts, args.new_tokens).result()
         clock[name].append(seconds)
-        cpu[name].append(used)
     for process in processes.values():
         process.submit(stop).result()
         process.shutdown()
-    print(f"{dtype}, pages of {page_size}")
-    show(clock, "  End to end", *CONTENDERS)
-    show(cpu, "  CPU time", *CONTENDERS)
-    print(f"  Equal greedy replies: {sum(a == b for a, b in zip(*replies.values(), strict=True))} of {args.prompts}")
+    show_speed({f"SGLang in {dtype}": clock["kv_hal"], "`torch_native`": clock["torch_native"]})
+    note(f"Equal greedy replies: {sum(a == b for a, b in zip(*replies.values(), strict=True))} of {args.prompts}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", nargs="+", default=["float32", "bfloat16"])
-    parser.add_argument("--page-size", nargs="+", type=int, default=[1, 16])
+    parser.add_argument("--dtype", nargs="+", default=["bfloat16", "float32"])
+    parser.add_argument("--page-size", type=int, default=1)
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--length", type=int, default=4096)
     parser.add_argument("--new-tokens", type=int, default=64)
@@ -91,8 +83,8 @@ def main() -> None:
 
     draw = random.Random(0)
     prompts = [draw.choices(range(100, 20_000), k=args.length) for _ in range(args.prompts)]
-    for dtype, page_size in itertools.product(args.dtype, args.page_size):
-        compare(dtype, page_size, prompts, args)
+    for dtype in args.dtype:
+        compare(dtype, prompts, args)
 
 
 if __name__ == "__main__":

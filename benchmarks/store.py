@@ -1,33 +1,48 @@
-"""The prefix store, in a new folder or on a Redis server.
+"""The prefix store, in new folders or on a Redis server that this starts on loopback.
 
-python benchmarks/store.py hit [URL]        # SmolLM2's first token in a new process, against computing the prompt
-python benchmarks/store.py storing [URL]    # its prefill and decode while storing, against not storing
-python benchmarks/store.py lookup [URL URL] # a lookup with ten times the records. The URLs are of empty databases
-python benchmarks/store.py wipe             # chats' hits after a wipe and one more turn each, against those before it
-python benchmarks/store.py info [URL URL]   # `hal store info` on 100,000 records, against 10,000
+python -m benchmarks.store [MEASURE [redis]]
 """
 
+import contextlib
 import multiprocessing
 import random
-import shutil
+import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
-from timing import seconds, show, take_turns
 
 import hal
+from benchmarks.timing import run_named, seconds, show_speed, show_time, take_turns
 from hal._store.backend import open_backend
 from hal._store.catalog import record_name
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, BLOCK = 2000, 16
 LAYERS = [(hal.CacheSpec(num_kv_heads=1, head_dim=8, dtype="float32"), hal.AttentionSpec(num_heads=1))]
+
+
+@contextlib.contextmanager
+def stores(kind: str) -> Iterator[list[str]]:
+    """Two empty stores."""
+    with tempfile.TemporaryDirectory() as folder:
+        if kind == "folder":
+            yield [f"{folder}/{number}" for number in range(2)]
+            return
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        command = ["timeout", "600", f"{kind}-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+        with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                next(line for line in server.stdout if "Ready to accept" in line)
+                yield [f"redis://127.0.0.1:{port}/{number}" for number in range(2)]
+            finally:
+                server.terminate()
 
 
 def engines(*places: str | None) -> list[Any]:
@@ -41,7 +56,7 @@ def engines(*places: str | None) -> list[Any]:
 
 
 def new_prompt() -> list[int]:
-    return random.SystemRandom().choices(range(100, 40000), k=TOKENS + 8)  # a server may hold an earlier run's
+    return random.choices(range(100, 40000), k=TOKENS + 8)
 
 
 def store_prompt(place: str, prompt: list[int]) -> list[list[int]]:
@@ -51,30 +66,31 @@ def store_prompt(place: str, prompt: list[int]) -> list[list[int]]:
     return first_token
 
 
-def hit(place: str) -> None:
+def hit(kind: str = "folder") -> None:
     """Another process stores the prompt. The hit is the first request that this process serves."""
-    prompt = new_prompt()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
-        stored = other.submit(store_prompt, place, prompt)
-        plain, reader = engines(None, place)
-        expected = stored.result()
-    found = []
-    times = {"stored": [seconds(lambda: found.extend(reader.generate([prompt], 1)))]}
-    times["computed"] = [seconds(lambda: plain.generate([prompt], 1))]
-    assert found == expected and reader.cache.stats().tiers["store"].hit_tokens == TOKENS
-    show(times, f"The first token after {TOKENS:,}", "computed", "stored")
+    prompt, found = new_prompt(), []
+    with stores(kind) as (place, _):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
+            stored = other.submit(store_prompt, place, prompt)
+            plain, reader = engines(None, place)
+            expected = stored.result()
+        calls = {
+            f"The first token after {TOKENS:,} stored ones": lambda: found.extend(reader.generate([prompt], 1)),
+            "computing them": lambda: plain.generate([prompt], 1),
+        }
+        show_speed({name: [seconds(call)] for name, call in calls.items()})
+        assert found == expected and reader.cache.stats().tiers["store"].hit_tokens == TOKENS
 
 
-def storing(place: str) -> None:
-    def run(engine: Any, length: int = TOKENS + 8) -> None:
-        engine.generate([new_prompt()[:length]], 32)
+def storing(kind: str = "folder") -> None:
+    def run(engine: Any) -> None:
+        engine.generate([new_prompt()], 32)
         engine.cache.flush()
 
-    plain, writer = engines(None, place)
-    run(writer, 64)  # to warm up
-    turns = [(seconds(lambda: run(writer)), seconds(lambda: run(plain))) for _ in range(3)]
-    times = dict(zip(("storing", "not storing"), map(list, zip(*turns, strict=True)), strict=True))
-    show(times, f"A prefill of {TOKENS + 8:,} tokens and 32 new ones, all stored", *times)
+    with stores(kind) as (place, _):
+        plain, writer = engines(None, place)
+        calls = {f"Storing a request of {TOKENS:,} + 32 tokens": lambda: run(writer), "not storing": lambda: run(plain)}
+        show_time(take_turns(calls, turns=3))
 
 
 def lookup_among(prompts: int, place: str) -> Callable[[], None]:
@@ -97,31 +113,13 @@ def lookup_among(prompts: int, place: str) -> Callable[[], None]:
     return hit_and_miss
 
 
-def lookup(*places: str) -> None:
-    sizes = zip((200, 20), places, strict=True)
-    calls = {f"{prompts * TOKENS // BLOCK:,} records": lookup_among(prompts, place) for prompts, place in sizes}
-    show(take_turns(calls, repeats=4), "A hit and a miss", *calls)
-
-
-def wipe(folder: str) -> None:
-    [server], system = engines(folder), new_prompt()[:200]
-    chats = [system] * 8
-
-    def turn() -> None:
-        prompts = [chat + new_prompt()[:40] for chat in chats]
-        chats[:] = [prompt + reply for prompt, reply in zip(prompts, server.generate(prompts, 8), strict=True)]
-        server.cache.flush()
-
-    def hits(prompts: list[list[int]]) -> int:
-        [reader] = engines(folder)
-        return sum(reader.cache.add(number, prompt) for number, prompt in enumerate(prompts))
-
-    turn()
-    turn()
-    before = hits(asked := list(chats))
-    shutil.rmtree(folder)
-    turn()
-    print(f"Hit tokens: {(after := hits(asked)):,} after the wipe / {before:,} before it = {after / before:.0%}")
+def lookup(kind: str = "folder") -> None:
+    with stores(kind) as (large, small):
+        calls = {
+            "A hit and a miss among 25,000 records": lookup_among(200, large),
+            "among 2,500": lookup_among(20, small),
+        }
+        show_time(take_turns(calls, repeats=4))
 
 
 def info_on(records: int, place: str) -> Callable[[], object]:
@@ -136,21 +134,11 @@ def info_on(records: int, place: str) -> Callable[[], object]:
     return lambda: subprocess.run(command, check=True, capture_output=True)
 
 
-def info(*places: str) -> None:
-    calls = {f"{count:,} records": info_on(count, x) for count, x in zip((100_000, 10_000), places, strict=True)}
-    show(take_turns(calls, turns=3), "hal store info", *calls)
-
-
-def main() -> None:
-    # Each comes with its number of stores.
-    benchmarks = {"hit": (hit, 1), "storing": (storing, 1), "lookup": (lookup, 2), "wipe": (wipe, 1), "info": (info, 2)}
-    name, *urls = sys.argv[1:] or [""]
-    if name not in benchmarks or len(urls) not in (0, benchmarks[name][1]) or (name == "wipe" and urls):
-        sys.exit(__doc__)
-    run, count = benchmarks[name]
-    with tempfile.TemporaryDirectory() as folder:
-        run(*urls or [f"{folder}/{number}" for number in range(count)])
+def info(kind: str = "folder") -> None:
+    with stores(kind) as (large, small):
+        calls = {"`hal store info` on 100,000 records": info_on(100_000, large), "on 10,000": info_on(10_000, small)}
+        show_time(take_turns(calls, turns=3))
 
 
 if __name__ == "__main__":
-    main()
+    run_named(hit, storing, lookup, info)

@@ -1,12 +1,10 @@
-"""Export and import against a plain copy, and a transfer against a raw torch.distributed send of the same bytes.
+"""Export and import against a plain copy, and a channel against a raw transfer of the same bytes.
 
-    python benchmarks/transfer.py
-    python benchmarks/transfer.py --only transfer --transport nixl    # against a raw NIXL read
+python -m benchmarks.transfer [MEASURE]
 
-Llama-3-8B's cache for 4,096 tokens (512 MiB of bfloat16), in shuffled blocks.
+It moves Llama-3-8B's cache for 4,096 tokens (512 MiB of bfloat16), in shuffled blocks.
 """
 
-import argparse
 import os
 import tempfile
 from collections.abc import Callable
@@ -16,18 +14,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
-from timing import show, take_turns
 
 import hal
+from benchmarks.timing import run_named, show_speed, take_turns
 from hal.transfer import Channel, export_kv, import_kv
 
 LAYERS, TOKENS, NBYTES = 32, 4096, 512 << 20
 TRANSFERS = {  # the sender's and the receiver's arguments of make_cache
-    "from HND to NHD": (("HND", 16), ("NHD", 32)),
-    "from NHD to HND": (("NHD", 16), ("HND", 32)),
     "within HND": (("HND", 16), ("HND", 16)),
-    "within HND, no two blocks neighbours": (("HND", 16, 1), ("HND", 16, 1)),
-    "from HND to NHD, no two blocks neighbours": (("HND", 16, 1), ("NHD", 32, 1)),
+    "from HND to NHD": (("HND", 16), ("NHD", 32)),
+    "from HND to NHD, no two blocks adjacent": (("HND", 16, 1), ("NHD", 32, 1)),
 }
 
 
@@ -43,37 +39,31 @@ def make_cache(layout: str, block_size: int, spare: int = 0) -> tuple[hal.Backen
     return backend, layers, (table[:, None] * block_size + torch.arange(block_size)).flatten()
 
 
-def snapshots(first: str, second: str) -> None:
+def snapshots(first: str = "HND", second: str = "NHD") -> None:
     source, target = make_cache(first, 16), make_cache(second, 32)
     snapshot = export_kv(*source)
     plain = torch.ones(2, snapshot.nbytes, dtype=torch.uint8)
-    calls = {
-        "copy_": lambda: plain[0].copy_(plain[1]),
-        "export": lambda: export_kv(*source),
-        "import": lambda: import_kv(*target, snapshot),
-    }
-    turns = take_turns(calls)
-    show(turns, f"export from {first}", "copy_", "export")
-    show(turns, f"import into {second}", "copy_", "import")
-    kept = [calls["export"]()]  # so that no export finds freed pages to reuse
-    calls = {"copy_": calls["copy_"], "clone": plain[1].clone, "export": lambda: kept.append(export_kv(*source))}
-    turns = take_turns(calls, turns=3)
-    for peer in ("copy_", "clone"):
-        show(turns, f"export from {first} to fresh pages", peer, "export")
+    copy = {"`copy_`": lambda: plain[0].copy_(plain[1])}
+    show_speed(take_turns({f"Export from {first}": lambda: export_kv(*source), **copy}))
+    show_speed(take_turns({f"Import into {second}": lambda: import_kv(*target, snapshot), **copy}))
+    kept = [export_kv(*source)]  # so that no export finds freed pages to reuse
+    fresh = {"Export into fresh memory": lambda: kept.append(export_kv(*source)), **copy, "`clone`": plain[1].clone}
+    show_speed(take_turns(fresh, turns=3))
 
 
-def transfer(rank: int, folder: str, options: dict[str, Any]) -> None:
+def transfer(rank: int, folder: str, transport: str) -> None:
     torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     plain = torch.ones(NBYTES, dtype=torch.uint8)
-    nixl = options["transport"] == "nixl"
-    peer, raw = ("raw read", raw_nixl_read(rank, plain)) if nixl else ("dist.send", partial(raw_send, rank, plain))
+    nixl = transport == "nixl"
+    peer, raw = ("a raw read", raw_nixl_read(rank, plain)) if nixl else ("a raw send", partial(raw_send, rank, plain))
     for title, ends in TRANSFERS.items():
         cache = make_cache(*ends[rank])
-        with Channel([0], [1], **options) as channel:
-            turns = take_turns({peer: raw, "channel": partial(channel.receive if rank else channel.send, *cache)})
+        with Channel([0], [1], transport=transport) as channel:
+            move = partial(channel.receive if rank else channel.send, *cache)
+            turns = take_turns({f"A `{transport}` channel {title}": move, peer: raw})
         if rank:
-            show(turns, f"transfer {title}", peer, "channel")
+            show_speed(turns)
     dist.destroy_process_group()
 
 
@@ -106,22 +96,12 @@ def raw_nixl_read(rank: int, plain: torch.Tensor) -> Callable[[], None]:
     return read
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("snapshots", "transfer"))
-    parser.add_argument("--staging-bytes", type=int)
-    parser.add_argument("--transport", choices=("torch", "nixl"), default="torch")
-    args = parser.parse_args()
-    if args.only != "transfer":
-        snapshots("HND", "NHD")
-        snapshots("NHD", "HND")
-    if args.only != "snapshots":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("UCX_NET_DEVICES", "lo")
-        options = {"transport": args.transport} | ({"staging_bytes": args.staging_bytes} if args.staging_bytes else {})
+def channels() -> None:
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", UCX_NET_DEVICES="lo", UCX_TLS="sm,tcp,self")
+    for transport in ("torch", "nixl"):
         with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(transfer, (folder, options), nprocs=2)
+            torch.multiprocessing.spawn(transfer, (folder, transport), nprocs=2)
 
 
 if __name__ == "__main__":
-    main()
+    run_named(snapshots, channels)

@@ -1,4 +1,4 @@
-"""vLLM with kv-hal against vLLM with its own attention. It needs a build of vLLM for this machine's device.
+"""vLLM with kv-hal against vLLM with its own attention. `make vllm-speed` runs this with FLAGS, on a CPU build.
 
 Each runs in a process of its own, and they take turns on the same prompts.
 """
@@ -11,7 +11,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
-from timing import show
+from benchmarks.timing import note, show_speed
 
 SWITCH = {"vLLM's own": "0", "kv-hal": "1"}
 llm = None  # in each contender's process
@@ -79,14 +79,15 @@ def main() -> None:
     for _ in range(args.turns):
         for name, process in processes.items():
             turn = process.submit(generate, prompts, args.new_tokens).result()
-            print(f"{name}: {turn.seconds:.2f} s, with {turn.decode_seconds:.2f} s of decode", flush=True)
+            note(f"{name}: {turn.seconds:.2f} s, with {turn.decode_seconds:.2f} s of decode")
             outcomes[name].append(turn)
     for process in processes.values():
         process.shutdown()
-    for title, field in {"End to end": "seconds", "Decode": "decode_seconds"}.items():
-        show({name: [getattr(turn, field) for turn in turns] for name, turns in outcomes.items()}, title, *SWITCH)
+    for title, field in {f"vLLM in {args.dtype}": "seconds", "Its decode alone": "decode_seconds"}.items():
+        theirs, ours = ([getattr(turn, field) for turn in turns] for turns in outcomes.values())
+        show_speed({title: ours, "vLLM's own attention": theirs})
     theirs, ours = (turns[0].tokens for turns in outcomes.values())
-    print(f"Equal greedy replies: {sum(a == b for a, b in zip(theirs, ours, strict=True))} of {args.prompts}")
+    note(f"Equal greedy replies: {sum(a == b for a, b in zip(theirs, ours, strict=True))} of {args.prompts}")
 
 
 if __name__ == "__main__":

@@ -25,3 +25,8 @@ sglang-check: $(SGLANG_ENV)/installed
 	$(SGLANG_VARIABLES) PATH=$(SGLANG_ENV)/bin:$$PATH PYTHONDONTWRITEBYTECODE= \
 		PYTHONPATH=$(SGLANG_ENV)/site:$(CURDIR)/$(SGLANG_TESTS)/stand_ins \
 		python -m pytest -q --confcutdir=$(SGLANG_TESTS) $(SGLANG_TESTS) $(SGLANG_PYTEST)
+
+.PHONY: sglang-speed
+sglang-speed: $(SGLANG_ENV)/installed gpu-site
+	$(filter-out OMP_NUM_THREADS=%,$(SGLANG_VARIABLES)) PYTHONPATH=$(GPU_BUILD)/site:$(CURDIR)/$(SGLANG_TESTS)/stand_ins \
+		$(SGLANG_ENV)/bin/python -m benchmarks.sglang_attention $(FLAGS)

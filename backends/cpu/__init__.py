@@ -7,6 +7,8 @@ mask.h and logits.h), and the readers that turn stored rows into operands (read_
 Each isa_*.cpp compiles the kernels for one instruction set. To add one, declare it in types.h, detect it in isa.cpp,
 and list it in docs/support_table.py. Until it has run on its processor, it also belongs in `UNPROVEN` in _paths.py.
 tests/backends/cpu runs AMX on a software model of the tiles, and aarch64 under qemu.
+
+To tune a kernel, use `benchmarks.decode_in_l2` and `benchmarks.inner_loops`. `make peer-speed` races it.
 """
 
 import hal

@@ -1,6 +1,6 @@
 """Races the cpu backend against whichever peers are installed. docs/performance.md gives the method.
 
-python benchmarks/peers/compare.py [--ipex-python PATH] [--ggml FOLDER] [--only TEXT ...] [--avx2] [--chart FILE.svg]
+`make peer-speed` and `make peer-speed-avx2` install them all, and run this with FLAGS.
 """
 
 import argparse
@@ -16,8 +16,9 @@ import sys
 import time
 from typing import Any
 
-from contenders import CONTENDERS, CONTIGUOUS_PEERS, LIMITS, PAGED_PEERS, PEERS
-from workloads import WORKLOADS, Problem, Run
+from benchmarks.peers.contenders import CONTENDERS, CONTIGUOUS_PEERS, LIMITS, PAGED_PEERS, PEERS
+from benchmarks.peers.workloads import WORKLOADS, Problem, Run
+from benchmarks.timing import note, row
 
 TURNS, SECONDS_A_TURN = 9, 0.05
 AVX2_ONLY = {
@@ -83,10 +84,6 @@ def ask(worker: subprocess.Popen[str], line: str) -> Any:
     return json.loads(reply) if reply else "its process ended"
 
 
-def print_row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
-
-
 def race(name: str, workers: dict[str, subprocess.Popen[str]], notes: set[str]) -> dict[str, float]:
     """Prints a table row, adds a note for each peer that is left out, and returns kv-hal's speed over the others'."""
     entered = []
@@ -102,7 +99,7 @@ def race(name: str, workers: dict[str, subprocess.Popen[str]], notes: set[str]) 
         turn["limit"] = max(turn[each] for each in LIMITS)
     ratios = {each: statistics.median(turn[each] / turn["kv-hal"] for turn in turns) for each in turns[0]}
     cells = [f"{ratios[each]:.2f}" if each in ratios else "" for each in ("limit", *PEERS)]
-    print_row(name, f"{statistics.median(turn['kv-hal'] for turn in turns) * 1e3:.3g}", *cells)
+    row(name, f"{statistics.median(turn['kv-hal'] for turn in turns) * 1e3:.3g}", *cells)
     return ratios
 
 
@@ -132,21 +129,23 @@ def main() -> None:
     parser.add_argument("--ipex-python", default=sys.executable, help="an interpreter with torch 2.8 and IPEX")
     parser.add_argument("--ggml", default="", help="the folder of libggml.so (default: llama-cpp-python's)")
     parser.add_argument("--only", nargs="+", default=[""], help="run the workloads whose name holds one of these")
+    parser.add_argument("--skip", nargs="+", default=[], help="leave out those whose name holds one of these")
     parser.add_argument("--avx2", action="store_true", help="hold kv-hal, the limit and the peers to AVX2")
     parser.add_argument("--chart", help="draw the results in this SVG file")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
         return serve(args.serve)
-    if not (names := [name for name in WORKLOADS if any(text in name for text in args.only)]):
-        parser.error(f"--only matches none of {list(WORKLOADS)}")
+    wanted = (name for name in WORKLOADS if any(text in name for text in args.only))
+    if not (names := [name for name in wanted if not any(text in name for text in args.skip)]):
+        parser.error(f"That leaves none of {list(WORKLOADS)}")
     if not shutil.which(args.ipex_python):
-        parser.error(f"{args.ipex_python} is no interpreter: `make ipex-check` makes one with IPEX")
+        parser.error(f"{args.ipex_python} is no interpreter: `make peer-speed` makes one with IPEX")
     notes = {AVX2_NOTE} if args.avx2 else set()
     environment = os.environ | {"GGML_FOLDER": args.ggml} | (AVX2_ONLY if args.avx2 else {})
     workers = {
         name: subprocess.Popen(
-            [args.ipex_python if name == "IPEX" else sys.executable, "-B", __file__, "--serve", name],
+            [args.ipex_python if name == "IPEX" else sys.executable, "-B", "-m", __spec__.name, "--serve", name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -155,13 +154,12 @@ def main() -> None:
         for name in CONTENDERS
     }
     try:
-        print_row("Workload", "kv-hal, ms", "Of the limit", *PEERS)
-        print("|---|" + "--:|" * (2 + len(PEERS)))
+        row("Workload", "kv-hal, ms", "Of the limit", *PEERS)
         results = {name: race(name, workers, notes) for name in names}
     finally:
         for worker in workers.values():
             worker.kill()
-    print("", *(f"- {note}" for note in sorted(notes)), sep="\n")
+    note("\n".join(sorted(notes)))
     return draw(results, args.chart) if args.chart else None
 
 

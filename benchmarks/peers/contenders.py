@@ -8,7 +8,8 @@ from itertools import cycle
 
 import torch
 import torch.nn.functional as F
-from workloads import Problem, Run, head_major_cache
+
+from benchmarks.peers.workloads import Problem, Run, head_major_cache
 
 
 def kv_hal(problem: Problem) -> Run:
@@ -112,13 +113,13 @@ def ipex(problem: Problem, dtype: torch.dtype, block_size: int = 128) -> Run:
 
 
 def openvino(problem: Problem, dtype: torch.dtype) -> Run:
-    from openvino_attention import prepare
+    from benchmarks.peers.openvino_attention import prepare
 
     return prepare(problem, dtype)
 
 
 def llama_cpp(problem: Problem, dtype: torch.dtype, flash: bool) -> Run:
-    from llama_cpp_attention import prepare
+    from benchmarks.peers.llama_cpp_attention import prepare
 
     return prepare(problem, dtype, flash)
 

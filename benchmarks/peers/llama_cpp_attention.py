@@ -9,7 +9,8 @@ from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_float, c_int, c_int64
 from pathlib import Path
 
 import torch
-from workloads import Problem, Run
+
+from benchmarks.peers.workloads import Problem, Run
 
 GGML_TYPE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
 PADDING = 64  # llama.cpp pads to 256 tokens. This is enough for its fast paths, and spares it work.
@@ -24,8 +25,6 @@ class Feature(ctypes.Structure):
 
 
 SIGNATURES = {
-    "backend_load": (c_void_p, c_char_p),
-    "backend_load_all_from_path": (None, c_char_p),
     "backend_reg_by_name": (c_void_p, c_char_p),
     "backend_reg_get_proc_address": (c_void_p, c_void_p, c_char_p),
     "backend_init_by_name": (c_void_p, c_char_p, c_char_p),
@@ -61,11 +60,6 @@ def load() -> tuple[ctypes.CDLL, int]:
     for name, (result, *parameters) in SIGNATURES.items():
         function = getattr(ggml, f"ggml_{name}")
         function.restype, function.argtypes = result, parameters
-    # A build may hold a variant of the backend for each processor. Left to itself, ggml loads the best one.
-    if vectors == "AVX2" and (variant := folder / "libggml-cpu-haswell.so").exists():
-        ggml.ggml_backend_load(bytes(variant))
-    else:
-        ggml.ggml_backend_load_all_from_path(bytes(folder))
     if not (registry := ggml.ggml_backend_reg_by_name(b"CPU")):
         raise RuntimeError(f"{folder} has no backend for this processor")
     address = functools.partial(ggml.ggml_backend_reg_get_proc_address, registry)

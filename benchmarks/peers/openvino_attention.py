@@ -8,7 +8,8 @@ import openvino.opset13 as ops
 import torch
 import torch.nn.functional as F
 from openvino._pyopenvino.op import _PagedAttentionExtension
-from workloads import Problem, Run, head_major_cache
+
+from benchmarks.peers.workloads import Problem, Run, head_major_cache
 
 BLOCK_SIZE = 32  # its only one
 # For each dtype that it computes in, the cache dtype of its tuned path.

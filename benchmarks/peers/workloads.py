@@ -40,13 +40,13 @@ class Workload:
 
 LLAMA, BATCH = (32, 8, 128), (2048,) * 16
 WORKLOADS = {
-    "Decode 16 x 2,048": Workload(*LLAMA, BATCH),
+    "Decode 16 × 2,048": Workload(*LLAMA, BATCH),
     "Decode, NHD": Workload(*LLAMA, BATCH, layout="NHD"),
     "Decode, packed": Workload(*LLAMA, BATCH, packed=True),
     "Decode, fp8": Workload(*LLAMA, BATCH, cache_dtype="float8_e4m3fn"),
     "Decode, int8": Workload(*LLAMA, BATCH, cache_dtype="int8"),
     "Decode, int4": Workload(*LLAMA, BATCH, cache_dtype="int4"),
-    "Decode 1 x 32,768": Workload(*LLAMA, (32768,)),
+    "Decode 1 × 32,768": Workload(*LLAMA, (32768,)),
     "Multi-head decode": Workload(32, 32, 128, (1024,) * 8),
     "Small ragged decode": Workload(9, 3, 64, tuple(range(64, 1026, 31))),
     "MLA decode": Workload(16, 1, 576, (2048,) * 8, latent_dim=512),
