@@ -52,7 +52,7 @@ def sanitised():
         "CXX": "g++",
         "CXXFLAGS": "-fsanitize=address,undefined -fno-sanitize-recover=all",
         "LD_PRELOAD": " ".join(library.strip() for library in libraries),
-        "ASAN_OPTIONS": "detect_leaks=0",
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
     }
 
 
