@@ -40,21 +40,21 @@ FEATURES = {
     "value_dtype": "separate value formats",
     "rotate": "rotation",
 }
-SHORT = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
 def table() -> str:
     lines = [["Backend", "Cache formats", "Layouts", "Features", "Evidence"], ["---"] * 5]
+    every = hal.get_backend("reference").capabilities.dtypes
     for name, chips, evidence in ROWS:
         offer = hal.get_backend(name, require_device=False, arch=chips[0] if chips else None).capabilities
-        formats = ", ".join(SHORT.get(dtype, dtype.removeprefix("float8_")) for dtype in offer.dtypes)
+        formats = "all" if set(offer.dtypes) == set(every) else ", ".join(offer.dtypes)
         lacking = ", ".join(name for feature, name in FEATURES.items() if not getattr(offer, feature))
         features = f"all but {lacking}" if lacking else "all"
         lines.append([f"`{name}` {', '.join(chips)}".strip(), formats, ", ".join(offer.layouts), features, evidence])
     paths = [["Processor", "Instruction sets of `cpu`", "Evidence"], ["---"] * 3]
     paths += [[kind, ", ".join(f"`{name}`" for name in names), evidence] for kind, names, evidence in CPU_PATHS]
     rows = "\n\n".join("\n".join(f"| {' | '.join(line)} |" for line in each) for each in (lines, paths))
-    return f"{rows}\n\nThe features are: {', '.join(FEATURES.values())}."
+    return f"{rows}\n\nThe formats are {', '.join(every)}.\nThe features are {', '.join(FEATURES.values())}."
 
 
 if __name__ == "__main__":
