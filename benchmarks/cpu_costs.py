@@ -78,7 +78,7 @@ def uncached() -> None:
     plan = CPU.plan_uncached(spec, encoder, hal.ForwardMeta.contiguous([256] * 8, [256] * 8))
     batched = [x.view(8, 256, 12, 64).transpose(1, 2) for x in (q, key, value)]
     calls = {
-        "An encoder's 8 × 256 tokens, with no cache": lambda: plan.run(q, key, value),
+        "An encoder's 8 × 256 tokens, 12 heads of 64": lambda: plan.run(q, key, value),
         "SDPA": lambda: F.scaled_dot_product_attention(*batched),
     }
     show_time(take_turns(calls, repeats=5))
@@ -189,7 +189,8 @@ def scheduling(seqs: int = 256, length: int = 1024) -> None:
 
     extra, attend = statistics.median(first_runs_extra_seconds() for _ in range(501)), decode(seqs, length)
     one_layer = statistics.median(seconds(attend) for _ in range(9))
-    row(f"Scheduling {seqs} × {length:,} tokens", "one layer's attention", f"{extra / one_layer:.1%} of the time")
+    against = f"one layer's attention at {length:,} tokens"
+    row(f"Scheduling {seqs} short sequences", against, f"{extra / one_layer:.1%} of the time")
 
 
 if __name__ == "__main__":

@@ -60,11 +60,13 @@ def draft_tree(drafts: int = 32) -> None:
 def top_k(length: int = 65536, chosen: int = 2048) -> None:
     """The target is at least 10 times the speed."""
     context = Context(MLA, 1, length, layers=4)
-    indices = torch.randperm(length)[None, :chosen].int()
+    choices = torch.randperm(length).int().view(-1, 1, chosen)
     for heads in (16, 128):
         sparse, dense = (hal.AttentionSpec(num_heads=heads, scale=0.07, top_k=each) for each in (chosen, None))
+        # Each call chooses other keys, or they would stay in the processor's caches.
+        runs = itertools.cycle([context.attention(sparse, indices=each) for each in choices])
         calls = {
-            f"MLA decode of {chosen:,} keys in {length:,}, {heads} heads": context.attention(sparse, indices=indices),
+            f"MLA decode of {chosen:,} keys in {length:,}, {heads} heads": lambda runs=runs: next(runs)(),
             "dense attention": context.attention(dense),
         }
         show_speed(take_turns(calls, turns=5, repeats=4))

@@ -98,8 +98,8 @@ def main() -> None:
     }
     show_time(take_turns(calls, turns=25, repeats=4 * BLOCK))  # whole blocks, as one step in 16 allocates and hashes
     for title, make, length in (
-        ("A windowed step", functools.partial(long_sequence, window=128), 1_000_000),
-        ("An evicting step", functools.partial(long_sequence, window=None), 1_000_000),
+        ("One tiny head's windowed step", functools.partial(long_sequence, window=128), 1_000_000),
+        ("Its evicting step", functools.partial(long_sequence, window=None), 1_000_000),
         ("A DeepSeek-V4 layer's step", compressed_layer, 100_000),
     ):
         steps = {f"{title} at {length:,} tokens": make(length), "at 10,000": make(10_000)}

@@ -3,7 +3,8 @@
 .PHONY: peer-speed peer-speed-avx2
 
 PEERS := $(CURDIR)/build/figures
-COMPARE = PYTHONPATH=$(PEERS)/openvino $(PYTHON) -m benchmarks.peers.compare --ipex-python $(IPEX_ENV)/bin/python $(FLAGS)
+COMPARE = PYTHONPATH=$(PEERS)/openvino $(PYTHON) -m benchmarks.peers.compare --all-peers \
+	--ipex-python $(IPEX_ENV)/bin/python $(FLAGS)
 
 $(PEERS)/openvino/installed: | setup
 	$(PIP) --upgrade --no-deps --target $(@D) openvino==2026.4.1

@@ -16,7 +16,7 @@ import sys
 import time
 from typing import Any
 
-from benchmarks.peers.contenders import CONTENDERS, CONTIGUOUS_PEERS, LIMITS, PAGED_PEERS, PEERS
+from benchmarks.peers.contenders import CONTENDERS, CONTIGUOUS_PEERS, LIMITS, NO_MLA, PAGED_PEERS, PEERS
 from benchmarks.peers.workloads import WORKLOADS, Problem, Run
 from benchmarks.timing import note, row
 
@@ -131,6 +131,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=[""], help="run the workloads whose name holds one of these")
     parser.add_argument("--skip", nargs="+", default=[], help="leave out those whose name holds one of these")
     parser.add_argument("--avx2", action="store_true", help="hold kv-hal, the limit and the peers to AVX2")
+    parser.add_argument("--all-peers", action="store_true", help="fail if a peer is missing or broken")
     parser.add_argument("--chart", help="draw the results in this SVG file")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -141,7 +142,7 @@ def main() -> None:
         parser.error(f"That leaves none of {list(WORKLOADS)}")
     if not shutil.which(args.ipex_python):
         parser.error(f"{args.ipex_python} is no interpreter: `make peer-speed` makes one with IPEX")
-    notes = {AVX2_NOTE} if args.avx2 else set()
+    notes: set[str] = set()
     environment = os.environ | {"GGML_FOLDER": args.ggml} | (AVX2_ONLY if args.avx2 else {})
     workers = {
         name: subprocess.Popen(
@@ -159,7 +160,9 @@ def main() -> None:
     finally:
         for worker in workers.values():
             worker.kill()
-    note("\n".join(sorted(notes)))
+    note("\n".join(sorted(notes) + [AVX2_NOTE] * args.avx2))
+    if args.all_peers and not all(each.endswith(NO_MLA) for each in notes):
+        sys.exit("Without that peer, these figures would flatter kv-hal.")
     return draw(results, args.chart) if args.chart else None
 
 

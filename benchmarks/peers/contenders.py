@@ -11,6 +11,8 @@ import torch.nn.functional as F
 
 from benchmarks.peers.workloads import Problem, Run, head_major_cache
 
+NO_MLA = "it has no MLA"
+
 
 def kv_hal(problem: Problem) -> Run:
     import hal
@@ -90,7 +92,7 @@ def ipex(problem: Problem, dtype: torch.dtype, block_size: int = 128) -> Run:
 
     work, scale, longest = problem.work, problem.scale, max(problem.work.kv_lens)
     if work.latent_dim:
-        raise NotImplementedError("it has no MLA")
+        raise NotImplementedError(NO_MLA)
     table, slots, blocks = problem.paging(block_size)
     cache = [head_major_cache(rows.to(dtype), slots, blocks, block_size) for rows in (problem.keys, problem.values)]
     layers = cycle(problem.layers(*cache))

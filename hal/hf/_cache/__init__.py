@@ -34,7 +34,9 @@ class PagedCache(Cache):  # type: ignore[misc]
 
     Pass it to `model.generate`. Padding is not stored, and beams share their common blocks. `copy.deepcopy(cache)`
     gives a cache in the same pool that shares the blocks so far. Copies may run in several threads, and their forward
-    passes take turns. A cache that is loaded from `torch.save` or pickle gets a pool of its own.
+    passes take turns. A cache that is loaded from `torch.save` or pickle gets a pool of its own. If
+    typing_extensions, packaging, einops or kernels has since moved into or out of site-packages, it may take its model
+    for another one, and raise.
 
     The model is checked as by `Engine`, but not again for a further cache with the same options. A hybrid's recurrent
     state and a compressor's unfinished groups stay in transformers' own tensors. A causal mask, with padding and the

@@ -25,9 +25,7 @@ def test_a_wrong_way_never_races(monkeypatch):
     problem = small_problem()
     right, wrong = contenders.sdpa(problem, torch.float32), lambda: problem.q
     monkeypatch.setattr(compare, "seconds_a_call", lambda run: 2.0 if run is right else 1.0)
-    monkeypatch.setattr(
-        compare, "CONTENDERS", {"one": [lambda _: wrong, lambda _: right], "none": [lambda _: wrong]}
-    )
+    monkeypatch.setattr(compare, "CONTENDERS", {"one": [lambda _: wrong, lambda _: right], "none": [lambda _: wrong]})
     assert compare.fastest_way("one", problem) is right
     assert "against float64" in compare.fastest_way("none", problem)
 
