@@ -33,16 +33,16 @@ class Table:
     def measure(self) -> list[Row]:
         rows = [list(self.header)] if self.header else []
         for command in self.commands:
-            found = rows_of(run(command))
+            found = run(command)
             if self.variant:
-                again = rows_of(run(self.variant.format(command)))
+                again = run(self.variant.format(command))
                 found = [[*first, second[-1]] for first, second in zip(found, again, strict=True)]
             rows += found
         return rows
 
 
-def measures(module: str, names: str = "") -> list[str]:
-    return [f"{shlex.quote(sys.executable)} -m benchmarks.{module} {name}" for name in names.split() or [""]]
+def measures(module: str, names: str = "", argument: str = "") -> list[str]:
+    return [f"{shlex.quote(sys.executable)} -m benchmarks.{module} {name} {argument}" for name in names.split() or [""]]
 
 
 def make(target: str, flags: str) -> list[str]:
@@ -77,17 +77,17 @@ TABLES = {
     "transfer": Table(RATIOS, measures("transfer")),
     "eviction": Table(RATIOS, [*measures("eviction"), *measures("engine", "eviction")]),
     "format_quality": Table((), measures("quality", "formats")),
-    "eviction_quality": Table((), [f"{measures('quality', 'eviction')[0]} docs/eviction.svg"]),
+    "eviction_quality": Table((), measures("quality", "eviction", "docs/eviction.svg")),
     "mla_capacity": Table((), measures("mla_capacity")),
 }
 
 
-def run(command: str) -> str:
+def run(command: str) -> list[Row]:
     note(f"[{time.strftime('%X')}] {command}")
     done = subprocess.run(command, shell=True, cwd=ROOT, stdout=subprocess.PIPE, encoding="utf-8")
-    if done.returncode or not rows_of(done.stdout):
+    if done.returncode or not (rows := rows_of(done.stdout)):
         sys.exit(f"{done.stdout}This gave no figures: {command}")
-    return done.stdout
+    return rows
 
 
 def rows_of(text: str) -> list[Row]:

@@ -81,15 +81,14 @@ def main() -> None:
     for tensor in attended.get_kv_buffer(0):
         tensor.copy_(torch.randn(tensor.shape[1:]))
     q = torch.randn(SEQS, 32, 128).bfloat16()
-    bookkeeping, attention = f"A pool's step for {SEQS} × {TOKENS:,} tokens", "one layer's attention"
-    calls = {
-        bookkeeping: lambda: decode_step(cache),
+    bookkeeping = {
+        f"A pool's step for {SEQS} × {TOKENS:,} tokens": lambda: decode_step(cache),
         "The same with ten times the blocks": lambda: decode_step(larger),
-        attention: lambda: step.plans[0].run(q, attended.layers[0]),
     }
-    turns = take_turns(calls, turns=7, repeats=BLOCK)
-    for each in list(calls)[:2]:
-        show_time(turns, each, attention)
+    attention = {"one layer's attention": lambda: step.plans[0].run(q, attended.layers[0])}
+    turns = take_turns(bookkeeping | attention, turns=7, repeats=BLOCK)
+    for each in bookkeeping:
+        show_time(turns, each, *attention)
     one = filled(memory, seqs=1)
     meta = [list(range(TOKENS // BLOCK))], [TOKENS], [1]
     calls = {

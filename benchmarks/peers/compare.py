@@ -160,7 +160,10 @@ def main() -> None:
     finally:
         for worker in workers.values():
             worker.kill()
-    note("\n".join(sorted(notes) + [AVX2_NOTE] * args.avx2))
+    for each in sorted(notes):
+        note(each)
+    if args.avx2:
+        note(AVX2_NOTE)
     if args.all_peers and not all(each.endswith(NO_MLA) for each in notes):
         sys.exit("Without that peer, these figures would flatter kv-hal.")
     return draw(results, args.chart) if args.chart else None
