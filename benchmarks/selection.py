@@ -29,7 +29,7 @@ def compare(dtype: str, length: int, heads: int, dim: int = 128, queries: int = 
         scores = weights.to(floats)[:, None] @ (q @ keys.T).relu_()
         return scores.topk(TOP_K, sorted=False).indices
 
-    title = f"`select` among {length:,} {dtype} keys, {queries} × {heads} heads"
+    title = f"`select` among {length:,} {dtype} keys, {queries} × {heads} heads" + (f" of {dim}" if dim != 128 else "")
     calls = {
         title: lambda: plan.select(q, layer, weights),
         "torch": in_torch,
@@ -40,7 +40,8 @@ def compare(dtype: str, length: int, heads: int, dim: int = 128, queries: int = 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for dtype in ("bfloat16", "float8_e4m3fn", "float32"):
+    for dtype in ("bfloat16", "float8_e4m3fn", "float16", "float32"):
         compare(dtype, 65536, 64)
     compare("bfloat16", 65536, 4)
+    compare("bfloat16", 16384, 32, dim=64)
     compare("bfloat16", 32768, 64, queries=16)
